@@ -1,0 +1,80 @@
+"""Mends for `Learner.load`."""
+
+import io
+import warnings
+from pickle import UnpicklingError
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastai_ext.compat.mend import LibraryView, Patch, raises
+from fastai_ext.files import load_tensors
+
+__all__ = ["MENDS", "saved"]
+
+
+def saved(value: Any) -> io.BytesIO:
+    """Return a file in memory that holds `value`, for probes."""
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return file
+
+
+def _rejects_numpy_scalars(basic_train: Any) -> bool:
+    return raises(UnpicklingError, lambda: basic_train.torch.load(saved(np.float64(1))))
+
+
+def _allow_numpy_scalars(basic_train: Any) -> None:
+    torch_before = basic_train.torch
+
+    def load(file: Any, **options: Any) -> Any:
+        if options.get("weights_only", True):
+            return load_tensors(file, **options)
+        return torch_before.load(file, **options)
+
+    basic_train.torch = LibraryView(torch_before, load=load)
+
+
+def _drops_state_silently(callback: Any) -> bool:
+    def refuse(state: Any) -> None:
+        raise ValueError("a probe")
+
+    wrapper = callback.OptimWrapper.__new__(callback.OptimWrapper)
+    wrapper.opt = SimpleNamespace(load_state_dict=refuse)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return raises(ValueError, lambda: wrapper.load_state_dict({})) and not caught
+
+
+def _load_state_dict(self: Any, state: dict[str, Any]) -> None:
+    """Load the inner optimizer's state. Warn as well as raise: `Learner.load` hides errors."""
+    try:
+        self.opt.load_state_dict(state)
+    except Exception as error:
+        warnings.warn(
+            f"The saved optimizer state doesn't fit, and was not loaded ({error}). Split and "
+            "freeze the Learner as it was when saved, or pass with_opt=False.",
+            stacklevel=3,
+        )
+        raise
+
+
+MENDS = [
+    Patch(
+        "numpy_scalars",
+        "learn.load fails after one-cycle, and with it lr_find and SaveModelCallback.",
+        module="fastai.basic_train",
+        needed=_rejects_numpy_scalars,
+        apply=_allow_numpy_scalars,
+    ),
+    Patch(
+        "dropped_optimizer",
+        "learn.load silently drops optimizer state that doesn't fit.",
+        module="fastai.callback",
+        needed=_drops_state_silently,
+        apply=lambda callback: setattr(callback.OptimWrapper, "load_state_dict", _load_state_dict),
+    ),
+]

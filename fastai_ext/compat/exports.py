@@ -1,0 +1,99 @@
+"""Show and export the pack's batch transforms as fastai does its own normalisation.
+
+fastai undoes and exports only what it finds in `data.norm`. Here that attribute also answers for
+the `dl_tfms` that are marked `kept_on_export`, each of which has an `inverse`.
+"""
+
+from functools import wraps
+from typing import Any
+
+from torch import Tensor
+
+from fastai_ext.compat.mend import Patch
+
+__all__ = ["MENDS"]
+
+
+def _is_kept(step: Any) -> bool:
+    return getattr(type(step), "kept_on_export", False)
+
+
+class _KeptSteps:
+    """Stands for `data.norm`. `keywords` is what fastai writes into an export."""
+
+    def __init__(self, data: Any) -> None:
+        loader = data.train_dl if data.valid_dl is None else data.valid_dl
+        self.stock, self.stock_inverse = vars(data).get("norm"), vars(data).get("denorm")
+        self.steps = [step for step in loader.tfms if _is_kept(step) or step is self.stock]
+        collate = loader.dl.collate_fn
+        self.keywords = {"dl_tfms": self.steps, "collate_fn": collate if _is_kept(collate) else None}
+
+    def __call__(self, batch: Any) -> Any:
+        for step in self.steps:
+            batch = step(batch)
+        return batch
+
+    def inverse(self, images: Tensor, do_x: bool = True) -> Tensor:
+        for step in reversed(self.steps):
+            images = (self.stock_inverse if step is self.stock else step.inverse)(images)  # type: ignore[misc]
+        return images.float().cpu()
+
+
+class _NormAttribute:
+    """`DataBunch.norm` or `.denorm`: what was assigned, unless a kept transform is in use."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __set__(self, data: Any, value: Any) -> None:
+        vars(data)[self.name] = value
+
+    def __delete__(self, data: Any) -> None:
+        del vars(data)[self.name]
+
+    def __get__(self, data: Any, owner: type) -> Any:
+        if data is None:
+            return self
+        if any(map(_is_kept, getattr(vars(data).get("train_dl"), "tfms", ()))):
+            steps = _KeptSteps(data)
+            return steps if self.name == "norm" else steps.inverse
+        if self.name not in vars(data):
+            raise AttributeError(self.name)
+        return vars(data)[self.name]
+
+
+def _keep_transforms(data_block: Any) -> None:
+    original = data_block.LabelLists.databunch
+
+    @wraps(original)
+    def databunch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        exported = getattr(self.train, "normalize", None)
+        if not (isinstance(exported, dict) and "dl_tfms" in exported):
+            return original(self, *args, **kwargs)
+        self.normalize = None  # hides the record from fastai, which expects a mean and a std
+        try:
+            if exported["collate_fn"] is not None:
+                kwargs.setdefault("collate_fn", exported["collate_fn"])
+            data = original(self, *args, **kwargs)
+        finally:
+            del self.normalize
+        # Passing the adapter again to load_learner must not apply it twice.
+        if not any(map(_is_kept, data.train_dl.tfms)):
+            for step in exported["dl_tfms"]:
+                data.add_tfm(step)
+        return data
+
+    data_block.LabelLists.databunch = databunch
+    data_block.DataBunch.norm = _NormAttribute("norm")
+    data_block.DataBunch.denorm = _NormAttribute("denorm")
+
+
+MENDS = [
+    Patch(
+        "exported_adapter",
+        "learn.export drops UperNetAdapter, and show_batch can't undo it.",
+        module="fastai.data_block",
+        needed=lambda data_block: not hasattr(data_block.DataBunch, "denorm"),
+        apply=_keep_transforms,
+    )
+]

@@ -1,0 +1,218 @@
+"""Ask about the other processes of a job, and combine values with them. All of it works alone."""
+
+import builtins
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastai_ext.errors import InputError, RankError
+
+__all__ = [
+    "all_reduce_sum",
+    "announce_failure",
+    "exchange",
+    "get_rank",
+    "get_world_size",
+    "is_dist_avail_and_initialized",
+    "is_main_process",
+    "local_device",
+    "on_main",
+    "process_group",
+    "reduce_dict",
+    "setup_for_distributed",
+]
+
+T = TypeVar("T")
+_ANNOUNCE_SECONDS = 10
+_host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_joins = itertools.count()
+
+
+def is_dist_avail_and_initialized() -> bool:
+    """Return whether this process belongs to a process group."""
+    return dist.is_available() and dist.is_initialized()
+
+
+def get_rank() -> int:
+    """Return this process's rank, or 0 without a group."""
+    return dist.get_rank() if is_dist_avail_and_initialized() else 0
+
+
+def get_world_size() -> int:
+    """Return the number of processes, or 1 without a group."""
+    return dist.get_world_size() if is_dist_avail_and_initialized() else 1
+
+
+def is_main_process() -> bool:
+    """Return whether this is rank 0, or the only process."""
+    return get_rank() == 0
+
+
+class _RankPrint:
+    """Stands in for `print`, and takes `force=True`."""
+
+    def __init__(self, original: Callable[..., None], enabled: bool) -> None:
+        self.original, self.enabled = original, enabled
+        self.__name__ = "print"
+
+    def __call__(self, *args: Any, force: bool = False, **kwargs: Any) -> None:
+        # Text for a file or for standard error is no duplicate of rank 0's.
+        if self.enabled or force or kwargs.get("file") not in (None, sys.stdout):
+            self.original(*args, **kwargs)
+
+
+def setup_for_distributed(is_master: bool) -> Callable[[], None]:
+    """Silence `print` unless `is_master`, except for `print(..., force=True)`.
+
+    A later call overrides this one. The returned function puts back the `print` that was there.
+    """
+    before = builtins.print
+    original = before.original if isinstance(before, _RankPrint) else before
+    builtins.print = _RankPrint(original, is_master)
+    return lambda: setattr(builtins, "print", before)
+
+
+def local_device(device: torch.device) -> torch.device:
+    """Return this process's own GPU for a CUDA `device` under torchrun, and else `device`."""
+    if device.type == "cuda" and "LOCAL_RANK" in os.environ:
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    return device
+
+
+@cache
+def _store() -> tuple[Any, int, int]:
+    return next(dist.rendezvous("env://"))
+
+
+@contextmanager
+def process_group(device: torch.device | str | None = None) -> Iterator[None]:
+    """Join torchrun's processes for a while: NCCL for a CUDA `device`, and gloo for the CPU.
+
+    `device` defaults to CUDA where there is one. Alone, or within a group, this joins nothing.
+    An error in the block reaches the other processes as a `RankError`.
+    """
+    joins = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not is_dist_avail_and_initialized()
+    if joins:
+        device = local_device(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        store, rank, world_size = _store()
+        # torchrun's store outlives a group, and a later group must not read an earlier one's keys.
+        prefix = f"fastai_ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}"
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=dist.PrefixStore(prefix, store),
+            rank=rank,
+            world_size=world_size,
+        )
+    try:
+        exchange(None)
+        yield
+        exchange(None)
+    except Exception as error:
+        announce_failure(error)
+        raise
+    finally:
+        if joins:
+            dist.destroy_process_group()
+
+
+class _Failure(NamedTuple):
+    message: str
+
+
+def _host_group() -> Any:
+    """Return a gloo group beside the default one, so that talk between hosts needs no GPU."""
+    if dist.group.WORLD not in _host_groups:
+        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+    return _host_groups[dist.group.WORLD]
+
+
+def exchange(value: T) -> list[T]:
+    """Return every rank's `value`, in rank order. Raise `RankError` if one announced a failure."""
+    if get_world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * get_world_size()
+    dist.all_gather_object(values, value, group=_host_group())
+    for rank, other in enumerate(values):
+        if isinstance(other, _Failure):
+            raise RankError(f"Rank {rank} failed with {other.message}")
+    return values
+
+
+def announce_failure(error: BaseException) -> None:
+    """Make the other ranks' next `exchange` raise, so that none waits for this one."""
+    if get_world_size() == 1 or isinstance(error, RankError) or hasattr(error, "announced"):
+        return
+    vars(error)["announced"] = True
+
+    def tell() -> None:
+        with suppress(RuntimeError):  # the echo of our own failure, or the others are gone
+            exchange(_Failure(f"{type(error).__name__}: {error}"))
+
+    # The others may be stuck in another collective, which only this process's exit can end.
+    messenger = threading.Thread(target=tell, daemon=True)
+    messenger.start()
+    messenger.join(_ANNOUNCE_SECONDS)
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Run `work` on rank 0 alone, and return its result on every rank."""
+    result: list[Any] = [work() if is_main_process() else None]
+    if len(exchange(None)) > 1:
+        dist.broadcast_object_list(result, group=_host_group())
+    return result[0]
+
+
+def _summed(value: Any) -> Tensor:
+    total = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+    home, total = total.device, total.detach()
+    total = total.to(
+        "cuda" if dist.get_backend() == "nccl" else home,
+        dtype=torch.long if total.dtype == torch.bool else None,
+        copy=True,
+        memory_format=torch.contiguous_format,
+    )
+    dist.all_reduce(total)
+    return total.to(home)
+
+
+def all_reduce_sum(value: Any) -> Any:
+    """Sum a tensor, an array or a number over all ranks, leaving `value` unchanged."""
+    if len(exchange(None)) == 1:
+        return value
+    return _like(value, _summed(value))
+
+
+def _like(value: Any, result: Tensor) -> Any:
+    if isinstance(value, Tensor):
+        return result
+    return result.numpy() if getattr(value, "ndim", 0) else result.item()
+
+
+def reduce_dict(input_dict: Mapping[Any, Any], average: bool = True) -> dict[Any, Any]:
+    """Average or sum each value over all ranks. Values are tensors of any shape, or numbers."""
+    layouts = exchange({key: tuple(getattr(v, "shape", ())) for key, v in input_dict.items()})
+    if len(layouts) == 1:
+        return dict(input_dict)
+    for rank, layout in enumerate(layouts):
+        if layout != layouts[0]:
+            raise InputError(
+                f"reduce_dict needs the same keys and shapes on every rank, but rank 0 has "
+                f"{layouts[0]} and rank {rank} has {layout}. Fill the missing ones with zeros."
+            )
+    totals = {key: _summed(input_dict[key]) for key in layouts[0]}
+    return {
+        key: _like(value, totals[key]) / len(layouts) if average else _like(value, totals[key])
+        for key, value in input_dict.items()
+    }

@@ -1,0 +1,92 @@
+"""The errors that a user can cause. Each names the culprit and the remedy."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import NamedTuple
+
+__all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "DataError",
+    "FastaiExtError",
+    "Fault",
+    "InputError",
+    "MissingFileError",
+    "NonFiniteError",
+    "RankError",
+    "some",
+    "suggestion",
+]
+
+
+class FastaiExtError(Exception):
+    """The base of every error that the pack raises on purpose."""
+
+
+class InputError(FastaiExtError, ValueError):
+    """An argument, a tensor or a batch is not what the call needs."""
+
+
+class ConfigError(InputError):
+    """A config file or an override is wrong."""
+
+
+class CheckpointError(FastaiExtError, RuntimeError):
+    """Weights or a run's files can't be read, written or continued."""
+
+
+class MissingFileError(CheckpointError, FileNotFoundError):
+    """The weights or the checkpoint that was asked for isn't there."""
+
+
+class NonFiniteError(FastaiExtError, FloatingPointError):
+    """The loss or the weights became NaN or infinite."""
+
+
+class RankError(FastaiExtError, RuntimeError):
+    """Another process of this job failed."""
+
+
+class Fault(NamedTuple):
+    """One thing that is wrong with one file of a data set."""
+
+    file: str
+    finding: str
+    remedy: str
+
+
+class DataError(InputError):
+    """A data set can't be used as it is. `faults` has every fault; the message has the first."""
+
+    SHOWN_PER_REMEDY = 10
+
+    def __init__(self, faults: Iterable[Fault] | str) -> None:
+        # A DataLoader re-raises a worker's error from its text alone.
+        self.faults = [] if isinstance(faults, str) else list(faults)
+        super().__init__(faults if isinstance(faults, str) else self._describe())
+
+    def _describe(self) -> str:
+        by_remedy: dict[str, list[Fault]] = {}
+        for fault in self.faults:
+            by_remedy.setdefault(fault.remedy, []).append(fault)
+        lines = [f"{len(self.faults)} fault{'s' * (len(self.faults) != 1)} in the data:"]
+        for remedy, faults in by_remedy.items():
+            lines += [f"  {file}: {finding}" for file, finding, _ in faults[: self.SHOWN_PER_REMEDY]]
+            if len(faults) > self.SHOWN_PER_REMEDY:
+                lines.append(f"  ... and {len(faults) - self.SHOWN_PER_REMEDY} more")
+            lines.append(f"    -> {remedy}")
+        return "\n".join(lines)
+
+
+def some(items: Iterable[object], limit: int = 5) -> str:
+    """List the first few items, and count the rest."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest valid name, or else all of them."""
+    valid = list(choices)
+    nearest = get_close_matches(name, valid, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {some(valid, 20)}."

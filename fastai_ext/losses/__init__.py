@@ -1,0 +1,1 @@
+"""Segmentation losses, and the weights of their classes."""

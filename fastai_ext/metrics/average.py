@@ -1,0 +1,31 @@
+"""A running average."""
+
+import math
+
+from torch import Tensor
+
+__all__ = ["RunningAverage"]
+
+
+class RunningAverage:
+    """The weighted mean of numbers or one-element tensors. Only `.value` waits for a device."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all values."""
+        self.total: float | Tensor = 0.0
+        self.count: float = 0
+
+    def update(self, value: float | Tensor, weight: float = 1) -> None:
+        """Add a value that stands for `weight` samples."""
+        if isinstance(value, Tensor):
+            value = value.detach().double()
+        self.total = self.total + value * weight
+        self.count += weight
+
+    @property
+    def value(self) -> float:
+        """The mean so far, or NaN before the first value."""
+        return float(self.total) / self.count if self.count else math.nan

@@ -1,0 +1,200 @@
+"""The confusion matrix, and the scores that follow from it."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastai_ext.distributed import all_reduce_sum
+from fastai_ext.errors import InputError
+
+__all__ = ["ConfusionMatrix"]
+
+_CHUNK = 1 << 15  # labels at a time: the temporaries of a chunk stay in the CPU's cache
+
+
+class ConfusionMatrix:
+    """Count labels against their targets. Rows are targets, and columns are predictions.
+
+    Per-class scores are float arrays, NaN where they are 0/0. A class that is in neither the truth
+    nor the predictions stays out of the means.
+    """
+
+    def __init__(self, n_classes: int, *, ignore_index: int | None = None) -> None:
+        if n_classes < 1:
+            raise InputError(f"n_classes must be 1 or more, not {n_classes}.")
+        self.n_classes, self.ignore_index = n_classes, ignore_index
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all counts."""
+        self._counts = np.zeros(self.n_classes**2, np.int64)
+        self._on_device: dict[torch.device, tuple[Tensor, Tensor]] = {}
+
+    def update(self, pred: Tensor | np.ndarray, target: Tensor | np.ndarray) -> None:
+        """Add integer labels of equal shape; either may have an extra channel axis of 1."""
+        pred, target = _matching(_as_labels(pred, "pred"), _as_labels(target, "target"))
+        if pred.device.type == target.device.type == "cpu":
+            self._count_on_host(pred.reshape(-1).numpy(), target.reshape(-1).numpy())
+        elif target.numel():
+            device = target.device if pred.device.type == "cpu" else pred.device
+            self._count_on_device(pred.to(device).reshape(-1), target.to(device).reshape(-1))
+
+    def _count_on_host(self, preds: np.ndarray, targets: np.ndarray) -> None:
+        n = self.n_classes
+        chunk = max(_CHUNK, 2 * n * n)  # adding up the bins must not outweigh counting
+        counts = np.zeros(n * n + 1, np.int64)
+        for start in range(0, len(targets), chunk):
+            pred = preds[start : start + chunk].astype(np.int64, copy=False)
+            target = targets[start : start + chunk].astype(np.int64, copy=False)
+            cells = target * n
+            cells += pred
+            # Seen as unsigned, a negative label is a huge one, so one comparison finds both.
+            stray = (target.view(np.uint64) >= n) | (pred.view(np.uint64) >= n)
+            if self.ignore_index is not None:
+                ignored = target == self.ignore_index
+                stray &= ~ignored
+                np.putmask(cells, ignored, n * n)
+            if stray.any():
+                self._check(target=int(target[stray][0]), prediction=int(pred[stray][0]))
+            counts += np.bincount(cells, minlength=n * n + 1)
+        self._counts += counts[:-1]
+
+    def _count_on_device(self, pred: Tensor, target: Tensor) -> None:
+        """Count without a word to the host. The extreme labels are kept, to be checked later."""
+        n = self.n_classes
+        pairs = torch.stack([target.long(), pred.long()])
+        if pairs.device not in self._on_device:
+            self._on_device[pairs.device] = pairs.new_zeros(n * n), pairs.new_zeros(2, 2)
+        counts, extremes = self._on_device[pairs.device]
+        weight = torch.ones_like(pairs.select(0, 0))
+        if self.ignore_index is not None:
+            weight = (pairs.select(0, 0) != self.ignore_index).long()
+            pairs = pairs * weight
+        low, high = pairs.aminmax(dim=1)
+        extremes = torch.maximum(extremes, torch.stack([-low, high]))
+        rows, columns = pairs.clamp(0, n - 1).unbind()
+        self._on_device[pairs.device] = counts.index_add(0, rows * n + columns, weight), extremes
+
+    def _check(self, *, target: int, prediction: int) -> None:
+        expected = f"expected 0 to {self.n_classes - 1}"
+        if not 0 <= target < self.n_classes:
+            raise InputError(
+                f"A target has the label {target}; {expected}. Set ignore_index={target} if it "
+                "marks unlabelled pixels, or raise n_classes."
+            )
+        if not 0 <= prediction < self.n_classes:
+            raise InputError(
+                f"A prediction has the label {prediction}; {expected}. Set n_classes to the "
+                "number of classes that the model predicts."
+            )
+
+    def sum_over_ranks(self) -> None:
+        """Replace the counts with their sum over all processes. Every rank must call this."""
+        total = all_reduce_sum(self.matrix)
+        self.reset()
+        self._counts += total.ravel()
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """The counts, as an int64 `(n_classes, n_classes)` array of the caller's own."""
+        for device, (counts, extremes) in list(self._on_device.items()):
+            negated_low, high = extremes.tolist()
+            self._check(target=-negated_low[0], prediction=-negated_low[1])
+            self._check(target=high[0], prediction=high[1])
+            self._counts += counts.cpu().numpy()
+            del self._on_device[device]
+        return self._counts.reshape(self.n_classes, self.n_classes).copy()
+
+    @property
+    def intersection(self) -> np.ndarray:
+        """Per class, the pixels that were rightly predicted."""
+        return self.matrix.diagonal().copy()
+
+    @property
+    def union(self) -> np.ndarray:
+        """Per class, the pixels that have it as their target or their prediction."""
+        matrix = self.matrix
+        return matrix.sum(0) + matrix.sum(1) - matrix.diagonal()
+
+    @property
+    def iou(self) -> np.ndarray:
+        """Per class, intersection over union."""
+        return _ratio(self.intersection, self.union)
+
+    @property
+    def dice(self) -> np.ndarray:
+        """Per class, the Dice score, which is F1."""
+        return _ratio(2 * self.intersection, self.union + self.intersection)
+
+    @property
+    def precision(self) -> np.ndarray:
+        """Per class, the share of its predictions that were right."""
+        return _ratio(self.intersection, self.matrix.sum(0))
+
+    @property
+    def recall(self) -> np.ndarray:
+        """Per class, the share of its pixels that were found."""
+        return _ratio(self.intersection, self.matrix.sum(1))
+
+    @property
+    def miou(self) -> float:
+        """The mean IoU."""
+        return _mean(self.iou)
+
+    @property
+    def mean_dice(self) -> float:
+        """The mean Dice score."""
+        return _mean(self.dice)
+
+    @property
+    def mean_precision(self) -> float:
+        """The mean precision. A class that is present and never predicted counts as 0."""
+        return _mean(np.nan_to_num(self.precision)[self.union > 0])
+
+    @property
+    def mean_recall(self) -> float:
+        """The mean recall, or mean accuracy, over the classes that are in the truth."""
+        return _mean(self.recall)
+
+    @property
+    def pixel_accuracy(self) -> float:
+        """The share of all counted pixels that were rightly predicted."""
+        return float(_ratio(self.intersection.sum(), self.matrix.sum()))
+
+
+def _as_labels(labels: Tensor | np.ndarray, name: str) -> Tensor:
+    if not isinstance(labels, Tensor):
+        labels = torch.from_numpy(np.array(labels, order="C"))  # a copy has no negative strides
+    if labels.is_floating_point():
+        raise InputError(
+            f"{name} is {labels.dtype}, but labels are integers. Take the best class of logits "
+            "with .argmax(1), or convert a mask with .long()."
+        )
+    return labels
+
+
+def _matching(pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def without_channel(labels: Tensor, other: Tensor) -> Tensor:
+        if labels.ndim != other.ndim + 1:
+            return labels
+        is_one_mask = labels.ndim == 3 and labels.shape[0] == 1 and labels.shape[1:] == other.shape
+        return labels.squeeze(0 if is_one_mask or labels.ndim == 1 else 1)
+
+    squeezed = without_channel(pred, target), without_channel(target, pred)
+    if squeezed[0].shape != squeezed[1].shape:
+        raise InputError(
+            f"The predictions have shape {tuple(pred.shape)} and the targets "
+            f"{tuple(target.shape)}. Resize the logits to the target before taking labels."
+        )
+    return squeezed
+
+
+def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return np.divide(part, whole, out=np.full(np.shape(part), math.nan), where=whole > 0)
+
+
+def _mean(scores: np.ndarray) -> float:
+    defined = scores[~np.isnan(scores)]
+    return float(defined.mean()) if defined.size else math.nan

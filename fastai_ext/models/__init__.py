@@ -1,0 +1,1 @@
+"""UPerNet, and the reading of weights."""

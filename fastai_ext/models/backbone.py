@@ -1,0 +1,62 @@
+"""A timm network as the source of C2 to C5."""
+
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from fastai_ext.errors import CheckpointError, InputError, suggestion
+from fastai_ext.ops import resize
+from fastai_ext.preprocessing import Preprocessing
+
+__all__ = ["Backbone"]
+
+_STRIDES = (4, 8, 16, 32)
+
+
+def _create(name: str, pretrained: bool, options: dict[str, Any]) -> Any:
+    if ":" not in name and not timm.is_model(name):
+        raise InputError(f"timm has no backbone {name!r}. {suggestion(name, timm.list_models())}")
+    try:
+        return timm.create_model(name, pretrained=pretrained, features_only=True, **options)
+    except Exception as error:  # the hub's client raises many kinds
+        if not pretrained:
+            raise InputError(f"timm can't build {name!r} as a backbone: {error}") from error
+        _create(name, False, options)  # tells a bad backbone from a failed download
+        raise CheckpointError(
+            f"The pretrained weights of {name!r} can't be downloaded ({type(error).__name__}). "
+            "Check the connection to huggingface.co, or train from scratch with pretrained=False "
+            "(in a config, model.pretrained=false)."
+        ) from error
+
+
+class Backbone(nn.Module):
+    """The timm model `name`, returning its feature maps at strides 4, 8, 16 and 32."""
+
+    def __init__(self, name: str, *, pretrained: bool = False, **options: Any) -> None:
+        super().__init__()
+        self.body = _create(name, pretrained, options)
+        if any(getattr(layer, "strict_img_size", False) for layer in self.body.modules()):
+            self.body = _create(name, pretrained, {"strict_img_size": False, **options})
+        stages = {stride: i for i, stride in enumerate(self.body.feature_info.reduction())}
+        if not all(stride in stages for stride in _STRIDES):
+            raise InputError(
+                f"UPerNet needs features at strides {_STRIDES}, but {name!r} gives "
+                f"{tuple(stages)}. Choose a backbone with stages, such as resnet18 or convnext_tiny."
+            )
+        self.stages = [stages[stride] for stride in _STRIDES]
+        self.channels = [self.body.feature_info.channels()[stage] for stage in self.stages]
+        config = self.body.pretrained_cfg
+        self.preprocessing = Preprocessing(mean=tuple(config["mean"]), std=tuple(config["std"]))
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        # Strided patches need a whole C5 pixel, and a batch norm needs two values to train on.
+        shape = [max(side, _STRIDES[-1]) for side in images.shape[-2:]]
+        if self.training and len(images) == 1 and max(shape) < 2 * _STRIDES[-1]:
+            shape = [2 * side for side in shape]
+        # Convolutions are faster in this layout, and the fusion reads it without a copy.
+        maps = self.body(resize(images, shape).contiguous(memory_format=torch.channels_last))
+        if getattr(self.body, "output_fmt", None) == "NHWC":
+            maps = [level.permute(0, 3, 1, 2) for level in maps]
+        return [maps[stage] for stage in self.stages]

@@ -1,0 +1,91 @@
+"""Resizing, shifting and pooling along one axis, as matrices."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+__all__ = ["MatrixCache", "precise_pooling_matrix", "resize_and_shift_matrix"]
+
+_BAND_ROWS = 24
+_CACHED_MATRICES = 128
+
+
+def resize_and_shift_matrix(source: int, target: int) -> np.ndarray:
+    """Return the `(target, source * 3)` matrix that resizes a kernel's three taps and sums them.
+
+    Column `3 * i + tap` is position `i` of that tap. Its zero border is the convolution's padding.
+    """
+    centres = np.clip((np.arange(target) + 0.5) * (source / target) - 0.5, 0, source - 1)
+    bilinear = np.maximum(1 - np.abs(centres[:, None] - np.arange(source)), 0)
+    padded = np.pad(bilinear, ((1, 1), (0, 0)))
+    return np.stack([padded[tap : tap + target] for tap in range(3)], axis=2).reshape(target, -1)
+
+
+def precise_pooling_matrix(source: int, bins: int) -> np.ndarray:
+    """Return the `(bins, source)` matrix of precise RoI pooling over a whole axis.
+
+    A pixel is a tent of half-width 1. Its weight in a bin is the tent's exact mean over the bin.
+    """
+    edges = np.clip(np.linspace(0, source, bins + 1)[:, None] - np.arange(source), -1, 1)
+    area_up_to_edge = edges - edges * np.abs(edges) / 2
+    return np.diff(area_up_to_edge, axis=0) * (bins / source)
+
+
+class _Band(NamedTuple):
+    """Some rows of a matrix, without the columns that are zero in all of them."""
+
+    block: Tensor
+    first_column: int
+
+
+def _bands(matrix: np.ndarray, like: Tensor) -> list[_Band]:
+    bands = []
+    for rows in np.array_split(matrix, max(round(len(matrix) / _BAND_ROWS), 1)):
+        used = np.flatnonzero(rows.any(axis=0))
+        first, last = (int(used[0]), int(used[-1])) if used.size else (0, 0)
+        block = torch.tensor(rows[:, first : last + 1], dtype=like.dtype)
+        bands.append(_Band(block.to(like.device), first))
+    return bands
+
+
+class _BandedProduct(torch.autograd.Function):
+    """`matrix @ x` band by band, so that the work grows with the side and not with its square."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bands: list[_Band], transposed: list[_Band]) -> Tensor:
+        ctx.bands = transposed, bands
+        parts = [
+            torch.bmm(block.expand(len(x), -1, -1), x.narrow(1, first, block.shape[1]))
+            for block, first in bands
+        ]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _BandedProduct.apply(grad, *ctx.bands), None, None
+
+
+class MatrixCache:
+    """Multiplies by the matrices that `build(source, target)` makes, keeping them on the device."""
+
+    def __init__(self, build: Callable[[int, int], np.ndarray]) -> None:
+        self.build = build
+        self._bands: OrderedDict[tuple, tuple[list[_Band], list[_Band]]] = OrderedDict()
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self.build,)  # a saved model holds no tensors of a device it has left
+
+    def apply(self, x: Tensor, source: int, target: int) -> Tensor:
+        """Multiply each matrix of `x`, shaped `(N, rows, columns)`, from the left."""
+        key = (source, target, x.dtype, x.device)
+        bands = self._bands.get(key)
+        if bands is None:
+            matrix = self.build(source, target)
+            bands = self._bands[key] = _bands(matrix, x), _bands(matrix.T, x)
+            if len(self._bands) > _CACHED_MATRICES:
+                self._bands.popitem(last=False)
+        return _BandedProduct.apply(x, *bands)

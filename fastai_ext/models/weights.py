@@ -1,0 +1,139 @@
+"""Read weights from the files that people save, and say how they fit a model."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fastai_ext.errors import CheckpointError, MissingFileError, some
+from fastai_ext.files import PathLike, load_tensors
+
+__all__ = ["LoadReport", "load_weights", "read_weights"]
+
+_WRAPPERS = ("model", "net", "state_dict")
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # DataParallel's and torch.compile's
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """The keys that `load_weights` loaded, and those it couldn't."""
+
+    loaded: list[str]
+    missing: list[str]
+    unexpected: list[str]
+    wrong_shape: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]  # the file's, the model's
+
+    @property
+    def complete(self) -> bool:
+        """Whether the weights and the model match in every key."""
+        return not (self.missing or self.unexpected or self.wrong_shape)
+
+    def __str__(self) -> str:
+        shapes = [f"{key} {saved}, not {own}" for key, (saved, own) in self.wrong_shape.items()]
+        kinds = {"missing": self.missing, "unexpected": self.unexpected, "wrong-shaped": shapes}
+        faults = [f"{len(keys)} {kind} ({some(keys)})" for kind, keys in kinds.items() if keys]
+        return "; ".join([f"{len(self.loaded)} keys fit", *faults])
+
+
+def _read_hdf5(path: Path) -> dict[str, Tensor]:
+    try:
+        import h5py
+    except ImportError as error:
+        raise CheckpointError(f"Reading {path} needs h5py. Run: pip install h5py") from error
+    tensors = {}
+
+    def collect(name: str, node: Any) -> None:
+        if isinstance(node, h5py.Dataset):
+            tensors[name.replace("/", ".")] = torch.from_numpy(np.asarray(node[()]))
+
+    with h5py.File(path, "r") as file:
+        file.visititems(collect)
+    return tensors
+
+
+def _read_file(path: Path) -> Any:
+    if not path.is_file():
+        raise MissingFileError(f"There are no weights at {path}. Check the name and the folder.")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        if path.suffix.lower() in (".h5", ".hdf5", ".hdf"):
+            return _read_hdf5(path)
+        return load_tensors(path, map_location="cpu")
+    except CheckpointError:
+        raise
+    except Exception as error:  # a damaged file can fail anywhere in its parser
+        raise CheckpointError(
+            f"{path} can't be read as weights ({type(error).__name__}). It is damaged, or holds "
+            "pickled objects, which aren't run here. Save model.state_dict() instead."
+        ) from error
+
+
+def read_weights(source: PathLike | Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return the bare state dict in a .pth, .safetensors or HDF5 file, or in a dict."""
+    state = source if isinstance(source, Mapping) else _read_file(Path(source))
+    if not isinstance(state, Mapping):
+        raise CheckpointError(f"{source} holds a {type(state).__name__}, and not a state dict.")
+    for wrapper in _WRAPPERS:
+        if isinstance(state.get(wrapper), Mapping):
+            return read_weights(state[wrapper])
+    return {key: value for key, value in state.items() if isinstance(value, Tensor)}
+
+
+def _without_wrappers(key: str) -> str:
+    while key.startswith(_WRAPPER_PREFIXES):
+        key = key.partition(".")[2]
+    return key
+
+
+def load_weights(
+    model: nn.Module,
+    source: PathLike | Mapping[str, Any],
+    *,
+    prefix: str = "",
+    strict: bool = True,
+) -> LoadReport:
+    """Load weights into `model`, and report which keys fitted.
+
+    `prefix` takes the keys under that name only, such as `"encoder."`, and strips it. With `strict`
+    any mismatch is an error, raised before the model changes; without, it is a warning.
+    Loading nothing is always an error.
+    """
+    own = model.state_dict()
+    own_key = {_without_wrappers(key): key for key in own}
+    prefix = _without_wrappers(prefix.removesuffix(".") + "." if prefix else "")
+    found, state = read_weights(source), {}
+    for key, value in found.items():
+        if (bare := _without_wrappers(key)).startswith(prefix):
+            name = bare.removeprefix(prefix)
+            state[key if key in own and not prefix else own_key.get(name, name)] = value
+    shapes = {key: (tuple(state[key].shape), tuple(own[key].shape)) for key in own if key in state}
+    report = LoadReport(
+        loaded=[key for key, (saved, wanted) in shapes.items() if saved == wanted],
+        # Files from before torch 0.4.1 lack this counter, which only averages statistics.
+        missing=[key for key in own if key not in state and not key.endswith("num_batches_tracked")],
+        unexpected=[key for key in state if key not in own],
+        wrong_shape={key: pair for key, pair in shapes.items() if pair[0] != pair[1]},
+    )
+    origin = "The state dict" if isinstance(source, Mapping) else os.fspath(source)
+    if not report.loaded:
+        raise CheckpointError(
+            f"{origin} has nothing that fits the model: {report}. Its keys are {some(found)}. "
+            "Check the file, or name the part to load with prefix=."
+        )
+    if not report.complete:
+        if strict:
+            raise CheckpointError(
+                f"{origin} doesn't match the model: {report}. To load what fits, call "
+                "load_weights with strict=False."
+            )
+        warnings.warn(f"{origin} was loaded in part: {report}.", stacklevel=2)
+    model.load_state_dict({key: state[key] for key in report.loaded}, strict=False)
+    return report

@@ -1,0 +1,47 @@
+"""Build fastai_ext, with the start-up hook in wheels and editable installs alike."""
+
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+HERE = Path(__file__).parent
+HOOK = "fastai_ext_compat.pth"
+EXTRAS = {"tensorboard": ["tensorboard"], "hdf5": ["h5py"]}
+TOOLS = ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "responses", "ruff"]
+PEERS = ["albumentations", "scikit-learn", "segmentation-models-pytorch>=0.5", "torchmetrics"]
+
+
+class BuildWithHook(build_py):
+    """Put the .pth file at the wheel's root, which pip unpacks into site-packages."""
+
+    def run(self) -> None:
+        super().run()
+        # An editable wheel discards build_lib, and is assembled in install_lib.
+        editable_root = self.get_finalized_command("install").install_lib
+        self.copy_file(HOOK, str(Path(editable_root if self.editable_mode else self.build_lib, HOOK)))
+
+
+def read(name: str) -> str:
+    return (HERE / name).read_text(encoding="utf-8")
+
+
+setup(
+    name="fastai_ext",
+    version=re.findall(r'__version__ = "(.+)"', read("fastai_ext/__init__.py"))[0],
+    description="Segmentation training for fastai v1, on today's PyTorch",
+    long_description=read("README.md"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["fastai_ext", "fastai_ext.*"]),
+    py_modules=["_fastai_ext_hook"],
+    package_data={"fastai_ext": ["py.typed"], "fastai_ext.report": ["*.css"]},
+    install_requires=[line.split("#")[0].strip() for line in read("requirements.txt").splitlines()],
+    extras_require={
+        **EXTRAS,
+        "dev": [*EXTRAS["tensorboard"], *EXTRAS["hdf5"], *TOOLS, *PEERS, "types-PyYAML"],
+    },
+    entry_points={"console_scripts": ["fastai-ext = fastai_ext.cli:main"]},
+    cmdclass={"build_py": BuildWithHook},
+)
