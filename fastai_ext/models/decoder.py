@@ -1,12 +1,13 @@
 """UPerNet's decoder: pyramid pooling, the top-down path and the fusion."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastai_ext.models.convolution import Conv3x3, conv3x3
 from fastai_ext.models.resampling import (
     MatrixCache,
     precise_pooling_matrix,
@@ -19,9 +20,13 @@ __all__ = ["Decoder", "Features", "block"]
 _BINS = (1, 2, 3, 6)
 
 
-def block(channels_in: int, channels_out: int, kernel: int) -> nn.Sequential:
+def block(channels_in: int, channels_out: int, kernel: Literal[1, 3]) -> nn.Sequential:
     """Return a convolution without bias, a batch norm and a ReLU."""
-    convolution = nn.Conv2d(channels_in, channels_out, kernel, padding=kernel // 2, bias=False)
+    convolution = (
+        Conv3x3(channels_in, channels_out)
+        if kernel == 3
+        else nn.Conv2d(channels_in, channels_out, 1, bias=False)
+    )
     return nn.Sequential(convolution, nn.BatchNorm2d(channels_out), nn.ReLU(inplace=True))
 
 
@@ -66,10 +71,11 @@ class Fusion(nn.Module):
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
         height, width = levels[0].shape[-2:]
         if not self.factored:
-            fused = self.conv(torch.cat([resize(level, (height, width)) for level in levels], 1))
+            stacked = torch.cat([resize(level, (height, width)) for level in levels], 1)
+            fused = F.conv2d(stacked, self.conv.weight, padding=1)  # type: ignore[arg-type]
         else:
             kernels = self.conv.weight.chunk(len(levels), 1)  # type: ignore[operator]
-            fused = F.conv2d(levels[0], kernels[0], padding=1)
+            fused = conv3x3(levels[0], kernels[0])
             for level, kernel in zip(levels[1:], kernels[1:], strict=True):
                 fused += self._convolve_resized(level, kernel, height, width)
         return self.relu(self.norm(fused))

@@ -1,0 +1,1 @@
+"""Segmentation data in plain torch: reading and checking files, and augmenting pairs."""

@@ -1,0 +1,98 @@
+"""Random scale, crop, flip, rotation and colour, in one warp and one colour matrix."""
+
+import math
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from fastai_ext.errors import InputError
+
+__all__ = ["Augmentation"]
+
+_LUMA = np.array([0.299, 0.587, 0.114])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """How training pairs are varied.
+
+    Args:
+        crop: The `(height, width)` of the result, or one side. None takes a square of two thirds
+            of the model's size.
+        scale: The range of zooms, relative to the size at which the model is validated.
+        flip, flip_vertical: The chance of each mirroring.
+        rotate: The largest rotation, in degrees.
+        brightness, contrast, saturation: How far each factor may stray from 1.
+    """
+
+    crop: int | tuple[int, int] | None = None
+    scale: tuple[float, float] = (0.75, 1.33)
+    flip: float = 0.5
+    flip_vertical: float = 0.0
+    rotate: float = 0.0
+    brightness: float = 0.25
+    contrast: float = 0.2
+    saturation: float = 0.2
+
+    def __post_init__(self) -> None:
+        for name in ("flip", "flip_vertical", "brightness", "contrast", "saturation"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise InputError(f"{name} must be from 0 to 1, not {getattr(self, name)}.")
+        if not 0 < self.scale[0] <= self.scale[1]:
+            raise InputError(f"scale must be (smallest, largest), above 0, not {self.scale}.")
+        if self.crop is not None and np.min(self.crop) < 1:
+            raise InputError(f"crop must be 1 pixel or more a side, not {self.crop}.")
+
+    def crop_shape(self, model_size: int) -> tuple[int, int]:
+        """Return the result's height and width, for a model that sees sides of `model_size`."""
+        crop = self.crop or max(round(model_size * 2 / 3 / 32), min(2, model_size // 32), 1) * 32
+        return (crop, crop) if isinstance(crop, int) else crop
+
+    def apply(
+        self,
+        image: np.ndarray,
+        mask: np.ndarray,
+        rng: np.random.Generator,
+        *,
+        shape: tuple[int, int],
+        base_scale: float = 1.0,
+        ignore_index: int = 255,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return a varied `(H,W,3)` image and `(H,W)` mask of `shape`, in their own dtypes.
+
+        Outside the source, the image is dark and the mask is `ignore_index`.
+        """
+        zoom = base_scale * math.exp(rng.uniform(*np.log(self.scale)))
+        to_source = self._inverse_warp(mask.shape, shape, zoom, rng)
+        flags = cv2.WARP_INVERSE_MAP
+        mask = cv2.warpAffine(
+            mask, to_source, shape[::-1], flags=flags | cv2.INTER_NEAREST, borderValue=(ignore_index,)
+        )
+        while zoom <= 0.5:  # bilinear sampling would skip pixels
+            image, to_source, zoom = cv2.pyrDown(image), to_source / 2, zoom * 2
+        image = cv2.warpAffine(image, to_source, shape[::-1], flags=flags | cv2.INTER_LINEAR)
+        return self._recoloured(image, rng), mask
+
+    def _inverse_warp(
+        self, source: tuple[int, ...], shape: tuple[int, int], zoom: float, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Return the 2x3 matrix from the result's `(x, y)` to the source's."""
+        angle = math.radians(rng.uniform(-self.rotate, self.rotate))
+        mirror = np.where(rng.random(2) < (self.flip, self.flip_vertical), -1, 1)
+        cos, sin = math.cos(angle), math.sin(angle)
+        linear = np.array([[cos, -sin], [sin, cos]]) * mirror / zoom
+        source_xy, result_xy = np.array(source[::-1]), np.array(shape[::-1])
+        centre = (source_xy - 1) / 2 + rng.uniform(-0.5, 0.5, 2) * (source_xy - result_xy / zoom)
+        return np.column_stack([linear, centre - linear @ ((result_xy - 1) / 2)])
+
+    def _recoloured(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        spread = np.array([self.brightness, self.contrast, self.saturation])
+        if not spread.any():
+            return image
+        brightness, contrast, saturation = rng.uniform(1 - spread, 1 + spread)
+        mean_grey = image[::16, ::16].mean((0, 1)) @ _LUMA
+        mixing = saturation * np.eye(3) + (1 - saturation) * _LUMA
+        shift = np.full(3, (1 - contrast) * mean_grey)
+        image = cv2.transform(image, brightness * np.column_stack([contrast * mixing, shift]))
+        return image if image.dtype == np.uint8 else image.clip(0, 1)

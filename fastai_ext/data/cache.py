@@ -1,0 +1,69 @@
+"""Keep decoded pairs in memory that DataLoader workers share."""
+
+import math
+import shutil
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from fastai_ext.data.dataset import Split
+from fastai_ext.errors import InputError
+
+__all__ = ["CachedPairs"]
+
+_ALIGNMENT = 8
+
+
+class CachedPairs(Dataset[tuple[Tensor, Tensor]]):
+    """A split whose first pairs are decoded only once, as many as fit in `budget` bytes.
+
+    Each pair has its place from the start, so workers fill the cache without a lock. The tensors
+    returned are views of the cache: copy one before you change it.
+    """
+
+    def __init__(self, split: Split, budget: int) -> None:
+        self.split, self._places, self.nbytes = split, [], 0
+        mask_dtype = torch.from_numpy(split.reader.dtype(0).reshape(1)).dtype
+        for facts in split.facts:
+            image_dtype = torch.float32 if facts.deep else torch.uint8
+            parts = [((facts.height, facts.width, 3), image_dtype), ((facts.height, facts.width), mask_dtype)]
+            end, place = self.nbytes, []
+            for shape, dtype in parts:
+                size = math.prod(shape) * dtype.itemsize
+                place.append((end, size, shape, dtype))
+                end += -(-size // _ALIGNMENT) * _ALIGNMENT
+            if end > budget:
+                break
+            self._places.append(place)
+            self.nbytes = end
+        _check_shared_memory(self.nbytes)
+        self._memory = torch.empty(self.nbytes, dtype=torch.uint8).share_memory_()
+        self._filled = torch.zeros(len(self._places), dtype=torch.bool).share_memory_()
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        if not 0 <= index < len(self._places):
+            return self.split[index]
+        pixels, mask = (
+            self._memory.narrow(0, start, size).view(dtype).view(shape)
+            for start, size, shape, dtype in self._places[index]
+        )
+        image = pixels.permute(2, 0, 1)
+        if not self._filled[index]:
+            for cached, decoded in zip((image, mask), self.split[index], strict=True):
+                cached.copy_(decoded)
+            self._filled[index] = True
+        return image, mask
+
+
+def _check_shared_memory(needed: int) -> None:
+    """Refuse now what would otherwise end in a bus error: containers often allow only 64 MB."""
+    if Path("/dev/shm").is_dir() and needed > (free := shutil.disk_usage("/dev/shm").free):
+        raise InputError(
+            f"The cache needs {needed >> 20} MB, but /dev/shm has {free >> 20} MB free. "
+            "Lower cache_mb, or enlarge the shared memory (docker run --shm-size)."
+        )

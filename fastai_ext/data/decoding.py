@@ -1,0 +1,163 @@
+"""Decode photos and masks, in whatever form they were saved."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from fastai_ext.errors import DataError, Fault
+
+__all__ = ["IMAGE_SUFFIXES", "MAX_PIXELS", "RawMask", "pack", "read_image", "read_mask", "unpack"]
+
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".avif"}
+    | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2"}
+)
+MAX_PIXELS = 2**29  # 23,170 a side; Pillow's own limit would refuse ordinary aerial tiles
+_LOSSY = {"JPEG", "MPO"}
+_DEEP_GREY = {"I", "I;16", "I;16L", "I;16B", "I;16N", "F"}
+
+
+class RawMask(NamedTuple):
+    """A mask's pixels, before they are given a meaning.
+
+    `values` is `(H,W)`: grey levels, palette indices, or colours packed by `pack`.
+    `palette` holds the packed colour of each index.
+    """
+
+    values: np.ndarray
+    kind: str  # "grey", "palette" or "colour"
+    palette: np.ndarray | None = None
+    lossy: bool = False
+
+
+def pack(rgb: np.ndarray | tuple[int, ...]) -> np.ndarray:
+    """Turn `(..., 3)` colours into one integer each."""
+    channels = np.asarray(rgb).astype(np.int32)
+    return channels[..., 0] << 16 | channels[..., 1] << 8 | channels[..., 2]
+
+
+def unpack(colour: int) -> tuple[int, int, int]:
+    """Undo `pack`."""
+    return colour >> 16, colour >> 8 & 255, colour & 255
+
+
+def _refusal(path: Path, finding: str, remedy: str = "Replace the file, or remove the pair.") -> DataError:
+    return DataError([Fault(str(path), finding, remedy)])
+
+
+class _OurLimitInstead:
+    """Lift Pillow's limit on pixels, which is global, while any thread decodes under ours."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._saved = threading.Lock(), 0, Image.MAX_IMAGE_PIXELS
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._saved, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                Image.MAX_IMAGE_PIXELS = self._saved
+
+
+_our_limit_instead = _OurLimitInstead()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    """Open a file by its content, and turn any failure to decode it into a `DataError`."""
+    try:
+        with _our_limit_instead, Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                finding = f"is {image.width}x{image.height}, over the limit of {MAX_PIXELS:,} pixels"
+                raise _refusal(path, finding, "Cut it into tiles.")
+            yield image
+    except DataError:
+        raise
+    except UnidentifiedImageError as error:
+        finding = "is not an image that Pillow can read" if path.stat().st_size else "is empty"
+        raise _refusal(path, finding) from error
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise _refusal(path, f"can't be decoded ({error})") from error
+
+
+def _has_deep_colour(image: Image.Image) -> bool:
+    """Return whether Pillow would cut this file's 16-bit channels to 8."""
+    layouts = [str(tile[3]) for tile in getattr(image, "tile", ())]
+    return image.mode in ("RGB", "RGBA") and any(";16" in it and "BGR" not in it for it in layouts)
+
+
+def _deep_colour(path: Path) -> np.ndarray:
+    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+    if pixels is None:
+        raise _refusal(path, "can't be decoded")
+    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+
+
+def _turn_upright(image: Image.Image) -> None:
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        ImageOps.exif_transpose(image, in_place=True)
+
+
+def read_image(path: Path) -> np.ndarray:
+    """Return an upright `(H,W,3)` RGB photo: uint8, or float32 in 0-1 where the file is deeper."""
+    with _opened(path) as image:
+        if _has_deep_colour(image):
+            return _deep_colour(path).astype(np.float32) / 65535
+        _turn_upright(image)
+        if image.mode in _DEEP_GREY:
+            grey = np.asarray(image).astype(np.float32) / (1 if image.mode == "F" else 65535)
+            if not (grey.min() >= 0 and grey.max() <= 1):
+                remedy = "Save it with 16-bit integers, or with floats from 0 to 1."
+                raise _refusal(path, "has values of no known range", remedy)
+            return np.dstack([grey] * 3)
+        if image.mode in ("P", "PA"):  # a direct conversion warns of a palette's transparency
+            image = image.convert("RGBA")
+        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def read_mask(path: Path) -> RawMask:
+    """Return an upright mask as it is stored."""
+    with _opened(path) as image:
+        if _has_deep_colour(image):
+            return _from_channels(path, _deep_colour(path))
+        lossy = image.format in _LOSSY or image.info.get("compression") in ("jpeg", "tiff_jpeg")
+        _turn_upright(image)
+        if image.mode == "1":
+            return RawMask(np.array(image.convert("L")), "grey")
+        if image.mode in ("P", "PA"):
+            palette = np.zeros(256, np.int32)
+            colours = np.reshape(image.getpalette() or [], (-1, 3))
+            palette[: len(colours)] = pack(colours)
+            return RawMask(np.array(image.getchannel(0) if image.mode == "PA" else image), "palette", palette)
+        if image.mode not in ("L", "LA", "RGB", "RGBA", *_DEEP_GREY):
+            image = image.convert("RGB")
+        return _from_channels(path, np.array(image))._replace(lossy=lossy)
+
+
+def _from_channels(path: Path, pixels: np.ndarray) -> RawMask:
+    if pixels.ndim == 3 and pixels.shape[2] in (2, 4):
+        pixels, alpha = pixels[..., :-1], pixels[..., -1]
+        # A cut-out is one flat colour, with its shape in the alpha channel.
+        if alpha.min() != alpha.max() and (pixels == pixels[0, 0]).all():
+            return RawMask(alpha, "grey")
+        if not alpha.any():  # an empty cut-out, or an alpha channel that was never filled in
+            is_flat = (pixels == pixels[0, 0]).all()
+            pixels = np.zeros_like(pixels) if is_flat else pixels
+    if pixels.ndim == 3:
+        if not (pixels == pixels[..., :1]).all():
+            return RawMask(pack(pixels if pixels.dtype == np.uint8 else pixels >> 8), "colour")
+        pixels = pixels[..., 0]
+    if pixels.dtype.kind == "f" and not np.array_equal(pixels, np.rint(pixels)):
+        raise _refusal(path, "holds fractions, and not class ids", "Save it with integers.")
+    return RawMask(pixels if pixels.dtype == np.uint8 else pixels.astype(np.int32), "grey")

@@ -1,0 +1,241 @@
+"""Decide, once for a whole data set, what the values in its masks mean."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import cv2
+import numpy as np
+
+from fastai_ext.data.classes import ClassTable
+from fastai_ext.data.decoding import RawMask, pack, unpack
+from fastai_ext.data.pairing import Pair
+from fastai_ext.data.scan import Facts
+from fastai_ext.errors import DataError, Fault, InputError, some
+
+__all__ = ["LabelOptions", "LabelReader", "decide_labels"]
+
+_GREY = 0x010101
+_WHITES = {255, 65535}
+_LOSSY_REMEDY = (
+    "Save the masks as PNG from their source. If they are black and white, set threshold=128."
+)
+_ID_REMEDY = (
+    "Correct the mask or the class file, or say what the value means: ignore_index for "
+    "unlabelled pixels, first_label=1 if the ids start at 1, label_map for other ids, or "
+    "threshold for soft-edged black and white."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelOptions:
+    """What the user has said about the masks' values. See `open_dataset`."""
+
+    ignore_index: int | None = None
+    label_map: Mapping[int, int | None] | None = None
+    first_label: int = 0
+    threshold: int | None = None
+
+
+@dataclass
+class LabelReader:
+    """Turns raw masks into class ids. `ids` and `colours` map to a class, or to None for void."""
+
+    classes: list[str]
+    ids: dict[int, int | None]
+    colours: dict[int, int | None] = field(default_factory=dict)
+    by_colour: frozenset[str] = frozenset()  # the kinds of mask that are read by their colours
+    threshold: int | None = None
+    ignore_index: int = 255
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def dtype(self) -> type:
+        """The smallest type that holds every label, and that both torch and OpenCV take."""
+        labels = (0, len(self.classes) - 1, self.ignore_index)
+        kinds = (np.uint8, np.int16, np.int32)
+        return next(it for it in kinds if all(np.iinfo(it).min <= x <= np.iinfo(it).max for x in labels))
+
+    def meanings(self, kind: str, values: list[int], colours: list[int]) -> list[int | None]:
+        """Return the label of each raw value, or None where it has none."""
+        colours = colours or [value * _GREY if kind == "grey" else value for value in values]
+        if self.threshold is not None:
+            levels = values if kind == "grey" else [max(unpack(colour)) for colour in colours]
+            return [int(level >= self.threshold) for level in levels]
+        if kind in self.by_colour:
+            table, keys = self.colours, colours
+        elif kind == "palette" and "grey palette" in self.by_colour:
+            table, keys = self.ids, [it // _GREY if it % _GREY == 0 else -1 for it in colours]
+        else:
+            table, keys = ({} if kind == "colour" else self.ids), values
+        found = [table.get(key, -1) for key in keys]
+        return [self.ignore_index if it is None else None if it < 0 else it for it in found]
+
+    def read(self, mask: RawMask, facts: Facts, name: str) -> np.ndarray:
+        """Return the `(H,W)` labels of a mask that was scanned as `facts`."""
+        labels = self.meanings(facts.kind, facts.values, facts.colours)
+        if mask.values.dtype == np.uint8:
+            lookup, seen = np.zeros(256, self.dtype), np.zeros(256, np.uint8)
+            lookup[facts.values], seen[facts.values] = labels, 1
+            unchanged = cv2.countNonZero(cv2.LUT(mask.values, seen)) == mask.values.size
+            result = cv2.LUT(mask.values, lookup)
+        else:
+            places = np.searchsorted(facts.values, mask.values).clip(max=len(labels) - 1)
+            unchanged = np.array_equal(np.take(facts.values, places), mask.values)
+            result = np.array(labels, self.dtype).take(places)
+        if not unchanged or mask.kind != facts.kind:
+            raise DataError([Fault(name, "changed after it was checked", "Open the data set again.")])
+        return result
+
+
+def decide_labels(
+    facts: Mapping[Pair, Facts], table: ClassTable | None, options: LabelOptions
+) -> tuple[LabelReader, list[Fault]]:
+    """Return the reader that fits all the masks, and a fault for each mask that it can't read."""
+    if options.threshold is not None:
+        return _thresholded(table, options.threshold), []
+    colours = {int(pack(rgb)): label for rgb, label in (table.colours if table else {}).items()}
+    by_colour = _kinds_read_by_colour(facts, table, colours)
+    stored = {
+        value
+        for it in facts.values()
+        if it.kind not in by_colour | {"colour"} and not it.lossy
+        for value in _ids_in(it, by_colour)
+    }
+    notes: list[str] = []
+    if table is None:
+        table = _inferred(stored, options)
+        notes.append(f"There is no class file, so {len(table.names)} classes were inferred from the masks.")
+    ids = _id_table(table, stored, options, notes)
+    ignore_index = 255 if len(table.names) <= 255 else -100
+    if options.ignore_index is not None and not 0 <= options.ignore_index < len(table.names):
+        ignore_index = options.ignore_index
+    reader = LabelReader(table.names, ids, colours, by_colour, None, ignore_index, notes)
+    faults = [_fault(pair, it, reader, table.source) for pair, it in facts.items()]
+    return reader, [*filter(None, faults), *_palette_faults(facts, by_colour)]
+
+
+def _thresholded(table: ClassTable | None, threshold: int) -> LabelReader:
+    names = table.names if table else ["background", "object"]
+    if len(names) > 2 or not 0 < threshold <= 65535:
+        raise InputError(
+            f"threshold={threshold} must be a grey level above 0, and is for two classes only; "
+            f"there are {len(names)}. For more, save the masks as PNG with class ids."
+        )
+    note = f"Levels from {threshold} up are {names[-1]!r}."
+    return LabelReader(["background", *names][-2:], {}, threshold=threshold, notes=[note])
+
+
+def _ids_in(facts: Facts, by_colour: frozenset[str]) -> list[int]:
+    if facts.kind == "palette" and "grey palette" in by_colour:
+        return [colour // _GREY for colour in facts.colours]
+    return facts.values
+
+
+def _kinds_read_by_colour(
+    facts: Mapping[Pair, Facts], table: ClassTable | None, colours: dict[int, int | None]
+) -> frozenset[str]:
+    """Decide for palette and for grey masks whether their numbers count, or their colours."""
+    palettes = [it for it in facts.values() if it.kind == "palette"]
+    shown = {colour for it in palettes for colour in it.colours}
+    greys = {value for it in facts.values() if it.kind == "grey" for value in it.values}
+    kinds = {"colour"} if colours else set()
+    # Black is in most tables and palettes alike, so it is no evidence that they belong together.
+    if colours and shown and (shown <= colours.keys() or 2 * len((shown - {0}) & colours.keys()) > len(shown - {0})):
+        kinds.add("palette")
+    elif shown and all(colour % _GREY == 0 for colour in shown):
+        # A GIF or an optimised PNG of a grey mask: its levels are the ids, if they can be.
+        levels = {colour // _GREY for colour in shown} - {255}
+        indices = {value for it in palettes for value in it.values}
+        valid = set(table.ids) if table else set(range(2 * len(levels) + 2))
+        if (levels <= valid and levels != {0}) or not indices - {255} <= valid or levels == {0} and len(indices) <= 2:
+            kinds.add("grey palette")
+    # A colour mask that shows only black or grey looks like a grey one.
+    in_colour = any(it.kind in kinds for it in facts.values())
+    if colours and table and (in_colour or not greys <= table.ids.keys()):
+        coloured = {value for value in greys if value * _GREY in colours}
+        if coloured == greys or (in_colour and not greys - {255} <= table.ids.keys()):
+            kinds.add("grey")
+    return frozenset(kinds)
+
+
+def _inferred(stored: set[int], options: LabelOptions) -> ClassTable:
+    """Take the ids to run from the first label up to the highest, short of a suspicious gap."""
+    if options.label_map:
+        count = max(label or 0 for label in options.label_map.values()) + 1
+    else:
+        ids = sorted(value - options.first_label for value in stored - {options.ignore_index, 65535})
+        if 254 not in ids:
+            ids = [it for it in ids if it + options.first_label != 255]
+        # Spread grey levels such as 0, 85 and 170 are no ids; a few absent classes are normal.
+        plausible = [it for it in ids if it < max(4 * len(ids), 32)]
+        count = max(max(plausible, default=0) + 1, 2)
+    return ClassTable.of([f"class {index}" for index in range(count)], "the inferred classes")
+
+
+def _id_table(
+    table: ClassTable, stored: set[int], options: LabelOptions, notes: list[str]
+) -> dict[int, int | None]:
+    first = min(table.ids)
+    shift = options.first_label if first == 0 else 0
+    ids = {value + shift: label for value, label in table.ids.items()}
+    if options.first_label == 1:
+        ids.setdefault(0, None)
+    for value, label in (options.label_map or {}).items():
+        if label is not None and not 0 <= label < len(table.names) and label not in (255, options.ignore_index):
+            raise InputError(
+                f"label_map sends {value} to {label}, but the classes are 0 to "
+                f"{len(table.names) - 1}. Send it to one of them, or to None to ignore it."
+            )
+        ids[value] = label if label is not None and 0 <= label < len(table.names) else None
+    if options.ignore_index is not None:
+        ids[options.ignore_index] = None
+    whites = (stored & _WHITES) - ids.keys()
+    if whites and stored - whites <= {0} and len(table.names) <= 2 and options.first_label == 0:
+        if len(table.names) == 1:
+            table.names.insert(0, "background")
+        notes.append(f"The masks are black and white: {some(whites)} is {table.names[1]!r}.")
+        return ids | dict.fromkeys(whites, 1)
+    ids |= dict.fromkeys(whites | (stored & {-1, -100}) - ids.keys())
+    if void := sorted(value for value in stored if ids.get(value, 0) is None):
+        notes.append(f"Pixels stored as {some(void, 20)} are unlabelled, and are ignored.")
+    if 255 in stored and (label := ids.get(255)) is not None:
+        notes.append(f"255 is the class {table.names[label]!r}.")
+    return ids
+
+
+def _fault(pair: Pair, facts: Facts, reader: LabelReader, source: str) -> Fault | None:
+    if facts.lossy:
+        return Fault(str(pair.mask), "is a JPEG, whose compression smears labels", _LOSSY_REMEDY)
+    labels = reader.meanings(facts.kind, facts.values, facts.colours)
+    stray = [index for index, label in enumerate(labels) if label is None]
+    if not stray:
+        return None
+    if facts.kind == "colour" and not reader.colours:
+        remedy = "Add a class_dict.csv with the columns name, r, g, b, or set threshold for two classes."
+        return Fault(str(pair.mask), "is in colour, and no table says what the colours mean", remedy)
+    if facts.kind in reader.by_colour:
+        shown = facts.colours or [it * _GREY if facts.kind == "grey" else it for it in facts.values]
+        finding = f"has the colour {some(unpack(shown[index]) for index in stray)}, not in {source}"
+        return Fault(str(pair.mask), finding, "Correct the mask, or add the colour as a class or as Void.")
+    values = some(_ids_in(facts, reader.by_colour)[index] for index in stray)
+    known = [value for value, label in reader.ids.items() if label is not None and value not in _WHITES]
+    finding = f"has the value {values}; the ids in {source} are {min(known, default=0)} to {max(known, default=0)}"
+    return Fault(str(pair.mask), finding, _ID_REMEDY)
+
+
+def _palette_faults(facts: Mapping[Pair, Facts], by_colour: frozenset[str]) -> list[Fault]:
+    """Find palettes that an optimiser has reordered: one colour under different indices."""
+    if by_colour & {"palette", "grey palette"}:
+        return []
+    first_seen: dict[int, tuple[int, Pair]] = {}
+    faults = []
+    remedy = "Add a class_dict.csv with the columns name, r, g, b, so that the colours count."
+    for pair, it in facts.items():
+        for index, colour in zip(it.values, it.colours, strict=False):
+            earlier, other = first_seen.setdefault(colour, (index, pair))
+            # Unless the earlier index now shows another colour, two classes just share this one.
+            if earlier != index and dict(zip(it.values, it.colours, strict=True)).get(earlier, colour) != colour:
+                finding = f"has {unpack(colour)} at index {index}, but {other.mask.name} has it at {earlier}"
+                faults.append(Fault(str(pair.mask), finding, remedy))
+                break
+    return faults

@@ -1,0 +1,158 @@
+"""Find the images, masks and splits of a data set, however its folders are arranged."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fastai_ext.data.classes import ClassTable
+from fastai_ext.data.decoding import IMAGE_SUFFIXES
+from fastai_ext.data.pairing import Pair, Pairing, is_hidden, list_images, pair_files
+from fastai_ext.data.text import read_lines, split_rows
+from fastai_ext.errors import DataError, Fault
+
+__all__ = ["Layout", "children", "folder_layout", "list_layout", "split_name"]
+
+_SPLITS = {
+    "train": ("train", "training", "trn"),
+    "val": ("val", "valid", "validation", "validate", "dev"),
+    "test": ("test", "testing"),
+}
+_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir", "jpegimages", "photos", "701_stillsraw_full")
+_MASK_FOLDERS = (
+    *("masks", "mask", "labels", "label", "annotations", "annotation", "annot", "ann", "ann_dir"),
+    *("gt", "ground_truth", "segmentations", "seg", "targets", "labeledapproved_full"),
+)
+_EXPECTED = (
+    "Arrange it as images/train, images/val, masks/train and masks/val, "
+    "or list the pairs in train.txt and val.txt."
+)
+
+
+@dataclass
+class Layout:
+    """Where a data set's files are. `table` holds a public set's own label convention."""
+
+    name: str
+    splits: dict[str, Pairing] = field(default_factory=dict)
+    table: ClassTable | None = None
+    lone_images_are_normal: bool = False
+
+
+def split_name(name: str) -> str | None:
+    """Return "train", "val" or "test" for any of their usual names."""
+    return next((split for split, names in _SPLITS.items() if name.lower() in names), None)
+
+
+def children(folder: Path) -> dict[str, Path]:
+    """Return a folder's visible subfolders, by their names in lower case."""
+    with os.scandir(folder) as entries:
+        names = sorted(it.name for it in entries if it.is_dir() and not is_hidden(it.name))
+    return {name.lower(): folder / name for name in names}
+
+
+def _one_of(folder: Path, names: tuple[str, ...]) -> Path | None:
+    present = children(folder)
+    # "labels" may hold another tool's text files, beside the real masks.
+    return next((present[it] for it in names if it in present and list_images(present[it])), None)
+
+
+def _split_folders(folder: Path) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for name, path in children(folder).items():
+        if (split := split_name(name)) and found.setdefault(split, path) != path:
+            finding = f"and {found[split].name} are both the {split} split"
+            raise DataError([Fault(str(path), finding, "Merge them, or rename one.")])
+    return found
+
+
+def _folder_pairs(root: Path) -> Iterator[tuple[str, Path, Path | None]]:
+    """Yield each split's folder of images, and its folder of masks if it has one."""
+    images, masks = _one_of(root, _IMAGE_FOLDERS), _one_of(root, _MASK_FOLDERS)
+    if images and masks:
+        mask_splits = _split_folders(masks)
+        for split, folder in _split_folders(images).items():
+            yield split, folder, mask_splits.get(split)
+        if not _split_folders(images):
+            yield "train", images, masks
+        return
+    siblings, found = children(root), set()
+    for name, folder in siblings.items():
+        for word in ("", *_IMAGE_FOLDERS):  # train, train_images or images_train
+            if split := split_name(name.replace(word, "").strip("_-")):
+                found.add(split)
+                inner = _one_of(folder, _IMAGE_FOLDERS)
+                own_masks = _one_of(folder, _MASK_FOLDERS) if inner else None
+                yield split, inner or folder, own_masks or _sibling_masks(split, siblings) or inner or folder
+                break
+    if not found and (images or not siblings):
+        yield "train", images or root, images or root
+
+
+def _sibling_masks(split: str, siblings: dict[str, Path]) -> Path | None:
+    """Find a folder such as trainannot or train_labels."""
+    for word in _MASK_FOLDERS:
+        for name, folder in siblings.items():
+            if word in name and split_name(name.replace(word, "").strip("_-")) == split:
+                return folder
+    return None
+
+
+def folder_layout(root: Path, mask_suffix: str | None) -> Layout:
+    """Read images/train with masks/train, train/images with train/masks, or their kin."""
+    layout = Layout("folders")
+    for split, images, masks in _folder_pairs(root):
+        if masks is None:
+            pairing = Pairing(lone_images=list_images(images))
+        else:
+            pairing = pair_files(images, masks, mask_suffix=mask_suffix)
+        layout.splits[split] = pairing
+    if not any(it.pairs or it.lone_masks for it in layout.splits.values()):
+        raise DataError([Fault(str(root), "holds no images with masks", _EXPECTED)])
+    return layout
+
+
+def list_layout(root: Path) -> Layout | None:
+    """Read train.txt, val.txt and test.txt, or one list of all pairs, if `root` has such lists."""
+    files = [root] if root.is_file() else sorted(root.iterdir())
+    layout = Layout("lists of pairs")
+    for path in files:
+        split = split_name(path.stem.lower().removesuffix("_pairs").removesuffix("_list"))
+        is_named = split or path == root or path.stem.lower() == "pairs"
+        if is_named and path.suffix.lower() in (".txt", ".csv", ".tsv", ".lst"):
+            for own_split, pairing in _read_list(path, split or "train").items():
+                layout.splits[own_split] = pairing
+    return layout if any(it.pairs for it in layout.splits.values()) or root.is_file() else None
+
+
+def _is_image_name(cell: str) -> bool:
+    return os.path.splitext(cell)[1].lower() in IMAGE_SUFFIXES
+
+
+def _read_list(path: Path, default_split: str) -> dict[str, Pairing]:
+    lines, splits = read_lines(path), {default_split: Pairing()}
+    mask_first, started = False, False
+    for (number, line), (_, cells) in zip(lines, split_rows(lines), strict=True):
+        if len(cells) == 1:
+            cells = shlex.split(line.replace("\\", "/").replace("'", r"\'"))
+        names = [cell.replace("\\", "/") for cell in cells if _is_image_name(cell)]
+        if not names and not started:  # a title or a header
+            roles = [word for cell in cells for word in ("mask", "label", "im") if word in cell.lower()]
+            mask_first = len(roles) > 1 and roles[0] != "im"
+            continue
+        started = True
+        split = next(filter(None, map(split_name, cells)), default_split)
+        pairing = splits.setdefault(split, Pairing())
+        if len(names) != 2:
+            remedy = "Give an image and its mask on each line, and quote paths that have spaces."
+            pairing.faults.append(Fault(str(path), f"line {number} is {line!r}", remedy))
+            continue
+        image, mask = (path.parent / name for name in (names[::-1] if mask_first else names))
+        if missing := [str(file) for file in (image, mask) if not file.is_file()]:
+            finding = f"line {number} names {missing[0]}, which isn't there"
+            pairing.faults.append(Fault(str(path), finding, "Paths are relative to the list."))
+        else:
+            name = os.path.splitext(names[mask_first])[0]
+            pairing.pairs.append(Pair(name, image, mask))
+    return {split: it for split, it in splits.items() if it.pairs or it.faults}

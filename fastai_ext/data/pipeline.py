@@ -1,0 +1,98 @@
+"""From decoded pairs to batches, which stay uint8 until they are on their device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+from torchvision import tv_tensors
+
+from fastai_ext.data.augment import Augmentation
+from fastai_ext.errors import InputError
+from fastai_ext.preprocessing import Preprocessing, as_array, as_tensor
+from fastai_ext.rng import draw_seed, seeded
+
+__all__ = ["TrainingPairs", "single_thread_in_worker", "stack_images"]
+
+Transform = Callable[..., Any]
+
+
+def single_thread_in_worker() -> None:
+    """Turn OpenCV's threads off in a DataLoader worker: the workers are the parallelism."""
+    if get_worker_info() is not None and cv2.getNumThreads() > 1:
+        cv2.setNumThreads(1)
+
+
+def stack_images(images: Sequence[Tensor]) -> Tensor:
+    """Stack `(3,H,W)` images of one size into a contiguous batch: uint8 if all are, else float."""
+    all_bytes = all(image.dtype == torch.uint8 for image in images)
+    batch = torch.empty(len(images), *images[0].shape, dtype=torch.uint8 if all_bytes else torch.float32)
+    for planes, image in zip(batch, images, strict=True):
+        if all_bytes and as_array(image).flags.c_contiguous:
+            cv2.split(as_array(image), list(planes.numpy()))  # several times torch's strided copy
+        else:
+            planes.copy_(image / 255 if image.dtype == torch.uint8 and not all_bytes else image)
+    return batch
+
+
+@dataclass
+class TrainingPairs:
+    """The augmented view of a data set of `(image, mask)`.
+
+    An index from `EpochSampler` brings the seed of its sample. `transform` runs first, on the
+    whole pair: an albumentations pipeline, or a function of `(image, mask)` such as torchvision's.
+    """
+
+    pairs: Any
+    augmentation: Augmentation
+    preprocessing: Preprocessing
+    shape: tuple[int, int]
+    ignore_index: int
+    transform: Transform | None = None
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        single_thread_in_worker()
+        seed = index.seed if hasattr(index, "seed") else draw_seed()
+        image, mask = self.pairs[int(index)]
+        base_scale = self.preprocessing.scale_for(*mask.shape)
+        if self.transform is not None:
+            image, mask = _transformed(self.transform, image.clone(), mask.clone(), seed)
+        labels = mask.numpy()
+        if labels.dtype == np.int64 or not np.iinfo(labels.dtype).min <= self.ignore_index <= np.iinfo(labels.dtype).max:
+            labels = labels.astype(np.int32)
+        pixels, labels = self.augmentation.apply(
+            as_array(image),
+            labels,
+            np.random.default_rng(seed),
+            shape=self.shape[::-1] if getattr(index, "portrait", False) else self.shape,
+            base_scale=base_scale,
+            ignore_index=self.ignore_index,
+        )
+        return as_tensor(pixels), torch.from_numpy(labels)
+
+
+def _transformed(transform: Transform, image: Tensor, mask: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    with seeded(seed):
+        if hasattr(transform, "set_random_seed"):  # albumentations has generators of its own
+            transform.set_random_seed(seed % 2**32)
+            result = transform(image=np.ascontiguousarray(as_array(image)), mask=mask.numpy())
+            image, mask = result["image"], result["mask"]
+            if isinstance(image, np.ndarray):
+                image, mask = as_tensor(np.ascontiguousarray(image)), torch.tensor(np.array(mask))
+        else:
+            image, mask = transform(tv_tensors.Image(image), tv_tensors.Mask(mask))
+    out_of_range = image.is_floating_point() and not (image.min() >= -1e-3 and image.max() <= 1.001)
+    if image.shape[-2:] != mask.shape or out_of_range:
+        raise InputError(
+            f"The transform returned a {image.dtype} image of {tuple(image.shape)} and a mask of "
+            f"{tuple(mask.shape)}. It must keep both the same size, and the image uint8 or in 0-1: "
+            "normalisation comes later."
+        )
+    return image.as_subclass(Tensor), mask.as_subclass(Tensor)
