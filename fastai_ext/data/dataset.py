@@ -146,7 +146,7 @@ def open_dataset(
     pairs = {name: it.pairs for name, it in layout.splits.items() if it.pairs}
     if "train" in pairs and "val" not in pairs and val_share:
         pairs["train"], pairs["val"] = _hold_out(pairs["train"], val_share, seed)
-        notes.append(f"There is no validation split, so {len(pairs['val'])} images are held out.")
+        notes.append(f"There is no validation split: {len(pairs['val'])} image(s) are held out.")
     splits = {
         name: Split({pair: facts[pair] for pair in pairs[name]}, reader)
         for name in ("train", "val", "test")

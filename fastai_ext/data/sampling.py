@@ -62,11 +62,14 @@ class Draw(int):
 class EpochSampler(Sampler[int]):
     """Shuffle `n` indices anew at each pass. Order and seeds follow from `seed` and the epoch.
 
+    Without a seed, each pass draws one from torch's generator.
     With `portrait` flags, each run of `bs` indices has one orientation.
     """
 
-    def __init__(self, n: int, seed: int, portrait: Sequence[bool] | None = None) -> None:
-        self.n, self.seed, self.portrait, self.epoch, self.bs = n, seed, portrait, 0, 1
+    def __init__(
+        self, n: int, seed: int | None, portrait: Sequence[bool] | None = None, bs: int = 1
+    ) -> None:
+        self.n, self.seed, self.portrait, self.bs, self.epoch = n, seed, portrait, bs, 0
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass. Otherwise, each pass follows the one before."""
@@ -76,8 +79,9 @@ class EpochSampler(Sampler[int]):
         return self.n
 
     def __iter__(self) -> Iterator[int]:
-        epoch, self.epoch = self.epoch, self.epoch + 1
-        rng = np.random.default_rng(derive_seed(self.seed, epoch))
+        seed = draw_seed() if self.seed is None else derive_seed(self.seed, self.epoch)
+        self.epoch += 1
+        rng = np.random.default_rng(seed)
         order, flags = rng.permutation(self.n).tolist(), self.portrait or [False] * self.n
         order.sort(key=flags.__getitem__)
         runs = [order[start : start + self.bs] for start in range(0, self.n, self.bs)]
@@ -86,4 +90,4 @@ class EpochSampler(Sampler[int]):
             runs[:whole] = [runs[place] for place in rng.permutation(whole)]
         for run in runs:
             # The one run in which the orientations meet follows its first image.
-            yield from (Draw.of(it, derive_seed(self.seed, epoch, it), flags[run[0]]) for it in run)
+            yield from (Draw.of(it, derive_seed(seed, it), flags[run[0]]) for it in run)

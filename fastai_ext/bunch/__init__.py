@@ -1,0 +1,1 @@
+"""Collates, batch transforms and DataBunch builders."""

@@ -1,0 +1,1 @@
+"""Callbacks for a stock fastai Learner. Each works alone."""

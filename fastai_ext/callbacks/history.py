@@ -1,0 +1,78 @@
+"""The table of a fit at full precision, and the watching of one of its columns."""
+
+import math
+import re
+from time import perf_counter
+from typing import Any, Literal
+
+from fastai.basic_train import Learner, Recorder
+from fastai.callback import Callback
+
+from fastai_ext.callbacks.order import Order
+from fastai_ext.callbacks.running import RunningFit
+from fastai_ext.errors import InputError
+
+__all__ = ["History", "Mode", "Monitor"]
+
+Mode = Literal["auto", "min", "max"]
+_LOWER_IS_BETTER = r"loss|error|(?<![a-z])(err|mse|rmse|mae|msle|rmspe|rank|time)(?![a-z])"
+
+
+class History(Callback):
+    """Collect a row for each epoch. The fit's other callbacks share one, through `of`."""
+
+    _order = Order.HISTORY
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.columns = [*recorder.names[: -1 if recorder.add_time else None], "time"]
+        self.rows: list[list[Any]] = []
+
+    @classmethod
+    def of(cls, fit: RunningFit) -> "History":
+        """Return the fit's history, adding it if there is none yet."""
+        return fit.find(cls) or fit.add(cls(fit.find(Recorder)))
+
+    def on_epoch_begin(self, **kwargs: Any) -> None:
+        self._start = perf_counter()
+
+    def on_epoch_end(self, epoch: int, smooth_loss: Any, last_metrics: list, **kwargs: Any) -> None:
+        values = [None if it is None else float(it) for it in (smooth_loss, *last_metrics)]
+        room = len(self.columns) - 2
+        values = (values + [None] * room)[:room]
+        self.rows.append([epoch, *values, perf_counter() - self._start])
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+class Monitor:
+    """One column of a history, and the direction in which it improves."""
+
+    def __init__(self, name: str, mode: Mode, history: History, learn: Learner) -> None:
+        if mode not in ("auto", "min", "max"):
+            raise InputError(f"mode must be 'auto', 'min' or 'max', not {mode!r}.")
+        columns = history.columns
+        matches = [index for index, column in enumerate(columns) if column == name]
+        matches = matches or [i for i, it in enumerate(columns) if _loosely(it) == _loosely(name)]
+        if len(matches) != 1:
+            raise InputError(
+                f"monitor={name!r} names {len(matches) or 'none'} of the columns, and must name "
+                f"one: {', '.join(columns[1:-1])}."
+            )
+        self.index, self.name = matches[0], columns[matches[0]]
+        if learn.data.empty_val and 2 <= self.index <= 2 + len(learn.metrics):
+            raise InputError(f"There is no validation set, so no {self.name}. Monitor train_loss.")
+        lower_is_better = re.search(_LOWER_IS_BETTER, self.name.lower())
+        self.mode = mode if mode != "auto" else "min" if lower_is_better else "max"
+
+    def value(self, row: list[Any]) -> float | None:
+        """Return the row's value, or None where it has none."""
+        value = row[self.index]
+        return None if value is None or math.isnan(value) else value
+
+    def improves(self, value: float | None, best: float | None, margin: float = 0) -> bool:
+        """Return whether `value` beats `best` by more than `margin`."""
+        if value is None or best is None:
+            return value is not None
+        return (value - best if self.mode == "max" else best - value) > margin

@@ -1,0 +1,130 @@
+"""Callbacks that count a confusion matrix."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from fastai.basic_train import Learner
+from fastai.callback import Callback
+from fastai.torch_core import add_metrics
+from torch import Tensor
+
+from fastai_ext.callbacks.columns import LearnerMetrics
+from fastai_ext.callbacks.order import Order
+from fastai_ext.callbacks.running import is_fit, is_prediction
+from fastai_ext.distributed import exchange
+from fastai_ext.errors import InputError
+from fastai_ext.metrics.confusion import ConfusionMatrix
+from fastai_ext.ops import best_labels, resize
+
+__all__ = ["ConfusionMatrixClbk", "SegmentationMetrics", "cm_pred_func", "cm_target_func"]
+
+
+def cm_target_func(last_target: Any) -> Tensor:
+    """Return the first of several targets, or the only one."""
+    return last_target[0] if isinstance(last_target, list | tuple) else last_target
+
+
+def cm_pred_func(func: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Tensor]:
+    """Make a `pred_func` that returns `func(last_output, size of the first target)[0]`."""
+    return partial(_first_prediction, func)
+
+
+def _first_prediction(func: Callable[[Any, Any], Any], last_output: Any, last_target: Any) -> Tensor:
+    return func(last_output, cm_target_func(last_target).shape[-2:])[0]
+
+
+def _labels_for(target: Tensor, logits: Any) -> Tensor:
+    if not isinstance(logits, Tensor):
+        raise InputError(
+            f"The model returned a {type(logits).__name__}, and not logits. Use "
+            "ConfusionMatrixClbk with a pred_func that picks the labels."
+        )
+    is_map = logits.ndim == 4 and target.ndim >= 3
+    return best_labels(resize(logits.detach(), target.shape[-2:]) if is_map else logits.detach())
+
+
+class ConfusionMatrixClbk(Callback):
+    """Count each epoch's validation batches into `.cm`, a `ConfusionMatrix`, and `.matrix`.
+
+    `pred_func(last_output, last_target)` gives the labels: by default the best class, after
+    resizing the logits to the target. `target_func(last_target)` gives the truth.
+    `include_train=True` counts the training batches too.
+    """
+
+    _order = Order.COUNTS
+
+    def __init__(
+        self,
+        n_classes: int,
+        pred_func: Callable[[Any, Any], Tensor] | None = None,
+        target_func: Callable[[Any], Tensor] | None = None,
+        *,
+        ignore_index: int | None = None,
+        include_train: bool = False,
+    ) -> None:
+        self.n_classes, self.include_train = n_classes, include_train
+        self.pred_func, self.target_func = pred_func, target_func or cm_target_func
+        self.cm = ConfusionMatrix(n_classes, ignore_index=ignore_index)
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """The last epoch's counts. Rows are targets."""
+        return self.cm.matrix
+
+    def on_epoch_begin(self, **kwargs: Any) -> None:
+        self.cm.reset()
+
+    def on_batch_end(self, last_output: Any, last_target: Any, train: bool, **kwargs: Any) -> None:
+        if is_prediction(kwargs) or (train and not self.include_train):
+            return
+        target = self.target_func(last_target)
+        if self.pred_func is None:
+            self.cm.update(_labels_for(target, last_output), target)
+        else:
+            self.cm.update(self.pred_func(last_output, last_target), target)
+
+    def on_epoch_end(self, **kwargs: Any) -> None:
+        if is_fit(kwargs):  # `validate` is never sharded, and one rank may call it alone
+            self.cm.sum_over_ranks()
+
+
+class SegmentationMetrics(LearnerMetrics):
+    """Add the validation columns `miou`, `pixel_acc` and `mean_acc`.
+
+    `n_classes` defaults to the number of channels in the logits. Per-class results of
+    the last epoch are in `.iou`, and the others in `.cm`, a `ConfusionMatrix`.
+    """
+
+    def __init__(
+        self, learn: Learner, n_classes: int | None = None, *, ignore_index: int | None = 255
+    ) -> None:
+        super().__init__(learn, ["miou", "pixel_acc", "mean_acc"])
+        self.n_classes, self.ignore_index = n_classes, ignore_index
+        self._reset()
+
+    @property
+    def iou(self) -> np.ndarray:
+        """Each class's IoU, or NaN where it is in neither the truth nor the predictions."""
+        return self.cm.iou
+
+    def _reset(self) -> None:
+        self.cm = ConfusionMatrix(self.n_classes or 1, ignore_index=self.ignore_index)
+
+    def on_batch_end(self, last_output: Any, last_target: Any, train: bool, **kwargs: Any) -> None:
+        if not train:
+            target = cm_target_func(last_target)
+            labels = _labels_for(target, last_output)
+            self._grow_to(last_output.shape[1])
+            self.cm.update(labels, target)
+
+    def _grow_to(self, n_classes: int) -> None:
+        if self.n_classes is None and self.cm.n_classes < n_classes:
+            self.cm = ConfusionMatrix(n_classes, ignore_index=self.ignore_index)
+
+    def on_epoch_end(self, last_metrics: list, **kwargs: Any) -> dict[str, Any]:
+        if is_fit(kwargs):
+            self._grow_to(max(exchange(self.cm.n_classes)))  # a rank may have seen no batch
+            self.cm.sum_over_ranks()
+        return add_metrics(last_metrics, [self.cm.miou, self.cm.pixel_accuracy, self.cm.mean_recall])

@@ -1,0 +1,81 @@
+"""Callbacks that end a fit before its last epoch."""
+
+import math
+from typing import Any
+
+from fastai.basic_train import Learner, LearnerCallback
+from fastai.callback import Callback
+from torch import Tensor
+
+from fastai_ext.callbacks.history import History, Mode, Monitor
+from fastai_ext.callbacks.order import Order
+from fastai_ext.callbacks.running import RunningFit, is_fit
+from fastai_ext.errors import InputError, NonFiniteError
+
+__all__ = ["EarlyStopping", "FiniteLossGuard"]
+
+
+class EarlyStopping(LearnerCallback):
+    """Stop once `monitor` has gone `patience` scored epochs without improving by `min_delta`."""
+
+    _order = Order.STOPPING
+
+    def __init__(
+        self,
+        learn: Learner,
+        monitor: str = "valid_loss",
+        *,
+        patience: int = 5,
+        min_delta: float = 0.0,
+        mode: Mode = "auto",
+    ) -> None:
+        if patience < 1:
+            raise InputError(f"patience must be 1 epoch or more, not {patience}.")
+        super().__init__(learn)
+        self.monitor, self.patience, self.min_delta, self.mode = monitor, patience, min_delta, mode
+        self.exclude += ["_history", "_watched"]
+
+    def on_train_begin(self, **kwargs: Any) -> None:
+        if is_fit(kwargs):
+            self._history = History.of(RunningFit.current())
+            self._watched = Monitor(self.monitor, self.mode, self._history, self.learn)
+
+    def on_epoch_end(self, **kwargs: Any) -> dict[str, bool] | None:
+        if not is_fit(kwargs):
+            return None
+        best, waited = None, 0  # read from the history, so a resumed run needs no more state
+        for value in map(self._watched.value, self._history.rows):
+            if self._watched.improves(value, best, self.min_delta):
+                best, waited = value, 0
+            elif value is not None:
+                waited += 1
+        if waited < self.patience:
+            return None
+        print(f"Stopping early: {self._watched.name} hasn't improved for {waited} epoch(s).")
+        return {"stop_training": True}
+
+
+class FiniteLossGuard(Callback):
+    """Raise on a NaN or infinite loss. It reads only values that fastai has brought to the host."""
+
+    _order = Order.GUARD
+
+    def on_epoch_begin(self, **kwargs: Any) -> None:
+        self._validated = 0
+
+    def on_backward_begin(self, smooth_loss: Tensor, epoch: int, num_batch: int, **kwargs: Any) -> None:
+        self._check(smooth_loss, "training", epoch, num_batch)
+
+    def on_batch_end(self, last_loss: Tensor, train: bool, epoch: int, **kwargs: Any) -> None:
+        if not train:
+            self._check(last_loss, "validation", epoch, self._validated)
+            self._validated += 1
+
+    @staticmethod
+    def _check(loss: Tensor, phase: str, epoch: int, batch: int) -> None:
+        if not math.isfinite(value := float(loss)):
+            raise NonFiniteError(
+                f"The {phase} loss is {value} in epoch {epoch}, batch {batch}. That epoch was not "
+                "saved. Lower lr or set clip. If a batch can have every pixel ignored, use "
+                "fastai_ext.CrossEntropyLoss: torch's gives NaN for it."
+            )

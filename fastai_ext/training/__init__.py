@@ -1,0 +1,1 @@
+"""`fit_and_log`, and the files of a run."""

@@ -1,0 +1,177 @@
+"""Train, log and checkpoint with one call."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from fastai.basic_train import Learner
+from fastai.callback import Callback
+
+from fastai_ext.callbacks.batches import SeededBatches
+from fastai_ext.callbacks.gradients import GradientAccumulation, GradientNormClipping, OptimizerStep
+from fastai_ext.callbacks.history import Mode
+from fastai_ext.callbacks.precision import Autocast
+from fastai_ext.callbacks.processes import DistributedTraining
+from fastai_ext.callbacks.schedule import ScheduleLR, ValidateEvery
+from fastai_ext.callbacks.stopping import EarlyStopping, FiniteLossGuard
+from fastai_ext.errors import InputError
+from fastai_ext.files import PathLike
+from fastai_ext.schedules import Flat, OneCycle
+from fastai_ext.training.acceleration import accelerated
+from fastai_ext.training.checkpointer import Checkpointer
+from fastai_ext.training.logger import RunLogger
+from fastai_ext.training.retention import Keep
+
+__all__ = ["FitResult", "fit_and_log"]
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """A run so far. `history` has a dict for each epoch, with the CSV's columns as its keys."""
+
+    history: list[dict[str, Any]]
+    best_epoch: int | None
+    best_score: float | None
+    best_path: Path
+    csv_path: Path
+    log_path: Path
+    checkpoint_paths: list[Path]
+
+
+def fit_and_log(
+    learn: Learner,
+    monitor: str,
+    save: str = "bestmodel",
+    epochs: int = 40,
+    start_epoch: int = 0,
+    lr: float | slice | Sequence[float] = 1e-2,
+    wd: float | None = None,
+    load: PathLike | None = None,
+    no_one_cycle: bool = False,
+    pct_start: float = 0.3,
+    *,
+    mode: Mode = "auto",
+    resume: bool = False,
+    keep: Keep = 2,
+    seed: int | None = None,
+    callbacks: Sequence[Callback] = (),
+    schedule: Callable[[int, int], float] | None = None,
+    accumulate: int = 1,
+    clip: float | None = None,
+    patience: int | None = None,
+    validate_every: int = 1,
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+    channels_last: bool = False,
+    compile: bool = False,
+    sync_bn: bool = False,
+    find_unused_parameters: bool = False,
+    tensorboard: bool = False,
+) -> FitResult:
+    """Train `learn`, alone or under torchrun, with a CSV, checkpoints and the best model.
+
+    The Learner is left with the last epoch's weights, and none of the driver's callbacks.
+
+    Args:
+        monitor: The column that decides the best epoch. Case and punctuation may differ.
+        save: The run's name. Earlier files of that name are moved aside, unless it continues.
+        epochs: The total, counted from 0.
+        start_epoch: Continue from `<save>_<start_epoch - 1>`, or else from `load`.
+        lr: The peak rate: a number, a slice, or one for each layer group.
+        load: A checkpoint's name or path, whose weights to start from.
+        no_one_cycle: Train at a flat rate. Otherwise the rate rises for the share `pct_start`.
+        mode: "min" or "max". "auto" minimises losses and errors, and maximises the rest.
+        resume: Continue from the newest whole checkpoint, or start if there is none.
+        keep: The checkpoints to keep: the last N, "every:N", "powers_of_two" or "all".
+        seed: Seeds the generators, the shuffling and the augmentation.
+        schedule: A function of `(step, total)` that replaces one-cycle, such as `Polynomial()`.
+        accumulate: The number of batches in one optimizer step.
+        clip: The largest gradient norm. It adds the column `grad_norm`.
+        patience: Stop after this many scored epochs without a better `monitor`.
+        validate_every: Validate after every so many epochs, and after the last.
+        precision, channels_last, compile: Autocast, the NHWC layout, and `torch.compile`.
+        sync_bn, find_unused_parameters: See `DistributedTraining`.
+    """
+    _check_arguments(learn, epochs, lr, wd)
+    if schedule is None:
+        schedule = Flat() if no_one_cycle else OneCycle(pct_start=pct_start)
+    own: list[Callback] = []
+    with _standing_in(learn, own), accelerated(learn, channels_last=channels_last, compile=compile):
+        checkpointer = Checkpointer(
+            learn, monitor, save, mode=mode, keep=keep, resume=resume, start_epoch=start_epoch, load=load
+        )
+        own += [
+            DistributedTraining(learn, sync_bn=sync_bn, find_unused_parameters=find_unused_parameters),
+            SeededBatches(learn, seed),
+            FiniteLossGuard(),
+            OptimizerStep(learn),
+            checkpointer,
+            RunLogger(learn, save, tensorboard=tensorboard),
+        ]
+        if schedule != Flat():  # a flat rate stays free for ReduceLROnPlateauCallback to lower
+            own.append(ScheduleLR(learn, schedule))
+        if accumulate != 1:
+            own.append(GradientAccumulation(learn, accumulate))
+        if clip is not None:
+            own.append(GradientNormClipping(learn, clip))
+        if patience is not None:
+            own.append(EarlyStopping(learn, monitor, patience=patience, mode=mode))
+        if validate_every != 1:
+            own.append(ValidateEvery(validate_every))
+        if precision != "fp32":
+            own.append(Autocast(learn, precision))
+        given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
+        learn.fit(epochs, lr, wd=wd, callbacks=[*given, *own])
+
+    files, history = checkpointer.files, checkpointer.history
+    if checkpointer.best_epoch is None:
+        warnings.warn(f"{monitor} never had a value, so there is no best model.", stacklevel=2)
+    return FitResult(
+        history=[dict(zip(history.columns, row, strict=True)) for row in history.rows],
+        best_epoch=checkpointer.best_epoch,
+        best_score=checkpointer.best_score,
+        best_path=files.best,
+        csv_path=files.csv,
+        log_path=files.log,
+        checkpoint_paths=[files.checkpoints[epoch] for epoch in sorted(files.checkpoints)],
+    )
+
+
+def _check_arguments(learn: Learner, epochs: int, lr: Any, wd: float | None) -> None:
+    if epochs < 1:
+        raise InputError(f"epochs must be 1 or more, not {epochs}.")
+    groups = len(learn.layer_groups)
+    if isinstance(lr, slice) and lr.start and groups == 1:
+        raise InputError(f"lr={lr} needs several layer groups. Split the Learner, or pass one rate.")
+    rates = np.atleast_1d(learn.lr_range(lr))
+    if len(rates) not in (1, groups) or not (np.isfinite(rates) & (rates >= 0)).all():
+        raise InputError(f"lr={lr} must be a rate of 0 or more, or one for each of {groups} layer groups.")
+    if wd is not None and not np.all(np.asarray(wd) >= 0):
+        raise InputError(f"wd must be 0 or more, not {wd}.")
+    if not len(learn.data.train_dl):
+        raise InputError(
+            f"The batch size {learn.data.train_dl.batch_size} leaves no whole batch in "
+            f"{len(learn.data.train_dl.dataset)} training samples. Lower it."
+        )
+
+
+@contextmanager
+def _standing_in(learn: Learner, own: list[Callback]) -> Iterator[None]:
+    """Take the place of `learn.to_distributed`, and leave no trace of `own`."""
+    stock = sys.modules.get("fastai.distributed")
+    replaced = (stock.DistributedTrainer, stock.DistributedRecorder) if stock else ()
+    attributes, callbacks = dict(vars(learn)), learn.callbacks
+    learn.callbacks = [it for it in callbacks if not isinstance(it, replaced)]
+    try:
+        yield
+    finally:
+        learn.callbacks = callbacks
+        for name, value in list(vars(learn).items()):  # a LearnerCallback sets itself as one
+            if any(value is callback for callback in own):
+                delattr(learn, name)
+                if name in attributes:
+                    setattr(learn, name, attributes[name])

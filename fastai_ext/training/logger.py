@@ -1,0 +1,111 @@
+"""Write a fit's CSV, its plain-text log, and optionally TensorBoard events."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+from fastai.basic_train import Learner, LearnerCallback
+from fastai.callbacks import LRFinder
+
+from fastai_ext.callbacks.history import History
+from fastai_ext.callbacks.order import Order
+from fastai_ext.callbacks.running import RunningFit, is_fit
+from fastai_ext.distributed import get_world_size, is_main_process
+from fastai_ext.errors import CheckpointError, InputError
+from fastai_ext.files import write_csv
+from fastai_ext.training.checkpointer import Checkpointer
+from fastai_ext.training.store import RunFiles
+
+__all__ = ["RunLogger"]
+
+
+def _summary_writer() -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError as error:
+        raise InputError("tensorboard=True needs TensorBoard. Run: pip install tensorboard") from error
+    return SummaryWriter
+
+
+class RunLogger(LearnerCallback):
+    """Keep `<save>.csv` and `<save>.log` in `learn.path`, and events in `<save>.tensorboard`.
+
+    The CSV has a row for each epoch, at full precision, with `time` in seconds. It is replaced
+    whole, so it is never torn. Only rank 0 writes.
+    """
+
+    _order = Order.LOG
+
+    def __init__(self, learn: Learner, save: str = "bestmodel", *, tensorboard: bool = False) -> None:
+        if tensorboard:
+            _summary_writer()
+        super().__init__(learn)
+        self.save, self.tensorboard, self._writes = save, tensorboard, False
+        self.exclude += ["files", "_history", "_events", "_fit", "_writes"]
+
+    def on_train_begin(self, epoch: int, n_epochs: int, **kwargs: Any) -> None:
+        self._fit = fit = RunningFit.current()
+        self._writes = is_fit(kwargs) and is_main_process() and fit.find(LRFinder) is None
+        if not self._writes:
+            return
+        self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
+        self._history = History.of(fit)
+        checkpointer = fit.find(Checkpointer)
+        if checkpointer is None or checkpointer.save != self.save:  # it would have done this
+            if folder := self.files.set_aside([self.files.csv]):
+                print(f"The earlier {self.files.csv.name} was moved to {folder}")
+        fit.enter(self._logged_run(epoch, n_epochs))
+        if self.tensorboard:
+            self._events = fit.enter(_summary_writer()(self.files.tensorboard, purge_step=epoch))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(
+                f"Can't write the logs of {self.save!r} in {self.files.csv.parent} "
+                f"({error.strerror}). Make room, and run again with resume=True."
+            ) from error
+
+    def _log(self, message: str) -> None:
+        with self._writing():
+            self.files.log.parent.mkdir(parents=True, exist_ok=True)
+            with self.files.log.open("a", encoding="utf-8") as log:
+                log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {message}\n")
+
+    @contextmanager
+    def _logged_run(self, epoch: int, n_epochs: int) -> Iterator[None]:
+        where = f"{self.learn.data.device}, {get_world_size()} process(es)"
+        self._log(f"Starting at epoch {epoch} of {n_epochs} on {where}")
+        try:
+            yield
+        except BaseException as error:
+            try:
+                self._log(f"Stopped by {error!r}")
+            except CheckpointError as log_error:  # must not hide what stopped the run
+                error.add_note(str(log_error))
+            raise
+        self._log("Finished")
+
+    def _write_csv(self) -> None:
+        with self._writing():
+            write_csv(self.files.csv, [self._history.columns, *self._history.rows])
+
+    def jump_to_epoch(self, epoch: int) -> None:
+        if self._writes:  # the history has just been restored
+            with self._fit.ending_on_error():
+                self._write_csv()
+
+    def on_epoch_end(self, epoch: int, **kwargs: Any) -> None:
+        if not self._writes:
+            return
+        self._write_csv()
+        named = zip(self._history.columns[1:], self._history.rows[-1][1:], strict=True)
+        values = {name: value for name, value in named if value is not None}
+        self._log(f"Epoch {epoch}: " + ", ".join(f"{k} {v:.6g}" for k, v in values.items()))
+        if self.tensorboard:
+            for name, value in {**values, "lr": self.learn.opt.lr}.items():
+                self._events.add_scalar(name, value, epoch)
+            self._events.flush()

@@ -1,0 +1,131 @@
+"""Decide where a run starts, and bring its files into line with that. Only rank 0 does this."""
+
+import csv
+import io
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastai_ext.errors import CheckpointError, MissingFileError, some
+from fastai_ext.training.format import DamagedError, read_checkpoint, run_state
+from fastai_ext.training.store import RunFiles
+
+__all__ = ["Start", "check_same_run", "find_start", "old_rows", "tidy_files"]
+
+
+@dataclass
+class Start:
+    """The first epoch to train, and the checkpoint before it, if there is one."""
+
+    epoch: int = 0
+    path: Path | None = None
+    checkpoint: dict[str, Any] | None = None
+
+    @property
+    def run(self) -> dict[str, Any] | None:
+        """The run's state, unless the checkpoint is one that fastai itself wrote."""
+        return run_state(self.checkpoint)
+
+
+def find_start(files: RunFiles, *, resume: bool, start_epoch: int, can_load: bool) -> Start:
+    """Return the newest whole checkpoint for `resume`, or else the one before `start_epoch`."""
+    if resume:
+        newest_first = [files.checkpoints[epoch] for epoch in sorted(files.checkpoints, reverse=True)]
+        # The best model is a whole checkpoint too, and the last resort.
+        for path in [*newest_first, *([files.best] if newest_first and files.best.exists() else [])]:
+            try:
+                checkpoint = read_checkpoint(path)
+            except DamagedError as error:
+                warnings.warn(f"{error}. Falling back to what was saved before it.", stacklevel=2)
+                continue
+            if run := run_state(checkpoint):
+                return Start(run["epoch"] + 1, path, checkpoint)
+    if start_epoch - 1 in files.checkpoints:
+        path = files.checkpoints[start_epoch - 1]
+        return Start(start_epoch, path, read_checkpoint(path))
+    if start_epoch and not can_load:
+        raise MissingFileError(
+            f"start_epoch={start_epoch} needs {files.usual_path(start_epoch - 1)}, which isn't "
+            f"there. The saved epochs are: {some(sorted(files.checkpoints), 10) or 'none'}. Choose "
+            "one of those, or name the weights to start from with load."
+        )
+    return Start(start_epoch)
+
+
+def check_same_run(start: Start, now: dict[str, Any], *, exempt: set[str]) -> None:
+    """Refuse to continue under other columns, layer groups or schedule, and name each change."""
+    before = start.run["setup"] if start.run else {}
+    changes = [
+        f"{name} was {before[name]}, and is now {value}"
+        for name, value in now.items()
+        if name in before and name not in exempt and before[name] != value
+    ]
+    if changes:
+        raise CheckpointError(
+            f"{start.path} can't be continued: {'; '.join(changes)}. Restore that, or start a run "
+            f"under another name with load={start.path.stem!r}."  # type: ignore[union-attr]
+            + (
+                f" To change only the length, pass start_epoch={start.epoch} in place of resume."
+                if any(change.startswith("epochs ") for change in changes)
+                else ""
+            )
+        )
+
+
+def old_rows(files: RunFiles, columns: list[str], start: Start) -> list[list[Any]]:
+    """Return the CSV's rows before the start, for a run that has no checkpoint of ours there."""
+    if not start.epoch or not files.csv.exists():
+        return []
+    header, *rows = list(csv.reader(io.StringIO(files.csv.read_text("utf-8")))) or [[]]
+    if header != columns:
+        return []  # `tidy_files` keeps a copy
+    earlier = {int(row[0]): row for row in rows if row and row[0].isdigit() and len(row) == len(columns)}
+    return [[epoch, *map(_value, row[1:])] for epoch, row in sorted(earlier.items()) if epoch < start.epoch]
+
+
+def _value(cell: str) -> float | None:
+    if ":" in cell:  # fastai's h:mm:ss
+        return float(sum(int(part) * 60**power for power, part in enumerate(cell.split(":")[::-1])))
+    return None if cell in ("", "#na#") else float(cell)
+
+
+def tidy_files(files: RunFiles, start: Start) -> None:
+    """Move aside whatever the run would overwrite, and make the best model agree with the start."""
+    later = [it for epoch, it in sorted(files.checkpoints.items()) if epoch >= start.epoch]
+    if not start.epoch:
+        # A log alone is from an attempt that died in its first epoch.
+        results = [*later, files.best, files.csv]
+        logs = [files.log, files.tensorboard] if any(it.exists() for it in results) else []
+        folder = files.set_aside([*results, *logs])
+    else:
+        folder = files.set_aside(later, [files.best, files.csv] if later or not start.run else [])
+    if folder is not None:
+        print(f"Earlier files of {files.name!r} were moved to {folder}")
+    if start.run:
+        _restore_best(files, start, start.run["best"])
+
+
+def _restore_best(files: RunFiles, start: Start, best: dict[str, Any] | None) -> None:
+    if best is None:
+        files.best.unlink(missing_ok=True)  # of a later epoch, and copied aside with it
+        return
+    wanted = best["weights"] or start.checkpoint["model"]  # type: ignore[index]
+    if not _holds(files.best, wanted):
+        if best["epoch"] in files.checkpoints and _holds(files.checkpoints[best["epoch"]], wanted):
+            files.write(files.best, files.checkpoints[best["epoch"]].read_bytes())
+        else:
+            torch.save(wanted, buffer := io.BytesIO())
+            files.write(files.best, buffer.getbuffer())
+
+
+def _holds(path: Path, wanted: dict[str, Any]) -> bool:
+    try:
+        saved = read_checkpoint(path)
+    except DamagedError:  # or missing
+        return False
+    saved = saved["model"] if saved.keys() == {"model", "opt"} else saved
+    tensors = [key for key, value in wanted.items() if isinstance(value, torch.Tensor)]
+    return saved.keys() == wanted.keys() and all(torch.equal(saved[it], wanted[it]) for it in tensors)
