@@ -20,7 +20,9 @@ class BuildWithHook(build_py):
         super().run()
         # An editable wheel discards build_lib, and is assembled in install_lib.
         editable_root = self.get_finalized_command("install").install_lib
-        self.copy_file(HOOK, str(Path(editable_root if self.editable_mode else self.build_lib, HOOK)))
+        self.copy_file(
+            HOOK, str(Path(editable_root if self.editable_mode else self.build_lib, HOOK))
+        )
 
 
 def read(name: str) -> str:

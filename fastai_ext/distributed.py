@@ -20,6 +20,7 @@ from fastai_ext.errors import InputError, RankError
 __all__ = [
     "all_reduce_sum",
     "announce_failure",
+    "default_device",
     "exchange",
     "get_rank",
     "get_world_size",
@@ -82,6 +83,11 @@ def setup_for_distributed(is_master: bool) -> Callable[[], None]:
     return lambda: setattr(builtins, "print", before)
 
 
+def default_device() -> torch.device:
+    """Return CUDA where there is one, and else the CPU."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def local_device(device: torch.device) -> torch.device:
     """Return this process's own GPU for a CUDA `device` under torchrun, and else `device`."""
     if device.type == "cuda" and "LOCAL_RANK" in os.environ:
@@ -103,7 +109,7 @@ def process_group(device: torch.device | str | None = None) -> Iterator[None]:
     """
     joins = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not is_dist_avail_and_initialized()
     if joins:
-        device = local_device(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+        device = local_device(torch.device(device or default_device()))
         if device.type == "cuda":
             torch.cuda.set_device(device)
         store, rank, world_size = _store()

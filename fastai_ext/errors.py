@@ -71,7 +71,9 @@ class DataError(InputError):
             by_remedy.setdefault(fault.remedy, []).append(fault)
         lines = [f"{len(self.faults)} fault{'s' * (len(self.faults) != 1)} in the data:"]
         for remedy, faults in by_remedy.items():
-            lines += [f"  {file}: {finding}" for file, finding, _ in faults[: self.SHOWN_PER_REMEDY]]
+            lines += [
+                f"  {file}: {finding}" for file, finding, _ in faults[: self.SHOWN_PER_REMEDY]
+            ]
             if len(faults) > self.SHOWN_PER_REMEDY:
                 lines.append(f"  ... and {len(faults) - self.SHOWN_PER_REMEDY} more")
             lines.append(f"    -> {remedy}")

@@ -52,11 +52,14 @@ class Preprocessing:
         """Return the factor by which an image of this shape is scaled."""
         return 1.0 if self.size is None else self.size / min(height, width)
 
+    def shape_for(self, height: int, width: int, zoom: float = 1.0) -> tuple[int, int]:
+        """Return the shape to which an image is scaled, times `zoom`."""
+        scale = zoom * self.scale_for(height, width)
+        return max(round(height * scale), 1), max(round(width * scale), 1)
+
     def resize(self, image: Tensor, zoom: float = 1.0) -> Tensor:
         """Scale a `(3,H,W)` image on the CPU to the model's size, times `zoom`."""
-        height, width = image.shape[-2:]
-        scale = zoom * self.scale_for(height, width)
-        shape = max(round(height * scale), 1), max(round(width * scale), 1)
+        shape = self.shape_for(image.shape[1], image.shape[2], zoom)
         return as_tensor(resize_pixels(as_array(image), shape))
 
     def normalize(self, images: Tensor) -> Tensor:
@@ -76,7 +79,9 @@ class Preprocessing:
         for out, (plane, mean, std) in zip(result.unbind(-3), terms, strict=True):
             # One pass a channel. The constants are kernel arguments, so none goes to the device.
             source = plane if plane.dtype == dtype else out.copy_(plane)
-            torch.add(torch.scalar_tensor(-mean / std, dtype=dtype), source, alpha=gain / std, out=out)
+            torch.add(
+                torch.scalar_tensor(-mean / std, dtype=dtype), source, alpha=gain / std, out=out
+            )
         return result
 
     def inverse(self, images: Tensor) -> Tensor:

@@ -30,7 +30,9 @@ class UperNetAdapter:
     def __call__(self, batch: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         images, target = batch
         if self.resize == "always" or (self.resize == "single" and len(images) == 1):
-            images = UperNetValResize().resize(images if images.is_floating_point() else images / 255)
+            images = UperNetValResize().resize(
+                images if images.is_floating_point() else images / 255
+            )
         return CAFFE.normalize(images), target
 
     def inverse(self, images: Tensor) -> Tensor:

@@ -175,7 +175,11 @@ class UperNetValResize:
     ) -> None:
         if min(padding_constant, short_size, max_size) < 1:
             raise InputError("padding_constant, short_size and max_size must all be 1 or more.")
-        self.padding_constant, self.short_size, self.max_size = padding_constant, short_size, max_size
+        self.padding_constant, self.short_size, self.max_size = (
+            padding_constant,
+            short_size,
+            max_size,
+        )
 
     def resize(self, batch: Tensor) -> Tensor:
         """Resize `(B,C,H,W)` floats bilinearly."""
@@ -204,7 +208,9 @@ class StackPairs:
         _require_one_size(images)
         if self.preprocessing is not None:
             images = [self.preprocessing.resize(image) for image in images]
-        return stack_images(images), _collate_targets([_data(it) for _, it in samples], _stack_whole)
+        return stack_images(images), _collate_targets(
+            [_data(it) for _, it in samples], _stack_whole
+        )
 
 
 def set_collates(

@@ -145,12 +145,16 @@ def segmentation_bunch(
         own_bs = val_bs or (bs if len(set(shapes)) == 1 else 1)
         return DataLoader(_Pairs(sources[name], dataset), own_bs, num_workers=num_workers)
 
-    crop = augmentation.crop_shape(preprocessing.size or min(typical_side(shapes), 768))
+    crop = augmentation.crop_shape(preprocessing.size or typical_side(shapes))
     portrait = [height > width for height, width in shapes] if group_by_orientation else None
-    crops = TrainingPairs(sources["train"], augmentation, preprocessing, crop, dataset.ignore_index, transform)
+    crops = TrainingPairs(
+        sources["train"], augmentation, preprocessing, crop, dataset.ignore_index, transform
+    )
     sampler = EpochSampler(len(shapes), seed, portrait, bs)
     data = _Bunch(
-        DataLoader(_Pairs(crops, dataset), bs, sampler=sampler, drop_last=True, num_workers=num_workers),
+        DataLoader(
+            _Pairs(crops, dataset), bs, sampler=sampler, drop_last=True, num_workers=num_workers
+        ),
         whole("val", val_shapes["val"]),
         fix_dl=whole("train", shapes),
         test_dl=whole("test", val_shapes["test"]) if "test" in sources else None,

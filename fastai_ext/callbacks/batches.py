@@ -130,7 +130,9 @@ def _can_be_planned(loader: Any) -> bool:
     is_stock = type(loader).__iter__ is DeviceDataLoader.__iter__
     if not is_stock or type(loader.dl).__iter__ is not DataLoader.__iter__:
         return False
-    return loader.dl.batch_sampler is not None and not isinstance(loader.dl.dataset, IterableDataset)
+    return loader.dl.batch_sampler is not None and not isinstance(
+        loader.dl.dataset, IterableDataset
+    )
 
 
 class SeededBatches(LearnerCallback):

@@ -31,9 +31,16 @@ def _denominator(loss_func: Any, target: Any) -> Tensor | None:
     if getattr(inner, "reduction", "mean") == "sum":
         return None
     labels = first_el(target)
-    if isinstance(inner, nn.CrossEntropyLoss | nn.NLLLoss | CrossEntropyLoss) and not labels.is_floating_point():
+    if (
+        isinstance(inner, nn.CrossEntropyLoss | nn.NLLLoss | CrossEntropyLoss)
+        and not labels.is_floating_point()
+    ):
         counted = labels != (-100 if inner.ignore_index is None else inner.ignore_index)
-        weights = counted if inner.weight is None else inner.weight.take(labels.long() * counted) * counted
+        weights = (
+            counted
+            if inner.weight is None
+            else inner.weight.take(labels.long() * counted) * counted
+        )
         return weights.float().mean() * len(labels)
     return torch.full((), len(labels), dtype=torch.float32, device=labels.device)
 
@@ -121,7 +128,9 @@ class GradientNormClipping(LearnerMetrics):
     def largest(self, k: int = 5) -> list[tuple[str, float]]:
         """Return the names and norms of the last step's `k` largest gradients, before clipping."""
         norms, places = self._norms.topk(min(k, len(self._names)))
-        return [(self._names[i], norm) for i, norm in zip(places.tolist(), norms.tolist(), strict=True)]
+        return [
+            (self._names[i], norm) for i, norm in zip(places.tolist(), norms.tolist(), strict=True)
+        ]
 
     def on_epoch_end(self, last_metrics: list, **kwargs: Any) -> dict[str, Any]:
         count = int(self._count)

@@ -59,7 +59,9 @@ class Agreement(Callback):
         for metric in self._metrics:
             if isinstance(metric, AverageMetric):
                 metric.world = 0  # its all-reduce in every batch would hang on unequal shards
-            elif not (isinstance(metric, LearnerMetrics) or _state_names(metric, _SUMMED | _JOINED)):
+            elif not (
+                isinstance(metric, LearnerMetrics) or _state_names(metric, _SUMMED | _JOINED)
+            ):
                 warnings.warn(
                     f"{type(metric).__name__} sees only its own rank's batches, unless it sums "
                     "its state with fastai_ext.all_reduce_sum.",
@@ -93,7 +95,9 @@ class Agreement(Callback):
         for metric in self._metrics:
             _pool_metric(metric)
         # In one process's order and precision, so that the mean is the same to the last bit.
-        dealt = [shard[turn] for turn in range(len(shards[0])) for shard in shards if turn < len(shard)]
+        dealt = [
+            shard[turn] for turn in range(len(shards[0])) for shard in shards if turn < len(shard)
+        ]
         losses, sizes = (np.array(column, np.float32) for column in zip(*dealt, strict=True))
         return (losses * sizes).sum() / sizes.sum()
 

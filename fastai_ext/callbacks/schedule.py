@@ -39,7 +39,9 @@ class ScheduleLR(LearnerCallback):
         step = epoch * per_epoch + num_batch // self.batches_per_step
         total = kwargs["n_epochs"] * per_epoch
         self.learn.opt.lr = [peak * self.schedule(step, total) for peak in self.peaks]
-        momentum = self.schedule.momentum(step, total) if isinstance(self.schedule, Schedule) else None
+        momentum = (
+            self.schedule.momentum(step, total) if isinstance(self.schedule, Schedule) else None
+        )
         if momentum is not None:
             self.learn.opt.mom = momentum
 

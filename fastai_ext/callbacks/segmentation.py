@@ -31,7 +31,9 @@ def cm_pred_func(func: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Tensor
     return partial(_first_prediction, func)
 
 
-def _first_prediction(func: Callable[[Any, Any], Any], last_output: Any, last_target: Any) -> Tensor:
+def _first_prediction(
+    func: Callable[[Any, Any], Any], last_output: Any, last_target: Any
+) -> Tensor:
     return func(last_output, cm_target_func(last_target).shape[-2:])[0]
 
 
@@ -127,4 +129,6 @@ class SegmentationMetrics(LearnerMetrics):
         if is_fit(kwargs):
             self._grow_to(max(exchange(self.cm.n_classes)))  # a rank may have seen no batch
             self.cm.sum_over_ranks()
-        return add_metrics(last_metrics, [self.cm.miou, self.cm.pixel_accuracy, self.cm.mean_recall])
+        return add_metrics(
+            last_metrics, [self.cm.miou, self.cm.pixel_accuracy, self.cm.mean_recall]
+        )

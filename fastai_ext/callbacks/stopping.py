@@ -63,7 +63,9 @@ class FiniteLossGuard(Callback):
     def on_epoch_begin(self, **kwargs: Any) -> None:
         self._validated = 0
 
-    def on_backward_begin(self, smooth_loss: Tensor, epoch: int, num_batch: int, **kwargs: Any) -> None:
+    def on_backward_begin(
+        self, smooth_loss: Tensor, epoch: int, num_batch: int, **kwargs: Any
+    ) -> None:
         self._check(smooth_loss, "training", epoch, num_batch)
 
     def on_batch_end(self, last_loss: Tensor, train: bool, epoch: int, **kwargs: Any) -> None:

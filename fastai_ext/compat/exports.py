@@ -26,7 +26,10 @@ class _KeptSteps:
         self.stock, self.stock_inverse = vars(data).get("norm"), vars(data).get("denorm")
         self.steps = [step for step in loader.tfms if _is_kept(step) or step is self.stock]
         collate = loader.dl.collate_fn
-        self.keywords = {"dl_tfms": self.steps, "collate_fn": collate if _is_kept(collate) else None}
+        self.keywords = {
+            "dl_tfms": self.steps,
+            "collate_fn": collate if _is_kept(collate) else None,
+        }
 
     def __call__(self, batch: Any) -> Any:
         for step in self.steps:

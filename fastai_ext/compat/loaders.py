@@ -50,7 +50,9 @@ def _restart_workers_for_tta(tta: Any) -> None:
     original = tta.Learner.tta_only
 
     @wraps(original)
-    def tta_only(learn: Any, ds_type: Any = tta.DatasetType.Valid, *args: Any, **kw: Any) -> Iterator:
+    def tta_only(
+        learn: Any, ds_type: Any = tta.DatasetType.Valid, *args: Any, **kw: Any
+    ) -> Iterator:
         # Through `vars`, because DataLoader refuses a change to this attribute.
         options = vars(learn.dl(ds_type).dl)
         persistent, options["persistent_workers"] = options["persistent_workers"], False

@@ -34,7 +34,9 @@ def _learn_categories(self: Any, df: pd.DataFrame) -> None:
 def _reuse_categories(self: Any, df: pd.DataFrame) -> None:
     """Give the `cat_names` columns the training set's categories. Other values become NaN."""
     for name in self.cat_names:
-        df[name] = df[name].astype("category").cat.set_categories(self.categories[name], ordered=True)
+        df[name] = (
+            df[name].astype("category").cat.set_categories(self.categories[name], ordered=True)
+        )
 
 
 def _mend_categorify(transform: Any) -> None:
@@ -62,7 +64,9 @@ def _add_datepart(
         prefix = re.sub("[Dd]ate$", "", field_name)
     for part in _DATE_PARTS + (_TIME_PARTS if time else []):
         if part == "Week":
-            df[prefix + part] = dates.isocalendar().week.astype(float if dates.year.hasnans else int)
+            df[prefix + part] = dates.isocalendar().week.astype(
+                float if dates.year.hasnans else int
+            )
         else:
             df[prefix + part] = getattr(dates, part.lower())
     # pandas no longer stores every date in nanoseconds.

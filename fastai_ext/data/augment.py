@@ -10,6 +10,7 @@ from fastai_ext.errors import InputError
 
 __all__ = ["Augmentation"]
 
+_LARGEST_USUAL_CROP = 512
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -19,7 +20,7 @@ class Augmentation:
 
     Args:
         crop: The `(height, width)` of the result, or one side. None takes a square of two thirds
-            of the model's size.
+            of the model's size, up to 512.
         scale: The range of zooms, relative to the size at which the model is validated.
         flip, flip_vertical: The chance of each mirroring.
         rotate: The largest rotation, in degrees.
@@ -46,7 +47,8 @@ class Augmentation:
 
     def crop_shape(self, model_size: int) -> tuple[int, int]:
         """Return the result's height and width, for a model that sees sides of `model_size`."""
-        crop = self.crop or max(round(model_size * 2 / 3 / 32), min(2, model_size // 32), 1) * 32
+        usual = min(max(round(model_size * 2 / 3 / 32), 2) * 32, model_size, _LARGEST_USUAL_CROP)
+        crop = self.crop or usual
         return (crop, crop) if isinstance(crop, int) else crop
 
     def apply(
@@ -67,7 +69,11 @@ class Augmentation:
         to_source = self._inverse_warp(mask.shape, shape, zoom, rng)
         flags = cv2.WARP_INVERSE_MAP
         mask = cv2.warpAffine(
-            mask, to_source, shape[::-1], flags=flags | cv2.INTER_NEAREST, borderValue=(ignore_index,)
+            mask,
+            to_source,
+            shape[::-1],
+            flags=flags | cv2.INTER_NEAREST,
+            borderValue=(ignore_index,),
         )
         while zoom <= 0.5:  # bilinear sampling would skip pixels
             image, to_source, zoom = cv2.pyrDown(image), to_source / 2, zoom * 2

@@ -4,6 +4,7 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -11,7 +12,7 @@ from torch.utils.data import Dataset
 from fastai_ext.data.dataset import Split
 from fastai_ext.errors import InputError
 
-__all__ = ["CachedPairs"]
+__all__ = ["CachedPairs", "free_shared_memory"]
 
 _ALIGNMENT = 8
 
@@ -25,10 +26,13 @@ class CachedPairs(Dataset[tuple[Tensor, Tensor]]):
 
     def __init__(self, split: Split, budget: int) -> None:
         self.split, self._places, self.nbytes = split, [], 0
-        mask_dtype = torch.from_numpy(split.reader.dtype(0).reshape(1)).dtype
+        mask_dtype = torch.from_numpy(np.empty(0, split.reader.dtype)).dtype
         for facts in split.facts:
             image_dtype = torch.float32 if facts.deep else torch.uint8
-            parts = [((facts.height, facts.width, 3), image_dtype), ((facts.height, facts.width), mask_dtype)]
+            parts = [
+                ((facts.height, facts.width, 3), image_dtype),
+                ((facts.height, facts.width), mask_dtype),
+            ]
             end, place = self.nbytes, []
             for shape, dtype in parts:
                 size = math.prod(shape) * dtype.itemsize
@@ -38,7 +42,12 @@ class CachedPairs(Dataset[tuple[Tensor, Tensor]]):
                 break
             self._places.append(place)
             self.nbytes = end
-        _check_shared_memory(self.nbytes)
+        # Containers often allow only 64 MB, and going past that ends in a bus error.
+        if self.nbytes > (free := free_shared_memory()):
+            raise InputError(
+                f"The cache needs {self.nbytes >> 20} MB, but /dev/shm has {free / 2**20:.0f} MB "
+                "free. Lower cache_mb, or enlarge the shared memory (docker run --shm-size)."
+            )
         self._memory = torch.empty(self.nbytes, dtype=torch.uint8).share_memory_()
         self._filled = torch.zeros(len(self._places), dtype=torch.bool).share_memory_()
 
@@ -60,10 +69,6 @@ class CachedPairs(Dataset[tuple[Tensor, Tensor]]):
         return image, mask
 
 
-def _check_shared_memory(needed: int) -> None:
-    """Refuse now what would otherwise end in a bus error: containers often allow only 64 MB."""
-    if Path("/dev/shm").is_dir() and needed > (free := shutil.disk_usage("/dev/shm").free):
-        raise InputError(
-            f"The cache needs {needed >> 20} MB, but /dev/shm has {free >> 20} MB free. "
-            "Lower cache_mb, or enlarge the shared memory (docker run --shm-size)."
-        )
+def free_shared_memory() -> float:
+    """Return the bytes of shared memory that are left, where the system limits them."""
+    return shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else math.inf

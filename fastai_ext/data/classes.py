@@ -19,7 +19,17 @@ _FILE_STEMS = (
 )
 _VOID_NAMES = {"void", "ignore", "ignored"}
 _HEADINGS = {
-    "name": ("name", "names", "classname", "classnames", "labelname", "category", "class", "classes", "label"),
+    "name": (
+        "name",
+        "names",
+        "classname",
+        "classnames",
+        "labelname",
+        "category",
+        "class",
+        "classes",
+        "label",
+    ),
     "id": ("id", "idx", "index", "classid", "labelid", "pixelvalue", "value", "label", "class"),
     "r": ("r", "red"),
     "g": ("g", "green"),
@@ -179,7 +189,9 @@ def _table(entries: list[_Entry], source: str) -> ClassTable:
         counts = Counter(getattr(entry, role) for entry in entries)
         for value in (value for value, count in counts.items() if value is not None and count > 1):
             names = " and ".join(it.name for it in entries if getattr(it, role) == value)
-            fault = Fault(source, f"gives {names} the same {role}, {value}", f"Give each its own {role}.")
+            fault = Fault(
+                source, f"gives {names} the same {role}, {value}", f"Give each its own {role}."
+            )
             raise DataError([fault])
     numbered = [(place if it.id is None else it.id, it) for place, it in enumerate(entries)]
     table = ClassTable([], {}, {}, source)

@@ -156,7 +156,9 @@ def open_dataset(
     has_colours = colours.keys() >= set(range(len(reader.classes)))
     palette = [colours[label] for label in range(len(reader.classes))] if has_colours else None
     notes = [*reader.notes, *notes]
-    return SegmentationData(splits, reader.classes, reader.ignore_index, palette, root, layout.name, notes)
+    return SegmentationData(
+        splits, reader.classes, reader.ignore_index, palette, root, layout.name, notes
+    )
 
 
 def _find_layout(root: Path, mask_suffix: str | None) -> tuple[Path, Layout]:

@@ -47,7 +47,9 @@ def unpack(colour: int) -> tuple[int, int, int]:
     return colour >> 16, colour >> 8 & 255, colour & 255
 
 
-def _refusal(path: Path, finding: str, remedy: str = "Replace the file, or remove the pair.") -> DataError:
+def _refusal(
+    path: Path, finding: str, remedy: str = "Replace the file, or remove the pair."
+) -> DataError:
     return DataError([Fault(str(path), finding, remedy)])
 
 
@@ -79,7 +81,9 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with _our_limit_instead, Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
-                finding = f"is {image.width}x{image.height}, over the limit of {MAX_PIXELS:,} pixels"
+                finding = (
+                    f"is {image.width}x{image.height}, over the limit of {MAX_PIXELS:,} pixels"
+                )
                 raise _refusal(path, finding, "Cut it into tiles.")
             yield image
     except DataError:
@@ -139,7 +143,9 @@ def read_mask(path: Path) -> RawMask:
             palette = np.zeros(256, np.int32)
             colours = np.reshape(image.getpalette() or [], (-1, 3))
             palette[: len(colours)] = pack(colours)
-            return RawMask(np.array(image.getchannel(0) if image.mode == "PA" else image), "palette", palette)
+            return RawMask(
+                np.array(image.getchannel(0) if image.mode == "PA" else image), "palette", palette
+            )
         if image.mode not in ("L", "LA", "RGB", "RGBA", *_DEEP_GREY):
             image = image.convert("RGB")
         return _from_channels(path, np.array(image))._replace(lossy=lossy)

@@ -53,7 +53,9 @@ class LabelReader:
         """The smallest type that holds every label, and that both torch and OpenCV take."""
         labels = (0, len(self.classes) - 1, self.ignore_index)
         kinds = (np.uint8, np.int16, np.int32)
-        return next(it for it in kinds if all(np.iinfo(it).min <= x <= np.iinfo(it).max for x in labels))
+        return next(
+            it for it in kinds if all(np.iinfo(it).min <= x <= np.iinfo(it).max for x in labels)
+        )
 
     def meanings(self, kind: str, values: list[int], colours: list[int]) -> list[int | None]:
         """Return the label of each raw value, or None where it has none."""
@@ -83,7 +85,9 @@ class LabelReader:
             unchanged = np.array_equal(np.take(facts.values, places), mask.values)
             result = np.array(labels, self.dtype).take(places)
         if not unchanged or mask.kind != facts.kind:
-            raise DataError([Fault(name, "changed after it was checked", "Open the data set again.")])
+            raise DataError(
+                [Fault(name, "changed after it was checked", "Open the data set again.")]
+            )
         return result
 
 
@@ -104,7 +108,9 @@ def decide_labels(
     notes: list[str] = []
     if table is None:
         table = _inferred(stored, options)
-        notes.append(f"There is no class file, so {len(table.names)} classes were inferred from the masks.")
+        notes.append(
+            f"There is no class file, so {len(table.names)} classes were inferred from the masks."
+        )
     ids = _id_table(table, stored, options, notes)
     ignore_index = 255 if len(table.names) <= 255 else -100
     if options.ignore_index is not None and not 0 <= options.ignore_index < len(table.names):
@@ -140,14 +146,23 @@ def _kinds_read_by_colour(
     greys = {value for it in facts.values() if it.kind == "grey" for value in it.values}
     kinds = {"colour"} if colours else set()
     # Black is in most tables and palettes alike, so it is no evidence that they belong together.
-    if colours and shown and (shown <= colours.keys() or 2 * len((shown - {0}) & colours.keys()) > len(shown - {0})):
+    if (
+        colours
+        and shown
+        and (shown <= colours.keys() or 2 * len((shown - {0}) & colours.keys()) > len(shown - {0}))
+    ):
         kinds.add("palette")
     elif shown and all(colour % _GREY == 0 for colour in shown):
         # A GIF or an optimised PNG of a grey mask: its levels are the ids, if they can be.
         levels = {colour // _GREY for colour in shown} - {255}
         indices = {value for it in palettes for value in it.values}
         valid = set(table.ids) if table else set(range(2 * len(levels) + 2))
-        if (levels <= valid and levels != {0}) or not indices - {255} <= valid or levels == {0} and len(indices) <= 2:
+        if (
+            (levels <= valid and levels != {0})
+            or not indices - {255} <= valid
+            or (levels == {0}
+            and len(indices) <= 2)
+        ):
             kinds.add("grey palette")
     # A colour mask that shows only black or grey looks like a grey one.
     in_colour = any(it.kind in kinds for it in facts.values())
@@ -163,7 +178,9 @@ def _inferred(stored: set[int], options: LabelOptions) -> ClassTable:
     if options.label_map:
         count = max(label or 0 for label in options.label_map.values()) + 1
     else:
-        ids = sorted(value - options.first_label for value in stored - {options.ignore_index, 65535})
+        ids = sorted(
+            value - options.first_label for value in stored - {options.ignore_index, 65535}
+        )
         if 254 not in ids:
             ids = [it for it in ids if it + options.first_label != 255]
         # Spread grey levels such as 0, 85 and 170 are no ids; a few absent classes are normal.
@@ -181,7 +198,11 @@ def _id_table(
     if options.first_label == 1:
         ids.setdefault(0, None)
     for value, label in (options.label_map or {}).items():
-        if label is not None and not 0 <= label < len(table.names) and label not in (255, options.ignore_index):
+        if (
+            label is not None
+            and not 0 <= label < len(table.names)
+            and label not in (255, options.ignore_index)
+        ):
             raise InputError(
                 f"label_map sends {value} to {label}, but the classes are 0 to "
                 f"{len(table.names) - 1}. Send it to one of them, or to None to ignore it."
@@ -211,14 +232,22 @@ def _fault(pair: Pair, facts: Facts, reader: LabelReader, source: str) -> Fault 
     if not stray:
         return None
     if facts.kind == "colour" and not reader.colours:
-        remedy = "Add a class_dict.csv with the columns name, r, g, b, or set threshold for two classes."
-        return Fault(str(pair.mask), "is in colour, and no table says what the colours mean", remedy)
+        remedy = (
+            "Add a class_dict.csv with the columns name, r, g, b, or set threshold for two classes."
+        )
+        return Fault(
+            str(pair.mask), "is in colour, and no table says what the colours mean", remedy
+        )
     if facts.kind in reader.by_colour:
         shown = facts.colours or [it * _GREY if facts.kind == "grey" else it for it in facts.values]
         finding = f"has the colour {some(unpack(shown[index]) for index in stray)}, not in {source}"
-        return Fault(str(pair.mask), finding, "Correct the mask, or add the colour as a class or as Void.")
+        return Fault(
+            str(pair.mask), finding, "Correct the mask, or add the colour as a class or as Void."
+        )
     values = some(_ids_in(facts, reader.by_colour)[index] for index in stray)
-    known = [value for value, label in reader.ids.items() if label is not None and value not in _WHITES]
+    known = [
+        value for value, label in reader.ids.items() if label is not None and value not in _WHITES
+    ]
     finding = f"has the value {values}; the ids in {source} are {min(known, default=0)} to {max(known, default=0)}"
     return Fault(str(pair.mask), finding, _ID_REMEDY)
 
@@ -234,7 +263,10 @@ def _palette_faults(facts: Mapping[Pair, Facts], by_colour: frozenset[str]) -> l
         for index, colour in zip(it.values, it.colours, strict=False):
             earlier, other = first_seen.setdefault(colour, (index, pair))
             # Unless the earlier index now shows another colour, two classes just share this one.
-            if earlier != index and dict(zip(it.values, it.colours, strict=True)).get(earlier, colour) != colour:
+            if (
+                earlier != index
+                and dict(zip(it.values, it.colours, strict=True)).get(earlier, colour) != colour
+            ):
                 finding = f"has {unpack(colour)} at index {index}, but {other.mask.name} has it at {earlier}"
                 faults.append(Fault(str(pair.mask), finding, remedy))
                 break

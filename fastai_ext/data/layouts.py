@@ -19,7 +19,16 @@ _SPLITS = {
     "val": ("val", "valid", "validation", "validate", "dev"),
     "test": ("test", "testing"),
 }
-_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir", "jpegimages", "photos", "701_stillsraw_full")
+_IMAGE_FOLDERS = (
+    "images",
+    "image",
+    "imgs",
+    "img",
+    "img_dir",
+    "jpegimages",
+    "photos",
+    "701_stillsraw_full",
+)
 _MASK_FOLDERS = (
     *("masks", "mask", "labels", "label", "annotations", "annotation", "annot", "ann", "ann_dir"),
     *("gt", "ground_truth", "segmentations", "seg", "targets", "labeledapproved_full"),
@@ -84,7 +93,11 @@ def _folder_pairs(root: Path) -> Iterator[tuple[str, Path, Path | None]]:
                 found.add(split)
                 inner = _one_of(folder, _IMAGE_FOLDERS)
                 own_masks = _one_of(folder, _MASK_FOLDERS) if inner else None
-                yield split, inner or folder, own_masks or _sibling_masks(split, siblings) or inner or folder
+                yield (
+                    split,
+                    inner or folder,
+                    own_masks or _sibling_masks(split, siblings) or inner or folder,
+                )
                 break
     if not found and (images or not siblings):
         yield "train", images or root, images or root
@@ -138,7 +151,9 @@ def _read_list(path: Path, default_split: str) -> dict[str, Pairing]:
             cells = shlex.split(line.replace("\\", "/").replace("'", r"\'"))
         names = [cell.replace("\\", "/") for cell in cells if _is_image_name(cell)]
         if not names and not started:  # a title or a header
-            roles = [word for cell in cells for word in ("mask", "label", "im") if word in cell.lower()]
+            roles = [
+                word for cell in cells for word in ("mask", "label", "im") if word in cell.lower()
+            ]
             mask_first = len(roles) > 1 and roles[0] != "im"
             continue
         started = True

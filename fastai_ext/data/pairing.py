@@ -59,7 +59,9 @@ def _by_name(folder: Path) -> dict[str, list[Path]]:
     files, depth = defaultdict(list), len(folder.parts)
     for path in list_images(folder):
         # macOS stores an accent apart from its letter.
-        files[unicodedata.normalize("NFC", "/".join([*path.parts[depth:-1], path.stem]))].append(path)
+        files[unicodedata.normalize("NFC", "/".join([*path.parts[depth:-1], path.stem]))].append(
+            path
+        )
     return files
 
 

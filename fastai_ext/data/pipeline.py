@@ -30,7 +30,9 @@ def single_thread_in_worker() -> None:
 def stack_images(images: Sequence[Tensor]) -> Tensor:
     """Stack `(3,H,W)` images of one size into a contiguous batch: uint8 if all are, else float."""
     all_bytes = all(image.dtype == torch.uint8 for image in images)
-    batch = torch.empty(len(images), *images[0].shape, dtype=torch.uint8 if all_bytes else torch.float32)
+    batch = torch.empty(
+        len(images), *images[0].shape, dtype=torch.uint8 if all_bytes else torch.float32
+    )
     for planes, image in zip(batch, images, strict=True):
         if all_bytes and as_array(image).flags.c_contiguous:
             cv2.split(as_array(image), list(planes.numpy()))  # several times torch's strided copy
@@ -65,7 +67,10 @@ class TrainingPairs:
         if self.transform is not None:
             image, mask = _transformed(self.transform, image.clone(), mask.clone(), seed)
         labels = mask.numpy()
-        if labels.dtype == np.int64 or not np.iinfo(labels.dtype).min <= self.ignore_index <= np.iinfo(labels.dtype).max:
+        if (
+            labels.dtype == np.int64
+            or not np.iinfo(labels.dtype).min <= self.ignore_index <= np.iinfo(labels.dtype).max
+        ):
             labels = labels.astype(np.int32)
         pixels, labels = self.augmentation.apply(
             as_array(image),
@@ -78,7 +83,9 @@ class TrainingPairs:
         return as_tensor(pixels), torch.from_numpy(labels)
 
 
-def _transformed(transform: Transform, image: Tensor, mask: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+def _transformed(
+    transform: Transform, image: Tensor, mask: Tensor, seed: int
+) -> tuple[Tensor, Tensor]:
     with seeded(seed):
         if hasattr(transform, "set_random_seed"):  # albumentations has generators of its own
             transform.set_random_seed(seed % 2**32)

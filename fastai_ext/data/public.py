@@ -38,7 +38,9 @@ def _by_lists(everything: Pairing, lists: dict[str, Path]) -> dict[str, Pairing]
             if split != "test":  # VOC keeps its test masks to itself
                 remedy = "Restore the files, or take the name off the list."
                 absent = [name for name in names if name not in pairs]
-                splits[split].faults += [Fault(str(path), f"lists {it}, which has no pair", remedy) for it in absent]
+                splits[split].faults += [
+                    Fault(str(path), f"lists {it}, which has no pair", remedy) for it in absent
+                ]
     if "train" not in splits:
         return {"train": everything}
     splits["train"].faults += everything.faults
@@ -49,8 +51,12 @@ def _voc(root: Path, mask_suffix: str | None) -> Layout | None:
     folders = children(root)
     if not {"jpegimages", "segmentationclass"} <= folders.keys():
         return None
-    pairing = pair_files(folders["jpegimages"], folders["segmentationclass"], mask_suffix=mask_suffix)
-    lists = {it: root / "ImageSets" / "Segmentation" / f"{it}.txt" for it in ("train", "val", "test")}
+    pairing = pair_files(
+        folders["jpegimages"], folders["segmentationclass"], mask_suffix=mask_suffix
+    )
+    lists = {
+        it: root / "ImageSets" / "Segmentation" / f"{it}.txt" for it in ("train", "val", "test")
+    }
     table = _table(dict(enumerate(_VOC.split())), [255], "Pascal VOC's classes")
     return Layout("Pascal VOC", _by_lists(pairing, lists), table, lone_images_are_normal=True)
 
@@ -81,14 +87,18 @@ def _cityscapes(root: Path, mask_suffix: str | None) -> Layout | None:
     # The test split's masks are placeholders, with no training class in them.
     subfolders = {name: name for name in ("train", "val") if name in children(images)}
     splits = {
-        split: pair_files(images / it, masks / it, mask_suffix=mask_suffix, image_suffix="_leftImg8bit")
+        split: pair_files(
+            images / it, masks / it, mask_suffix=mask_suffix, image_suffix="_leftImg8bit"
+        )
         for split, it in (subfolders or {"train": "."}).items()
     }
     return Layout("Cityscapes", splits, table)
 
 
 def _camvid(root: Path, mask_suffix: str | None) -> Layout | None:
-    if not any(split_name(it.removesuffix("annot")) for it in children(root) if it.endswith("annot")):
+    if not any(
+        split_name(it.removesuffix("annot")) for it in children(root) if it.endswith("annot")
+    ):
         return None
     table = _table(dict(enumerate(_CAMVID.split())), [11], "CamVid's 11 classes")
     return replace(folder_layout(root, mask_suffix), name="CamVid", table=table)

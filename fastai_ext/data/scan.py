@@ -72,7 +72,17 @@ def _examine(pair: Pair) -> Facts | list[Fault]:
     colours = [] if mask.palette is None else mask.palette[values].tolist()
     digest = hashlib.sha256(image.data).hexdigest()[:24]
     deep = image.dtype != np.uint8
-    return Facts(height, width, deep, digest, mask.kind, mask.lossy, values.tolist(), counts.tolist(), colours)
+    return Facts(
+        height,
+        width,
+        deep,
+        digest,
+        mask.kind,
+        mask.lossy,
+        values.tolist(),
+        counts.tolist(),
+        colours,
+    )
 
 
 def _key(pair: Pair) -> str:
@@ -117,7 +127,9 @@ def scan_pairs(root: Path, pairs: Sequence[Pair]) -> tuple[dict[Pair, Facts], li
             faults += found
     if new:
         try:
-            write_text(memory, json.dumps({key: known[key] for key in keys.values() if key in known}))
+            write_text(
+                memory, json.dumps({key: known[key] for key in keys.values() if key in known})
+            )
         except OSError as error:
             message = f"The scan can't be remembered ({error}). Point XDG_CACHE_HOME elsewhere."
             warnings.warn(message, stacklevel=2)

@@ -49,7 +49,9 @@ def split_rows(lines: list[tuple[int, str]]) -> list[Row]:
     """Split lines at the separator that gives most of them the same number of cells, if any does."""
 
     def split_at(separator: str) -> list[Row]:
-        readers = ((n, csv.reader([it], delimiter=separator, skipinitialspace=True)) for n, it in lines)
+        readers = (
+            (n, csv.reader([it], delimiter=separator, skipinitialspace=True)) for n, it in lines
+        )
         return [Row(number, [cell.strip() for cell in next(reader)]) for number, reader in readers]
 
     def regularity(rows: list[Row]) -> int:

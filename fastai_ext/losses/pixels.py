@@ -59,7 +59,9 @@ class Pixels:
 
     def sum_by_label(self, values: Tensor) -> Tensor:
         """Sum `(B,N)` values into `(C,)`."""
-        return values.new_zeros(self.n_classes).index_add(0, self.labels.flatten(), values.flatten())
+        return values.new_zeros(self.n_classes).index_add(
+            0, self.labels.flatten(), values.flatten()
+        )
 
 
 class SegmentationLoss(nn.Module):

@@ -90,6 +90,10 @@ class ConfusionMatrix:
                 "number of classes that the model predicts."
             )
 
+    def add(self, other: "ConfusionMatrix") -> None:
+        """Add the counts of another matrix of the same classes."""
+        self._counts += other.matrix.ravel()
+
     def sum_over_ranks(self) -> None:
         """Replace the counts with their sum over all processes. Every rank must call this."""
         total = all_reduce_sum(self.matrix)

@@ -50,6 +50,22 @@ class Backbone(nn.Module):
         config = self.body.pretrained_cfg
         self.preprocessing = Preprocessing(mean=tuple(config["mean"]), std=tuple(config["std"]))
 
+    def freeze_stages(self, n: int) -> None:
+        """Stop training everything up to the `n`th of the four maps, the stem included."""
+        if not 0 <= n <= len(_STRIDES):
+            raise InputError(f"A backbone has 4 stages, so {n} of them can't be frozen.")
+        trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        if not (n and trainable):
+            return
+        # Asking autograd what the map depends on works for any architecture.
+        was_training, probe = self.training, trainable[0].new_zeros(1, 3, 64, 64)
+        level = self.eval()(probe)[n - 1]
+        self.train(was_training)
+        if level.requires_grad:
+            gradients = torch.autograd.grad(level.sum(), trainable, allow_unused=True)
+            for parameter, gradient in zip(trainable, gradients, strict=True):
+                parameter.requires_grad_(gradient is None)
+
     def forward(self, images: Tensor) -> list[Tensor]:
         # Strided patches need a whole C5 pixel, and a batch norm needs two values to train on.
         shape = [max(side, _STRIDES[-1]) for side in images.shape[-2:]]

@@ -118,7 +118,9 @@ def load_weights(
     report = LoadReport(
         loaded=[key for key, (saved, wanted) in shapes.items() if saved == wanted],
         # Files from before torch 0.4.1 lack this counter, which only averages statistics.
-        missing=[key for key in own if key not in state and not key.endswith("num_batches_tracked")],
+        missing=[
+            key for key in own if key not in state and not key.endswith("num_batches_tracked")
+        ],
         unexpected=[key for key in state if key not in own],
         wrong_shape={key: pair for key, pair in shapes.items() if pair[0] != pair[1]},
     )

@@ -37,7 +37,11 @@ class CallbackStates:
     def _arguments(callback: Callback) -> dict[str, str]:
         names = inspect.signature(type(callback).__init__).parameters.keys() & vars(callback).keys()
         values = {name: vars(callback)[name] for name in names}
-        return {name: repr(it) for name, it in values.items() if isinstance(it, int | float | str | tuple | None)}
+        return {
+            name: repr(it)
+            for name, it in values.items()
+            if isinstance(it, int | float | str | tuple | None)
+        }
 
     def _own_modules(self, callback: Callback) -> dict[str, nn.Module]:
         """Return a callback's modules that aren't part of the model, such as an averaged copy."""

@@ -58,7 +58,15 @@ class Checkpointer(LearnerCallback):
         self.resume, self.start_epoch, self.load = resume, start_epoch, load
         self.best_epoch: int | None = None
         self.best_score: float | None = None
-        self.exclude += ["files", "history", "_fit", "_watched", "_states", "_start", "_best_weights"]
+        self.exclude += [
+            "files",
+            "history",
+            "_fit",
+            "_watched",
+            "_states",
+            "_start",
+            "_best_weights",
+        ]
 
     @staticmethod
     def _saves(state: dict[str, Any]) -> bool:
@@ -71,7 +79,9 @@ class Checkpointer(LearnerCallback):
         self._fit = fit = RunningFit.current()
         with fit.ending_on_error():
             if not 0 <= self.start_epoch <= n_epochs:
-                raise InputError(f"start_epoch={self.start_epoch} must be from 0 to epochs={n_epochs}.")
+                raise InputError(
+                    f"start_epoch={self.start_epoch} must be from 0 to epochs={n_epochs}."
+                )
             self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
             self.history = History.of(fit)
             self._watched = Monitor(self.monitor, self.mode, self.history, self.learn)
@@ -118,7 +128,9 @@ class Checkpointer(LearnerCallback):
             self._fit.enter(self.files.claimed())
         can_load = self.load is not None
         start = on_main(
-            lambda: find_start(self.files, resume=self.resume, start_epoch=self.start_epoch, can_load=can_load)
+            lambda: find_start(
+                self.files, resume=self.resume, start_epoch=self.start_epoch, can_load=can_load
+            )
         )
         exempt = set() if self.resume else {"epochs in the schedule"}
         if start.run and len(start.run["ranks"]) != get_world_size():
@@ -136,7 +148,9 @@ class Checkpointer(LearnerCallback):
             path = self._path_of(self.load)
             self._load_weights(on_main(lambda: read_weights(path)), path)
             self.learn.opt.opt.state.clear()  # its momentum belongs to other weights
-        rows = on_main(lambda: old_rows(self.files, self.history.columns, start) if not start.run else [])
+        rows = on_main(
+            lambda: old_rows(self.files, self.history.columns, start) if not start.run else []
+        )
         self._adopt(rows)
         on_main(lambda: tidy_files(self.files, start))
         return start
@@ -210,7 +224,11 @@ class Checkpointer(LearnerCallback):
 
     def _write(self, epoch: int, ranks: list[dict[str, Any]], state: dict[str, Any]) -> None:
         weights, is_best = learner_state.weights(self.learn), self.best_epoch == epoch
-        best = {"epoch": self.best_epoch, "score": self.best_score, "weights": None if is_best else self._best_weights}
+        best = {
+            "epoch": self.best_epoch,
+            "score": self.best_score,
+            "weights": None if is_best else self._best_weights,
+        }
         run = {
             "name": self.files.name,
             "epoch": epoch,

@@ -102,10 +102,19 @@ def fit_and_log(
     own: list[Callback] = []
     with _standing_in(learn, own), accelerated(learn, channels_last=channels_last, compile=compile):
         checkpointer = Checkpointer(
-            learn, monitor, save, mode=mode, keep=keep, resume=resume, start_epoch=start_epoch, load=load
+            learn,
+            monitor,
+            save,
+            mode=mode,
+            keep=keep,
+            resume=resume,
+            start_epoch=start_epoch,
+            load=load,
         )
         own += [
-            DistributedTraining(learn, sync_bn=sync_bn, find_unused_parameters=find_unused_parameters),
+            DistributedTraining(
+                learn, sync_bn=sync_bn, find_unused_parameters=find_unused_parameters
+            ),
             SeededBatches(learn, seed),
             FiniteLossGuard(),
             OptimizerStep(learn),
@@ -146,10 +155,14 @@ def _check_arguments(learn: Learner, epochs: int, lr: Any, wd: float | None) -> 
         raise InputError(f"epochs must be 1 or more, not {epochs}.")
     groups = len(learn.layer_groups)
     if isinstance(lr, slice) and lr.start and groups == 1:
-        raise InputError(f"lr={lr} needs several layer groups. Split the Learner, or pass one rate.")
+        raise InputError(
+            f"lr={lr} needs several layer groups. Split the Learner, or pass one rate."
+        )
     rates = np.atleast_1d(learn.lr_range(lr))
     if len(rates) not in (1, groups) or not (np.isfinite(rates) & (rates >= 0)).all():
-        raise InputError(f"lr={lr} must be a rate of 0 or more, or one for each of {groups} layer groups.")
+        raise InputError(
+            f"lr={lr} must be a rate of 0 or more, or one for each of {groups} layer groups."
+        )
     if wd is not None and not np.all(np.asarray(wd) >= 0):
         raise InputError(f"wd must be 0 or more, not {wd}.")
     if not len(learn.data.train_dl):

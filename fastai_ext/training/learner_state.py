@@ -11,7 +11,13 @@ from torch.utils._pytree import tree_map_only
 
 from fastai_ext.callbacks.placement import settle_optimizer
 
-__all__ = ["gradient_state", "non_finite_weights", "optimizer_state", "restore_optimizer", "weights"]
+__all__ = [
+    "gradient_state",
+    "non_finite_weights",
+    "optimizer_state",
+    "restore_optimizer",
+    "weights",
+]
 
 _KERNEL_OPTIONS = ("fused", "foreach")  # they belong to the machine, and not to the run
 
@@ -29,7 +35,9 @@ def non_finite_weights(learn: Learner) -> list[str]:
     """Name the parameters and running statistics that hold a NaN or an infinity."""
     model = get_model(learn.model)
     statistics = [(name, it) for name, it in model.named_buffers() if "running_" in name]
-    return [name for name, it in [*model.named_parameters(), *statistics] if not it.isfinite().all()]
+    return [
+        name for name, it in [*model.named_parameters(), *statistics] if not it.isfinite().all()
+    ]
 
 
 def optimizer_state(learn: Learner) -> dict[str, Any]:
@@ -55,7 +63,9 @@ def gradient_state(learn: Learner) -> dict[str, Any]:
     }
 
 
-def restore_optimizer(learn: Learner, state: dict[str, Any], gradients: dict[str, Any] | None) -> None:
+def restore_optimizer(
+    learn: Learner, state: dict[str, Any], gradients: dict[str, Any] | None
+) -> None:
     """Undo `optimizer_state` and `gradient_state`."""
     wd = learn.opt._wd if gradients is None else gradients["wd"]
     if gradients is not None:

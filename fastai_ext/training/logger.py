@@ -24,7 +24,9 @@ def _summary_writer() -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError as error:
-        raise InputError("tensorboard=True needs TensorBoard. Run: pip install tensorboard") from error
+        raise InputError(
+            "tensorboard=True needs TensorBoard. Run: pip install tensorboard"
+        ) from error
     return SummaryWriter
 
 
@@ -37,7 +39,9 @@ class RunLogger(LearnerCallback):
 
     _order = Order.LOG
 
-    def __init__(self, learn: Learner, save: str = "bestmodel", *, tensorboard: bool = False) -> None:
+    def __init__(
+        self, learn: Learner, save: str = "bestmodel", *, tensorboard: bool = False
+    ) -> None:
         if tensorboard:
             _summary_writer()
         super().__init__(learn)

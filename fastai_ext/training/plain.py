@@ -42,7 +42,10 @@ def to_plain(value: Any) -> Any:
         return {_TAG: "numpy legacy generator", "value": to_plain(value.get_state())}
     if isinstance(value, np.random.Generator):
         # Its 128-bit integers are too long for torch's restricted unpickler.
-        return {_TAG: "numpy generator", "value": json.dumps(value.bit_generator.state, default=np.ndarray.tolist)}
+        return {
+            _TAG: "numpy generator",
+            "value": json.dumps(value.bit_generator.state, default=np.ndarray.tolist),
+        }
     if isinstance(value, torch.Generator) and value.device.type == "cpu":
         return {_TAG: "torch generator", "value": value.get_state()}
     raise NotPlainError(f"a {type(value).__name__} is neither a tensor nor a plain value")

@@ -33,9 +33,14 @@ class Start:
 def find_start(files: RunFiles, *, resume: bool, start_epoch: int, can_load: bool) -> Start:
     """Return the newest whole checkpoint for `resume`, or else the one before `start_epoch`."""
     if resume:
-        newest_first = [files.checkpoints[epoch] for epoch in sorted(files.checkpoints, reverse=True)]
+        newest_first = [
+            files.checkpoints[epoch] for epoch in sorted(files.checkpoints, reverse=True)
+        ]
         # The best model is a whole checkpoint too, and the last resort.
-        for path in [*newest_first, *([files.best] if newest_first and files.best.exists() else [])]:
+        for path in [
+            *newest_first,
+            *([files.best] if newest_first and files.best.exists() else []),
+        ]:
             try:
                 checkpoint = read_checkpoint(path)
             except DamagedError as error:
@@ -82,8 +87,14 @@ def old_rows(files: RunFiles, columns: list[str], start: Start) -> list[list[Any
     header, *rows = list(csv.reader(io.StringIO(files.csv.read_text("utf-8")))) or [[]]
     if header != columns:
         return []  # `tidy_files` keeps a copy
-    earlier = {int(row[0]): row for row in rows if row and row[0].isdigit() and len(row) == len(columns)}
-    return [[epoch, *map(_value, row[1:])] for epoch, row in sorted(earlier.items()) if epoch < start.epoch]
+    earlier = {
+        int(row[0]): row for row in rows if row and row[0].isdigit() and len(row) == len(columns)
+    }
+    return [
+        [epoch, *map(_value, row[1:])]
+        for epoch, row in sorted(earlier.items())
+        if epoch < start.epoch
+    ]
 
 
 def _value(cell: str) -> float | None:
@@ -128,4 +139,6 @@ def _holds(path: Path, wanted: dict[str, Any]) -> bool:
         return False
     saved = saved["model"] if saved.keys() == {"model", "opt"} else saved
     tensors = [key for key, value in wanted.items() if isinstance(value, torch.Tensor)]
-    return saved.keys() == wanted.keys() and all(torch.equal(saved[it], wanted[it]) for it in tensors)
+    return saved.keys() == wanted.keys() and all(
+        torch.equal(saved[it], wanted[it]) for it in tensors
+    )

@@ -84,7 +84,9 @@ class RunFiles:
         other = peek(self.best) if self.best.exists() else None
         if other and f"{other.get('name')}_{other.get('epoch')}" == self.name:
             spare = self.best.rename(self._spare_path(other["name"], other["epoch"]))
-            warnings.warn(f"{self.best} was an epoch of another run, and is now {spare}.", stacklevel=2)
+            warnings.warn(
+                f"{self.best} was an epoch of another run, and is now {spare}.", stacklevel=2
+            )
 
     def _find_checkpoints(self) -> None:
         for path in (self.best, self.csv):
@@ -126,7 +128,10 @@ class RunFiles:
         path = self.usual_path(epoch)
         if path.exists() or self._is_another_run(path.stem):
             path = self._spare_path(self.name, epoch)
-            warnings.warn(f"{self.usual_path(epoch)} is another run's, so epoch {epoch} is in {path}.", stacklevel=2)
+            warnings.warn(
+                f"{self.usual_path(epoch)} is another run's, so epoch {epoch} is in {path}.",
+                stacklevel=2,
+            )
         self.write(path, content)
         self.checkpoints[epoch] = path
 

@@ -1,0 +1,66 @@
+"""Columns for objects and their parts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from fastai.basic_train import Learner
+from fastai.torch_core import add_metrics
+from torch import Tensor
+
+from fastai_ext.callbacks.columns import LearnerMetrics
+from fastai_ext.callbacks.running import is_fit
+from fastai_ext.data.parts import PartTable
+from fastai_ext.metrics.confusion import ConfusionMatrix
+from fastai_ext.ops import best_labels, resize
+
+__all__ = ["ObjectPartMetrics"]
+
+
+class ObjectPartMetrics(LearnerMetrics):
+    """Add `object-P.A.`, `object-mIoU`, `part-P.A.` and `part-mIoU(bg)`, on validation.
+
+    The first two targets are the object mask and the part mask. Parts are scored within their true
+    object, where its parts are labelled, and each object's background is a class. The confusion
+    matrices are `.objects` and `.parts`.
+    """
+
+    def __init__(self, learn: Learner, table: PartTable) -> None:
+        super().__init__(learn, ["object-P.A.", "object-mIoU", "part-P.A.", "part-mIoU(bg)"])
+        self.table = table
+        self._reset()
+
+    def _reset(self) -> None:
+        self.objects = ConfusionMatrix(self.table.n_objects, ignore_index=0)
+        self.parts = ConfusionMatrix(self.table.n_channels, ignore_index=-1)
+
+    def on_batch_end(
+        self,
+        last_output: Mapping[str, Tensor],
+        last_target: Sequence[Tensor],
+        train: bool,
+        **kwargs: Any,
+    ) -> None:
+        if train:
+            return
+        objects, parts = last_target[:2]
+        self.objects.update(best_labels(resize(last_output["object"], objects.shape[-2:])), objects)
+        pixels = self.table.pixels(last_output["part"], objects, parts)
+        truth = torch.where(pixels.counted, pixels.first_channel + pixels.place, -1)
+        self.parts.update(pixels.first_channel + best_labels(pixels.logits), truth)
+
+    def on_epoch_end(self, last_metrics: list, **kwargs: Any) -> dict[str, Any]:
+        if is_fit(kwargs):
+            self.objects.sum_over_ranks()
+            self.parts.sum_over_ranks()
+        iou = self.objects.iou[1:]  # "unlabelled" is a wrong prediction, but no class
+        object_miou = math.nan if np.isnan(iou).all() else float(np.nanmean(iou))
+        values = [
+            self.objects.pixel_accuracy,
+            object_miou,
+            self.parts.pixel_accuracy,
+            self.parts.miou,
+        ]
+        return add_metrics(last_metrics, values)

@@ -1,0 +1,111 @@
+"""The commands and their options."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastai_ext import __version__
+
+__all__ = ["parse_arguments"]
+
+
+def _add_prediction_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--flip", action="store_true", help="average with the mirror image")
+    add(
+        "--scales",
+        type=float,
+        nargs="+",
+        default=[1.0],
+        metavar="ZOOM",
+        help="average over these zooms",
+    )
+    add("--window", type=int, metavar="SIDE", help="slide a window of this side over large images")
+    add("--overlap", type=float, default=0.25, help="share by which windows overlap (0.25)")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+
+
+def _add_scoring_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", type=Path, metavar="DIR", help="other data than the run's own")
+    parser.add_argument("--split", help="train, val or test (val)")
+    parser.add_argument("--json", action="store_true", help="print only JSON")
+    _add_prediction_options(parser)
+
+
+def _parser() -> argparse.ArgumentParser:
+    debug = {"action": "store_true", "help": "show the traceback of an error"}
+    parser = argparse.ArgumentParser(
+        prog="fastai-ext", description="Train and use segmentation models."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--debug", **debug)  # type: ignore[arg-type]
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        own.add_argument("--debug", default=argparse.SUPPRESS, **debug)  # type: ignore[arg-type]
+        return own
+
+    add = command(
+        "check", "read every file of a data set, and show what was understood"
+    ).add_argument
+    add("data", type=Path, metavar="DATA", help="a folder, or a list of pairs")
+    add("settings", nargs="*", metavar="data.KEY=VALUE", help="how to read it, as in a config")
+    add("--json", action="store_true", help="print only JSON")
+    add(
+        "--overlays", type=Path, metavar="FILE.png", help="write a sheet of masks over their images"
+    )
+
+    add = command("train", "train a model, or resume the run that is in --out").add_argument
+    add(
+        "settings",
+        nargs="*",
+        metavar="CONFIG.yaml | KEY.PATH=VALUE",
+        help="a config, and changes to it",
+    )
+    add("--data", type=Path, metavar="DIR", help="the data set")
+    add("--out", type=Path, metavar="RUN", required=True, help="the run's folder")
+    add("--epochs", type=int, metavar="N", help="number of epochs")
+    add("--size", type=int, metavar="N", help="shorter side at which the model sees images")
+
+    evaluate = command("evaluate", "score a run's best model at the masks' own size")
+    evaluate.add_argument("run", type=Path, metavar="RUN", help="a run folder, or an exported file")
+    _add_scoring_options(evaluate)
+
+    predict = command("predict", "write a palette mask for each image")
+    predict.add_argument("run", type=Path, metavar="RUN", help="a run folder, or an exported file")
+    predict.add_argument("images", type=Path, nargs="+", metavar="IMAGES", help="files or folders")
+    predict.add_argument(
+        "--out", type=Path, metavar="DIR", required=True, help="folder for the masks"
+    )
+    predict.add_argument("--overlay", action="store_true", help="also write STEM.overlay.jpg")
+    _add_prediction_options(predict)
+
+    add = command("export", "write a run's best model as one safetensors file").add_argument
+    add("run", type=Path, metavar="RUN", help="a run folder")
+    add("file", type=Path, metavar="FILE", help="the file to write")
+
+    compare = command("compare", "tell whether runs differ by more than noise")
+    compare.add_argument(
+        "baseline", type=Path, metavar="RUN", help="the baseline, whose data is used"
+    )
+    compare.add_argument(
+        "others", type=Path, nargs="+", metavar="RUN", help="the runs to compare with it"
+    )
+    _add_scoring_options(compare)
+
+    add = command("demo", "train a small model on synthetic scenes, with no network").add_argument
+    add("--out", type=Path, metavar="DIR", required=True, help="folder for the scenes and the run")
+
+    command("doctor", "show the versions, the device and the mends to fastai")
+    return parser
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse a command line, whose `key=value` settings may come before or after its options."""
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    if rest and ("settings" not in args or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    args.settings = [*getattr(args, "settings", []), *rest]
+    return args

@@ -1,0 +1,142 @@
+"""What each command does. Those that train import fastai themselves, which the others don't need."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import _fastai_ext_hook
+from fastai_ext.cli.tables import comparison_table, score_table
+from fastai_ext.compat.registry import MENDS, mend_states
+from fastai_ext.data.summary import describe, summarise
+from fastai_ext.data.synthetic import write_scenes
+from fastai_ext.errors import ConfigError, DataError, InputError
+from fastai_ext.experiment.components import open_data
+from fastai_ext.experiment.config import load_config
+from fastai_ext.experiment.folder import RunFolder, versions
+from fastai_ext.experiment.schema import Config
+from fastai_ext.experiment.scoring import compare_runs, evaluate_run
+from fastai_ext.inference.batch import plan_outputs, predict_files
+from fastai_ext.report.pictures import write_overlay_sheet
+
+__all__ = ["check", "compare", "demo", "doctor", "evaluate", "export", "predict", "train"]
+
+_DEMO_SETTINGS = (
+    *("model.backbone=resnet10t", "model.pretrained=false", "model.width=32", "epochs=10"),
+    *("data.batch_size=8", "augmentation.crop=96", "optimizer.lr=6e-3"),
+)
+
+
+def _show(
+    args: Namespace, work: Callable[[], dict[str, Any]], as_text: Callable[[Any], str]
+) -> None:
+    """Print the result of `work`. With --json, nothing else reaches standard output."""
+    with redirect_stdout(sys.stderr if args.json else sys.stdout):
+        result = work()
+    print(json.dumps(result, indent=2) if args.json else as_text(result))
+
+
+def _prediction_options(args: Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("flip", "scales", "window", "overlap")}
+
+
+def _scoring_options(args: Namespace) -> dict[str, Any]:
+    return {
+        "data": args.data,
+        "split": args.split,
+        "device": args.device,
+        **_prediction_options(args),
+    }
+
+
+def check(args: Namespace) -> None:
+    settings = [it if it.startswith("data.") else f"data.{it}" for it in args.settings]
+
+    def work() -> dict[str, Any]:
+        dataset = open_data(load_config(None, settings), root=args.data)
+        if args.overlays:
+            write_overlay_sheet(args.overlays, dataset[next(iter(dataset))], dataset.palette)
+            print(f"Wrote {args.overlays}")
+        return summarise(dataset)
+
+    try:
+        _show(args, work, describe)
+    except DataError as error:
+        if args.json:
+            print(json.dumps({"faults": [fault._asdict() for fault in error.faults]}, indent=2))
+        raise
+
+
+def _train(config: Config, out: Path) -> None:
+    from fastai_ext.experiment.train import train
+
+    if (evaluation := train(config, out)) is not None:
+        folder = RunFolder(out)
+        print(f"\n{score_table(evaluation.as_dict())}\n")
+        print(f"CSV:         {folder.csv_path}")
+        print(f"Best model:  {folder.best_path}, and as a predictor {folder.predictor_path}")
+        print(f"Predictions: {folder.picture_path}")
+        print(f"Report:      {folder.report_path}")
+
+
+def train(args: Namespace) -> None:
+    files = [it for it in args.settings if "=" not in it or Path(it).is_file()]
+    if len(files) > 1:
+        raise ConfigError(f"Expected one config file, and settings as key=value, but got {files}.")
+    flags = {"data.path": args.data, "epochs": args.epochs, "data.size": args.size}
+    settings = [f"{key}={value}" for key, value in flags.items() if value is not None]
+    settings += [it for it in args.settings if it not in files]
+    _train(load_config(files[0] if files else None, settings), args.out)
+
+
+def demo(args: Namespace) -> None:
+    print(
+        "Generating street-like scenes. They are synthetic, so the scores say nothing of real ones."
+    )
+    data = write_scenes(args.out / "synthetic_scenes")
+    _train(load_config(None, [f"data.path={data}", *_DEMO_SETTINGS]), args.out)
+
+
+def evaluate(args: Namespace) -> None:
+    _show(args, lambda: evaluate_run(args.run, **_scoring_options(args)), score_table)
+
+
+def compare(args: Namespace) -> None:
+    runs = [args.baseline, *args.others]
+    _show(args, lambda: compare_runs(runs, **_scoring_options(args)), comparison_table)
+
+
+def predict(args: Namespace) -> int:
+    predictor, plan = (
+        RunFolder(args.run).predictor(args.device),
+        plan_outputs(args.images, args.out),
+    )
+    failures = 0
+    for fault in predict_files(predictor, plan, overlays=args.overlay, **_prediction_options(args)):
+        print(f"error: {fault.file} {fault.finding}", file=sys.stderr)
+        failures += 1
+    print(f"Wrote {len(plan) - failures} of {len(plan)} mask(s) to {args.out}")
+    return 1 if failures else 0
+
+
+def export(args: Namespace) -> None:
+    if args.file.is_dir():
+        raise InputError(f"{args.file} is a folder. Name a file, such as model.safetensors.")
+    print(f"Wrote {RunFolder(args.run).predictor('cpu').save(args.file)}")
+
+
+def doctor(args: Namespace) -> None:
+    for name, version in versions().items():
+        print(f"{name:<14}{version}")
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    print(f"{'device':<14}{'cuda: ' + ', '.join(gpus) if gpus else 'cpu'}\n")
+    if not _fastai_ext_hook.enabled():
+        print("FASTAI_EXT_COMPAT=0 has turned the mends off.")
+    states = mend_states() if _fastai_ext_hook.enabled() else {}
+    for mend in MENDS:
+        print(f"{mend.name:<27}{states.get(mend.name, 'off'):<12}{mend.symptom}")

@@ -1,0 +1,45 @@
+"""Scores as text."""
+
+from typing import Any
+
+__all__ = ["comparison_table", "score_table"]
+
+
+def _percent(share: float | None, sign: str = "") -> str:
+    return "-" if share is None else f"{100 * share:{sign}.1f}"
+
+
+def score_table(scores: dict[str, Any]) -> str:
+    """Lay out `Evaluation.as_dict()`."""
+    wide = min(max(len("class"), *(len(it["name"]) for it in scores["per_class"])), 40)
+    lines = [f"{'class':<{wide}}     IoU  precision  recall"]
+    for it in scores["per_class"]:
+        iou, precision, recall = (_percent(it[key]) for key in ("iou", "precision", "recall"))
+        lines.append(f"{it['name'][:wide]:<{wide}}  {iou:>6}  {precision:>9}  {recall:>6}")
+    low, high = map(_percent, scores["miou_interval"])
+    return "\n".join(
+        [
+            *lines,
+            "",
+            f"mIoU {_percent(scores['miou'])} (95% interval {low} to {high}, over {scores['images']} images)",
+            f"pixel accuracy {_percent(scores['pixel_acc'])}, mean accuracy {_percent(scores['mean_acc'])}",
+        ]
+    )
+
+
+def comparison_table(comparison: dict[str, Any]) -> str:
+    """Lay out what `compare_runs` returned."""
+    baseline, *others = comparison["runs"]
+    wide = max(len(it["run"]) for it in comparison["runs"])
+    lines = [
+        f"{'run':<{wide}}   mIoU   gain  95% interval, paired over {comparison['images']} {comparison['split']} images",
+        f"{baseline['run']:<{wide}}  {_percent(baseline['miou']):>5}",
+    ]
+    for it in others:
+        low, high = it["gain_interval"]
+        verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
+        lines.append(
+            f"{it['run']:<{wide}}  {_percent(it['miou']):>5}  {_percent(it['gain'], '+'):>5}  "
+            f"{_percent(low, '+')} to {_percent(high, '+')}: {verdict}"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,118 @@
+"""Which parts each object has."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastai_ext.data.text import read_lines, split_rows
+from fastai_ext.errors import InputError
+from fastai_ext.files import PathLike
+from fastai_ext.ops import drop_channel_axis, resize
+
+__all__ = ["PartTable"]
+
+
+class PartPixels(NamedTuple):
+    """A batch's pixels, each seen within the parts of its own object. K is the largest group."""
+
+    logits: Tensor  # (B,K,N), with -inf past the end of a smaller group
+    place: Tensor  # (B,N): the true part's place in its group
+    first_channel: Tensor  # (B,N): where the group starts among the part channels
+    objects: Tensor  # (B,N)
+    counted: Tensor  # (B,N): whether the object has labelled parts in this image
+
+
+class PartTable:
+    """The part labels of each object that has any: `PartTable({5: [0, 3, 8]}, n_objects=10)`.
+
+    The part head has one group of channels for each, in the table's order, and each group starts
+    with the background, label 0. A part mask holds these labels.
+    """
+
+    def __init__(self, parts: Mapping[int, Sequence[int]], *, n_objects: int) -> None:
+        for label, own in parts.items():
+            if (
+                not 0 < label < n_objects
+                or list(own[:1]) != [0]
+                or len(set(own)) != len(own)
+                or min(own) < 0
+            ):
+                raise InputError(
+                    f"Object {label} has the parts {list(own)}. Objects run from 1 to "
+                    f"{n_objects - 1}, and their distinct part labels start with the background, 0."
+                )
+        if not parts:
+            raise InputError("The part table is empty. Give at least one object its parts.")
+        self.parts, self.n_objects = {label: list(own) for label, own in parts.items()}, n_objects
+        self.channels: dict[int, slice] = {}
+        self.n_channels = 0
+        for label, own in self.parts.items():
+            self.channels[label] = slice(self.n_channels, self.n_channels + len(own))
+            self.n_channels += len(own)
+        self._lookups: dict[torch.device, list[Tensor]] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_lookups": {}}
+
+    @classmethod
+    def from_csv(cls, path: PathLike, *, n_objects: int) -> "PartTable":
+        """Read Broden+'s `object_part_hierarchy.csv`: `object_label`, and `part_labels` as `0;5;8`."""
+        rows = split_rows(read_lines(Path(path)))
+        headers = [[cell.lower().replace(" ", "_") for cell in row.cells] for row in rows]
+        start = next(
+            (i for i, it in enumerate(headers) if {"object_label", "part_labels"} <= set(it)), None
+        )
+        if start is None:
+            raise InputError(
+                f"{path} needs a header with the columns object_label and part_labels."
+            )
+        header, parts = headers[start], {}
+        for number, cells in rows[start + 1 :]:
+            try:
+                row = dict(zip(header, cells, strict=True))
+                if (label := int(row["object_label"])) in parts:
+                    raise ValueError(f"object {label} is there twice")
+                parts[label] = [int(part) for part in row["part_labels"].split(";")]
+            except ValueError as error:
+                raise InputError(
+                    f"{path}, line {number}: {error}. Expected {len(header)} cells, with one "
+                    "object's label, and its part labels as in 0;5;8."
+                ) from None
+        return cls(parts, n_objects=n_objects)
+
+    def _lookup(self, device: torch.device) -> list[Tensor]:
+        """Return, by object: the first channel, the group's size, and each part label's place."""
+        if device not in self._lookups:
+            n_labels = max(max(own) for own in self.parts.values()) + 2  # the last is any other
+            first, size = [0] * self.n_objects, [1] * self.n_objects
+            place = [[0] * n_labels for _ in range(self.n_objects)]
+            for label, own in self.parts.items():
+                first[label], size[label] = self.channels[label].start, len(own)
+                for index, part in enumerate(own):
+                    place[label][part] = index
+            self._lookups[device] = [torch.tensor(it).to(device) for it in (first, size, place)]
+        return self._lookups[device]
+
+    def pixels(self, logits: Tensor, objects: Tensor, parts: Tensor) -> PartPixels:
+        """Pick from `(B,n_channels,h,w)` logits the group of each pixel's object."""
+        if logits.shape[1] != self.n_channels:
+            raise InputError(
+                f"The part head has {logits.shape[1]} channels, and the table {self.n_channels}. "
+                "Build the model with n_classes={'part': table.n_channels, ...}."
+            )
+        logits = resize(logits.float(), objects.shape[-2:]).flatten(2)
+        objects, parts = (drop_channel_axis(it).flatten(1).long() for it in (objects, parts))
+        first_of, size_of, place_of = self._lookup(logits.device)
+        first, size = first_of.take(objects), size_of.take(objects)
+        n_labels = place_of.shape[1]
+        place = place_of.take(objects * n_labels + parts.clamp(0, n_labels - 1))
+        slots = torch.arange(max(map(len, self.parts.values())), device=logits.device).view(
+            1, -1, 1
+        )
+        own = logits.gather(1, (first.unsqueeze(1) + slots).clamp(max=self.n_channels - 1))
+        labelled = place.new_zeros(len(place), self.n_objects).scatter_add(1, objects, place)
+        own = own.masked_fill(slots >= size.unsqueeze(1), -torch.inf)
+        return PartPixels(own, place, first, objects, labelled.gather(1, objects) > 0)

@@ -1,0 +1,89 @@
+"""What `open_dataset` understood, for `fastai-ext check`."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+
+from fastai_ext.data.dataset import SegmentationData, Split
+from fastai_ext.errors import some
+from fastai_ext.losses.weights import class_weights
+
+__all__ = ["describe", "summarise"]
+
+
+def summarise(data: SegmentationData) -> dict[str, Any]:
+    """Return a data set's layout, sizes and class counts as plain values, from its scan alone."""
+    splits = {name: split for name, split in data.splits.items() if isinstance(split, Split)}
+    pixels = {name: split.class_pixels() for name, split in splits.items()}
+    copies: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for name, split in splits.items():
+        for pair, facts in zip(split.pairs, split.facts, strict=True):
+            copies[facts.digest].append((name, str(pair.image)))
+    training = pixels.get("train", np.zeros(1))
+    return {
+        "root": str(data.root),
+        "layout": data.layout,
+        "encoding": dict(Counter(facts.kind for split in splits.values() for facts in split.facts)),
+        "classes": data.classes,
+        "ignore_index": data.ignore_index,
+        "notes": list(data.notes),
+        "splits": {
+            name: {
+                "images": len(split),
+                "sizes": {f"{w}x{h}": n for (h, w), n in Counter(split.shapes).most_common()},
+                "class_pixels": pixels[name].tolist(),
+                "ignored_pixels": sum(h * w for h, w in split.shapes) - int(pixels[name].sum()),
+                "absent_classes": [data.classes[i] for i in np.flatnonzero(pixels[name] == 0)],
+            }
+            for name, split in splits.items()
+        },
+        "identical_images": [
+            [path for _, path in same] for same in copies.values() if len(dict(same)) > 1
+        ],
+        "class_weights": class_weights(training).tolist() if training.any() else None,
+    }
+
+
+def describe(summary: dict[str, Any]) -> str:
+    """Lay out what `summarise` returned, for a terminal."""
+    splits = summary["splits"]
+    encodings = ", ".join(f"{count} {kind}" for kind, count in summary["encoding"].items())
+    lines = [
+        summary["root"],
+        f"Layout: {summary['layout']}",
+        f"Masks: {encodings}",
+        *summary["notes"],
+    ]
+    for name, split in splits.items():
+        sizes = some((f"{size} ({count})" for size, count in split["sizes"].items()), 3)
+        lines.append(f"{name}: {split['images']} images, {sizes}")
+    wide = min(max(map(len, ["ignored", *summary["classes"]])), 32)
+
+    def row(label: object, name: str, cells: list[str], weight: str = "") -> str:
+        return f"{label:>4}  {name[:wide]:<{wide}}{''.join(f'{it:>22}' for it in cells)}  {weight:>6}".rstrip()
+
+    def amount(count: int, split: dict[str, Any]) -> str:
+        total = sum(split["class_pixels"]) + split["ignored_pixels"]
+        return f"{count:,} {count / max(total, 1):6.1%}"
+
+    lines += ["", row("id", "class", [f"{name} pixels" for name in splits], "weight")]
+    for index, name in enumerate(summary["classes"]):
+        weight = f"{summary['class_weights'][index]:.2f}" if summary["class_weights"] else ""
+        lines.append(
+            row(
+                index,
+                name,
+                [amount(it["class_pixels"][index], it) for it in splits.values()],
+                weight,
+            )
+        )
+    ignored = [amount(it["ignored_pixels"], it) for it in splits.values()]
+    lines += [row(summary["ignore_index"], "ignored", ignored), ""]
+    for name, split in splits.items():
+        if split["absent_classes"] and split["images"]:
+            lines.append(f"Absent from {name}: {some(split['absent_classes'], 10)}")
+    if same := summary["identical_images"]:
+        lines.append(f"{len(same)} image(s) are in more than one split, which inflates scores:")
+        lines += [f"  {' = '.join(paths)}" for paths in same[:10]]
+    return "\n".join([*lines, "Every file was read, and the data is ready to train on."])

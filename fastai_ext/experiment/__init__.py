@@ -1,0 +1,1 @@
+"""From one config to a Learner, a run folder and its results."""

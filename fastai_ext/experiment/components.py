@@ -1,0 +1,61 @@
+"""The data, the model and the device that a config names. Prediction needs no more than these."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastai_ext.data.dataset import SegmentationData, open_dataset
+from fastai_ext.distributed import default_device, local_device
+from fastai_ext.errors import ConfigError
+from fastai_ext.experiment.imports import call_import
+from fastai_ext.experiment.schema import Config
+from fastai_ext.models.upernet import UPerNet
+
+__all__ = ["build_model", "choose_device", "open_data"]
+
+_READING_KEYS = (
+    *("classes", "ignore_index", "label_map", "first_label", "threshold"),
+    *("mask_suffix", "skip_unpaired", "val_share"),
+)
+
+
+def choose_device(name: str) -> torch.device:
+    """Return the device for "auto", "cpu" or "cuda": under torchrun, this process's own GPU."""
+    device = default_device() if name == "auto" else torch.device(name)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ConfigError(f"device is {name}, but torch finds no GPU. Set device=cpu.")
+    return local_device(device)
+
+
+def open_data(config: Config, **changes: Any) -> SegmentationData:
+    """Open the config's data set. `changes` replace arguments of `open_dataset`."""
+    if config.data.custom is not None and "root" not in changes:
+        dataset = call_import(config.data.custom, "data.custom", root=config.data.path)
+        if not isinstance(dataset, SegmentationData):
+            raise ConfigError(
+                f"data.custom returned a {type(dataset).__name__}. Return "
+                'SegmentationData({"train": ..., "val": ...}, classes).'
+            )
+        return dataset
+    # The split stays the same under another `seed`, so that such runs can be compared.
+    options = (
+        {"root": config.data.path}
+        | {key: getattr(config.data, key) for key in _READING_KEYS}
+        | changes
+    )
+    if options["root"] is None:
+        raise ConfigError("No data was named. Pass --data DIR, or set data.path in the config.")
+    return open_dataset(**options)
+
+
+def build_model(config: Config, n_classes: int, *, download: bool = True) -> nn.Module:
+    """Build the config's model. Without `download`, it is meant for weights that will be loaded."""
+    options = config.model
+    if options.custom is None:
+        pretrained = options.pretrained and download and options.weights is None
+        return UPerNet(n_classes, options.backbone, width=options.width, pretrained=pretrained)
+    model = call_import(options.custom, "model.custom", n_classes=n_classes, num_classes=n_classes)
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model.custom returned a {type(model).__name__}, and no torch module.")
+    return model

@@ -1,0 +1,181 @@
+"""Read a config from YAML and overrides, and explain what is wrong with one."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+
+from fastai_ext.data.text import read_text
+from fastai_ext.errors import ConfigError, suggestion
+from fastai_ext.experiment.imports import anchored_target
+from fastai_ext.experiment.schema import Config, Section
+from fastai_ext.files import PathLike
+
+__all__ = ["differences", "load_config", "to_yaml"]
+
+_PATH_KEYS = {"data.path", "data.classes", "model.weights", "loss.class_weights"}
+# These change how fast a run goes or what it leaves on disk, and not what it learns.
+_FREE_TO_CHANGE = {"data.workers", "data.cache_mb", "device", "keep", "tensorboard", "compile"}
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, where PyYAML would keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"{key.value} is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 takes 1e-4 for text, which a user's own `args` would receive as such.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def _parse(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", error)
+        raise ConfigError(
+            f"{origin}{place}: {problem}. Write YAML as `key: value`, indented with spaces."
+        ) from None
+
+
+def _anchored(value: Any, folder: Path, key: str = "") -> Any:
+    """Make the paths in a raw config absolute, from the `folder` that they are relative to."""
+    if isinstance(value, dict) and not key.endswith(".args"):
+        return {
+            name: _anchored(item, folder, f"{key}.{name}".lstrip("."))
+            for name, item in value.items()
+        }
+    if isinstance(value, list) and key == "callbacks":
+        return [_anchored(item, folder, key) for item in value]
+    if isinstance(value, str) and key.endswith(".target"):
+        return anchored_target(value, folder)
+    if isinstance(value, str) and key in _PATH_KEYS and value not in ("auto", "none"):
+        return os.path.abspath(folder / os.path.expanduser(value))
+    return value
+
+
+def _apply(raw: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise ConfigError(f"{override!r} is no override. Write it as key.path=value.")
+    *parents, leaf = key.split(".")
+    is_path = key in _PATH_KEYS and not text.startswith("[") and text != "null"
+    for name in parents:
+        if raw.get(name) is None:
+            raw[name] = {}
+        if not isinstance(raw := raw[name], dict):
+            raise ConfigError(f"{override}: {name} is a value, and has no keys. Set it as a whole.")
+    raw[leaf] = _anchored(text if is_path else _parse(text, override), Path.cwd(), key)
+
+
+def load_config(path: PathLike | None = None, overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML file, if given, and apply overrides such as `"optimizer.lr=1e-3"`.
+
+    Paths are relative to the file, or in an override to the working directory.
+    """
+    raw: Any = {}
+    if path is not None:
+        if not Path(path).is_file():
+            raise ConfigError(f"There is no config file at {path}. Check the path.")
+        raw = _parse(read_text(Path(path)), str(path)) or {}
+        if not isinstance(raw, dict):
+            raise ConfigError(f"{path} must hold keys and values, such as `epochs: 10`.")
+        raw = _anchored(raw, Path(path).parent)
+    for override in overrides:
+        _apply(raw, override)
+    # A heading with everything under it commented out is an empty section.
+    raw = {key: it for key, it in raw.items() if it is not None or not _section_at((key,))}
+    try:
+        return Config.model_validate(raw)
+    except ValidationError as error:
+        raise ConfigError("\n".join(_explanations(error))) from None
+
+
+def _section_at(location: Sequence[Any]) -> type[Section] | None:
+    """Return the section that a path of keys leads to, if it leads to one."""
+    section: Any = Config
+    for name in (name for name in location if not isinstance(name, int)):
+        field = section.model_fields.get(name) if section else None
+        kinds = [field.annotation, *get_args(field.annotation)] if field else []
+        section = next(
+            (it for it in kinds if isinstance(it, type) and issubclass(it, Section)), None
+        )
+    return section
+
+
+def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict) and not prefix:
+            yield from _flattened(value, f"{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _explanations(error: ValidationError) -> Iterator[str]:
+    wrong: dict[str, tuple[Any, list[str]]] = {}
+    for fault in error.errors():
+        location = fault["loc"]
+        # Past the key, pydantic's location names the member of a union that it tried.
+        depth = max(n for n in range(len(location)) if _section_at(location[:n]))
+        key = ".".join(map(str, location[: depth + 1]))
+        if fault["type"] == "extra_forbidden":
+            yield f"{key} is not a key. {_nearest_key(location)}"
+        elif fault["type"] == "missing" and depth + 1 == len(location):
+            yield f"{key} is missing."
+        else:
+            allowed = re.sub(
+                r"^(Input should be |Value error, )| or instance of \w+|, unable to .*",
+                "",
+                fault["msg"],
+            )
+            wrong.setdefault(key, (fault["input"], []))[1].append(allowed)
+    for key, (value, allowed_values) in wrong.items():
+        yield f"{key} can't be {value!r}. Allowed: {', or '.join(dict.fromkeys(allowed_values)).rstrip('.')}."
+
+
+def _nearest_key(location: Sequence[Any]) -> str:
+    """Offer a key of the same section, unless one of that very name is in another."""
+    *parents, name = map(str, location)
+    every_key = [key for key, _ in _flattened(Config().model_dump())]
+    if elsewhere := [key for key in every_key if key.rpartition(".")[2] == name]:
+        return f"Did you mean {' or '.join(map(repr, elsewhere))}?"
+    section = _section_at(location[:-1]) or Config
+    prefix = "".join(f"{parent}." for parent in parents)
+    nearest = get_close_matches(name, section.model_fields, n=1)
+    return (
+        f"Did you mean {prefix + nearest[0]!r}?"
+        if nearest
+        else suggestion(
+            prefix + name, [prefix + it for it in section.model_fields] if parents else every_key
+        )
+    )
+
+
+def to_yaml(config: Config) -> str:
+    """Return every key of `config`, as a file that `load_config` reads."""
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def differences(before: Config, now: Config) -> list[str]:
+    """Describe each change that would alter a run's result."""
+    old, new = (dict(_flattened(config.model_dump(mode="json"))) for config in (before, now))
+    changed = [key for key in old if key not in _FREE_TO_CHANGE and old[key] != new[key]]
+    return [f"{key}: {old[key]} -> {new[key]}" for key in changed]

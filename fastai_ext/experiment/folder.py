@@ -1,0 +1,156 @@
+"""A run folder: what is in it, and how it is read back."""
+
+import json
+import platform
+import shlex
+import subprocess
+import sys
+import warnings
+from dataclasses import replace
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fastai_ext import __version__
+from fastai_ext.data.dataset import SegmentationData
+from fastai_ext.errors import CheckpointError, ConfigError, MissingFileError
+from fastai_ext.experiment.components import build_model, choose_device
+from fastai_ext.experiment.config import differences, load_config, to_yaml
+from fastai_ext.experiment.schema import Config
+from fastai_ext.files import write_text
+from fastai_ext.inference.predictor import Predictor
+from fastai_ext.models.weights import load_weights
+from fastai_ext.preprocessing import IMAGENET
+
+__all__ = ["RunFolder", "versions"]
+
+FORMAT = 1
+_LIBRARIES = ("fastai", "fastprogress", "torch", "torchvision", "timm", "numpy", "pandas", "Pillow")
+
+
+def versions() -> dict[str, str]:
+    """Return the versions of Python, the pack and the libraries that shape its results."""
+    own = {"python": platform.python_version(), "fastai_ext": __version__}
+    return own | {name: version(name) for name in _LIBRARIES}
+
+
+def _git_commit() -> str | None:
+    """Return the working directory's commit, or None outside git."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        return None
+
+
+class RunFolder:
+    """The files of `fastai-ext train --out path`."""
+
+    NAME = "train"  # the `save` of `fit_and_log`
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_path, self.record_path = path / "config.yaml", path / "run.json"
+        self.predictor_path, self.report_path = path / "predictor.safetensors", path / "report.html"
+        self.scores_path, self.picture_path = path / "class_scores.csv", path / "predictions.png"
+        self.csv_path = path / f"{self.NAME}.csv"
+        self.best_path = path / "checkpoints" / f"{self.NAME}.pth"
+
+    def record(self) -> dict[str, Any]:
+        """Return run.json: the classes, and the versions, commit and command of each start."""
+        if not self.record_path.is_file():
+            raise MissingFileError(
+                f"{self.path} is not a run: it has no run.json. Name the --out of `fastai-ext train`."
+            )
+        try:
+            record = json.loads(self.record_path.read_bytes())
+        except ValueError as error:
+            raise CheckpointError(
+                f"{self.record_path} is damaged ({error}). Restore it from a copy."
+            ) from None
+        if record["format"] > FORMAT:
+            raise CheckpointError(
+                f"{self.path} has run format {record['format']}, and this fastai_ext reads up to "
+                f"format {FORMAT}. Upgrade fastai_ext."
+            )
+        return record
+
+    def config(self) -> Config:
+        """Return the run's resolved config."""
+        self.record()
+        return load_config(self.config_path)
+
+    def is_finished(self) -> bool:
+        """Return whether training has ended, and its results are all there."""
+        return self.predictor_path.exists() and self.report_path.exists()
+
+    def check_reusable(self, config: Config, dataset: SegmentationData) -> None:
+        """Refuse a folder that holds another run, or files of the user's own under our names."""
+        if not self.record_path.exists():
+            for path in (self.config_path, self.predictor_path, self.report_path, self.csv_path):
+                if path.exists():
+                    raise ConfigError(
+                        f"{self.path} is not a run, and has its own {path.name}. Choose another --out."
+                    )
+        elif self.predictor_path.exists() or any(self.best_path.parent.glob("*.pth")):
+            changes = differences(self.config(), config)
+            if (classes := self.record()["classes"]) != dataset.classes:
+                changes.append(f"the data's classes: {classes} -> {dataset.classes}")
+            if changes:
+                raise ConfigError(
+                    f"{self.path} holds a run with another config:\n  "
+                    + "\n  ".join(changes)
+                    + "\nChoose another --out, or restore those values to resume."
+                )
+
+    def record_start(self, config: Config, dataset: SegmentationData) -> None:
+        """Save the config, and note this start."""
+        start = {
+            "time": datetime.now().astimezone().isoformat(timespec="seconds"),
+            "command": shlex.join(sys.argv),
+            "directory": str(Path.cwd()),
+            "git_commit": _git_commit(),
+            "versions": versions(),
+        }
+        earlier = self.record()["starts"] if self.record_path.exists() else []
+        record = {
+            "format": FORMAT,
+            "classes": dataset.classes,
+            "palette": dataset.palette,
+            "starts": [*earlier, start],
+        }
+        write_text(self.record_path, json.dumps(record, indent=2) + "\n")
+        write_text(self.config_path, to_yaml(config))
+
+    def best_so_far(self, device: str) -> Predictor:
+        """Return a predictor with the weights of the best checkpoint."""
+        config, record = self.config(), self.record()
+        if not self.best_path.exists():
+            raise MissingFileError(
+                f"{self.path} has no model yet. Run its train command again, to resume."
+            )
+        model = build_model(config, len(record["classes"]), download=False)
+        load_weights(model, self.best_path)
+        size = config.data.size if isinstance(config.data.size, int) else None
+        return Predictor(
+            model.to(choose_device(device)).eval(),
+            record["classes"],
+            preprocessing=replace(getattr(model, "preprocessing", IMAGENET), size=size),
+            palette=[tuple(colour) for colour in record["palette"]],
+        )
+
+    def predictor(self, device: str = "auto") -> Predictor:
+        """Return the run's predictor. `path` may also be an exported file."""
+        if self.path.is_file():
+            return Predictor.load(self.path, device=choose_device(device))
+        if not self.predictor_path.exists():
+            predictor = self.best_so_far(device)
+            warnings.warn(
+                f"{self.path} is unfinished, so this is its best model so far.", stacklevel=2
+            )
+            return predictor
+        config, model = self.config(), None
+        if config.model.custom is not None:
+            model = build_model(config, len(self.record()["classes"]), download=False)
+        return Predictor.load(self.predictor_path, model=model, device=choose_device(device))

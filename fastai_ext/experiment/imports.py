@@ -1,0 +1,63 @@
+"""Call the user's own code, named in a config by its import path."""
+
+import importlib
+import inspect
+import os
+import sys
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from fastai_ext.errors import ConfigError
+from fastai_ext.experiment.schema import Import
+
+__all__ = ["anchored_target", "call_import"]
+
+
+def _split(target: str) -> tuple[str, str]:
+    module, _, name = target.rpartition(":" if ":" in target else ".")
+    return module, name
+
+
+def anchored_target(target: str, folder: Path) -> str:
+    """Name a module that lies in `folder` by its file, so that the config works from anywhere."""
+    module, name = _split(target)
+    file = folder / (module if module.endswith(".py") else module.replace(".", "/") + ".py")
+    return f"{os.path.abspath(file)}:{name}" if module.endswith(".py") or file.is_file() else target
+
+
+def _import_file(file: Path) -> Any:
+    """Import a file under its usual name, which pickles and DataLoader workers can find again."""
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    name = ".".join(file.relative_to(root).with_suffix("").parts)
+    module = importlib.import_module(name)
+    if not file.samefile(module.__file__ or root):
+        raise ImportError(f"the name {name!r} is taken by {module.__file__}, so rename the file")
+    return module
+
+
+def call_import(code: Import, key: str, **offered: Any) -> Any:
+    """Call `code` with its arguments, and with those of `offered` that it has a parameter for."""
+    module_name, name = _split(code.target)
+    try:
+        is_file = module_name.endswith(".py")
+        module = (
+            _import_file(Path(module_name)) if is_file else importlib.import_module(module_name)
+        )
+        function = reduce(getattr, name.split("."), module)
+    except (ImportError, AttributeError, ValueError, OSError) as error:
+        raise ConfigError(
+            f"{key}: can't import {code.target!r} ({error}). Name it as package.module:Name, or "
+            "as file.py:Name."
+        ) from error
+    try:
+        signature = inspect.signature(function)
+        arguments = {it: offered[it] for it in offered.keys() & signature.parameters} | code.args
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise ConfigError(
+            f"{key}: can't call {code.target!r} ({error}). Correct its args."
+        ) from error
+    return function(**arguments)

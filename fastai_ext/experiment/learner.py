@@ -1,0 +1,188 @@
+"""Build a Learner, and the arguments of `fit_and_log`, from a config."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from fastai.basic_train import Learner
+from torch import Tensor, nn
+
+from fastai_ext.bunch.segmentation import pair_shapes, segmentation_bunch, typical_side
+from fastai_ext.callbacks.segmentation import SegmentationMetrics
+from fastai_ext.callbacks.timing import DataTime
+from fastai_ext.data.augment import Augmentation
+from fastai_ext.data.cache import free_shared_memory
+from fastai_ext.data.dataset import SegmentationData
+from fastai_ext.data.statistics import class_pixels
+from fastai_ext.errors import ConfigError
+from fastai_ext.experiment.components import build_model, choose_device, open_data
+from fastai_ext.experiment.imports import call_import
+from fastai_ext.experiment.schema import Config
+from fastai_ext.files import PathLike
+from fastai_ext.losses.pixels import CrossEntropyLoss, DiceLoss, FocalLoss, LovaszLoss, WeightedSum
+from fastai_ext.losses.weights import class_weights, read_class_weights
+from fastai_ext.models.weights import load_weights
+from fastai_ext.preprocessing import IMAGENET
+from fastai_ext.rng import seed_everything
+from fastai_ext.schedules import Flat, FlatCosine, OneCycle, Polynomial, Schedule
+
+__all__ = ["build_learner", "build_schedule", "fit_options", "resolved"]
+
+_LARGEST_AUTO_SIZE = 512
+_LARGEST_AUTO_CACHE_MB = 2048
+
+
+def resolved(config: Config, dataset: SegmentationData) -> Config:
+    """Settle the defaults that depend on the data, so that the saved config leaves nothing open."""
+    size, side = config.data.size, typical_side(pair_shapes(dataset["train"]))
+    if size == "auto":
+        size = min(side, _LARGEST_AUTO_SIZE)
+    crop = Augmentation(crop=config.augmentation.crop).crop_shape(
+        side if size == "native" else size
+    )
+    frozen = config.model.frozen_stages
+    if frozen == "auto":  # freezing random weights would only cripple the model
+        frozen = int(config.model.pretrained and config.model.custom is None)
+    changes = {
+        "data": {"size": size},
+        "augmentation": {"crop": crop},
+        "model": {"frozen_stages": frozen},
+    }
+    sections = {name: getattr(config, name).model_copy(update=it) for name, it in changes.items()}
+    return config.model_copy(update=sections)
+
+
+def _class_weights(config: Config, dataset: SegmentationData) -> Tensor | None:
+    weights, n_classes = config.loss.class_weights, len(dataset.classes)
+    if weights == "auto":
+        pixels = class_pixels(dataset["train"], n_classes, ignore_index=dataset.ignore_index)
+        return class_weights(pixels, power=config.loss.class_weight_power)
+    if isinstance(weights, Path):
+        return read_class_weights(weights, dataset.classes)
+    if isinstance(weights, list) and len(weights) != n_classes:
+        raise ConfigError(f"loss.class_weights has {len(weights)} values, for {n_classes} classes.")
+    return torch.tensor(weights) if isinstance(weights, list) else None
+
+
+def _build_loss(config: Config, dataset: SegmentationData) -> Any:
+    options, void = config.loss, dataset.ignore_index
+    if options.custom is not None:
+        return call_import(
+            options.custom, "loss.custom", ignore_index=void, n_classes=len(dataset.classes)
+        )
+    cross_entropy = CrossEntropyLoss(
+        weight=_class_weights(config, dataset),
+        label_smoothing=options.label_smoothing,
+        hardest=options.hardest,
+        ignore_index=void,
+    )
+    terms = [
+        (options.cross_entropy, cross_entropy),
+        (options.dice, DiceLoss(ignore_index=void)),
+        (options.focal, FocalLoss(ignore_index=void)),
+        (options.lovasz, LovaszLoss(ignore_index=void)),
+    ]
+    if not any(factor for factor, _ in terms):
+        raise ConfigError("Every loss has the weight 0. Set loss.cross_entropy=1, for one.")
+    return WeightedSum(*(term for term in terms if term[0]))
+
+
+def _build_data(config: Config, dataset: SegmentationData, model: nn.Module, path: PathLike) -> Any:
+    options, custom, device = config.data, config.augmentation.custom, choose_device(config.device)
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    workers, cache_mb = options.workers, options.cache_mb
+    if workers == "auto":  # on the CPU, workers would only compete with the model
+        workers = min((os.cpu_count() or 1) // ranks_here, 8) if device.type == "cuda" else 0
+    if cache_mb == "auto":
+        cache_mb = int(min(free_shared_memory() / 2**20 / 4, _LARGEST_AUTO_CACHE_MB) / ranks_here)
+    size = options.size if isinstance(options.size, int) else None
+    return segmentation_bunch(
+        dataset,
+        bs=options.batch_size,
+        augmentation=Augmentation(**config.augmentation.model_dump(exclude={"custom"})),
+        transform=None if custom is None else call_import(custom, "augmentation.custom"),
+        preprocessing=replace(getattr(model, "preprocessing", IMAGENET), size=size),
+        group_by_orientation=options.group_by_orientation,
+        cache_mb=cache_mb,
+        num_workers=workers,
+        seed=config.seed,
+        device=device,
+        path=path,
+    )
+
+
+def build_learner(
+    config: Config, path: PathLike = ".", *, dataset: SegmentationData | None = None
+) -> Learner:
+    """Return the Learner that `fastai-ext train` would train, saving under `path`.
+
+    `dataset` stands in for the config's own, if you have opened one already.
+    """
+    dataset = open_data(config) if dataset is None else dataset
+    config = resolved(config, dataset)
+    seed_everything(config.seed)
+    model: Any = build_model(config, len(dataset.classes))
+    if config.model.weights is not None:
+        load_weights(model, config.model.weights, strict=False)  # the classes may be others
+    if config.model.frozen_stages:
+        if not hasattr(getattr(model, "backbone", None), "freeze_stages"):
+            raise ConfigError(
+                "model.frozen_stages needs a UPerNet. Freeze your own model in its code."
+            )
+        model.backbone.freeze_stages(config.model.frozen_stages)
+    is_adamw = config.optimizer.name == "adamw"
+    learn = Learner(
+        _build_data(config, dataset, model, path),
+        model,
+        opt_func=(
+            partial(torch.optim.Adam, betas=(0.9, 0.99), fused=True)
+            if is_adamw
+            else partial(torch.optim.SGD, momentum=0.9, fused=True)
+        ),
+        true_wd=is_adamw,  # fastai's own decay is what makes Adam AdamW
+        bn_wd=False,
+        wd=config.optimizer.weight_decay,
+        loss_func=_build_loss(config, dataset),
+        layer_groups=model.layer_groups() if hasattr(model, "layer_groups") else None,
+        model_dir="checkpoints",
+    )
+    learn.callbacks += [
+        SegmentationMetrics(learn, len(dataset.classes), ignore_index=dataset.ignore_index),
+        DataTime(learn, unit="s"),
+        *(
+            call_import(it, f"callbacks.{i}", learn=learn, model=model)
+            for i, it in enumerate(config.callbacks)
+        ),
+    ]
+    return learn
+
+
+def build_schedule(config: Config) -> Schedule:
+    """Return the config's schedule."""
+    warmup, floor = config.schedule.warmup, config.schedule.floor
+    return {
+        "one_cycle": OneCycle(
+            pct_start=warmup, final_div=1 / floor if floor else OneCycle.final_div
+        ),
+        "flat": Flat(warmup=warmup),
+        "flat_cosine": FlatCosine(warmup=warmup, floor=floor),
+        "polynomial": Polynomial(warmup=warmup, floor=floor),
+    }[config.schedule.name]
+
+
+def fit_options(config: Config, learn: Learner) -> dict[str, Any]:
+    """Return the arguments with which `fit_and_log(learn, ...)` trains as the config says."""
+    optimizer = config.optimizer
+    rates = [optimizer.lr * optimizer.backbone_lr_factor] * (len(learn.layer_groups) - 1)
+    shared = {"monitor", "epochs", "validate_every", "patience", "keep", "precision", "compile"}
+    return {
+        **config.model_dump(include={*shared, "sync_bn", "tensorboard", "seed"}),
+        "lr": [*rates, optimizer.lr],
+        "schedule": build_schedule(config),
+        "clip": optimizer.clip,
+        "accumulate": optimizer.accumulate,
+        "channels_last": config.model.custom is None,  # another model may `view` its maps
+    }

@@ -1,0 +1,92 @@
+"""Evaluate runs, and compare them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fastai_ext.data.classes import find_class_file
+from fastai_ext.data.dataset import SegmentationData
+from fastai_ext.errors import InputError, some
+from fastai_ext.experiment.components import open_data
+from fastai_ext.experiment.folder import RunFolder
+from fastai_ext.experiment.schema import Config
+from fastai_ext.inference.evaluation import Evaluation, evaluate
+from fastai_ext.metrics.bootstrap import paired_interval
+
+__all__ = ["compare_runs", "evaluate_run"]
+
+
+def _open_split(
+    run: RunFolder, classes: list[str], data: Path | None, split: str | None
+) -> tuple[SegmentationData, str]:
+    if run.path.is_file() and data is None:
+        raise InputError(f"{run.path} doesn't say where its data is. Pass --data DIR.")
+    config = Config() if run.path.is_file() else run.config()
+    if data is None or data.resolve() == (config.data.path and config.data.path.resolve()):
+        return open_data(config), split or "val"
+    # Other data is scored whole: none of it was trained on, so none is held out.
+    changes: dict[str, Any] = {"root": data, "val_share": 0}
+    if config.data.classes is None and not (data.is_dir() and find_class_file(data)):
+        changes["classes"] = classes
+    dataset = open_data(config, **changes)
+    return dataset, split or (next(iter(dataset)) if len(dataset.splits) == 1 else "val")
+
+
+def _evaluate(
+    run: RunFolder, dataset: SegmentationData, split: str, predictor: Any, options: Any
+) -> Evaluation:
+    if dataset.classes != predictor.classes:
+        raise InputError(
+            f"{run.path} predicts {len(predictor.classes)} classes ({some(predictor.classes)}), but "
+            f"the data has {len(dataset.classes)} ({some(dataset.classes)}). They must be the same."
+        )
+    return evaluate(predictor, dataset[split], dataset.ignore_index, **options)
+
+
+def _evaluations(
+    runs: Sequence[Path], data: Path | None, split: str | None, device: str, options: dict[str, Any]
+) -> tuple[str, list[Evaluation]]:
+    """Score every run on the first run's data, and return the name of the split too."""
+    folders = [RunFolder(path) for path in runs]
+    predictors = [folder.predictor(device) for folder in folders]
+    dataset, split = _open_split(folders[0], predictors[0].classes, data, split)
+    pairs = zip(folders, predictors, strict=True)
+    return split, [
+        _evaluate(folder, dataset, split, predictor, options) for folder, predictor in pairs
+    ]
+
+
+def evaluate_run(
+    run: Path,
+    *,
+    data: Path | None = None,
+    split: str | None = None,
+    device: str = "auto",
+    **options: Any,
+) -> dict[str, Any]:
+    """Return the scores of a run's best model. `options` are those of `Predictor.predict`."""
+    split, [evaluation] = _evaluations([run], data, split, device, options)
+    return {"run": str(run), "split": split, **evaluation.as_dict()}
+
+
+def compare_runs(
+    runs: Sequence[Path],
+    *,
+    data: Path | None = None,
+    split: str | None = None,
+    device: str = "auto",
+    **options: Any,
+) -> dict[str, Any]:
+    """Return each run's mIoU, and its gain over the first with a paired 95% interval."""
+    split, evaluations = _evaluations(runs, data, split, device, options)
+    first = evaluations[0]
+    rows = [
+        {
+            "run": str(run),
+            "miou": it.confusion.miou,
+            "gain": it.confusion.miou - first.confusion.miou,
+            "gain_interval": list(paired_interval(first.overlaps, it.overlaps)),
+        }
+        for run, it in zip(runs, evaluations, strict=True)
+    ]
+    return {"split": split, "images": len(first.overlaps), "runs": rows}

@@ -1,0 +1,91 @@
+"""Predict files and folders, and write their masks."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, PngImagePlugin
+
+from fastai_ext.data.decoding import read_image
+from fastai_ext.data.pairing import list_images
+from fastai_ext.data.palette import Palette, overlay
+from fastai_ext.errors import DataError, Fault, InputError
+from fastai_ext.files import atomic_write
+from fastai_ext.inference.predictor import Predictor
+from fastai_ext.progress import track
+
+__all__ = ["plan_outputs", "predict_files"]
+
+_SIGNATURE = "predicted by fastai_ext"
+
+
+def _is_our_output(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _SIGNATURE.encode() in file.read(2048)  # both formats put it near the start
+
+
+def _overlay_path(mask_path: Path) -> Path:
+    return mask_path.with_suffix(".overlay.jpg")
+
+
+def plan_outputs(sources: Sequence[Path], out: Path) -> dict[Path, Path]:
+    """Return the mask's path for each image. Refuse a plan that would overwrite one with another."""
+    plan: dict[Path, Path] = {}
+    for source in sources:
+        if not source.is_dir():
+            plan[source] = out / f"{source.stem}.png"
+            continue
+        for image in list_images(source):
+            if not (image.resolve().is_relative_to(out.resolve()) and _is_our_output(image)):
+                plan[image] = out / image.relative_to(source).with_suffix(".png")
+    if not plan:
+        raise InputError(f"There are no images in {', '.join(map(str, sources))}. Check the path.")
+    inputs, source_of = {_identity(image): image for image in plan if image.exists()}, {}
+    for image, mask in plan.items():
+        for target in (mask, _overlay_path(mask)):
+            if target.exists() and _identity(target) in inputs:
+                raise InputError(
+                    f"{target} is an input, and would be overwritten. Choose another --out."
+                )
+        if source_of.setdefault(mask, image) != image:
+            raise InputError(
+                f"{source_of[mask]} and {image} would both be written to {mask}. Rename one, or "
+                "predict them into different folders."
+            )
+    return plan
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """Identify a file whatever links or letter case lead to it."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _write_mask(path: Path, mask: np.ndarray, palette: Palette) -> None:
+    """Write a palette PNG whose indices are the ids, or 16-bit grey for more than 256 classes."""
+    image = Image.fromarray(mask if mask.dtype == np.uint8 else mask.astype(np.uint16))
+    if mask.dtype == np.uint8:
+        image.putpalette(np.array(palette, np.uint8).tobytes())
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Comment", _SIGNATURE)
+    with atomic_write(path) as file:
+        image.save(file, "PNG", pnginfo=text)
+
+
+def predict_files(
+    predictor: Predictor, plan: dict[Path, Path], *, overlays: bool = False, **options: Any
+) -> Iterator[Fault]:
+    """Write the planned masks. Yield a fault for each image that can't be read, and carry on."""
+    for source, target in track(plan.items(), len(plan), "Predicting"):
+        try:
+            photo = read_image(source)
+        except DataError as error:
+            yield from error.faults
+            continue
+        mask = predictor.predict(photo, **options)
+        _write_mask(target, mask, predictor.palette)
+        if overlays:
+            with atomic_write(_overlay_path(target)) as file:
+                blend = Image.fromarray(overlay(photo, mask, predictor.palette))
+                blend.save(file, "JPEG", quality=90, comment=_SIGNATURE)

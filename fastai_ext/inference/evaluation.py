@@ -1,0 +1,71 @@
+"""Score a predictor on a data set, at the masks' own resolution."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastai_ext.errors import InputError
+from fastai_ext.inference.predictor import Predictor
+from fastai_ext.metrics.bootstrap import miou_interval
+from fastai_ext.metrics.confusion import ConfusionMatrix
+from fastai_ext.progress import track
+
+__all__ = ["Evaluation", "evaluate"]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The counts of a whole split, and each image's `(2, classes)` intersections and unions."""
+
+    classes: list[str]
+    confusion: ConfusionMatrix
+    overlaps: np.ndarray
+
+    def image_scores(self) -> np.ndarray:
+        """Return each image's mIoU over the classes in it, or NaN for one without labels."""
+        intersection, union = self.overlaps.transpose(1, 0, 2)
+        present = (union > 0).sum(1)
+        total = (intersection / np.maximum(union, 1)).sum(1)
+        return np.where(present > 0, total / np.maximum(present, 1), np.nan)
+
+    def per_class(self) -> list[dict[str, Any]]:
+        """Return each class's scores, with None for those that are 0/0."""
+        scores = {
+            name: getattr(self.confusion, name) for name in ("iou", "dice", "precision", "recall")
+        }
+        pixels = self.confusion.matrix.sum(1).tolist()
+        return [
+            {"id": index, "name": name, "pixels": pixels[index]}
+            | {key: None if np.isnan(it[index]) else float(it[index]) for key, it in scores.items()}
+            for index, name in enumerate(self.classes)
+        ]
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return all scores as plain values, from 0 to 1. The interval is a 95% one, over images."""
+        return {
+            "images": len(self.overlaps),
+            "miou": self.confusion.miou,
+            "miou_interval": list(miou_interval(self.overlaps)),
+            "pixel_acc": self.confusion.pixel_accuracy,
+            "mean_acc": self.confusion.mean_recall,
+            "mean_dice": self.confusion.mean_dice,
+            "per_class": self.per_class(),
+        }
+
+
+def evaluate(predictor: Predictor, pairs: Any, ignore_index: int, **options: Any) -> Evaluation:
+    """Predict every `(image, mask)` of `pairs`, with the `options` of `Predictor.predict`."""
+    n_classes = len(predictor.classes)
+    total, overlaps = ConfusionMatrix(n_classes), np.zeros((len(pairs), 2, n_classes), np.int64)
+    for index in track(range(len(pairs)), len(pairs), "Evaluating"):
+        image, mask = pairs[index]
+        own = ConfusionMatrix(n_classes, ignore_index=ignore_index)
+        own.update(predictor.predict(image, **options), mask)
+        overlaps[index] = own.intersection, own.union
+        total.add(own)
+    if not overlaps.any():
+        raise InputError(
+            f"The split has {len(pairs)} images and no labelled pixel. Choose another."
+        )
+    return Evaluation(predictor.classes, total, overlaps)

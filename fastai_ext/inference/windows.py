@@ -1,0 +1,76 @@
+"""Blend sliding windows into scores, and scores into a mask, a few rows at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastai_ext.ops import best_labels, resize
+
+__all__ = ["blended_rows", "fill_mask"]
+
+_SCORES_AT_ONCE = 1 << 24
+
+
+def _windows(side: int, window: int, overlap: float) -> list[tuple[slice, Tensor]]:
+    """Cover one axis. A window's weights taper to its ends, and all windows' add up to 1."""
+    window = min(window, side)
+    stride = max(round(window * (1 - overlap)), 1)
+    spans = [slice(it, it + window) for it in (*range(0, side - window, stride), side - window)]
+    taper = torch.minimum(torch.arange(1.0, window + 1), torch.arange(float(window), 0, -1))
+    total = torch.zeros(side)
+    for span in spans:
+        total[span] += taper
+    return [(span, taper / total[span]) for span in spans]
+
+
+def blended_rows(
+    score: Callable[[slice, slice], Tensor], shape: tuple[int, int], window: int, overlap: float
+) -> Iterator[Tensor]:
+    """Yield an image's `(C,rows,W)` scores from the top, holding only one band of windows.
+
+    `score(rows, columns)` gives a window's scores. Each result is valid until the next.
+    """
+    bands, across = (_windows(side, window, overlap) for side in shape)
+    band: Tensor | None = None
+    for index, (rows, row_weights) in enumerate(bands):
+        for columns, column_weights in across:
+            scores = score(rows, columns)
+            if band is None:
+                band = scores.new_zeros(len(scores), len(row_weights), shape[1])
+            band[:, :, columns].addcmul_(
+                scores, torch.outer(row_weights, column_weights).to(scores)
+            )
+        if band is not None:
+            finished = (
+                bands[index + 1][0].start if index + 1 < len(bands) else shape[0]
+            ) - rows.start
+            yield band[:, :finished]
+            for plane in band:  # a class at a time, so that the move needs no second band
+                plane[:-finished] = plane[finished:].clone()
+                plane[-finished:] = 0
+
+
+def fill_mask(mask: np.ndarray, strips: Iterable[Tensor], n_rows: int) -> None:
+    """Fill `mask` with the best classes, after resizing `n_rows` rows of scores to it bilinearly."""
+    height, width = mask.shape
+    position = np.clip((np.arange(height) + 0.5) * (n_rows / height) - 0.5, 0, n_rows - 1)
+    above, below = np.floor(position).astype(int), np.ceil(position).astype(int)
+    filled = received = 0
+    last_row: list[Tensor] = []
+    for strip in strips:
+        step = max(_SCORES_AT_ONCE // (len(strip) * max(width, strip.shape[2])), 1)
+        for part in strip.split(step, 1):
+            rows, first = torch.cat([*last_row, part], 1), received - len(last_row)
+            received, last_row = received + part.shape[1], [rows[:, -1:]]
+            ready = int(np.searchsorted(below, received))
+            for start in range(filled, ready, step):
+                span = slice(start, min(start + step, ready))
+                scores = rows[:, above[span] - first]
+                if height != n_rows:
+                    share = torch.from_numpy(position[span] - above[span]).to(rows).unsqueeze(1)
+                    scores = scores.lerp(rows[:, below[span] - first], share)
+                scores = resize(scores, (scores.shape[1], width))
+                mask[span] = best_labels(scores.unsqueeze(0))[0].cpu().numpy()
+            filled = ready

@@ -1,0 +1,126 @@
+"""Figures of a run. Each is a matplotlib `Figure`: show it in a notebook, or call `.savefig`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from fastai_ext.data.palette import Palette, default_palette
+from fastai_ext.report.pictures import PANELS, Example, panels
+
+__all__ = ["plot_class_iou", "plot_confusion", "plot_history", "plot_predictions"]
+
+_ROW_INCHES = 0.19
+_SCORES = ("miou", "pixel_acc", "mean_acc")
+
+
+def _literal(name: str, longest: int = 28) -> str:
+    """Shorten a name, and keep matplotlib from reading its dollar signs as a formula."""
+    return (name if len(name) <= longest else name[: longest - 1] + "…").replace("$", r"\$")
+
+
+def plot_history(
+    history: Sequence[Mapping[str, Any]], *, rates: Sequence[float] | None = None
+) -> Figure:
+    """Plot the losses and metrics of `FitResult.history`, and the learning `rates` of its steps."""
+    names = [name for name in history[0] if name not in ("epoch", "time")]
+    groups = {
+        "loss": [it for it in names if "loss" in it],
+        "scores": [it for it in names if it in _SCORES],
+    }
+    groups |= {it: [it] for it in names if it not in groups["loss"] + groups["scores"]}
+    groups = {title: columns for title, columns in groups.items() if columns}
+    count = len(groups) + (rates is not None)
+    across = min(count, 4)
+    down = -(-count // across)
+    figure = Figure((3.4 * across, 2.9 * down), layout="constrained")
+    axes = [figure.add_subplot(down, across, place + 1) for place in range(count)]
+    for ax, (title, columns) in zip(axes, groups.items(), strict=False):
+        for column in columns:
+            points = np.array([(row["epoch"], row[column]) for row in history], float)
+            ax.plot(*points[np.isfinite(points[:, 1])].T, marker=".", label=_literal(column))
+        ax.set(title=_literal(title), xlabel="epoch")
+        if len(columns) > 1:
+            ax.legend(frameon=False)
+    if rates is not None:
+        axes[-1].plot(rates)
+        axes[-1].set(title="learning rate", xlabel="step")
+    for ax in axes:
+        ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.grid(alpha=0.25)
+    return figure
+
+
+def plot_class_iou(
+    iou: np.ndarray, classes: Sequence[str], *, palette: Palette | None = None
+) -> Figure:
+    """Plot a bar for each class that has an IoU, the best first."""
+    order = [index for index in np.argsort(-iou) if not np.isnan(iou[index])]
+    colours = np.array(palette or default_palette(len(classes))) / 255
+    figure = Figure((5.5, 0.7 + 1.3 * _ROW_INCHES * len(order)), layout="constrained")
+    ax = figure.add_subplot()
+    bars = ax.barh(range(len(order)), 100 * iou[order], color=colours[order])
+    ax.bar_label(bars, fmt="%.1f", padding=3, fontsize=9)
+    ax.set_yticks(range(len(order)), [_literal(classes[index]) for index in order], fontsize=9)
+    ax.set(xlim=(0, 110), ylim=(len(order) - 0.4, -0.6), xlabel="IoU (%)")
+    ax.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def plot_confusion(matrix: np.ndarray, classes: Sequence[str]) -> Figure:
+    """Plot what each true class was taken for. The figure grows with the classes that occur."""
+    present = np.flatnonzero(matrix.sum(0) + matrix.sum(1))
+    counts = matrix[np.ix_(present, present)]
+    shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    is_small = len(present) <= 24
+    side = 2.5 + len(present) * (0.36 if is_small else 0.7 * _ROW_INCHES)
+    figure = Figure((side, side), layout="constrained")
+    ax = figure.add_subplot()
+    ax.imshow(shares, cmap="Blues", vmin=0, vmax=100, interpolation="none")
+    names, size = [_literal(classes[index]) for index in present], 9 if is_small else 7
+    ax.set_xticks(range(len(names)), names, rotation=90, fontsize=size)
+    ax.set_yticks(range(len(names)), names, fontsize=size)
+    ax.set(xlabel="predicted (% of the true class)", ylabel="true")
+    for row, column in np.argwhere(shares >= 0.5) if is_small else ():
+        colour = "white" if shares[row, column] > 55 else "black"
+        ax.text(
+            column,
+            row,
+            f"{shares[row, column]:.0f}",
+            ha="center",
+            va="center",
+            color=colour,
+            fontsize=8,
+        )
+    return figure
+
+
+def plot_predictions(
+    examples: Sequence[tuple[str, Any, Any, Any]],
+    classes: Sequence[str],
+    *,
+    palette: Palette | None = None,
+) -> Figure:
+    """Plot `(name, image, truth, prediction)` rows as photo, truth, prediction and errors."""
+    palette, rows = palette or default_palette(len(classes)), [Example(*it) for it in examples]
+    labels = np.unique(np.concatenate([np.unique(mask) for it in rows for mask in it[2:]]))
+    shown = [label for label in labels.tolist() if 0 <= label < len(classes)]
+    aspect = rows[0].image.shape[1] / rows[0].image.shape[2]
+    figure = Figure(
+        (10, 2.45 * aspect * len(rows) + 0.5 + 0.25 * -(-len(shown) // 6)), layout="constrained"
+    )
+    grid = figure.subplots(len(rows), len(PANELS), squeeze=False)
+    for axes, example in zip(grid, rows, strict=True):
+        for ax, picture in zip(axes, panels(example, palette), strict=True):
+            ax.imshow(picture)
+            ax.set(xticks=[], yticks=[])
+        axes[0].set_ylabel(_literal(example.name), fontsize=8)
+    for ax, title in zip(grid[0], PANELS, strict=True):
+        ax.set_title(title)
+    keys = [Patch(color=np.divide(palette[it], 255), label=_literal(classes[it])) for it in shown]
+    figure.legend(handles=keys, loc="outside lower center", ncols=6, frameon=False)
+    return figure
