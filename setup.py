@@ -10,7 +10,7 @@ HERE = Path(__file__).parent
 HOOK = "fastai_ext_compat.pth"
 EXTRAS = {"tensorboard": ["tensorboard"], "hdf5": ["h5py"]}
 TOOLS = ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "responses", "ruff"]
-PEERS = ["albumentations", "scikit-learn", "segmentation-models-pytorch>=0.5", "torchmetrics"]
+PEERS = ["albumentations", "scikit-learn", "segmentation-models-pytorch>=0.6", "torchmetrics"]
 
 
 class BuildWithHook(build_py):

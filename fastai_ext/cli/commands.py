@@ -27,7 +27,7 @@ from fastai_ext.report.pictures import write_overlay_sheet
 __all__ = ["check", "compare", "demo", "doctor", "evaluate", "export", "predict", "train"]
 
 _DEMO_SETTINGS = (
-    *("model.backbone=resnet10t", "model.pretrained=false", "model.width=32", "epochs=10"),
+    *("model.backbone=resnet10t", "model.pretrained=false", "model.width=32", "epochs=8"),
     *("data.batch_size=8", "augmentation.crop=96", "optimizer.lr=6e-3"),
 )
 

@@ -160,8 +160,7 @@ def _kinds_read_by_colour(
         if (
             (levels <= valid and levels != {0})
             or not indices - {255} <= valid
-            or (levels == {0}
-            and len(indices) <= 2)
+            or (levels == {0} and len(indices) <= 2)
         ):
             kinds.add("grey palette")
     # A colour mask that shows only black or grey looks like a grey one.

@@ -24,7 +24,7 @@ Transform = Callable[..., Any]
 def single_thread_in_worker() -> None:
     """Turn OpenCV's threads off in a DataLoader worker: the workers are the parallelism."""
     if get_worker_info() is not None and cv2.getNumThreads() > 1:
-        cv2.setNumThreads(1)
+        cv2.setNumThreads(0)  # 1 would wait for the threads that the fork left behind
 
 
 def stack_images(images: Sequence[Tensor]) -> Tensor:

@@ -150,12 +150,12 @@ class DiceLoss(SegmentationLoss):
         overlap = pixels.sum_by_label(pixels.log_prob_of_label.exp() * known)
         predicted = (pixels.log_probs.exp() * known.unsqueeze(1)).sum((0, 2))
         actual = pixels.sum_by_label(known)
-        dice = (2 * overlap + self.smooth) / (predicted + actual + self.smooth).clamp(min=_TINY)
+        dice = (overlap + self.smooth) / ((predicted + actual) / 2 + self.smooth).clamp(min=_TINY)
         return ((1 - dice) * (actual > 0)).mean()
 
 
 class FocalLoss(SegmentationLoss):
-    """The focal loss of Lin et al.: a sigmoid for each class, summed, and averaged over pixels.
+    """The focal loss of Lin et al.: a sigmoid for each class, averaged over classes and pixels.
 
     `gamma` fades the easy pixels, and `alpha` is the share of the weight given to the positives.
     """
@@ -173,7 +173,7 @@ class FocalLoss(SegmentationLoss):
         losses = (self.gamma * F.logsigmoid(wrongness)).exp() * F.softplus(wrongness)
         if self.alpha is not None:
             losses = losses * (self.alpha * truth + (1 - self.alpha) * (1 - truth))
-        return (losses.sum(1) * pixels.known).sum() / pixels.known.sum().clamp(min=1)
+        return (losses.mean(1) * pixels.known).sum() / pixels.known.sum().clamp(min=1)
 
 
 class LovaszLoss(SegmentationLoss):

@@ -39,6 +39,9 @@ class Backbone(nn.Module):
         self.body = _create(name, pretrained, options)
         if any(getattr(layer, "strict_img_size", False) for layer in self.body.modules()):
             self.body = _create(name, pretrained, {"strict_img_size": False, **options})
+        for layer in self.body.modules():
+            if isinstance(layer, timm.layers.PatchEmbed):
+                layer.dynamic_img_pad = True  # for sides that are no multiple of a patch
         stages = {stride: i for i, stride in enumerate(self.body.feature_info.reduction())}
         if not all(stride in stages for stride in _STRIDES):
             raise InputError(

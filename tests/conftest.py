@@ -1,0 +1,40 @@
+import os
+
+# Two test processes share two cores, and their children inherit this.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.update(MPLBACKEND="Agg", NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_OFFLINE="1")
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+from fastai_ext.data.synthetic import write_scenes
+from fastai_ext.rng import seed_everything
+from tests.processes import FIXTURES
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    seed_everything(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """Values that were computed on torch 1.4."""
+    return {key: torch.from_numpy(it) for key, it in np.load(FIXTURES / "values.npz").items()}
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """A tiny data set on disk. Don't change it."""
+    return write_scenes(tmp_path_factory.mktemp("scenes"), train=8, val=5, height=48, width=64)

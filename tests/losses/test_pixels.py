@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from segmentation_models_pytorch import losses as smp
+
+import fastai_ext as fx
+
+WEIGHT = torch.tensor([1.0, 2.0, 0.5, 3.0, 1.5])
+SMP = {"mode": "multiclass", "ignore_index": 255}
+TORCH = {"ignore_index": 255, "weight": WEIGHT}
+ORACLES = {
+    "plain": (fx.CrossEntropyLoss(), torch.nn.CrossEntropyLoss(ignore_index=255)),
+    "weighted and smoothed": (
+        fx.CrossEntropyLoss(weight=WEIGHT, label_smoothing=0.1),
+        torch.nn.CrossEntropyLoss(**TORCH, label_smoothing=0.1),
+    ),
+    "mined": (
+        fx.CrossEntropyLoss(hardest=0.25),
+        lambda x, y: (
+            F.cross_entropy(x, y, ignore_index=255, reduction="none")[y != 255].topk(48)[0].mean()
+        ),
+    ),
+    "dice": (fx.DiceLoss(), smp.DiceLoss(**SMP)),
+    "smoothed dice": (fx.DiceLoss(smooth=1), smp.DiceLoss(**SMP, smooth=1)),
+    "focal": (fx.FocalLoss(), smp.FocalLoss(**SMP)),
+    "balanced focal": (
+        fx.FocalLoss(gamma=0.5, alpha=0.25),
+        smp.FocalLoss(**SMP, gamma=0.5, alpha=0.25),
+    ),
+    "lovasz": (fx.LovaszLoss(), smp.LovaszLoss(**SMP)),
+    "sum": (
+        fx.WeightedSum((2, fx.DiceLoss()), (0.5, fx.LovaszLoss())),
+        lambda x, y: 2 * smp.DiceLoss(**SMP)(x, y) + 0.5 * smp.LovaszLoss(**SMP)(x, y),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_values_and_gradients_match_the_oracle_on_coarser_logits(name):
+    ours, oracle = ORACLES[name]
+    logits, target = torch.randn(2, 5, 5, 6, requires_grad=True), torch.randint(4, (2, 10, 12))
+    target[:, :2] = 255
+    value = ours(logits, target[:, None].to(torch.uint8))
+    expected = oracle(F.interpolate(logits, (10, 12), mode="bilinear"), target)
+    torch.testing.assert_close(value, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(it, logits) for it in (value, expected)))
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_a_batch_with_every_pixel_ignored_gives_a_zero_with_a_gradient(name):
+    logits = torch.randn(2, 5, 4, 4, requires_grad=True)
+    loss = ORACLES[name][0](logits, torch.full((2, 4, 4), 255))
+    loss.backward()
+    assert loss == 0
+    assert torch.equal(logits.grad, torch.zeros_like(logits))
+
+
+def test_mistakes_are_named():
+    logits = torch.zeros(1, 3, 2, 2)
+    with pytest.raises(fx.InputError, match="label 7.*ignore_index=7"):
+        fx.DiceLoss()(logits, torch.full((1, 2, 2), 7))
+    with pytest.raises(fx.InputError, match="5 class weights.*3 classes"):
+        fx.CrossEntropyLoss(weight=WEIGHT)(logits, torch.zeros(1, 2, 2))
+    with pytest.raises(fx.InputError, match="one ignore_index"):
+        fx.WeightedSum((1, fx.DiceLoss()), (1, fx.DiceLoss(ignore_index=0)))
+
+
+def test_class_weights_follow_the_frequency_and_average_one():
+    weights = fx.class_weights([900, 100, 0], power=-0.5)
+    np.testing.assert_allclose(weights, np.array([1, 3, 3]) / 1.2, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0.5\n2\n",
+        "0,5\n2,0\n",
+        "[0.5, 2]",
+        "\ufeffname;weight\r\nmain road;2\r\nsky;0,5\r\n",
+        "sky 5e-1\nmain road 2",
+        "Weights\n\nclass,weight\nsky,0.5\nmain road,2\n",
+    ],
+)
+def test_class_weights_are_read_in_any_usual_form(tmp_path, text):
+    (tmp_path / "w.csv").write_text(text)
+    assert fx.read_class_weights(tmp_path / "w.csv", ["sky", "main road"]).tolist() == [0.5, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("sky,1\n", "no weight for road"), ("1\n", "must give 2"), ("1\n-1", "0 or more")],
+)
+def test_wrong_weight_files_are_refused(tmp_path, text, message):
+    (tmp_path / "w.csv").write_text(text)
+    with pytest.raises(fx.InputError, match=message):
+        fx.read_class_weights(tmp_path / "w.csv", ["sky", "road"])

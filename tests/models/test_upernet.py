@@ -1,0 +1,105 @@
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.basic_train import Learner
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fastai_ext as fx
+from fastai_ext.models.convolution import conv3x3
+from fastai_ext.models.decoder import Fusion
+from tests.learners import tiny_learner
+
+
+def assert_same_outputs_and_gradients(one, other, inputs):
+    direction = torch.randn_like(one)
+    torch.testing.assert_close(one, other, rtol=0, atol=1e-10)
+    gradients = [torch.autograd.grad((it * direction).mean(), inputs) for it in (one, other)]
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("size", [(64, 64), (97, 211)])
+def test_the_factored_network_is_the_plain_one(size):
+    model, x = fx.UPerNet(4, "resnet10t", width=8).double(), torch.randn(2, 3, *size).double()
+    factored = model(x)
+    model.decoder.fusion.factored = False
+    assert_same_outputs_and_gradients(factored, model(x), list(model.parameters()))
+
+
+@given(st.integers(2, 150), st.integers(1, 150))
+def test_the_fusion_is_a_convolution_of_resized_maps_at_any_size(height, width):
+    fusion = Fusion(2, 4).double().eval()
+    sizes = [(-(-height // stride), -(-width // stride)) for stride in (1, 2, 4, 8)]
+    levels = [torch.randn(1, 2, *size, dtype=torch.double, requires_grad=True) for size in sizes]
+    stacked = torch.cat([F.interpolate(it, (height, width), mode="bilinear") for it in levels], 1)
+    expected = fusion.norm(F.conv2d(stacked, fusion.conv.weight, padding=1)).relu()
+    assert_same_outputs_and_gradients(fusion(levels), expected, [*levels, fusion.conv.weight])
+
+
+def test_the_convolution_of_a_large_map_is_torchs():
+    x, weight = (
+        torch.randn(it).double().requires_grad_() for it in ((2, 7, 131, 150), (5, 7, 3, 3))
+    )
+    ours = conv3x3(x, weight)
+    assert "_Convolution" in type(ours.grad_fn).__name__
+    assert_same_outputs_and_gradients(ours, F.conv2d(x, weight, padding=1), [x, weight])
+
+
+@pytest.mark.parametrize(
+    "backbone",
+    ["resnet18", "convnext_atto", "mobilenetv3_small_050", "swin_tiny_patch4_window7_224"],
+)
+def test_any_backbone_trains_at_batch_size_one_on_any_size(backbone):
+    model = fx.UPerNet(3, backbone, width=8)
+    for size in ((75, 101), (5, 20)):
+        logits = model(torch.randn(1, 3, *size))
+        assert logits.shape == (1, 3, *size)
+        assert logits.is_contiguous()
+    logits.sum().backward()
+    grouped = [id(it) for group in model.layer_groups() for it in group.parameters()]
+    assert sorted(grouped) == sorted(map(id, model.parameters()))
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_it_runs_under_autocast_and_survives_copying():
+    model, x = fx.UPerNet(3, "resnet10t", width=8).eval(), torch.randn(1, 3, 64, 80)
+    with torch.inference_mode():
+        exact = model(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        rough = model(x)
+    rough.sum().backward()
+    torch.testing.assert_close(rough.float(), exact.clone(), atol=0.05, rtol=0)
+    assert torch.equal(pickle.loads(pickle.dumps(model))(x), copy.deepcopy(model)(x))
+
+
+def test_freezing(tmp_path):
+    model = fx.UPerNet(3, "resnet10t", width=8)
+    model.backbone.freeze_stages(1)
+    frozen = {name.split(".")[2] for name, it in model.named_parameters() if not it.requires_grad}
+    assert frozen == {"conv1", "bn1", "layer1"}
+    data = tiny_learner(tmp_path).data
+    Learner(data, model, layer_groups=model.layer_groups(), train_bn=False).freeze()
+    trainable = {name.split(".")[0] for name, it in model.named_parameters() if it.requires_grad}
+    assert trainable == {"decoder", "classifier"}
+
+
+def test_mistakes_are_named():
+    with pytest.raises(fx.InputError, match="Did you mean 'resnet18'"):
+        fx.UPerNet(3, "resnet-18")
+    with pytest.raises(fx.InputError, match="strides"):
+        fx.UPerNet(3, "test_vit")
+    with pytest.raises(fx.CheckpointError, match="can't be downloaded.*pretrained=False"):
+        fx.UPerNet(3, "resnet10t", pretrained=True)  # the tests are offline
+
+
+def test_the_parameter_table():
+    layer = torch.nn.Linear(1000, 2)
+    layer.bias.requires_grad_(False)
+    assert [line.split() for line in fx.parameter_table(layer).splitlines()[1:]] == [
+        ["weight", "2x1000", "2,000", "trainable"],
+        ["bias", "2", "2", "frozen"],
+        ["2,002", "parameters:", "2,000", "trainable,", "2", "frozen"],
+    ]
