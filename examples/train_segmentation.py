@@ -7,7 +7,6 @@ It runs on CUDA where there is one, and unchanged under `torchrun --nproc-per-no
 """
 
 import argparse
-import os
 from pathlib import Path
 
 from fastai.basic_data import DataBunch
@@ -16,7 +15,7 @@ from fastai.basic_train import Learner
 import fastai_ext as fx
 
 
-def parse_args(argv: list[str] | None = None) -> tuple[argparse.ArgumentParser, argparse.Namespace]:
+def make_parser() -> argparse.ArgumentParser:
     parser = fx.basic_train_parser()
     add = parser.add_argument
     add("--data", type=Path, required=True, help="the data set's folder")
@@ -27,14 +26,10 @@ def parse_args(argv: list[str] | None = None) -> tuple[argparse.ArgumentParser, 
     add("--workers", type=int, default=2, help="loader processes")
     add("--seed", type=int, default=0, help="seed of the weights, the order and the sizes")
     add("--resume", action="store_true", help="continue from the newest checkpoint")
-    args = parser.parse_args(argv)
-    if args.bs < 1 or args.size < 32 or args.workers < 0:
-        parser.error("--bs must be 1 or more, --size 32 or more, and --workers 0 or more")
-    return parser, args
+    return parser
 
 
-def build_learner(args: argparse.Namespace) -> Learner:
-    dataset = fx.open_dataset(args.data)  # reads every file now, rather than fail in epoch 3
+def build_learner(args: argparse.Namespace, dataset: fx.SegmentationData) -> Learner:
     n_classes, void = len(dataset.classes), dataset.ignore_index
     fx.seed_everything(args.seed)
     model = fx.UPerNet(
@@ -68,13 +63,13 @@ def build_learner(args: argparse.Namespace) -> Learner:
     ]
     if args.freeze_bn:
         learn.callbacks.append(fx.BnFreeze(model.backbone, all_layers=True))
-    learn.classes, learn.void = dataset.classes, void
     return learn
 
 
 def train(args: argparse.Namespace) -> None:
-    learn = build_learner(args)
-    confusion = fx.ConfusionMatrixClbk(len(learn.classes), ignore_index=learn.void)
+    dataset = fx.open_dataset(args.data)  # reads every file now, rather than fail in epoch 3
+    learn = build_learner(args, dataset)
+    confusion = fx.ConfusionMatrixClbk(len(dataset.classes), ignore_index=dataset.ignore_index)
     result = fx.fit_and_log(
         learn,
         "miou",
@@ -90,19 +85,21 @@ def train(args: argparse.Namespace) -> None:
         seed=args.seed,
         callbacks=[confusion],
     )
-    if os.environ.get("RANK", "0") == "0" and result.best_epoch is not None:
-        if confusion.matrix.any():  # a finished run has trained nothing
-            print("IoU in the last epoch:")
-            for name, iou in zip(learn.classes, confusion.cm.iou, strict=True):
-                print(f"  {name:<24}{100 * iou:5.1f}")
-        print(
-            f"Best mIoU {100 * result.best_score:.1f}, in epoch {result.best_epoch}: {result.best_path}"
-        )
+    if fx.is_main_process() and confusion.matrix.any():  # a finished run trains nothing
+        print("IoU in the last epoch:")
+        for name, iou in zip(dataset.classes, confusion.cm.iou, strict=True):
+            print(f"  {name:<24}{100 * iou:5.1f}")
+        print(f"Best mIoU {100 * result.best_score:.1f} in epoch {result.best_epoch}")
+        print(f"The best model is {result.best_path}")
 
 
 if __name__ == "__main__":
-    parser, args = parse_args()
+    parser = make_parser()
+    args = parser.parse_args()
+    if args.bs < 1 or args.size < 32 or args.workers < 0:
+        parser.error("--bs must be 1 or more, --size 32 or more, and --workers 0 or more")
     try:
-        train(args)
+        with fx.process_group():  # keeps torchrun's ranks known after the fit, for the summary
+            train(args)
     except fx.FastaiExtError as error:
         parser.exit(2, f"error: {error}\n")

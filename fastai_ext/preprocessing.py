@@ -79,9 +79,7 @@ class Preprocessing:
         for out, (plane, mean, std) in zip(result.unbind(-3), terms, strict=True):
             # One pass a channel. The constants are kernel arguments, so none goes to the device.
             source = plane if plane.dtype == dtype else out.copy_(plane)
-            torch.add(
-                torch.scalar_tensor(-mean / std, dtype=dtype), source, alpha=gain / std, out=out
-            )
+            torch.add(-mean / std, source, alpha=gain / std, out=out)
         return result
 
     def inverse(self, images: Tensor) -> Tensor:

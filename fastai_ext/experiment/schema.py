@@ -94,8 +94,8 @@ class LossConfig(Section):
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
-    lr: PositiveFloat = 2e-3
-    backbone_lr_factor: NonNegativeFloat = 1.0
+    lr: PositiveFloat = 4e-3
+    backbone_lr_factor: NonNegativeFloat = 0.4
     weight_decay: NonNegativeFloat = 1e-2
     clip: PositiveFloat | None = None
     accumulate: PositiveInt = 1

@@ -1,0 +1,12 @@
+# CamVid's 11 classes on a CPU. docs/performance.md has its time and its score.
+#   fastai-ext train examples/configs/camvid.yaml --data CAMVID --out runs/camvid
+data:
+  size: 288
+  batch_size: 4
+augmentation:
+  crop: [192, 224]
+  scale: [0.78, 1.25]
+model:
+  backbone: resnet18.a1_in1k
+epochs: 13
+validate_every: 13

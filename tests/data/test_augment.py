@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fastai_ext as fx
+from fastai_ext.data.cache import CachedPairs
+
+sides = st.tuples(st.integers(24, 90), st.integers(24, 90))
+geometries = st.builds(
+    fx.Augmentation,
+    scale=st.floats(0.3, 3).map(lambda it: (it, 1.3 * it)),
+    flip_vertical=st.just(0.5),
+    rotate=st.sampled_from([0, 10, 180]),
+    **dict.fromkeys(["brightness", "contrast", "saturation"], st.just(0)),
+)
+
+
+@given(geometries, sides, sides, st.integers(0, 999))
+def test_image_and_mask_come_from_the_same_place(augmentation, source, shape, seed):
+    rows, columns = np.indices(source, np.int32)
+    image = np.dstack([rows, columns, np.ones(source)]).astype(np.float32) / 100
+    rng = np.random.default_rng(seed)
+    image, mask = augmentation.apply(image, rows * 100 + columns, rng, shape=shape, ignore_index=-1)
+
+    assert (image.shape, mask.shape) == ((*shape, 3), shape)
+    origins = np.dstack(np.divmod(mask, 100))
+    inside = ((origins >= 4) & (origins < np.subtract(source, 4))).all(2)  # borders blend
+    assert inside.any()
+    assert np.abs(image[inside, :2] * 100 - origins[inside]).max() < 0.55  # the nearest pixel
+    assert (mask[image[..., 2] == 0] == -1).all()
+
+
+@given(geometries, sides, st.sampled_from([np.uint8, np.int16, np.int32]), st.integers(0, 999))
+def test_no_label_is_invented(augmentation, source, dtype, seed):
+    rng, labels = np.random.default_rng(seed), [3, 100, np.iinfo(dtype).max - 1]
+    image, mask = np.zeros((*source, 3), np.uint8), rng.choice(labels, source).astype(dtype)
+    image, mask = augmentation.apply(image, mask, rng, shape=(32, 40))
+    assert (image.dtype, mask.dtype) == (np.uint8, dtype)
+    assert set(mask.flat) <= {*labels, 255}
+
+
+def test_colour_jitter_stays_within_its_range():
+    augmentation = fx.Augmentation(scale=(1, 1), brightness=0.2, contrast=0, saturation=0)
+    image, mask = np.full((8, 8, 3), 100, np.uint8), np.zeros((8, 8), np.uint8)
+    rng = np.random.default_rng(0)
+    levels = [augmentation.apply(image, mask, rng, shape=(8, 8))[0].mean() for _ in range(300)]
+    assert (min(levels), max(levels)) == (80, 120)
+
+
+@pytest.mark.parametrize("option", [{"flip": 2}, {"scale": (2, 1)}, {"crop": 0}])
+def test_a_wrong_option_is_named(option):
+    with pytest.raises(fx.InputError, match=next(iter(option))):
+        fx.Augmentation(**option)
+
+
+def test_workers_fill_one_cache_up_to_its_budget(scenes):
+    split = fx.open_dataset(scenes)["train"]
+    expected, cached = list(split), CachedPairs(split, budget=3 * 48 * 64 * 4 + 100)
+    list(torch.utils.data.DataLoader(cached, num_workers=2))
+    split.pairs[:] = [pair._replace(mask=scenes / "gone.png") for pair in split.pairs]
+    torch.testing.assert_close([cached[index] for index in range(3)], expected[:3])
+    with pytest.raises(fx.DataError, match="gone.png"):
+        cached[3]

@@ -1,0 +1,70 @@
+import pytest
+
+import fastai_ext as fx
+from fastai_ext.data.classes import read_class_table
+
+NAMES = ["sky", "café wall"]
+COLOURS = {(1, 2, 3): 0, (0, 0, 0): None, (40, 50, 60): 1}
+
+
+def read(tmp_path, text, name="classes.txt", encoding="utf-8"):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    return read_class_table(tmp_path / name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sky\r\n\r\n café wall \r\n",
+        "# ours\nName\nsky\ncafé wall",
+        "0 sky\n1 café wall",
+        "1: café wall\n0: sky",
+        "sky,0\ncafé wall,1",
+        "Our classes\n\nID\tName\n0\tsky\n1\tcafé wall\n",
+    ],
+)
+def test_names_and_ids(tmp_path, text, encoding):
+    table = read(tmp_path, text, encoding=encoding)
+    assert (table.names, table.ids) == (NAMES, {0: 0, 1: 1})
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['["sky", "café wall"]', '{"café wall": 1, "sky": 0}', '{"0": "sky", "1": "café wall"}'],
+)
+def test_json(tmp_path, text):
+    assert read(tmp_path, text, "classes.json").names == NAMES
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,r,g,b\nsky, 1, 2, 3\nVoid,0,0,0\ncafé wall ,40,50,60",
+        'sep=;\nA title;;;\nBlue;Green;Red;Class\n3;2;1;sky\n;;;\n0;0;0;void\n60;50;40;"café wall"',
+        "name|colour\nsky|#010203\nVOID|#000000\ncafé wall|#28323C",
+        "1 2 3 sky\n0 0 0 Void\n40 50 60 café wall",
+        "# label:color_rgb:parts:actions\nsky:1,2,3::\nvoid:0,0,0::\ncafé wall:40,50,60::",
+    ],
+)
+def test_colours_with_a_void_row(tmp_path, text):
+    table = read(tmp_path, text)
+    assert (table.names, table.colours) == (NAMES, COLOURS)
+
+
+def test_numbers_in_names_are_no_ids(tmp_path):
+    assert read(tmp_path, "zone 2\nzone 1\nzone 7").names == ["zone 2", "zone 1", "zone 7"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "names no class"),
+        ("id,name\n0,sky\n0,wall", "sky and wall the same id"),
+        ("name,r,g,b\nsky,1,2,3\nwall,4,x,6", "line 3 has 'x'"),
+        ("name,r,g,b\nsky,1,2,300", "line 2 has the colour"),
+    ],
+)
+def test_a_wrong_table_names_its_line(tmp_path, text, message):
+    with pytest.raises(fx.DataError, match=f"classes.txt: .*{message}"):
+        read(tmp_path, text)

@@ -1,0 +1,155 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import fastai_ext as fx
+from tests.data.cases import full_palette, with_palette
+
+
+def write(root, files):
+    """Write texts, masks of one row, and for None a photo of that row's size."""
+    for name, content in files.items():
+        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            path.write_text(content, "utf-8")
+        elif isinstance(content, list):
+            Image.fromarray(np.array([content], np.uint8)).save(path)
+        else:
+            (content or Image.new("RGB", (3, 1))).save(path)
+    return root
+
+
+def named_labels(dataset):
+    names = dict(enumerate(dataset.classes)) | {dataset.ignore_index: None}
+    return {it: [names[label] for label in dataset[it][0][1][0].tolist()] for it in dataset}
+
+
+PUBLIC = {
+    "Pascal VOC": (
+        {
+            **{f"VOC2012/JPEGImages/{it}.jpg": None for it in "abc"},
+            "VOC2012/SegmentationClass/a.png": with_palette(
+                np.array([[0, 15, 255]], np.uint8), full_palette()
+            ),
+            "VOC2012/SegmentationClass/b.png": [20, 1, 0],
+            "VOC2012/SegmentationObject/a.png": [1, 2, 3],
+            "VOC2012/ImageSets/Segmentation/train.txt": "a\n",
+            "VOC2012/ImageSets/Segmentation/val.txt": "b\r\n",
+        },
+        {"train": ["background", "person", None], "val": ["tvmonitor", "aeroplane", "background"]},
+    ),
+    "ADE20K": (
+        {
+            "images/training/ADE_train_1.jpg": None,
+            "images/validation/ADE_val_1.jpg": None,
+            "annotations/training/ADE_train_1.png": [0, 1, 150],
+            "annotations/validation/ADE_val_1.png": [2, 2, 0],
+            "objectInfo150.txt": "Idx\tRatio\tTrain\tVal\tName\n"
+            + "".join(f"{it}\t0.1\t9\t9\tn{it}, alias\n" for it in range(1, 151)),
+        },
+        {"train": [None, "n1, alias", "n150, alias"], "val": ["n2, alias", "n2, alias", None]},
+    ),
+    "Cityscapes": (
+        {
+            "leftImg8bit/train/ulm/ulm_1_leftImg8bit.png": None,
+            "leftImg8bit/val/bonn/bonn_1_leftImg8bit.png": None,
+            "gtFine/train/ulm/ulm_1_gtFine_labelIds.png": [7, 0, 33],
+            "gtFine/train/ulm/ulm_1_gtFine_instanceIds.png": [99, 99, 99],
+            "gtFine/val/bonn/bonn_1_gtFine_labelIds.png": [26, 9, 24],
+        },
+        {"train": ["road", None, "bicycle"], "val": ["car", None, "person"]},
+    ),
+    "CamVid": (
+        {
+            **{"train/a.png": None, "trainannot/a.png": [0, 11, 10]},
+            **{"val/b.png": None, "valannot/b.png": [3, 3, 8]},
+        },
+        {"train": ["sky", None, "bicyclist"], "val": ["road", "road", "car"]},
+    ),
+    "Oxford Pets": (
+        {
+            **{"images/pug_1.jpg": None, "annotations/trimaps/pug_1.png": [1, 2, 3]},
+            **{"images/pug_2.jpg": None, "annotations/trimaps/pug_2.png": [2, 2, 1]},
+            **{"annotations/trainval.txt": "pug_1 1 2 3", "annotations/test.txt": "pug_2 1 2 3"},
+        },
+        {"train": ["pet", "background", "border"], "test": ["background", "background", "pet"]},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_set_is_read_by_its_own_convention(tmp_path, name):
+    files, expected = PUBLIC[name]
+    dataset = fx.open_dataset(write(tmp_path, files), val_share=0)
+    assert (dataset.layout, named_labels(dataset)) == (name, expected)
+
+
+def test_camvid_in_colour(tmp_path):
+    colours = np.array([[(128, 128, 128), (0, 0, 0), (64, 0, 128)]], np.uint8)
+    files = {
+        "701_StillsRaw_full/a.png": None,
+        "LabeledApproved_full/a_L.png": Image.fromarray(colours),
+        "label_colors.txt": "64 0 128\tCar\n128 128 128\t\tSky\n0 0 0\t\tVoid\n",
+    }
+    dataset = fx.open_dataset(write(tmp_path, files), val_share=0)
+    assert named_labels(dataset) == {"train": ["Sky", None, "Car"]}
+    assert dataset.palette == [(64, 0, 128), (128, 128, 128)]
+
+
+TRUTH = {"train": ["a", "b", "c"], "val": ["c", "c", "a"]}
+
+
+def two_pairs(image, mask):
+    files = {"classes.txt": "a\nb\nc"}
+    for split, labels in {"train": [0, 1, 2], "valid": [2, 2, 0]}.items():
+        files |= {image.format(split): None, mask.format(split): labels}
+    return files
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("{}/images/x.jpg", "{}/labels/x.png"),
+        ("Images/{}/x.jpg", "Annotations/{}/x.png"),
+        ("img_dir/{}/x.jpg", "ann_dir/{}/x.png"),
+        ("{}/x.jpg", "{}_labels/x_L.png"),
+        ("{}_images/x.jpg", "{}_masks/x.png"),
+        ("{}/x.jpg", "{}/x_mask.png"),
+    ],
+)
+def test_usual_arrangements_of_folders(tmp_path, image, mask):
+    assert named_labels(fx.open_dataset(write(tmp_path, two_pairs(image, mask)))) == TRUTH
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [
+        {"train.txt": '"p/train 1.jpg" q/train.png', "val.txt": "p/valid 1.jpg\tq/valid.png"},
+        {
+            "train.csv": "\ufeffMask;Image\r\nq\\train.png;p\\train 1.jpg\r\n\r\n",
+            "validation.csv": "Our pairs\nimage,mask\np/valid 1.jpg, q/valid.png",
+        },
+        {
+            "pairs.csv": "image,mask,split\np/train 1.jpg,q/train.png,train\n"
+            "p/valid 1.jpg,q/valid.png,Val"
+        },
+    ],
+)
+def test_lists_of_pairs(tmp_path, lists):
+    root = write(tmp_path, two_pairs("p/{} 1.jpg", "q/{}.png") | lists)
+    assert named_labels(fx.open_dataset(root)) == TRUTH
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("p/train.jpg q/gone.png", "line 2 names .*gone.png"), ("p/train.jpg", "line 2 is")],
+)
+def test_a_wrong_line_of_a_list_is_named(tmp_path, line, message):
+    lists = {"train.txt": f"p/valid.jpg q/valid.png\n{line}"}
+    with pytest.raises(fx.DataError, match=message):
+        fx.open_dataset(write(tmp_path, two_pairs("p/{}.jpg", "q/{}.png") | lists))
+
+
+def test_a_folder_without_data_says_what_is_expected(tmp_path):
+    with pytest.raises(fx.DataError, match="images/train"):
+        fx.open_dataset(write(tmp_path, {"notes/readme.txt": "Hello"}))

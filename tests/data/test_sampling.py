@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+import fastai_ext as fx
+
+
+def test_a_draw_weighs_one_over_its_count():
+    sampler, draws = fx.BalancingSampler(4), []
+    for _ in range(2000):
+        sampler.count[:] = 1, 1, 4, 1
+        draws.append(sampler.sample(torch.tensor([1, 2])))
+    assert draws.count(1) / 2000 == pytest.approx(0.8, abs=0.03)
+    assert (type(draws[-1]), sampler.count.sum()) == (int, 8)
+    with pytest.raises(fx.InputError, match="from 0 to 3"):
+        sampler.sample([4])
+
+
+class Draws(torch.utils.data.Dataset):
+    def __init__(self, seed):
+        self.sampler = fx.BalancingSampler(100, seed=seed)
+
+    def __getitem__(self, index):
+        return [self.sampler.sample(range(100)) for _ in range(5)]
+
+
+def test_a_seed_repeats_after_reset():
+    draws = Draws(seed=1)
+    first = draws[0]
+    draws.sampler.reset()
+    assert draws.sampler.count.tolist() == [1] * 100
+    assert draws[0] == first != Draws(seed=2)[0]
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_workers_draw_differently(seed):
+    one, other = torch.utils.data.DataLoader(Draws(seed), None, sampler=[0, 1], num_workers=2)
+    assert one != other

@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+import torch
+from fastai.vision import Image
+
+import fastai_ext as fx
+
+
+@pytest.mark.parametrize("channels", [1, 3, 5])
+@pytest.mark.parametrize("wrap", [lambda it: it, lambda it: (it, 0), lambda it: (Image(it), 0)])
+def test_mean_and_std_pool_all_pixels(channels, wrap):
+    images = [torch.rand(channels, side, 2 * side) + 1000 + side for side in (1, 4, 9)]
+    pixels = np.concatenate([it.flatten(1).double() for it in images], 1)
+    mean, std = fx.dataset_mean_and_std([wrap(it) for it in images])
+    np.testing.assert_allclose([mean, std], [pixels.mean(1), pixels.std(1)], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("images", "message"),
+    [([], "empty"), ([torch.ones(3, 2, 2), torch.ones(1, 2, 2)], "Image 1 has 1 channels")],
+)
+def test_a_set_without_one_mean_is_refused(images, message):
+    with pytest.raises(fx.InputError, match=message):
+        fx.dataset_mean_and_std(images)
+
+
+def test_class_pixels_of_any_data_set():
+    masks = [torch.tensor([[0, 2, 255]]), torch.tensor([[2, 2]])]
+    assert fx.class_pixels([(None, it) for it in masks], 4).tolist() == [1, 0, 3, 0]

@@ -1,0 +1,135 @@
+import json
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import nn
+from torchvision.transforms.functional import normalize
+
+import fastai_ext as fx
+from fastai_ext.inference import windows
+
+CLASSES = ["a", "b", "c", "d"]
+
+
+def noise(height, width):
+    return torch.randint(256, (3, height, width), dtype=torch.uint8)
+
+
+def smooth_noise(height, width):
+    return F.interpolate(torch.rand(1, 3, 5, 5), (height, width), mode="bilinear")[0]
+
+
+@torch.no_grad()
+def logits(model, image, seen_at=None, returned_at=None):
+    image = image / 255 if image.dtype == torch.uint8 else image
+    x = normalize(image, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))[None]
+    x = model(F.interpolate(x, seen_at or x.shape[2:], mode="bilinear"))
+    return F.interpolate(x, returned_at or image.shape[1:], mode="bilinear")[0]
+
+
+def assert_best_of(mask, scores):
+    chosen = scores.gather(0, torch.from_numpy(mask).long()[None])[0]
+    torch.testing.assert_close(chosen, scores.amax(0), atol=1e-4, rtol=0)  # rounding breaks ties
+
+
+def test_every_form_of_an_image_gives_its_mask_and_leaves_the_model_training(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, stride=2), nn.BatchNorm2d(4))
+    predictor, image = fx.Predictor(model, CLASSES), noise(21, 34)
+    array = image.permute(1, 2, 0).numpy()
+    Image.fromarray(array).save(path := tmp_path / "a.png")
+    masks = [predictor.predict(it) for it in (image, image / 255, array, path, Image.open(path))]
+    assert model[1].training
+    for mask in masks:
+        assert_best_of(mask, logits(model.eval(), image))
+
+
+@pytest.mark.parametrize("size", [24, 60])
+def test_the_mask_has_the_images_own_size(monkeypatch, size):
+    monkeypatch.setattr(windows, "_SCORES_AT_ONCE", 1000)  # a few rows, as in a huge image
+    model, image = nn.Conv2d(3, 4, 3, padding=1), smooth_noise(40, 60)
+    mask = fx.Predictor(model, CLASSES, preprocessing=fx.Preprocessing(size=size)).predict(image)
+    assert_best_of(mask, logits(model, image, (size, size * 3 // 2)))
+
+
+def test_flips_and_scales_average_probabilities():
+    model, image = nn.Conv2d(3, 4, 5, padding=2), smooth_noise(20, 30)
+    views = [logits(model, image, size) for size in ((20, 30), (30, 45))]
+    views += [logits(model, image.flip(2), size).flip(2) for size in ((20, 30), (30, 45))]
+    mask = fx.Predictor(model, CLASSES).predict(image, flip=True, scales=[1, 1.5])
+    assert_best_of(mask, sum(view.softmax(0) for view in views))
+
+
+@pytest.mark.parametrize(("window", "overlap"), [(16, 0.25), (16, 0), (7, 0.9), (40, 0.5), (99, 0)])
+@pytest.mark.parametrize("size", [None, 24])
+def test_windows_of_a_pixelwise_model_give_the_whole_images_mask(window, overlap, size):
+    model, image, sides = nn.Conv2d(3, 4, 1), smooth_noise(36, 54), []
+    expected = logits(model, image, size and (24, 36))
+    model.register_forward_hook(lambda module, inputs, output: sides.extend(output.shape[2:]))
+    predictor = fx.Predictor(model, CLASSES, preprocessing=fx.Preprocessing(size=size))
+    assert_best_of(predictor.predict(image, window=window, overlap=overlap), expected)
+    assert max(sides) <= window
+
+
+def test_overlapping_windows_fade_into_each_other():
+    def score(rows, columns):
+        return torch.full((1, 1, 8), float(columns.start > 0))
+
+    [row] = windows.blended_rows(score, (1, 12), window=8, overlap=0.5)
+    assert row.flatten().tolist() == pytest.approx([0] * 4 + [0.2, 0.4, 0.6, 0.8] + [1] * 4)
+
+
+@pytest.mark.parametrize(
+    ("image", "options", "message"),
+    [
+        (np.zeros((4, 4), np.uint8), {}, "H,W,3"),
+        (torch.full((3, 4, 4), 200.0), {}, "floats in 0-1"),
+        (torch.zeros(3, 4, 4), {"overlap": 1}, "overlap=1"),
+        (torch.zeros(3, 4, 4), {}, "one class for each"),
+    ],
+)
+def test_wrong_input_is_explained(image, options, message):
+    with pytest.raises(fx.InputError, match=message):
+        fx.Predictor(nn.Identity(), CLASSES).predict(image, **options)
+
+
+def test_one_file_holds_a_upernet_and_all_it_needs(tmp_path):
+    caffe = fx.Preprocessing(mean=(1, 2, 3), gain=255, bgr=True, size=40)
+    live = fx.Predictor(
+        fx.UPerNet(4, "resnet10t", width=4), CLASSES, preprocessing=caffe, palette=[(1, 2, 3)] * 4
+    )
+    loaded, image = fx.Predictor.load(live.save(tmp_path / "a"), device="cpu"), noise(50, 70)
+    assert (loaded.classes, loaded.palette, loaded.preprocessing) == (CLASSES, live.palette, caffe)
+    np.testing.assert_array_equal(loaded.predict(image), live.predict(image))
+
+
+def test_a_file_that_would_predict_otherwise_is_not_written(tmp_path):
+    model = fx.UPerNet(4, "resnet10t", width=4)
+    model.classifier.register_forward_hook(lambda module, inputs, output: -output)
+    with pytest.raises(fx.CheckpointError, match="logits differ"):
+        fx.Predictor(model, CLASSES).save(tmp_path / "a")
+    assert not any(tmp_path.iterdir())
+
+
+def test_another_architecture_is_loaded_into_an_instance(tmp_path):
+    live = nn.Conv2d(3, 4, 1)
+    path = fx.Predictor(live, CLASSES).save(tmp_path / "a")
+    with pytest.raises(fx.CheckpointError, match="holds a Conv2d.*model="):
+        fx.Predictor.load(path)
+    loaded = fx.Predictor.load(path, model=nn.Conv2d(3, 4, 1), device="cpu")
+    assert torch.equal(loaded.model.weight, live.weight)
+
+
+def test_newer_foreign_and_pickled_files_are_refused(tmp_path):
+    path, newer = tmp_path / "a", {"fastai_ext": json.dumps({"format": 9})}
+    for write, message in [
+        (lambda: safetensors.torch.save_file({}, path, newer), "format 9"),
+        (lambda: safetensors.torch.save_file({}, path), "no predictor"),
+        (lambda: torch.save(nn.Identity(), path), "no predictor"),
+    ]:
+        write()
+        with pytest.raises(fx.CheckpointError, match=message):
+            fx.Predictor.load(path)
