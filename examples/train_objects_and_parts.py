@@ -1,6 +1,6 @@
 """Train one UPerNet to find objects and their parts, from two masks for each image.
 
-    python examples/train_objects_and_parts.py NAME --out DIR [--data DIR] [--published ENCODER DECODER]
+    python examples/train_objects_and_parts.py NAME --out DIR [--data DIR] [--published ENC DEC]
 
 Without --data it generates synthetic scenes. DIR holds images/{train,val}, and the masks under the
 same names in objects/ and parts/; object 0 is unlabelled. Its object_part_hierarchy.csv has the

@@ -37,10 +37,9 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
             os.close(folder)
 
 
-def remove_leftovers(path: Path, *, pattern: str = "") -> None:
-    """Delete what a killed `atomic_write` left of `path`, with the glob `pattern` after its stem."""
-    name = f"{glob.escape(path.stem)}{pattern}{glob.escape(path.suffix)}"
-    for leftover in path.parent.glob(f".{name}.*{_PARTIAL}"):
+def remove_leftovers(path: Path) -> None:
+    """Delete what a killed `atomic_write` left of `path`."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*{_PARTIAL}"):
         leftover.unlink(missing_ok=True)
 
 

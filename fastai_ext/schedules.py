@@ -35,7 +35,7 @@ class Schedule:
 
 @dataclass(frozen=True, kw_only=True)
 class OneCycle(Schedule):
-    """fastai's one-cycle: warm up over `pct_start` of the steps, then fall, with momentum opposite."""
+    """fastai's one-cycle: rise over `pct_start` of the steps, then fall. Momentum mirrors it."""
 
     pct_start: float = 0.3
     div_factor: float = 25.0

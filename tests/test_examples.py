@@ -45,7 +45,9 @@ def test_the_segmentation_example_saves_a_model_that_reproduces_its_row(tmp_path
     assert (float(loss), miou) == (float(row["valid_loss"]), float(row["miou"]))
 
 
-@pytest.mark.parametrize("option", ["--data=absent", "--resnet=19", "--bs=99", "--lr=-1", "--load=x"])
+@pytest.mark.parametrize(
+    "option", ["--data=absent", "--resnet=19", "--bs=99", "--lr=-1", "--load=x"]
+)
 def test_a_mistake_ends_with_a_message_and_spares_an_earlier_run(tmp_path, scenes, capsys, option):
     (tmp_path / "a.csv").write_text("earlier")
     with pytest.raises(SystemExit, match="2"):
@@ -79,7 +81,9 @@ def test_objects_and_parts_from_files_and_published_weights(tmp_path):
     (data / "object.csv").write_text("number,name\n" + "0,thing\n" * 6)
     (data / "object_part_hierarchy.csv").write_text("object_label,part_labels\n1,0;1;2\n5,0;1;3")
     published = ["--published", *write_checkpoints(tmp_path)]
-    [row] = run("train_objects_and_parts", tmp_path, f"--data={data}", "--bs=2", "--lr=1e-5", *published)
+    [row] = run(
+        "train_objects_and_parts", tmp_path, f"--data={data}", "--bs=2", "--lr=1e-5", *published
+    )
     assert 0 <= float(row["object-P.A."]) < 1
 
 

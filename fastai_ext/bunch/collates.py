@@ -89,7 +89,7 @@ class ScaleJitterCollate:
         single_thread_in_worker()
         size = shared_choice(self.sizes)
         images = [_as_float(_data(image)).detach() for image, _ in samples]
-        boxes = [_centred_box(*image.shape[-2:], size) for image in images]
+        boxes = [_centred_box(image.shape[-2:], size) for image in images]
         batch = np.empty((len(images), len(images[0]), size, size), np.float32)
         for canvas, image, box in zip(batch, images, boxes, strict=True):
             _paste_image(canvas, image, box)
@@ -112,8 +112,8 @@ def _is_plain_mask(target: Any) -> bool:
     return getattr(type(target), "data", None) is ImageSegment.data
 
 
-def _centred_box(height: int, width: int, size: int) -> Box:
-    sides = [max(round(side * size / max(height, width)), 1) for side in (height, width)]
+def _centred_box(shape: Sequence[int], size: int) -> Box:
+    sides = [max(round(side * size / max(shape)), 1) for side in shape]
     rows, columns = (slice((size - side) // 2, (size - side) // 2 + side) for side in sides)
     return rows, columns
 

@@ -73,6 +73,7 @@ class _PlannedLoader(_Proxy):
         self._target, self._owner, self._train = loader, owner, train
         self._plans: list[_Plan] = []
         self._built_from: tuple = ()
+        self._fetcher: Any = None
 
     def _batches(self) -> Any:
         source = self._target.dl
@@ -113,7 +114,7 @@ class _PlannedLoader(_Proxy):
         if self._built_from != (source, source.collate_fn, options):
             self._built_from = (source, source.collate_fn, options)
             on_gpu = torch.device(self._target.device).type == "cuda"
-            self._loader = DataLoader(
+            self._loader: DataLoader = DataLoader(
                 _BatchMaker(source.dataset, source.collate_fn),  # type: ignore[arg-type]
                 batch_size=None,
                 sampler=self._plans,
@@ -123,7 +124,13 @@ class _PlannedLoader(_Proxy):
                 **options,
             )
         self._plans[:] = self._plan()  # in place, for the loader that keeps its workers
-        return map(self._target.proc_batch, self._loader)
+        self._fetcher = iter(self._loader)
+        return map(self._target.proc_batch, self._fetcher)
+
+    def stop_workers(self) -> None:
+        """End the workers now. Left to the garbage collector, each would stall it for 5 s."""
+        if hasattr(self._fetcher, "_shutdown_workers"):
+            self._fetcher._shutdown_workers()
 
 
 def _can_be_planned(loader: Any) -> bool:
@@ -168,6 +175,7 @@ class SeededBatches(LearnerCallback):
             for data, name in self._planned:
                 if isinstance(loader := getattr(data, name), _PlannedLoader):
                     setattr(data, name, loader._target)
+                    loader.stop_workers()
             self._planned = []
 
     def _plan_loaders(self) -> None:

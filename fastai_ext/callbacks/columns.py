@@ -85,8 +85,8 @@ def _aligned(hook: Hook) -> Hook:
         count = len((update or {}).get("last_metrics", before)) - len(before)
         if count != len(self.metric_names):
             raise InputError(
-                f"{type(self).__name__} added {count} value(s) for the columns {self.metric_names}. "
-                "Its on_epoch_end must return add_metrics(last_metrics, values), with one for each."
+                f"{type(self).__name__} added {count} value(s) for {self.metric_names}. Its "
+                "on_epoch_end must return add_metrics(last_metrics, values), with one for each."
             )
         return update
 

@@ -58,7 +58,8 @@ class GradientAccumulation(LearnerCallback):
         if n_batches < 1:
             raise InputError(f"Gradients accumulate over 1 batch or more, not {n_batches}.")
         super().__init__(learn)
-        self.n_batches, self._total, self._steps = n_batches, None, True
+        self.n_batches, self._steps = n_batches, True
+        self._total: Tensor | None = None
         self._unsynced = ExitStack()
         self.exclude += ["_unsynced", "_total"]
 
@@ -162,7 +163,7 @@ class OptimizerStep(LearnerCallback):
     @staticmethod
     @torch.no_grad()
     def _decay(wrapper: Any) -> None:
-        # fastai makes two parameter groups of a layer group: its weights, then its norms and biases.
+        # A layer group is two parameter groups: its weights, then its norms and biases.
         for index, group in enumerate(wrapper.opt.param_groups):
             group["weight_decay"] = 0
             rate = float(wrapper._lr[index // 2] * wrapper._wd[index // 2])

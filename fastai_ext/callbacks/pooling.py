@@ -20,8 +20,9 @@ from fastai_ext.distributed import exchange
 __all__ = ["Agreement"]
 
 _STOPS = ("stop_epoch", "stop_training", "skip_validate")
-_SUMMED = {AverageMetric: ("val", "count"), stock.ConfusionMatrix: ("cm",)}
-_JOINED = {stock.RegMetrics: ("preds", "targs"), stock.AUROC: ("preds", "targs")}
+_Table = dict[type, tuple[str, ...]]  # the attributes that hold a kind of metric's state
+_SUMMED: _Table = {AverageMetric: ("val", "count"), stock.ConfusionMatrix: ("cm",)}
+_JOINED: _Table = {stock.RegMetrics: ("preds", "targs"), stock.AUROC: ("preds", "targs")}
 
 
 class _PooledSmoother(SmoothenValue):
@@ -31,7 +32,7 @@ class _PooledSmoother(SmoothenValue):
         super().add_value(torch.tensor(exchange(float(val))).mean())
 
 
-def _state_names(metric: Callback, table: dict[type, tuple[str, ...]]) -> tuple[str, ...]:
+def _state_names(metric: Callback, table: _Table) -> tuple[str, ...]:
     return next((names for kind, names in table.items() if isinstance(metric, kind)), ())
 
 

@@ -1,5 +1,7 @@
 """Train on all of torchrun's processes."""
 
+import inspect
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -44,6 +46,12 @@ def _mean_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.futures.F
         return own.copy_(sum(parts[1:], parts[0]) / len(parts))
 
     return gathered.then(average)
+
+
+def _no_buffer_sync() -> dict[str, Any]:
+    """Return DDP's option under the name that this torch knows."""
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    return {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
 
 
 @contextmanager
@@ -106,7 +114,9 @@ class DistributedTraining(LearnerCallback):
             recorder.silent = True
         undo = setup_for_distributed(is_main_process())
         try:
-            with ProgressBarCtx(show=is_main_process()):
+            with ProgressBarCtx(show=is_main_process()), warnings.catch_warnings():
+                # A 1x1 kernel is the same in either memory layout, whatever its strides say.
+                warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*, 1, 1\], str")
                 yield
         finally:
             undo()
@@ -130,8 +140,8 @@ class DistributedTraining(LearnerCallback):
             model = DistributedDataParallel(
                 model,
                 device_ids=None if device.type == "cpu" else [device],
-                broadcast_buffers=False,  # `Agreement` does it once an epoch
                 find_unused_parameters=self.find_unused_parameters,
+                **_no_buffer_sync(),  # `Agreement` does it once an epoch
             )
             if device.type == "cpu" and get_world_size() > 2:
                 model.register_comm_hook(None, _mean_in_rank_order)

@@ -1,4 +1,4 @@
-"""What each command does. Those that train import fastai themselves, which the others don't need."""
+"""What each command does. Only those that train import fastai."""
 
 import json
 import sys

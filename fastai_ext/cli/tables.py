@@ -17,22 +17,22 @@ def score_table(scores: dict[str, Any]) -> str:
         iou, precision, recall = (_percent(it[key]) for key in ("iou", "precision", "recall"))
         lines.append(f"{it['name'][:wide]:<{wide}}  {iou:>6}  {precision:>9}  {recall:>6}")
     low, high = map(_percent, scores["miou_interval"])
-    return "\n".join(
-        [
-            *lines,
-            "",
-            f"mIoU {_percent(scores['miou'])} (95% interval {low} to {high}, over {scores['images']} images)",
-            f"pixel accuracy {_percent(scores['pixel_acc'])}, mean accuracy {_percent(scores['mean_acc'])}",
-        ]
-    )
+    miou, pixel_acc, mean_acc = (_percent(scores[it]) for it in ("miou", "pixel_acc", "mean_acc"))
+    lines += [
+        "",
+        f"mIoU {miou} (95% interval {low} to {high}, over {scores['images']} images)",
+        f"pixel accuracy {pixel_acc}, mean accuracy {mean_acc}",
+    ]
+    return "\n".join(lines)
 
 
 def comparison_table(comparison: dict[str, Any]) -> str:
     """Lay out what `compare_runs` returned."""
     baseline, *others = comparison["runs"]
     wide = max(len(it["run"]) for it in comparison["runs"])
+    images = f"{comparison['images']} {comparison['split']} images"
     lines = [
-        f"{'run':<{wide}}   mIoU   gain  95% interval, paired over {comparison['images']} {comparison['split']} images",
+        f"{'run':<{wide}}   mIoU   gain  95% interval, paired over {images}",
         f"{baseline['run']:<{wide}}  {_percent(baseline['miou']):>5}",
     ]
     for it in others:

@@ -38,7 +38,7 @@ class _KeptSteps:
 
     def inverse(self, images: Tensor, do_x: bool = True) -> Tensor:
         for step in reversed(self.steps):
-            images = (self.stock_inverse if step is self.stock else step.inverse)(images)  # type: ignore[misc]
+            images = (self.stock_inverse if step is self.stock else step.inverse)(images)
         return images.float().cpu()
 
 

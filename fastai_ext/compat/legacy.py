@@ -66,7 +66,8 @@ def _modules_in(root: Any) -> Iterator[nn.Module]:
 
 
 def _add_newer_attributes(module: nn.Module) -> None:
-    for name, default in _option_defaults(type(module)).items():
+    kind: type = type(module)
+    for name, default in _option_defaults(kind).items():
         if not hasattr(module, name):
             setattr(module, name, default)
     if isinstance(module, nn.modules.conv._ConvNd) and not isinstance(module.padding, str):

@@ -20,15 +20,8 @@ _FILE_STEMS = (
 _VOID_NAMES = {"void", "ignore", "ignored"}
 _HEADINGS = {
     "name": (
-        "name",
-        "names",
-        "classname",
-        "classnames",
-        "labelname",
-        "category",
-        "class",
-        "classes",
-        "label",
+        *("name", "names", "classname", "classnames", "labelname"),
+        *("category", "class", "classes", "label"),
     ),
     "id": ("id", "idx", "index", "classid", "labelid", "pixelvalue", "value", "label", "class"),
     "r": ("r", "red"),
@@ -139,7 +132,8 @@ def _is_table(rows: list[Row]) -> bool:
 
 def _columns(header: Row, body: list[Row]) -> dict[str, int]:
     """Return where each known heading stands, or nothing if `header` is no header."""
-    titles, columns = [_plain(cell) for cell in header.cells], {}
+    titles = [_plain(cell) for cell in header.cells]
+    columns: dict[str, int] = {}
     first = body[0].cells if body else []
     for role, headings in _HEADINGS.items():
         for index in (titles.index(heading) for heading in headings if heading in titles):

@@ -28,7 +28,7 @@ __all__ = ["SegmentationData", "Split", "open_dataset"]
 
 
 class Split(Dataset[tuple[Tensor, Tensor]]):
-    """`(image, mask)` pairs: `(3,H,W)` uint8, or float in 0-1 from deep files, and `(H,W)` labels."""
+    """`(image, mask)` pairs: `(3,H,W)` uint8, or 0-1 from deep files, and `(H,W)` labels."""
 
     def __init__(self, facts: Mapping[Pair, Facts], reader: LabelReader) -> None:
         self.pairs, self.facts, self.reader = list(facts), list(facts.values()), reader
@@ -147,7 +147,7 @@ def open_dataset(
     if "train" in pairs and "val" not in pairs and val_share:
         pairs["train"], pairs["val"] = _hold_out(pairs["train"], val_share, seed)
         notes.append(f"There is no validation split: {len(pairs['val'])} image(s) are held out.")
-    splits = {
+    splits: dict[str, Dataset] = {
         name: Split({pair: facts[pair] for pair in pairs[name]}, reader)
         for name in ("train", "val", "test")
         if name in pairs

@@ -76,7 +76,8 @@ class LabelReader:
         """Return the `(H,W)` labels of a mask that was scanned as `facts`."""
         labels = self.meanings(facts.kind, facts.values, facts.colours)
         if mask.values.dtype == np.uint8:
-            lookup, seen = np.zeros(256, self.dtype), np.zeros(256, np.uint8)
+            lookup: np.ndarray = np.zeros(256, self.dtype)
+            seen = np.zeros(256, np.uint8)
             lookup[facts.values], seen[facts.values] = labels, 1
             unchanged = cv2.countNonZero(cv2.LUT(mask.values, seen)) == mask.values.size
             result = cv2.LUT(mask.values, lookup)
@@ -247,7 +248,8 @@ def _fault(pair: Pair, facts: Facts, reader: LabelReader, source: str) -> Fault 
     known = [
         value for value, label in reader.ids.items() if label is not None and value not in _WHITES
     ]
-    finding = f"has the value {values}; the ids in {source} are {min(known, default=0)} to {max(known, default=0)}"
+    span = f"{min(known, default=0)} to {max(known, default=0)}"
+    finding = f"has the value {values}; the ids in {source} are {span}"
     return Fault(str(pair.mask), finding, _ID_REMEDY)
 
 
@@ -259,14 +261,13 @@ def _palette_faults(facts: Mapping[Pair, Facts], by_colour: frozenset[str]) -> l
     faults = []
     remedy = "Add a class_dict.csv with the columns name, r, g, b, so that the colours count."
     for pair, it in facts.items():
-        for index, colour in zip(it.values, it.colours, strict=False):
+        colour_at = dict(zip(it.values, it.colours, strict=False))
+        for index, colour in colour_at.items():
             earlier, other = first_seen.setdefault(colour, (index, pair))
             # Unless the earlier index now shows another colour, two classes just share this one.
-            if (
-                earlier != index
-                and dict(zip(it.values, it.colours, strict=True)).get(earlier, colour) != colour
-            ):
-                finding = f"has {unpack(colour)} at index {index}, but {other.mask.name} has it at {earlier}"
+            if colour_at.get(earlier, colour) != colour:
+                elsewhere = f"{other.mask.name} has it at {earlier}"
+                finding = f"has {unpack(colour)} at index {index}, but {elsewhere}"
                 faults.append(Fault(str(pair.mask), finding, remedy))
                 break
     return faults

@@ -20,14 +20,8 @@ _SPLITS = {
     "test": ("test", "testing"),
 }
 _IMAGE_FOLDERS = (
-    "images",
-    "image",
-    "imgs",
-    "img",
-    "img_dir",
-    "jpegimages",
-    "photos",
-    "701_stillsraw_full",
+    *("images", "image", "imgs", "img", "img_dir"),
+    *("jpegimages", "photos", "701_stillsraw_full"),
 )
 _MASK_FOLDERS = (
     *("masks", "mask", "labels", "label", "annotations", "annotation", "annot", "ann", "ann_dir"),
@@ -76,40 +70,32 @@ def _split_folders(folder: Path) -> dict[str, Path]:
     return found
 
 
+def _split_of(folder_name: str, words: tuple[str, ...]) -> str | None:
+    """Return the split of a folder such as train_images or labels-val, given its other word."""
+    names = (folder_name.replace(word, "").strip("_-") for word in words if word in folder_name)
+    return next(filter(None, map(split_name, names)), None)
+
+
 def _folder_pairs(root: Path) -> Iterator[tuple[str, Path, Path | None]]:
     """Yield each split's folder of images, and its folder of masks if it has one."""
     images, masks = _one_of(root, _IMAGE_FOLDERS), _one_of(root, _MASK_FOLDERS)
     if images and masks:
-        mask_splits = _split_folders(masks)
-        for split, folder in _split_folders(images).items():
-            yield split, folder, mask_splits.get(split)
-        if not _split_folders(images):
+        image_splits, mask_splits = _split_folders(images), _split_folders(masks)
+        yield from ((split, it, mask_splits.get(split)) for split, it in image_splits.items())
+        if not image_splits:
             yield "train", images, masks
         return
-    siblings, found = children(root), set()
-    for name, folder in siblings.items():
-        for word in ("", *_IMAGE_FOLDERS):  # train, train_images or images_train
-            if split := split_name(name.replace(word, "").strip("_-")):
-                found.add(split)
-                inner = _one_of(folder, _IMAGE_FOLDERS)
-                own_masks = _one_of(folder, _MASK_FOLDERS) if inner else None
-                yield (
-                    split,
-                    inner or folder,
-                    own_masks or _sibling_masks(split, siblings) or inner or folder,
-                )
-                break
-    if not found and (images or not siblings):
+
+    siblings = children(root)
+    splits = {_split_of(name, ("", *_IMAGE_FOLDERS)): it for name, it in siblings.items()}
+    masks_beside = {_split_of(name, _MASK_FOLDERS): it for name, it in siblings.items()}
+    for split, folder in splits.items():
+        if split is not None:
+            inner = _one_of(folder, _IMAGE_FOLDERS)
+            own_masks = _one_of(folder, _MASK_FOLDERS) if inner else None
+            yield split, inner or folder, own_masks or masks_beside.get(split) or inner or folder
+    if not any(splits) and (images or not siblings):
         yield "train", images or root, images or root
-
-
-def _sibling_masks(split: str, siblings: dict[str, Path]) -> Path | None:
-    """Find a folder such as trainannot or train_labels."""
-    for word in _MASK_FOLDERS:
-        for name, folder in siblings.items():
-            if word in name and split_name(name.replace(word, "").strip("_-")) == split:
-                return folder
-    return None
 
 
 def folder_layout(root: Path, mask_suffix: str | None) -> Layout:

@@ -59,7 +59,7 @@ class PartTable:
 
     @classmethod
     def from_csv(cls, path: PathLike, *, n_objects: int) -> "PartTable":
-        """Read Broden+'s `object_part_hierarchy.csv`: `object_label`, and `part_labels` as `0;5;8`."""
+        """Read a table like Broden+'s, with `object_label`, and `part_labels` as in `0;5;8`."""
         rows = split_rows(read_lines(Path(path)))
         headers = [[cell.lower().replace(" ", "_") for cell in row.cells] for row in rows]
         start = next(

@@ -85,7 +85,9 @@ def _cityscapes(root: Path, mask_suffix: str | None) -> Layout | None:
     if "TrainIds" in mask_suffix:
         table = _table(dict(enumerate(_CITYSCAPES.values())), [255], "Cityscapes' trainIds")
     # The test split's masks are placeholders, with no training class in them.
-    subfolders = {name: name for name in ("train", "val") if name in children(images)}
+    subfolders: dict[str, str] = {
+        name: name for name in ("train", "val") if name in children(images)
+    }
     splits = {
         split: pair_files(
             images / it, masks / it, mask_suffix=mask_suffix, image_suffix="_leftImg8bit"

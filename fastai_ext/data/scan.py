@@ -25,7 +25,7 @@ _PAIRS_IN_FLIGHT = 256
 
 
 class Facts(NamedTuple):
-    """What a pair's files hold. `values` are the mask's distinct raw values, with their `counts`."""
+    """What a pair's files hold. `values` are the mask's distinct ones, with their `counts`."""
 
     height: int
     width: int

@@ -61,7 +61,8 @@ def describe(summary: dict[str, Any]) -> str:
     wide = min(max(map(len, ["ignored", *summary["classes"]])), 32)
 
     def row(label: object, name: str, cells: list[str], weight: str = "") -> str:
-        return f"{label:>4}  {name[:wide]:<{wide}}{''.join(f'{it:>22}' for it in cells)}  {weight:>6}".rstrip()
+        amounts = "".join(f"{cell:>22}" for cell in cells)
+        return f"{label:>4}  {name[:wide]:<{wide}}{amounts}  {weight:>6}".rstrip()
 
     def amount(count: int, split: dict[str, Any]) -> str:
         total = sum(split["class_pixels"]) + split["ignored_pixels"]

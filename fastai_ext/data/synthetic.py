@@ -46,7 +46,7 @@ class _Painter:
         colour = np.add(_COLOURS.get(part, _COLOURS[thing]), self.rng.integers(-25, 26, 3))
         fills = tuple(colour.clip(0, 255).tolist()), CLASSES.index(thing), PARTS.index(part)
         for layer, fill in zip(self.layers, fills, strict=True):
-            getattr(ImageDraw.Draw(layer), shape)((box * self.scale).tolist(), fill=fill)
+            getattr(ImageDraw.Draw(layer), shape)((self.scale * box).tolist(), fill=fill)
 
 
 def draw_scene(seed: int, height: int = 96, width: int = 128) -> Scene:

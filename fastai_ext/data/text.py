@@ -46,7 +46,7 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
 
 
 def split_rows(lines: list[tuple[int, str]]) -> list[Row]:
-    """Split lines at the separator that gives most of them the same number of cells, if any does."""
+    """Split lines at the separator that gives most of them equally many cells, if one does."""
 
     def split_at(separator: str) -> list[Row]:
         readers = (

@@ -1,5 +1,6 @@
 """The data, the model and the device that a config names. Prediction needs no more than these."""
 
+import re
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from fastai_ext.data.dataset import SegmentationData, open_dataset
 from fastai_ext.distributed import default_device, local_device
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.imports import call_import
-from fastai_ext.experiment.schema import Config
+from fastai_ext.experiment.schema import DEVICE_NAMES, Config
 from fastai_ext.models.upernet import UPerNet
 
 __all__ = ["build_model", "choose_device", "open_data"]
@@ -22,9 +23,11 @@ _READING_KEYS = (
 
 def choose_device(name: str) -> torch.device:
     """Return the device for "auto", "cpu" or "cuda": under torchrun, this process's own GPU."""
+    if not re.fullmatch(DEVICE_NAMES, name):
+        raise ConfigError(f"device can't be {name!r}. Allowed: auto, cpu, cuda or cuda:N.")
     device = default_device() if name == "auto" else torch.device(name)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ConfigError(f"device is {name}, but torch finds no GPU. Set device=cpu.")
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise ConfigError(f"device is {name}, but torch finds {count} GPU(s). Set device=auto.")
     return local_device(device)
 
 
@@ -39,7 +42,7 @@ def open_data(config: Config, **changes: Any) -> SegmentationData:
             )
         return dataset
     # The split stays the same under another `seed`, so that such runs can be compared.
-    options = (
+    options: dict[str, Any] = (
         {"root": config.data.path}
         | {key: getattr(config.data, key) for key in _READING_KEYS}
         | changes

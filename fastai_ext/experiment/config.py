@@ -148,7 +148,8 @@ def _explanations(error: ValidationError) -> Iterator[str]:
             )
             wrong.setdefault(key, (fault["input"], []))[1].append(allowed)
     for key, (value, allowed_values) in wrong.items():
-        yield f"{key} can't be {value!r}. Allowed: {', or '.join(dict.fromkeys(allowed_values)).rstrip('.')}."
+        allowed = ", or ".join(dict.fromkeys(allowed_values)).rstrip(".")
+        yield f"{key} can't be {value!r}. Allowed: {allowed}."
 
 
 def _nearest_key(location: Sequence[Any]) -> str:

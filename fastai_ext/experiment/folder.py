@@ -61,7 +61,7 @@ class RunFolder:
         """Return run.json: the classes, and the versions, commit and command of each start."""
         if not self.record_path.is_file():
             raise MissingFileError(
-                f"{self.path} is not a run: it has no run.json. Name the --out of `fastai-ext train`."
+                f"{self.path} is not a run: it has no run.json. Name the --out of a train command."
             )
         try:
             record = json.loads(self.record_path.read_bytes())
@@ -91,7 +91,7 @@ class RunFolder:
             for path in (self.config_path, self.predictor_path, self.report_path, self.csv_path):
                 if path.exists():
                     raise ConfigError(
-                        f"{self.path} is not a run, and has its own {path.name}. Choose another --out."
+                        f"{self.path} is no run, but has a {path.name}. Choose another --out."
                     )
         elif self.predictor_path.exists() or any(self.best_path.parent.glob("*.pth")):
             changes = differences(self.config(), config)

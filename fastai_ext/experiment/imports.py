@@ -46,7 +46,7 @@ def call_import(code: Import, key: str, **offered: Any) -> Any:
         module = (
             _import_file(Path(module_name)) if is_file else importlib.import_module(module_name)
         )
-        function = reduce(getattr, name.split("."), module)
+        function: Any = reduce(getattr, name.split("."), module)
     except (ImportError, AttributeError, ValueError, OSError) as error:
         raise ConfigError(
             f"{key}: can't import {code.target!r} ({error}). Name it as package.module:Name, or "

@@ -12,12 +12,16 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
+    field_validator,
 )
 
 from fastai_ext.data.augment import Augmentation
 from fastai_ext.training.retention import Keep, kept_epochs
 
-__all__ = ["Config", "Import", "Section"]
+__all__ = ["DEVICE_NAMES", "Config", "Import", "Section"]
+
+DEVICE_NAMES = r"^(auto|cpu|cuda(:\d+)?)$"
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Auto = Literal["auto"]
@@ -32,6 +36,17 @@ class Section(BaseModel):
     """A part of the config. Unknown keys are refused."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        """Keep `clip: true` from passing as the number 1."""
+        if (
+            isinstance(value, bool)
+            and cls.model_fields[str(info.field_name)].annotation is not bool
+        ):
+            raise ValueError("a number or a name, and not true or false")
+        return value
 
 
 class Import(Section):
@@ -123,7 +138,7 @@ class Config(Section):
     callbacks: list[Import] = Field(default_factory=list)
     keep: Annotated[Keep, AfterValidator(_valid_keep)] = 2
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    device: Annotated[str, Field(pattern=DEVICE_NAMES)] = "auto"
     compile: bool = False
     sync_bn: bool = False
     tensorboard: bool = False

@@ -37,8 +37,8 @@ def _evaluate(
 ) -> Evaluation:
     if dataset.classes != predictor.classes:
         raise InputError(
-            f"{run.path} predicts {len(predictor.classes)} classes ({some(predictor.classes)}), but "
-            f"the data has {len(dataset.classes)} ({some(dataset.classes)}). They must be the same."
+            f"{run.path} predicts {len(predictor.classes)} classes ({some(predictor.classes)}), "
+            f"and the data has {len(dataset.classes)} ({some(dataset.classes)}). They must match."
         )
     return evaluate(predictor, dataset[split], dataset.ignore_index, **options)
 

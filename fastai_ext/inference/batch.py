@@ -30,7 +30,7 @@ def _overlay_path(mask_path: Path) -> Path:
 
 
 def plan_outputs(sources: Sequence[Path], out: Path) -> dict[Path, Path]:
-    """Return the mask's path for each image. Refuse a plan that would overwrite one with another."""
+    """Return the mask's path for each image, unless one would replace an input or another."""
     plan: dict[Path, Path] = {}
     for source in sources:
         if not source.is_dir():
@@ -41,7 +41,8 @@ def plan_outputs(sources: Sequence[Path], out: Path) -> dict[Path, Path]:
                 plan[image] = out / image.relative_to(source).with_suffix(".png")
     if not plan:
         raise InputError(f"There are no images in {', '.join(map(str, sources))}. Check the path.")
-    inputs, source_of = {_identity(image): image for image in plan if image.exists()}, {}
+    inputs = {_identity(image) for image in plan if image.exists()}
+    source_of: dict[Path, Path] = {}
     for image, mask in plan.items():
         for target in (mask, _overlay_path(mask)):
             if target.exists() and _identity(target) in inputs:

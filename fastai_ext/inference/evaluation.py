@@ -42,7 +42,7 @@ class Evaluation:
         ]
 
     def as_dict(self) -> dict[str, Any]:
-        """Return all scores as plain values, from 0 to 1. The interval is a 95% one, over images."""
+        """Return all scores as plain values from 0 to 1, with a 95% interval over images."""
         return {
             "images": len(self.overlaps),
             "miou": self.confusion.miou,

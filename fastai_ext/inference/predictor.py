@@ -41,7 +41,7 @@ def _as_image(image: ImageLike) -> Tensor:
     if isinstance(image, np.ndarray):
         if image.ndim != 3 or image.shape[2] != 3:
             raise InputError(f"An array must be (H,W,3) RGB, not {image.shape}.")
-        image = as_tensor(np.require(image, requirements="CW"))
+        image = as_tensor(np.require(image, requirements=["C", "W"]))
     if image.ndim != 3 or len(image) != 3:
         raise InputError(f"A tensor must be (3,H,W) RGB, not {tuple(image.shape)}.")
     if image.dtype != torch.uint8 and (not image.is_floating_point() or image.max() > 1.001):
@@ -214,7 +214,7 @@ class Predictor:
             with torch.random.fork_rng(devices=[]):  # loading must not disturb a seeded program
                 model = UPerNet(**description["upernet"])
         load_weights(model, tensors)
-        settings = {
+        settings: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v
             for k, v in description["preprocessing"].items()
         }

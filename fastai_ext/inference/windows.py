@@ -53,7 +53,7 @@ def blended_rows(
 
 
 def fill_mask(mask: np.ndarray, strips: Iterable[Tensor], n_rows: int) -> None:
-    """Fill `mask` with the best classes, after resizing `n_rows` rows of scores to it bilinearly."""
+    """Fill `mask` with the best classes of `n_rows` rows of scores, resized to it bilinearly."""
     height, width = mask.shape
     position = np.clip((np.arange(height) + 0.5) * (n_rows / height) - 0.5, 0, n_rows - 1)
     above, below = np.floor(position).astype(int), np.ceil(position).astype(int)

@@ -41,12 +41,12 @@ class Backbone(nn.Module):
             self.body = _create(name, pretrained, {"strict_img_size": False, **options})
         for layer in self.body.modules():
             if isinstance(layer, timm.layers.PatchEmbed):
-                layer.dynamic_img_pad = True  # for sides that are no multiple of a patch
+                vars(layer)["dynamic_img_pad"] = True  # for sides that are no multiple of a patch
         stages = {stride: i for i, stride in enumerate(self.body.feature_info.reduction())}
         if not all(stride in stages for stride in _STRIDES):
             raise InputError(
                 f"UPerNet needs features at strides {_STRIDES}, but {name!r} gives "
-                f"{tuple(stages)}. Choose a backbone with stages, such as resnet18 or convnext_tiny."
+                f"{tuple(stages)}. Choose one with stages, such as resnet18 or convnext_tiny."
             )
         self.stages = [stages[stride] for stride in _STRIDES]
         self.channels = [self.body.feature_info.channels()[stage] for stage in self.stages]

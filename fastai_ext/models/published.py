@@ -108,9 +108,8 @@ def load_upernet(
     else:
         if isinstance(n_classes, Mapping) and not is_broden:
             raise InputError(f"{decoder_path} has one head, so n_classes must be a number.")
-        model = (MultiTaskUPerNet if isinstance(n_classes, Mapping) else UPerNet)(
-            n_classes, **options
-        )  # type: ignore[arg-type]
+        kind: Any = MultiTaskUPerNet if isinstance(n_classes, Mapping) else UPerNet
+        model = kind(n_classes, **options)
         state = _with_new_classes(state, model)
     try:
         load_weights(model, state)

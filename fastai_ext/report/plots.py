@@ -81,7 +81,7 @@ def plot_confusion(matrix: np.ndarray, classes: Sequence[str]) -> Figure:
     figure = Figure((side, side), layout="constrained")
     ax = figure.add_subplot()
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=100, interpolation="none")
-    names, size = [_literal(classes[index]) for index in present], 9 if is_small else 7
+    names, size = [_literal(classes[index]) for index in present.tolist()], 9 if is_small else 7
     ax.set_xticks(range(len(names)), names, rotation=90, fontsize=size)
     ax.set_yticks(range(len(names)), names, fontsize=size)
     ax.set(xlabel="predicted (% of the true class)", ylabel="true")

@@ -16,7 +16,7 @@ __all__ = ["accelerated"]
 
 
 def _fuse_optimizer(learn: Learner) -> None:
-    """Rebuild the optimizer fused, if it can be. Then an fp16 step needs no word from the device."""
+    """Rebuild the optimizer fused, if it can be. Then an fp16 step doesn't wait for the GPU."""
     takes_fused = "fused" in inspect.signature(learn.opt_func).parameters
     is_chosen = {"fused", "foreach"} & getattr(learn.opt_func, "keywords", {}).keys()
     if takes_fused and not is_chosen and not getattr(vars(learn).get("opt"), "state", None):

@@ -58,15 +58,10 @@ class Checkpointer(LearnerCallback):
         self.resume, self.start_epoch, self.load = resume, start_epoch, load
         self.best_epoch: int | None = None
         self.best_score: float | None = None
-        self.exclude += [
-            "files",
-            "history",
-            "_fit",
-            "_watched",
-            "_states",
-            "_start",
-            "_best_weights",
-        ]
+        self._best_weights: dict[str, Any] | None = None
+        self._start: Start | None = None
+        self.exclude += ["files", "history", "_fit", "_watched", "_states", "_start"]
+        self.exclude += ["_best_weights"]
 
     @staticmethod
     def _saves(state: dict[str, Any]) -> bool:
@@ -87,17 +82,17 @@ class Checkpointer(LearnerCallback):
             self._watched = Monitor(self.monitor, self.mode, self.history, self.learn)
             self._setup = self._describe_setup(n_epochs)
             self.best_epoch = self.best_score = self._best_weights = None
-            self._start = self._begin()
+            self._start = start = self._begin()
             self._states = CallbackStates(self.learn, fit.handler.callbacks)
-            self._saved_epochs = self._start.epoch
+            self._saved_epochs = start.epoch
             fit.enter(explained_interruption(self._advice))
-        run = self._start.run
-        if self._start.epoch >= n_epochs or (self.resume and run and run["stopped"]):
-            print(f"The run {self.save!r} is finished, after {self._start.epoch} epoch(s).")
+
+        if start.epoch >= n_epochs or (self.resume and start.run and start.run["stopped"]):
+            print(f"The run {self.save!r} is finished, after {start.epoch} epoch(s).")
             kwargs["pbar"].main_bar.gen = ()
-        elif self._start.epoch:
-            print(f"Continuing {self.save!r} at epoch {self._start.epoch}.")
-        return {"epoch": self._start.epoch} if self._start.epoch else None
+        elif start.epoch:
+            print(f"Continuing {self.save!r} at epoch {start.epoch}.")
+        return {"epoch": start.epoch} if start.epoch else None
 
     def _describe_setup(self, n_epochs: int) -> dict[str, Any]:
         """Return what must stay the same for a run to continue, under names fit for an error."""
@@ -177,7 +172,7 @@ class Checkpointer(LearnerCallback):
 
     def jump_to_epoch(self, epoch: int) -> None:
         # fastai calls this after the other callbacks' jumps, which would disturb restored state.
-        start = vars(self).pop("_start", None)
+        start, self._start = self._start, None
         if start is None or start.checkpoint is None:
             return
         with self._fit.ending_on_error():

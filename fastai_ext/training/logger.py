@@ -56,9 +56,9 @@ class RunLogger(LearnerCallback):
         self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
         self._history = History.of(fit)
         checkpointer = fit.find(Checkpointer)
-        if checkpointer is None or checkpointer.save != self.save:  # it would have done this
-            if folder := self.files.set_aside([self.files.csv]):
-                print(f"The earlier {self.files.csv.name} was moved to {folder}")
+        is_tidy = checkpointer is not None and checkpointer.save == self.save
+        if not is_tidy and (folder := self.files.set_aside([self.files.csv])):
+            print(f"The earlier {self.files.csv.name} was moved to {folder}")
         fit.enter(self._logged_run(epoch, n_epochs))
         if self.tensorboard:
             self._events = fit.enter(_summary_writer()(self.files.tensorboard, purge_step=epoch))

@@ -74,7 +74,10 @@ def test_the_same_command_resumes_a_killed_run(tmp_path, scenes, run, cli):
     out = tmp_path / "run"
     command = train_command(scenes, out, f"callbacks=[{{target: {__name__}.DiesOnce}}]")
     assert Child(tmp_path / "out.txt", succeed, command, DIE="1").wait() == -signal.SIGKILL
-    assert "best model so far" in Child(tmp_path / "e.txt", succeed, ["evaluate", out]).succeeds().output
+    assert (
+        "best model so far"
+        in Child(tmp_path / "e.txt", succeed, ["evaluate", out]).succeeds().output
+    )
     assert "at epoch 2" in cli(*command)
     assert_same_weights(*(saved_weights(it / "checkpoints/train_2.pth") for it in (run, out)))
 
@@ -84,17 +87,22 @@ def test_training_on_two_ranks_scores_as_one_process_does(tmp_path, scenes, cli)
     first, second = run_ranks(tmp_path, 2, succeed, command)
     assert ("Report:" in first.output, second.output) == (True, "")
     best = max(float(row["miou"]) for row in read_rows(tmp_path / "run" / "train.csv"))
-    assert json.loads(cli("evaluate", tmp_path / "run", "--json"))["miou"] == pytest.approx(best, abs=1e-3)
+    assert json.loads(cli("evaluate", tmp_path / "run", "--json"))["miou"] == pytest.approx(
+        best, abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("options", [[], ["--flip", "--window=32", "--scales", "1", "1.5"]])
-def test_scikit_learn_scores_the_predicted_files_as_evaluate_does(tmp_path, scenes, run, cli, options):
+def test_scikit_learn_scores_the_predicted_files_as_evaluate_does(
+    tmp_path, scenes, run, cli, options
+):
     scores = json.loads(cli("evaluate", run, "--json", *options))
     cli("predict", run, scenes / "images", "--out", tmp_path, "--overlay", *options)
 
     names = [f"val/{it.name}" for it in (scenes / "masks" / "val").iterdir()]
     truth, predicted = (
-        np.ravel([Image.open(folder / it) for it in names]) for folder in (scenes / "masks", tmp_path)
+        np.ravel([Image.open(folder / it) for it in names])
+        for folder in (scenes / "masks", tmp_path)
     )
     assert scores["miou"] == pytest.approx(jaccard_score(truth, predicted, average="macro"))
     assert scores["miou_interval"][0] < scores["miou"] < scores["miou_interval"][1]
@@ -105,7 +113,9 @@ def test_scikit_learn_scores_the_predicted_files_as_evaluate_does(tmp_path, scen
 def test_predict_carries_on_past_a_bad_image_and_spares_its_inputs(tmp_path, scenes, run, cli):
     images = shutil.copytree(scenes / "images" / "val", tmp_path / "images")
     (images / "a.jpg").write_text("no image")
-    assert "a.jpg is not an image" in cli("predict", run, images, "--out", tmp_path / "out", status=1)
+    assert "a.jpg is not an image" in cli(
+        "predict", run, images, "--out", tmp_path / "out", status=1
+    )
     assert len(contents(tmp_path / "out")) == 5
 
     before = contents(images)
@@ -159,7 +169,9 @@ def test_check_counts_pixels_and_finds_leaks_and_absent_classes(tmp_path, scenes
         ("model.pretrained=true", "can't be downloaded.*model.pretrained=false"),
     ],
 )
-def test_a_mistake_is_a_short_message_and_leaves_the_folder_usable(tmp_path, scenes, cli, more, message):
+def test_a_mistake_is_a_short_message_and_leaves_the_folder_usable(
+    tmp_path, scenes, cli, more, message
+):
     command = train_command(scenes, tmp_path, more)
     assert cli(*command, status=2).startswith("error: ")
     with pytest.raises(fx.FastaiExtError, match=message):

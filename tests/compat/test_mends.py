@@ -40,7 +40,7 @@ def test_the_manual_lists_every_mend():
 
 OLD_SCRIPT = """
 import random, numpy, torch
-states = lambda: (random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
+states = lambda: (random.getstate(), *numpy.random.get_state()[1], *torch.get_rng_state().tolist())
 before, load = states(), torch.load
 from fastai.vision import *
 

@@ -61,16 +61,21 @@ PUBLIC = {
     ),
     "CamVid": (
         {
-            **{"train/a.png": None, "trainannot/a.png": [0, 11, 10]},
-            **{"val/b.png": None, "valannot/b.png": [3, 3, 8]},
+            "train/a.png": None,
+            "trainannot/a.png": [0, 11, 10],
+            "val/b.png": None,
+            "valannot/b.png": [3, 3, 8],
         },
         {"train": ["sky", None, "bicyclist"], "val": ["road", "road", "car"]},
     ),
     "Oxford Pets": (
         {
-            **{"images/pug_1.jpg": None, "annotations/trimaps/pug_1.png": [1, 2, 3]},
-            **{"images/pug_2.jpg": None, "annotations/trimaps/pug_2.png": [2, 2, 1]},
-            **{"annotations/trainval.txt": "pug_1 1 2 3", "annotations/test.txt": "pug_2 1 2 3"},
+            "images/pug_1.jpg": None,
+            "annotations/trimaps/pug_1.png": [1, 2, 3],
+            "images/pug_2.jpg": None,
+            "annotations/trimaps/pug_2.png": [2, 2, 1],
+            "annotations/trainval.txt": "pug_1 1 2 3",
+            "annotations/test.txt": "pug_2 1 2 3",
         },
         {"train": ["pet", "background", "border"], "test": ["background", "background", "pet"]},
     ),

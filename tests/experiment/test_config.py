@@ -14,7 +14,10 @@ def test_paths_follow_the_file_and_overrides_win(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path.parent)
     text = "\ufeffdata:\r\n  path: ../d\r\nmodel:\r\noptimizer: {lr: 1e-4}\r\nepochs: 3\r\n"
     config = load(tmp_path, text, "epochs=5", "model.weights=1e3", "augmentation.crop=[8, 9]")
-    assert (config.data.path, config.model.weights) == (tmp_path.parent / "d", tmp_path.parent / "1e3")
+    assert (config.data.path, config.model.weights) == (
+        tmp_path.parent / "d",
+        tmp_path.parent / "1e3",
+    )
     assert (config.optimizer.lr, config.epochs, config.augmentation.crop) == (1e-4, 5, (8, 9))
     assert load(tmp_path, to_yaml(config)) == config
 
@@ -47,7 +50,9 @@ def test_a_mistake_names_its_key_and_the_remedy(tmp_path, text, message):
 def test_the_shipped_configs_build_their_learners(tmp_path, scenes, name):
     small = [f"data.path={scenes}", "data.batch_size=2", "model.pretrained=false", "device=cpu"]
     config = fx.load_config(ROOT / "examples" / "configs" / f"{name}.yaml", small)
-    assert fx.build_learner(config, tmp_path).data.one_batch()[0].shape[2:] == config.augmentation.crop
+    assert (
+        fx.build_learner(config, tmp_path).data.one_batch()[0].shape[2:] == config.augmentation.crop
+    )
 
 
 OWN_CODE = """

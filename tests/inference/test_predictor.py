@@ -78,7 +78,7 @@ def test_overlapping_windows_fade_into_each_other():
     def score(rows, columns):
         return torch.full((1, 1, 8), float(columns.start > 0))
 
-    [row] = windows.blended_rows(score, (1, 12), window=8, overlap=0.5)
+    row = next(windows.blended_rows(score, (1, 12), window=8, overlap=0.5))
     assert row.flatten().tolist() == pytest.approx([0] * 4 + [0.2, 0.4, 0.6, 0.8] + [1] * 4)
 
 

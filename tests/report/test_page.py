@@ -80,7 +80,10 @@ def test_only_wrong_labelled_pixels_are_marked():
 
 def test_the_plots_show_their_numbers():
     [loss, miou, _] = fx.plot_history(HISTORY).axes
-    assert [it.lines[0].get_xydata().tolist() for it in (loss, miou)] == [[[0, 2], [1, 1]], [[1, 0.5]]]
+    assert [it.lines[0].get_xydata().tolist() for it in (loss, miou)] == [
+        [[0, 2], [1, 1]],
+        [[1, 0.5]],
+    ]
     [bars] = fx.plot_class_iou(np.array([0.25, np.nan, 0.5]), "abc").axes
     assert [it.get_width() for it in bars.patches] == [50, 25]
     assert [it.get_text() for it in bars.get_yticklabels()] == ["c", "a"]

@@ -1,4 +1,4 @@
-"""What the ranks of the distributed tests run. As a script, it is `exact_metrics` under torchrun."""
+"""What the ranks of the distributed tests run. As a script, it is `exact_metrics`."""
 
 import builtins
 import math

@@ -186,9 +186,19 @@ def test_a_non_finite_value_stops_the_run_and_is_never_saved(tmp_path, where, me
 
 def test_the_parsers_have_their_fixed_defaults(monkeypatch):
     assert vars(fx.basic_broden_parser().parse_args(["a"])) == {
-        **{"save": "a", "epochs": 60, "start_epoch": 0, "resnet": 34, "lr": 1e-4, "wd": None},
-        **{"bs": 64, "size": 128, "load": None, "no_one_cycle": False, "pretrained": False},
-        **{"pct_start": 0.3, "root": "unifiedparsing/broden_dataset"},
+        "save": "a",
+        "epochs": 60,
+        "start_epoch": 0,
+        "resnet": 34,
+        "lr": 1e-4,
+        "wd": None,
+        "bs": 64,
+        "size": 128,
+        "load": None,
+        "no_one_cycle": False,
+        "pretrained": False,
+        "pct_start": 0.3,
+        "root": "unifiedparsing/broden_dataset",
     }
     monkeypatch.setattr(
         sys, "argv", ["script", "--data-path", "d", "--data", "x", "--skip-lateral"]
