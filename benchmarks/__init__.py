@@ -1,0 +1,1 @@
+"""Measure the pack beside its peers. docs/performance.md has the figures."""

@@ -1,0 +1,57 @@
+"""UPerNet on a ResNet-18, forward and backward, beside segmentation_models_pytorch's."""
+
+from functools import partial
+
+import numpy as np
+import segmentation_models_pytorch as smp
+import torch
+from torch import Tensor, nn
+
+import fastai_ext as fx
+from benchmarks.measure import Setting, peak_megabytes, race, report
+
+N_CLASSES = 12
+CASES = [  # width, batch shape, rounds
+    (64, (4, 3, 256, 256), 5),
+    (256, (4, 3, 256, 256), 5),
+    (512, (4, 3, 256, 256), 2),
+    (256, (1, 3, 1024, 2048), 1),
+]
+
+
+def step(model: nn.Module, images: Tensor) -> None:
+    model(images).mean().backward()
+    model.zero_grad()
+
+
+def compare(width: int, shape: tuple[int, ...], rounds: int, device: torch.device) -> None:
+    ours, plain = (fx.UPerNet(N_CLASSES, width=width).to(device) for _ in range(2))
+    plain.load_state_dict(ours.state_dict())
+    plain.decoder.fusion.factored = False
+    peer = smp.UPerNet(
+        "tu-resnet18", encoder_weights=None, decoder_channels=width, classes=N_CLASSES
+    )
+    if shape[0] == 1:  # its pyramid's batch norm refuses a single value
+        peer.decoder.psp.eval()
+
+    # The peer's layers are in another order, so the answers are compared with our plain form.
+    sizes = [sum(it.numel() for it in model.parameters()) for model in (ours, peer)]
+    np.testing.assert_allclose(*sizes, rtol=0.01)
+    images = torch.randn(shape, device=device)
+    with torch.no_grad():
+        crop = images[..., :256, :256]
+        torch.testing.assert_close(ours(crop), plain(crop), atol=1e-2, rtol=0)  # a GPU uses TF32
+
+    models = {"smp": peer.to(device), "unfactored": plain, "ours": ours}
+    steps = {name: partial(step, model, images) for name, model in models.items()}
+    memory = {name: peak_megabytes(steps[name], device) for name in ("ours", "smp")}
+    times, case = race(steps, rounds), f"width {width}, {'x'.join(map(str, shape))}"
+    is_target = width == 256
+    report(case, times, ("smp", "ours"), at_least=1.5 if is_target else None)
+    report(case, times, ("unfactored", "ours"))
+    report(case, memory, ("ours", "smp"), unit="MB", at_most=1 if is_target else None)
+
+
+def run(setting: Setting) -> None:
+    for case in CASES:
+        compare(*case, setting.device)
