@@ -8,9 +8,6 @@ import sys
 
 TYPE_CHECKING = False  # importing `typing` would cost more than all the rest
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
     from typing import Any
 
 FASTAI_VERSION = "1.0.61"
@@ -27,15 +24,15 @@ def arm() -> None:
         return
     if FastaiFinder not in sys.meta_path:
         sys.meta_path.insert(0, FastaiFinder)
-    if _is_our_fastai(getattr(sys.modules.get("fastai"), "__path__", ())):
+    if _our_fastai_is_imported():
         from fastai_ext.compat.registry import mend_imported_modules
 
         mend_imported_modules()
 
 
-def _is_our_fastai(folders: "Sequence[str]") -> bool:
+def _our_fastai_is_imported() -> bool:
     """Read the version from the package's files, without running any of them."""
-    for folder in folders:
+    for folder in getattr(sys.modules.get("fastai"), "__path__", ()):
         path = os.path.join(folder, "version.py")
         if os.path.isfile(path):
             with open(path, "rb") as file:
@@ -44,39 +41,12 @@ def _is_our_fastai(folders: "Sequence[str]") -> bool:
 
 
 class FastaiFinder:
-    """Find fastai's modules as usual, and have them loaded by a `MendingLoader`."""
+    """Have the modules of our fastai, and no others, found by `mending_spec`."""
 
     @classmethod
-    def find_spec(
-        cls, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
-    ) -> "ModuleSpec | None":
-        if not name.startswith("fastai."):
+    def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if not (name.startswith("fastai.") and _our_fastai_is_imported()):
             return None
-        if not _is_our_fastai(getattr(sys.modules.get("fastai"), "__path__", ())):
-            return None
-        for finder in sys.meta_path:
-            if finder is cls or not hasattr(finder, "find_spec"):
-                continue
-            spec = finder.find_spec(name, path, target)
-            if spec is not None:
-                if spec.loader is not None:
-                    spec.loader = MendingLoader(spec.loader)  # type: ignore[assignment]
-                return spec
-        return None
+        from fastai_ext.compat.loading import mending_spec
 
-
-class MendingLoader:
-    """Run a module with the loader that found it, then apply that module's mends."""
-
-    def __init__(self, loader: "Any") -> None:
-        self.loader = loader
-
-    def __getattr__(self, name: str) -> "Any":
-        return getattr(self.loader, name)
-
-    def exec_module(self, module: "Any") -> None:
-        from fastai_ext.compat.registry import mending
-
-        module.__loader__ = module.__spec__.loader = self.loader
-        with mending(module.__name__):
-            self.loader.exec_module(module)
+        return mending_spec(name, path, target)

@@ -1,5 +1,6 @@
 """Build fastai_ext, with the start-up hook in wheels and editable installs alike."""
 
+import py_compile
 import re
 from pathlib import Path
 
@@ -18,6 +19,8 @@ class BuildWithHook(build_py):
 
     def run(self) -> None:
         super().run()
+        if self.editable_mode:  # pip compiles only wheels, and every start of Python imports this
+            py_compile.compile(str(HERE / "_fastai_ext_hook.py"))
         # An editable wheel discards build_lib, and is assembled in install_lib.
         editable_root = self.get_finalized_command("install").install_lib
         self.copy_file(

@@ -86,7 +86,11 @@ def run(setting: Setting) -> None:
     for batch in others:
         check_same_pairs(batch, expected)
 
-    times = race(rivals(varied=True), 21)
+    in_use = {}  # as in training, a batch lives until the next has been made
+    times = race(
+        {name: lambda it=it: in_use.update({it: it()}) for name, it in rivals(varied=True).items()},
+        21,
+    )
     report("from files", times, ("fastai", "ours"), at_least=4)
     report("from files", times, ("albumentations", "ours"), at_least=1)
     report("from the cache", times, ("fastai", "ours, cached"), at_least=8)

@@ -1,6 +1,7 @@
 """Random scale, crop, flip, rotation and colour, in one warp and one colour matrix."""
 
 import math
+import operator
 from dataclasses import dataclass
 
 import cv2
@@ -11,7 +12,7 @@ from fastai_ext.errors import InputError
 __all__ = ["Augmentation"]
 
 _LARGEST_USUAL_CROP = 512
-_LUMA = np.array([0.299, 0.587, 0.114])
+_LUMA = (0.299, 0.587, 0.114)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,7 @@ class Augmentation:
 
         Outside the source, the image is dark and the mask is `ignore_index`.
         """
-        zoom = base_scale * math.exp(rng.uniform(*np.log(self.scale)))
+        zoom = base_scale * math.exp(rng.uniform(*map(math.log, self.scale)))
         to_source = self._inverse_warp(mask.shape, shape, zoom, rng)
         flags = cv2.WARP_INVERSE_MAP
         mask = cv2.warpAffine(
@@ -84,21 +85,27 @@ class Augmentation:
         self, source: tuple[int, ...], shape: tuple[int, int], zoom: float, rng: np.random.Generator
     ) -> np.ndarray:
         """Return the 2x3 matrix from the result's `(x, y)` to the source's."""
-        angle = math.radians(rng.uniform(-self.rotate, self.rotate))
-        mirror = np.where(rng.random(2) < (self.flip, self.flip_vertical), -1, 1)
-        cos, sin = math.cos(angle), math.sin(angle)
-        linear = np.array([[cos, -sin], [sin, cos]]) * mirror / zoom
-        source_xy, result_xy = np.array(source[::-1]), np.array(shape[::-1])
-        centre = (source_xy - 1) / 2 + rng.uniform(-0.5, 0.5, 2) * (source_xy - result_xy / zoom)
-        return np.column_stack([linear, centre - linear @ ((result_xy - 1) / 2)])
+        # In plain floats: on so few numbers, numpy would take a fifth as long as the warp.
+        turn, flip_x, flip_y, *shifts = rng.random(5).tolist()
+        angle = math.radians(self.rotate * (2 * turn - 1))
+        cos, sin = math.cos(angle) / zoom, math.sin(angle) / zoom
+        x, y = -1 if flip_x < self.flip else 1, -1 if flip_y < self.flip_vertical else 1
+        rows = []
+        for axis, (a, b) in ((1, (cos * x, -sin * y)), (0, (sin * x, cos * y))):
+            room = source[axis] - shape[axis] / zoom
+            centre = (source[axis] - 1) / 2 + (shifts[axis] - 0.5) * room
+            rows.append([a, b, centre - (a * (shape[1] - 1) + b * (shape[0] - 1)) / 2])
+        return np.array(rows)
 
     def _recoloured(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        spread = np.array([self.brightness, self.contrast, self.saturation])
-        if not spread.any():
+        spreads = self.brightness, self.contrast, self.saturation
+        if not any(spreads):
             return image
-        brightness, contrast, saturation = rng.uniform(1 - spread, 1 + spread)
-        mean_grey = image[::16, ::16].mean((0, 1)) @ _LUMA
-        mixing = saturation * np.eye(3) + (1 - saturation) * _LUMA
-        shift = np.full(3, (1 - contrast) * mean_grey)
-        image = cv2.transform(image, brightness * np.column_stack([contrast * mixing, shift]))
+        brightness, contrast, saturation = (1 + it * (2 * rng.random() - 1) for it in spreads)
+        mean_grey = sum(map(operator.mul, cv2.mean(image[::16]), _LUMA))
+        gain = brightness * contrast
+        to_grey = [gain * (1 - saturation) * weight for weight in _LUMA]
+        matrix = np.array([[*to_grey, (brightness - gain) * mean_grey]] * 3)
+        matrix[range(3), range(3)] += gain * saturation
+        image = cv2.transform(image, matrix)
         return image if image.dtype == np.uint8 else image.clip(0, 1)

@@ -19,6 +19,7 @@ IMAGE_SUFFIXES = frozenset(
     | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2"}
 )
 MAX_PIXELS = 2**29  # 23,170 a side; Pillow's own limit would refuse ordinary aerial tiles
+_END_OF_JPEG = b"\xff\xd9"
 _LOSSY = {"JPEG", "MPO"}
 _DEEP_GREY = {"I", "I;16", "I;16L", "I;16B", "I;16N", "F"}
 
@@ -108,14 +109,31 @@ def _deep_colour(path: Path) -> np.ndarray:
     return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
 
 
+def _is_upright(image: Image.Image) -> bool:
+    return image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+
+
 def _turn_upright(image: Image.Image) -> None:
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+    if not _is_upright(image):
         ImageOps.exif_transpose(image, in_place=True)
+
+
+def _plain_jpeg(path: Path, image: Image.Image) -> np.ndarray | None:
+    """Decode the commonest kind of photo with OpenCV, which spares Pillow's three copies."""
+    if (image.format, image.mode) != ("JPEG", "RGB") or not _is_upright(image):
+        return None
+    content = path.read_bytes()
+    if not content.endswith(_END_OF_JPEG):  # only Pillow would notice that it was cut short
+        return None
+    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+    return cv2.imdecode(np.frombuffer(content, np.uint8), flags)
 
 
 def read_image(path: Path) -> np.ndarray:
     """Return an upright `(H,W,3)` RGB photo: uint8, or float32 in 0-1 where the file is deeper."""
     with _opened(path) as image:
+        if (pixels := _plain_jpeg(path, image)) is not None:
+            return pixels
         if _has_deep_colour(image):
             return _deep_colour(path).astype(np.float32) / 65535
         _turn_upright(image)

@@ -77,10 +77,12 @@ class LabelReader:
         labels = self.meanings(facts.kind, facts.values, facts.colours)
         if mask.values.dtype == np.uint8:
             lookup: np.ndarray = np.zeros(256, self.dtype)
-            seen = np.zeros(256, np.uint8)
-            lookup[facts.values], seen[facts.values] = labels, 1
-            unchanged = cv2.countNonZero(cv2.LUT(mask.values, seen)) == mask.values.size
-            result = cv2.LUT(mask.values, lookup)
+            lookup[facts.values] = labels
+            # The scan's total shows, far sooner than the values would, that the file is the same.
+            unchanged = cv2.sumElems(mask.values)[0] == np.dot(facts.values, facts.counts)
+            unchanged = unchanged or bool(np.isin(mask.values, facts.values).all())
+            is_as_stored = labels == facts.values and self.dtype is np.uint8
+            result = mask.values if is_as_stored else cv2.LUT(mask.values, lookup)
         else:
             places = np.searchsorted(facts.values, mask.values).clip(max=len(labels) - 1)
             unchanged = np.array_equal(np.take(facts.values, places), mask.values)
