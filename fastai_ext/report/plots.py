@@ -33,6 +33,7 @@ def plot_history(
     }
     groups |= {it: [it] for it in names if it not in groups["loss"] + groups["scores"]}
     groups = {title: columns for title, columns in groups.items() if columns}
+    epochs = history[0]["epoch"] - 0.5, history[-1]["epoch"] + 0.5
     count = len(groups) + (rates is not None)
     across = min(count, 4)
     down = -(-count // across)
@@ -42,7 +43,7 @@ def plot_history(
         for column in columns:
             points = np.array([(row["epoch"], row[column]) for row in history], float)
             ax.plot(*points[np.isfinite(points[:, 1])].T, marker=".", label=_literal(column))
-        ax.set(title=_literal(title), xlabel="epoch")
+        ax.set(title=_literal(title), xlabel="epoch", xlim=epochs)
         if len(columns) > 1:
             ax.legend(frameon=False)
     if rates is not None:

@@ -1,0 +1,58 @@
+"""Run the manual's examples, in a folder with `data`, `photo.png` and a Learner at hand."""
+
+import doctest
+import re
+import shutil
+
+import pytest
+import yaml
+from fastai.basic_train import Learner
+from fastai.layers import CrossEntropyFlat
+from torch import nn
+
+import fastai_ext as fx
+from tests.learners import stock_lists
+from tests.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+@pytest.fixture
+def names(tmp_path, scenes, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(scenes, "data")
+    shutil.copy("data/images/val/scene_008.png", "photo.png")
+    data = stock_lists(scenes).databunch(tmp_path, bs=4, num_workers=0)
+    loss = CrossEntropyFlat(axis=1, ignore_index=255)
+    return {"learn": Learner(data, nn.Conv2d(3, data.c, 1), loss_func=loss)}
+
+
+@pytest.mark.parametrize(
+    "page", [it for it in PAGES if blocks(it, "python")], ids=lambda it: it.name
+)
+def test_the_examples_of_a_page_run(page, names):
+    for code in blocks(page, "python"):
+        exec(compile(code, page, "exec"), names)
+    assert names["fx"] is fx
+
+
+def test_the_recipes_give_what_they_show(names):
+    page = ROOT / "docs" / "recipes.md"
+    failed, attempted = doctest.testfile(page, module_relative=False, globs=names)
+    assert (failed, attempted > 20) == (0, True)
+
+
+def test_the_listed_config_is_the_default_one():
+    [listed] = blocks(ROOT / "docs" / "command-line.md", "yaml")
+    assert yaml.safe_load(listed) == fx.load_config().model_dump(mode="json")
+
+
+def test_links_lead_to_files():
+    links = [
+        (it, link) for it in PAGES for link in re.findall(r"\]\(([\w./-]+)", it.read_text("utf-8"))
+    ]
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
