@@ -101,6 +101,8 @@ def _text_entries(path: Path) -> list[_Entry]:
         rows = [Row(number, re.split(r"[\s:=]+", line.strip())) for number, line in lines]
         if not _is_table(rows):
             names = [line.strip().strip('",;').strip() for _, line in lines]
+            if _is_nameless_table(names):
+                raise ValueError("has ids or colours, but no column of names")
             has_header = bool(names) and _plain(names[0]) in _HEADINGS["name"]
             return [_Entry(name) for name in names[has_header:]]
     for position, row in enumerate(rows):
@@ -119,6 +121,12 @@ def _numbers(cell: str) -> list[int]:
         return [int(re.split("[.,]", cell)[0])]
     is_list = re.fullmatch(r"(rgb)?[(\[]?\d[\d\s,;]*[)\]]?|\d+[)\]]", cell)
     return [int(number) for number in re.findall(r"\d+", cell)] if is_list else []
+
+
+def _is_nameless_table(lines: list[str]) -> bool:
+    """Return whether all is colours, or numbers under "id". Bare numbers may well be names."""
+    counts = {len(_numbers(line)) for line in lines[1:]}
+    return counts in ({3}, {4}) or (counts == {1} and _plain(lines[0]) in ("id", "idx", "index"))
 
 
 def _is_table(rows: list[Row]) -> bool:

@@ -14,7 +14,8 @@ from torch.utils.data import Dataset
 from fastai_ext.data.classes import ClassTable, find_class_file, read_class_table
 from fastai_ext.data.decoding import read_image, read_mask
 from fastai_ext.data.labels import LabelOptions, LabelReader, decide_labels
-from fastai_ext.data.layouts import Layout, children, folder_layout, list_layout, split_name
+from fastai_ext.data.layouts import Layout, children, folder_layout, split_name
+from fastai_ext.data.lists import list_layout
 from fastai_ext.data.pairing import Pair
 from fastai_ext.data.palette import Palette, default_palette
 from fastai_ext.data.public import public_layout

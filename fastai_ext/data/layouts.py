@@ -1,18 +1,15 @@
 """Find the images, masks and splits of a data set, however its folders are arranged."""
 
 import os
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fastai_ext.data.classes import ClassTable
-from fastai_ext.data.decoding import IMAGE_SUFFIXES
-from fastai_ext.data.pairing import Pair, Pairing, is_hidden, list_images, pair_files
-from fastai_ext.data.text import read_lines, split_rows
+from fastai_ext.data.pairing import Pairing, is_hidden, list_images, pair_files
 from fastai_ext.errors import DataError, Fault
 
-__all__ = ["Layout", "children", "folder_layout", "list_layout", "split_name"]
+__all__ = ["Layout", "children", "folder_layout", "split_name"]
 
 _SPLITS = {
     "train": ("train", "training", "trn"),
@@ -110,50 +107,3 @@ def folder_layout(root: Path, mask_suffix: str | None) -> Layout:
     if not any(it.pairs or it.lone_masks for it in layout.splits.values()):
         raise DataError([Fault(str(root), "holds no images with masks", _EXPECTED)])
     return layout
-
-
-def list_layout(root: Path) -> Layout | None:
-    """Read train.txt, val.txt and test.txt, or one list of all pairs, if `root` has such lists."""
-    files = [root] if root.is_file() else sorted(root.iterdir())
-    layout = Layout("lists of pairs")
-    for path in files:
-        split = split_name(path.stem.lower().removesuffix("_pairs").removesuffix("_list"))
-        is_named = split or path == root or path.stem.lower() == "pairs"
-        if is_named and path.suffix.lower() in (".txt", ".csv", ".tsv", ".lst"):
-            for own_split, pairing in _read_list(path, split or "train").items():
-                layout.splits[own_split] = pairing
-    return layout if any(it.pairs for it in layout.splits.values()) or root.is_file() else None
-
-
-def _is_image_name(cell: str) -> bool:
-    return os.path.splitext(cell)[1].lower() in IMAGE_SUFFIXES
-
-
-def _read_list(path: Path, default_split: str) -> dict[str, Pairing]:
-    lines, splits = read_lines(path), {default_split: Pairing()}
-    mask_first, started = False, False
-    for (number, line), (_, cells) in zip(lines, split_rows(lines), strict=True):
-        if len(cells) == 1:
-            cells = shlex.split(line.replace("\\", "/").replace("'", r"\'"))
-        names = [cell.replace("\\", "/") for cell in cells if _is_image_name(cell)]
-        if not names and not started:  # a title or a header
-            roles = [
-                word for cell in cells for word in ("mask", "label", "im") if word in cell.lower()
-            ]
-            mask_first = len(roles) > 1 and roles[0] != "im"
-            continue
-        started = True
-        split = next(filter(None, map(split_name, cells)), default_split)
-        pairing = splits.setdefault(split, Pairing())
-        if len(names) != 2:
-            remedy = "Give an image and its mask on each line, and quote paths that have spaces."
-            pairing.faults.append(Fault(str(path), f"line {number} is {line!r}", remedy))
-            continue
-        image, mask = (path.parent / name for name in (names[::-1] if mask_first else names))
-        if missing := [str(file) for file in (image, mask) if not file.is_file()]:
-            finding = f"line {number} names {missing[0]}, which isn't there"
-            pairing.faults.append(Fault(str(path), finding, "Paths are relative to the list."))
-        else:
-            name = os.path.splitext(names[mask_first])[0]
-            pairing.pairs.append(Pair(name, image, mask))
-    return {split: it for split, it in splits.items() if it.pairs or it.faults}

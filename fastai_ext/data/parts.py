@@ -1,5 +1,6 @@
 """Which parts each object has."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +24,12 @@ class PartPixels(NamedTuple):
     first_channel: Tensor  # (B,N): where the group starts among the part channels
     objects: Tensor  # (B,N)
     counted: Tensor  # (B,N): whether the object has labelled parts in this image
+
+
+def _label(cell: str) -> int:
+    if not re.fullmatch(r"\+?\d+(\.0+)?", cell.strip()):
+        raise ValueError(f"{cell!r} is no label")
+    return int(float(cell))
 
 
 class PartTable:
@@ -72,10 +79,12 @@ class PartTable:
         header, parts = headers[start], {}
         for number, cells in rows[start + 1 :]:
             try:
+                if len(cells) != len(header):
+                    raise ValueError(f"it has {len(cells)} cell(s)")
                 row = dict(zip(header, cells, strict=True))
-                if (label := int(row["object_label"])) in parts:
+                if (label := _label(row["object_label"])) in parts:
                     raise ValueError(f"object {label} is there twice")
-                parts[label] = [int(part) for part in row["part_labels"].split(";")]
+                parts[label] = [_label(part) for part in row["part_labels"].split(";")]
             except ValueError as error:
                 raise InputError(
                     f"{path}, line {number}: {error}. Expected {len(header)} cells, with one "

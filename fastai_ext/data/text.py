@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -37,7 +38,8 @@ def read_text(path: Path) -> str:
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
     """Return the numbered lines that hold something, without comments or Excel's `sep=` line."""
-    lines = enumerate(read_text(path).replace("\xa0", " ").rstrip("\x1a").splitlines(), 1)
+    text = unicodedata.normalize("NFC", read_text(path))  # macOS keeps accents apart
+    lines = enumerate(text.replace("\xa0", " ").rstrip("\x1a").splitlines(), 1)
     return [
         (number, line.strip(" "))
         for number, line in lines

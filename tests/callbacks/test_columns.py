@@ -45,7 +45,7 @@ def last_row(learn):
 
 @pytest.mark.parametrize("n_val", [6, 0])
 @pytest.mark.parametrize(
-    "places", itertools.product(["callbacks", "callback_fns", "fit"], repeat=2)
+    "places", list(itertools.product(["callbacks", "callback_fns", "fit"], repeat=2))
 )
 def test_values_stay_under_their_names_in_any_mix_and_a_second_fit(tmp_path, places, n_val):
     learn, for_fit = tiny_learner(tmp_path, n_val=n_val, metrics=[seven]), []

@@ -5,6 +5,7 @@ import signal
 
 import numpy as np
 import pytest
+import yaml
 from fastai.callback import Callback
 from PIL import Image
 from sklearn.metrics import jaccard_score
@@ -13,7 +14,7 @@ import fastai_ext as fx
 from fastai_ext.cli import main
 from fastai_ext.data.synthetic import CLASSES
 from tests.learners import assert_same_weights, contents, read_rows, saved_weights
-from tests.processes import Child, run_ranks
+from tests.processes import FIXTURES, Child, run_ranks
 
 SMALL = [
     *("model.backbone=test_resnet", "model.pretrained=false", "model.width=8"),
@@ -128,8 +129,12 @@ def test_predict_carries_on_past_a_bad_image_and_spares_its_inputs(tmp_path, sce
 def test_an_export_scores_as_its_run_and_compare_pairs_the_images(tmp_path, scenes, run, cli):
     cli("export", run, same := tmp_path / "same.safetensors")
     worse = fx.Predictor.load(same)
-    worse.model.classifier.weight.data *= -1
-    runs = run, same, worse.save(tmp_path / "worse.safetensors")
+    for parameter in worse.model.classifier.parameters():
+        parameter.data *= -1
+    # With the run's own predictions as the truth, any other model is surely worse.
+    scenes = shutil.copytree(scenes, tmp_path / "data", ignore=shutil.ignore_patterns("masks"))
+    cli("predict", run, scenes / "images", "--out", scenes / "masks")
+    runs = run, same, worse.save(tmp_path / "worse.safetensors"), "--data", scenes
     rows = json.loads(cli("compare", *runs, "--json"))["runs"]
     assert (rows[1]["gain"], rows[1]["gain_interval"]) == (0, [0, 0])
     assert [line.split(": ")[1] for line in cli("compare", *runs).splitlines()[2:]] == [
@@ -137,6 +142,24 @@ def test_an_export_scores_as_its_run_and_compare_pairs_the_images(tmp_path, scen
         "worse",
     ]
     assert f"mIoU {100 * rows[0]['miou']:.1f} " in cli("evaluate", same, "--data", scenes)
+
+
+def test_a_stored_run_of_format_1_keeps_its_config_and_its_mask(tmp_path, cli):
+    stored = FIXTURES / "format_1"
+    cli("predict", stored / "run", stored / "scene.png", "--out", tmp_path)
+    found, expected = (
+        np.array(Image.open(it)) for it in (tmp_path / "scene.png", stored / "mask.png")
+    )
+    assert (found == expected).mean() > 0.995  # another CPU may round a tie the other way
+
+    config = fx.load_config(path := stored / "run" / "config.yaml").model_dump(mode="json")
+    config["data"]["path"] = os.path.relpath(config["data"]["path"], path.parent)
+    for key, value in yaml.safe_load(path.read_text()).items():
+        assert (
+            value.items() <= config[key].items()
+            if isinstance(value, dict)
+            else value == config[key]
+        )
 
 
 def test_check_counts_pixels_and_finds_leaks_and_absent_classes(tmp_path, scenes, cli):

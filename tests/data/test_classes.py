@@ -43,6 +43,7 @@ def test_json(tmp_path, text):
         "name,r,g,b\nsky, 1, 2, 3\nVoid,0,0,0\ncafé wall ,40,50,60",
         'sep=;\nA title;;;\nBlue;Green;Red;Class\n3;2;1;sky\n;;;\n0;0;0;void\n60;50;40;"café wall"',
         "name|colour\nsky|#010203\nVOID|#000000\ncafé wall|#28323C",
+        "name,r,g,b\nsky,1,2,3\nVoid,0,0,0\ncafe\u0301 wall,40,50,60",
         "1 2 3 sky\n0 0 0 Void\n40 50 60 café wall",
         "# label:color_rgb:parts:actions\nsky:1,2,3::\nvoid:0,0,0::\ncafé wall:40,50,60::",
     ],
@@ -60,6 +61,8 @@ def test_numbers_in_names_are_no_ids(tmp_path):
     ("text", "message"),
     [
         ("", "names no class"),
+        ("r,g,b\n1,2,3\n4,5,6", "no column of names"),
+        ("id\n0\n1", "no column of names"),
         ("id,name\n0,sky\n0,wall", "sky and wall the same id"),
         ("name,r,g,b\nsky,1,2,3\nwall,4,x,6", "line 3 has 'x'"),
         ("name,r,g,b\nsky,1,2,300", "line 2 has the colour"),

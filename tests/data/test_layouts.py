@@ -147,12 +147,31 @@ def test_lists_of_pairs(tmp_path, lists):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("p/train.jpg q/gone.png", "line 2 names .*gone.png"), ("p/train.jpg", "line 2 is")],
+    [
+        ("p/train.jpg q/gone.png", "line 2 names .*gone.png"),
+        ("p/train.jpg", "line 2 is"),
+        ('"p/train.jpg q/train.png', "line 2 names"),
+    ],
 )
 def test_a_wrong_line_of_a_list_is_named(tmp_path, line, message):
     lists = {"train.txt": f"p/valid.jpg q/valid.png\n{line}"}
     with pytest.raises(fx.DataError, match=message):
         fx.open_dataset(write(tmp_path, two_pairs("p/{}.jpg", "q/{}.png") | lists))
+
+
+def test_an_unknown_split_is_not_trained_on(tmp_path):
+    lists = {"pairs.csv": "p/train.jpg,q/train.png,train\np/valid.jpg,q/valid.png,holdout"}
+    with pytest.raises(fx.DataError, match=r"line 2 names no split.*holdout"):
+        fx.open_dataset(write(tmp_path, two_pairs("p/{}.jpg", "q/{}.png") | lists))
+
+
+@pytest.mark.parametrize(("stored", "listed"), [("\xe9", "e\u0301"), ("e\u0301", "\xe9")])
+def test_a_list_finds_accents_in_either_form(tmp_path, stored, listed):
+    lists = {
+        "pairs.txt": "".join(f"{listed}/{it}.jpg q/{it}.png {it}\n" for it in ("train", "valid"))
+    }
+    root = write(tmp_path, two_pairs(stored + "/{}.jpg", "q/{}.png") | lists)
+    assert named_labels(fx.open_dataset(root)) == TRUTH
 
 
 def test_a_folder_without_data_says_what_is_expected(tmp_path):
