@@ -26,6 +26,7 @@ __all__ = [
     "get_world_size",
     "is_dist_avail_and_initialized",
     "is_main_process",
+    "is_shared_failure",
     "local_device",
     "on_main",
     "process_group",
@@ -156,9 +157,14 @@ def exchange(value: T) -> list[T]:
     return values
 
 
+def is_shared_failure(error: BaseException | None) -> bool:
+    """Return whether the other ranks have been told of `error`, or it is the news of theirs."""
+    return isinstance(error, RankError) or hasattr(error, "announced")
+
+
 def announce_failure(error: BaseException) -> None:
     """Make the other ranks' next `exchange` raise, so that none waits for this one."""
-    if get_world_size() == 1 or isinstance(error, RankError) or hasattr(error, "announced"):
+    if get_world_size() == 1 or is_shared_failure(error):
         return
     vars(error)["announced"] = True
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,7 +26,7 @@ def resize(x: Tensor, size: int | Sequence[int]) -> Tensor:
 
     Floats are interpolated bilinearly. Integers and booleans take the nearest value, exactly.
     """
-    shape = (size, size) if isinstance(size, int) else tuple(size)
+    shape = tuple(map(int, (size, size) if isinstance(size, int | np.integer) else size))
     if not 2 <= x.ndim <= 4 or len(shape) != 2 or min(shape) < 1:
         raise InputError(
             f"resize got a tensor of shape {tuple(x.shape)} and the size {size}. It needs 2 to 4 "
@@ -73,7 +74,8 @@ def binary_score(x: Tensor, o: int) -> Tensor:
     """Return channel `o` of `(B,C,H,W)` scores less the sum of the others, as `(B,H,W)`."""
     if x.ndim != 4 or not -x.shape[1] <= o < x.shape[1]:
         raise InputError(f"binary_score needs (B,C,H,W) with a channel {o}, not {tuple(x.shape)}.")
-    return 2 * x.select(1, o) - x.sum(1)
+    o %= x.shape[1]
+    return x[:, o] - x[:, :o].sum(1) - x[:, o + 1 :].sum(1)
 
 
 def best_labels(scores: Tensor) -> Tensor:

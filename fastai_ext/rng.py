@@ -1,6 +1,7 @@
 """Seed, save and restore the random generators of Python, numpy and torch."""
 
 import hashlib
+import operator
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -42,6 +43,7 @@ def seed_everything(seed: int) -> None:
 
 
 def _seed_host(seed: int) -> None:
+    seed = operator.index(seed)  # numpy's integers too
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)

@@ -53,6 +53,8 @@ def test_one_hot2d_and_binary_score_match_the_reference(reference):
     assert torch.equal(fx.one_hot2d(reference["one_hot2d_in"], 4, 5), reference["one_hot2d_4x5"])
     score = fx.binary_score(reference["binary_score_in"], 2)
     torch.testing.assert_close(score, reference["binary_score_class_2"])
+    extreme = torch.tensor([[40000, 0], [-torch.inf, 1]]).half().view(2, 2, 1, 1)
+    assert fx.binary_score(extreme, -2).flatten().tolist() == [40000, -torch.inf]
 
 
 @pytest.mark.parametrize("pair", [[0, 5], [4, 0], [1, -1]])

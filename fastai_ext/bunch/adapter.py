@@ -1,12 +1,13 @@
 """The input of the published UPerNet checkpoints."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from torch import Tensor
 
 from fastai_ext.bunch.collates import UperNetValResize
 from fastai_ext.errors import InputError
-from fastai_ext.preprocessing import CAFFE
+from fastai_ext.preprocessing import CAFFE, Preprocessing
 
 __all__ = ["UperNetAdapter"]
 
@@ -27,14 +28,17 @@ class UperNetAdapter:
             raise InputError(f"resize must be 'single', 'never' or 'always', not {resize!r}.")
         self.resize = resize
 
+    def _normalisation(self) -> Preprocessing:
+        return replace(CAFFE, mean=tuple(self.mean), std=tuple(self.std))
+
     def __call__(self, batch: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         images, target = batch
         if self.resize == "always" or (self.resize == "single" and len(images) == 1):
             images = UperNetValResize().resize(
                 images if images.is_floating_point() else images / 255
             )
-        return CAFFE.normalize(images), target
+        return self._normalisation().normalize(images), target
 
     def inverse(self, images: Tensor) -> Tensor:
         """Turn adapted `(...,3,H,W)` images back into RGB in 0-1."""
-        return CAFFE.inverse(images)
+        return self._normalisation().inverse(images)

@@ -128,7 +128,7 @@ def _inside(canvas: np.ndarray, box: Box, padding: int) -> np.ndarray:
 
 def _paste_image(canvas: np.ndarray, image: Tensor, box: Box) -> None:
     planes = _inside(canvas, box, 0)
-    if image.is_contiguous():
+    if image.is_contiguous() or len(image) > 4:  # OpenCV averages at most 4 channels at once
         for plane, source in zip(planes, image.numpy(), strict=True):
             plane[:] = resize_pixels(source, plane.shape)
     else:  # fastai keeps a decoded file's channels last

@@ -85,6 +85,8 @@ class _PlannedLoader(_Proxy):
         """Return which of the batches are this rank's."""
         if self._train and isinstance(self._target.dl.sampler, DistributedSampler):
             return range(n_batches)  # the user has dealt them already
+        if not (self._train or self._owner.shares_validation):
+            return range(n_batches)
         dropped = n_batches % get_world_size() if self._train else 0
         return range(get_rank(), n_batches - dropped, get_world_size())
 
@@ -103,7 +105,7 @@ class _PlannedLoader(_Proxy):
             batches = [list(batch) for batch in self._batches()]
         plans = []
         for step, place in enumerate(self._places(len(batches))):
-            number = step * get_world_size() + get_rank()
+            number = step * get_world_size() + get_rank() if self._train else place
             step_seed = derive_seed(seed, "step", step if self._train else number)
             plans.append(_Plan(batches[place], derive_seed(seed, number), step_seed))
         return plans
@@ -152,7 +154,9 @@ class SeededBatches(LearnerCallback):
 
     def __init__(self, learn: Learner, seed: int | None = None) -> None:
         super().__init__(learn)
-        self.requested, self.seed, self.epoch = seed, 0, 0
+        self.requested, self.seed, self.epoch = None if seed is None else int(seed), 0, 0
+        # Only in the fit's own pass: a callback's `get_preds` or `validate` gets every batch.
+        self.shares_validation = False
 
     def on_train_begin(self, **kwargs: Any) -> None:
         self.seed = on_main(lambda: draw_seed() if self.requested is None else self.requested)

@@ -26,6 +26,7 @@ class LearnerMetrics(LearnerCallback):
 
     _order = Order.COLUMNS
     _values_before = 0
+    _holds_other_sums = False  # those of a `learn.validate` in the middle of an epoch
 
     def __init__(self, learn: Learner, metrics_names: str | Sequence[str]) -> None:
         super().__init__(learn)
@@ -56,6 +57,7 @@ class LearnerMetrics(LearnerCallback):
             self._values_before = 0
 
     def on_epoch_begin(self, **kwargs: Any) -> None:
+        self._holds_other_sums = False
         self._reset()
 
     def get_state(self, minimal: bool = True) -> dict[str, Any]:
@@ -66,7 +68,11 @@ class LearnerMetrics(LearnerCallback):
 def _not_in_prediction(hook: Hook) -> Hook:
     @wraps(hook)
     def on_batch_end(self: LearnerMetrics, *args: Any, **state: Any) -> Any:
-        return None if is_prediction(state) else hook(self, *args, **state)
+        if is_prediction(state):
+            return None
+        if self._holds_other_sums:
+            LearnerMetrics.on_epoch_begin(self)
+        return hook(self, *args, **state)
 
     return on_batch_end
 
@@ -82,6 +88,7 @@ def _aligned(hook: Hook) -> Hook:
         before = list(state["last_metrics"] or [])
         before += [None] * (self._values_before - len(before))
         update = hook(self, *args, **{**state, "last_metrics": list(before)})
+        self._holds_other_sums = not is_fit(state)
         count = len((update or {}).get("last_metrics", before)) - len(before)
         if count != len(self.metric_names):
             raise InputError(

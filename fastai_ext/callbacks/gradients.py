@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fastai_ext.callbacks.columns import LearnerMetrics
 from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.running import is_prediction
+from fastai_ext.callbacks.running import is_prediction, refuse_to_fp16
 from fastai_ext.distributed import get_world_size
 from fastai_ext.errors import InputError
 from fastai_ext.losses.pixels import CrossEntropyLoss
@@ -63,6 +63,9 @@ class GradientAccumulation(LearnerCallback):
         self._unsynced = ExitStack()
         self.exclude += ["_unsynced", "_total"]
 
+    def on_train_begin(self, **kwargs: Any) -> None:
+        refuse_to_fp16(self)
+
     def on_epoch_begin(self, **kwargs: Any) -> None:
         if self._total is not None:  # the last epoch was stopped between two steps
             self.learn.opt.zero_grad()
@@ -110,6 +113,10 @@ class GradientNormClipping(LearnerMetrics):
         self._names: list[str] = []
         self._norms = torch.zeros(0)
         self._reset()
+
+    def on_train_begin(self, **kwargs: Any) -> None:
+        refuse_to_fp16(self)
+        super().on_train_begin(**kwargs)
 
     def _reset(self) -> None:
         self._sum: Any = 0.0

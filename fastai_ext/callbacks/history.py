@@ -15,7 +15,20 @@ from fastai_ext.errors import InputError
 __all__ = ["History", "Mode", "Monitor"]
 
 Mode = Literal["auto", "min", "max"]
-_LOWER_IS_BETTER = r"loss|error|(?<![a-z])(err|mse|rmse|mae|msle|rmspe|rank|time)(?![a-z])"
+_LOWER_IS_BETTER = r"loss|error|(?<![a-z])(err|mse|rmse|mae|msle|rmspe)(?![a-z])"
+_OWN_COSTS = ("mean_rank", "time", "data_time", "data_time_s")
+
+
+class _Padding(Callback):
+    """Without validation, fastai leaves out the values of `metrics=`, and the later ones shift."""
+
+    _order = Order.FIRST
+
+    def __init__(self, n_values: int) -> None:
+        self.n_values = n_values
+
+    def on_epoch_end(self, last_metrics: list, **kwargs: Any) -> dict[str, list] | None:
+        return {"last_metrics": [None] * self.n_values} if last_metrics[0] is None else None
 
 
 class History(Callback):
@@ -30,7 +43,11 @@ class History(Callback):
     @classmethod
     def of(cls, fit: RunningFit) -> "History":
         """Return the fit's history, adding it if there is none yet."""
-        return fit.find(cls) or fit.add(cls(fit.find(Recorder)))
+        if (history := fit.find(cls)) is None:
+            history = fit.add(cls(recorder := fit.find(Recorder)))
+            added = vars(recorder).get("_added_met_names", [])
+            fit.add(_Padding(len(history.columns) - len(added) - 3))  # epoch, train_loss, time
+        return history
 
     def on_epoch_begin(self, **kwargs: Any) -> None:
         self._start = perf_counter()
@@ -63,7 +80,7 @@ class Monitor:
         self.index, self.name = matches[0], columns[matches[0]]
         if learn.data.empty_val and 2 <= self.index <= 2 + len(learn.metrics):
             raise InputError(f"There is no validation set, so no {self.name}. Monitor train_loss.")
-        lower_is_better = re.search(_LOWER_IS_BETTER, self.name.lower())
+        lower_is_better = self.name in _OWN_COSTS or re.search(_LOWER_IS_BETTER, self.name.lower())
         self.mode = mode if mode != "auto" else "min" if lower_is_better else "max"
 
     def value(self, row: list[Any]) -> float | None:

@@ -17,10 +17,11 @@ class Order(IntEnum):
     SCHEDULE = -30  # sets the rate, before the Recorder notes it
     COUNTS = -25  # sums over ranks, before a column reads the counts
     COLUMNS = -15  # after fastai's own column callbacks at -20, and before the Recorder prints
+    PREPARATION = -9  # once the columns are known, and before plain callbacks start
     HISTORY = -5
     STOPPING = 100
     TARGET = 900  # after the callbacks that expect the plain input
-    STEP = 10_000  # after everything that changes gradients, fastai's MixedPrecision included
+    STEP = 10_000  # after everything that changes gradients
     AGREEMENT = 10_100  # after everything that may ask to stop
     CHECKPOINT = 10_200
     LOG = 10_300  # only what the checkpoint has committed is logged

@@ -12,10 +12,11 @@ from fastai.callback import AverageMetric, Callback, SmoothenValue
 from fastai.core import first_el
 from torch import Tensor
 
+from fastai_ext.callbacks.batches import SeededBatches
 from fastai_ext.callbacks.columns import LearnerMetrics
 from fastai_ext.callbacks.order import Order
 from fastai_ext.callbacks.running import RunningFit
-from fastai_ext.distributed import exchange
+from fastai_ext.distributed import announce_failure, exchange
 
 __all__ = ["Agreement"]
 
@@ -50,9 +51,16 @@ class Agreement(Callback):
 
     _order = Order.AGREEMENT
 
-    def __init__(self, learn: Learner, fit: RunningFit) -> None:
-        self.learn = learn
-        handler, end_epoch = fit.handler, fit.handler.on_epoch_end
+    def __init__(self, learn: Learner, fit: RunningFit, batches: SeededBatches) -> None:
+        self.learn, self._batches, handler = learn, batches, fit.handler
+        end_epoch, end_training = handler.on_epoch_end, handler.on_train_end
+
+        def announce_and_end(exception: Exception | bool) -> None:
+            if isinstance(exception, Exception):  # first, since a callback's end may wait for all
+                announce_failure(exception)
+            end_training(exception)
+
+        handler.on_train_end = announce_and_end
         handler.smoothener = _PooledSmoother(handler.beta)
         # `metrics=` report before any callback can run, so the pooling goes ahead of the event.
         handler.on_epoch_end = lambda val_loss: end_epoch(self._pool_validation(handler.state_dict))
@@ -84,11 +92,13 @@ class Agreement(Callback):
             for buffer in self.learn.model.buffers():  # validate the very model that rank 0 saves
                 dist.broadcast(buffer, 0)
             self._validates = not (agreed["skip_validate"] or data.empty_val)
+            self._batches.shares_validation = self._validates
             if self._validates and not len(data.valid_dl):
                 agreed["skip_validate"] = True  # fastai can't average an empty shard
         return agreed
 
     def _pool_validation(self, state: dict[str, Any]) -> np.float32 | None:
+        self._batches.shares_validation = False
         if not self._validates:
             return None
         state["skip_validate"] = False

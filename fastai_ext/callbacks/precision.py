@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from fastai_ext.callbacks.gradients import OptimizerStep
 from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.running import RunningFit, is_fit
+from fastai_ext.callbacks.running import RunningFit, is_fit, refuse_to_fp16
 from fastai_ext.errors import InputError
 
 __all__ = ["Autocast", "replace_forward"]
@@ -53,6 +53,7 @@ class Autocast(LearnerCallback):
         self.exclude.append("scaler")
 
     def on_train_begin(self, **kwargs: Any) -> None:
+        refuse_to_fp16(self)
         if self.precision == "fp16" and is_fit(kwargs):
             fit = RunningFit.current()
             self.scaler = torch.amp.GradScaler(torch.device(self.learn.data.device).type)

@@ -104,9 +104,8 @@ class DistributedTraining(LearnerCallback):
             fit.enter(self._quiet_unless_main(fit))
             fit.enter(self._on(device))
             self._wrap_model(fit, device)
-            fit.add(Agreement(self.learn, fit))
-            if fit.find(SeededBatches) is None:
-                fit.add(SeededBatches(self.learn))
+            batches = fit.find(SeededBatches) or fit.add(SeededBatches(self.learn))
+            fit.add(Agreement(self.learn, fit, batches))
 
     @contextmanager
     def _quiet_unless_main(self, fit: RunningFit) -> Iterator[None]:
@@ -145,6 +144,8 @@ class DistributedTraining(LearnerCallback):
             )
             if device.type == "cpu" and get_world_size() > 2:
                 model.register_comm_hook(None, _mean_in_rank_order)
+            if hasattr(model.module, "reset"):  # fastai calls it on recurrent models
+                vars(model)["reset"] = model.module.reset
             fit.set(self.learn, "model", model)
         self._trainable = self._trainable_now()
 

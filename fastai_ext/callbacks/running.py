@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
+from fastai.basic_train import LearnerCallback
 from fastai.callback import Callback, CallbackHandler
+from fastai.callbacks import LRFinder, MixedPrecision
 
 from fastai_ext.errors import InputError
 
-__all__ = ["RunningFit", "is_fit", "is_prediction"]
+__all__ = ["RunningFit", "is_fit", "is_prediction", "is_saved_fit", "refuse_to_fp16"]
 
 T = TypeVar("T")
 
@@ -27,6 +29,20 @@ def is_fit(state: dict[str, Any]) -> bool:
 def is_prediction(state: dict[str, Any]) -> bool:
     """Recognise `get_preds` and `predict`, which pass batches to callbacks outside any epoch."""
     return "skip_validate" in state and "n_epochs" not in state
+
+
+def is_saved_fit(state: dict[str, Any]) -> bool:
+    """Tell a fit that leaves files from `validate` and `lr_find`."""
+    return is_fit(state) and RunningFit.current().find(LRFinder) is None
+
+
+def refuse_to_fp16(callback: LearnerCallback) -> None:
+    """Refuse `learn.to_fp16()`, whose own copies of weights and gradients `callback` can't see."""
+    if any(isinstance(it, MixedPrecision) for it in callback.learn.callbacks):
+        raise InputError(
+            f"{type(callback).__name__} doesn't work with learn.to_fp16(). Call learn.to_fp32(), "
+            "and add Autocast(learn, 'fp16') or train through fit_and_log."
+        )
 
 
 class RunningFit:

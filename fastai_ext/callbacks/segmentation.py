@@ -69,6 +69,7 @@ class ConfusionMatrixClbk(Callback):
         self.n_classes, self.include_train = n_classes, include_train
         self.pred_func, self.target_func = pred_func, target_func or cm_target_func
         self.cm = ConfusionMatrix(n_classes, ignore_index=ignore_index)
+        self._holds_other_counts = False  # those of a `learn.validate` in the middle of an epoch
 
     @property
     def matrix(self) -> np.ndarray:
@@ -77,10 +78,13 @@ class ConfusionMatrixClbk(Callback):
 
     def on_epoch_begin(self, **kwargs: Any) -> None:
         self.cm.reset()
+        self._holds_other_counts = False
 
     def on_batch_end(self, last_output: Any, last_target: Any, train: bool, **kwargs: Any) -> None:
         if is_prediction(kwargs) or (train and not self.include_train):
             return
+        if self._holds_other_counts:
+            self.on_epoch_begin()
         target = self.target_func(last_target)
         if self.pred_func is None:
             self.cm.update(_labels_for(target, last_output), target)
@@ -88,6 +92,7 @@ class ConfusionMatrixClbk(Callback):
             self.cm.update(self.pred_func(last_output, last_target), target)
 
     def on_epoch_end(self, **kwargs: Any) -> None:
+        self._holds_other_counts = not is_fit(kwargs)
         if is_fit(kwargs):  # `validate` is never sharded, and one rank may call it alone
             self.cm.sum_over_ranks()
 

@@ -1,6 +1,7 @@
 """Mends for fastai's distributed code, which assumes GPUs and a process group."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fastai_ext.compat.mend import Patch, raises, replace_everywhere
-from fastai_ext.distributed import get_world_size, is_dist_avail_and_initialized
+from fastai_ext.distributed import get_world_size, is_dist_avail_and_initialized, is_shared_failure
 
 __all__ = ["MENDS"]
 
@@ -36,8 +37,8 @@ def _waits_without_group(torch_core: Any) -> bool:
 
 
 def _barrier() -> None:
-    """Wait for the other processes, if this one has joined them."""
-    if get_world_size() > 1:
+    """Wait for the other processes, if this one has joined them, and they may still come."""
+    if get_world_size() > 1 and not is_shared_failure(sys.exception()):
         dist.barrier()
 
 

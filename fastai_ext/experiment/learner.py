@@ -46,10 +46,14 @@ def resolved(config: Config, dataset: SegmentationData) -> Config:
     frozen = config.model.frozen_stages
     if frozen == "auto":  # freezing random weights would only cripple the model
         frozen = int(config.model.pretrained and config.model.custom is None)
+    momentum = config.model.bn_momentum
+    if momentum == "auto":  # small batches give noisy statistics, and a long run can average more
+        steps = config.epochs * max(len(dataset["train"]) // config.data.batch_size, 1)  # type: ignore[arg-type]
+        momentum = round(min(max(20 / steps, 0.02), 0.1), 3)
     changes = {
         "data": {"size": size},
         "augmentation": {"crop": crop},
-        "model": {"frozen_stages": frozen},
+        "model": {"frozen_stages": frozen, "bn_momentum": momentum},
     }
     sections = {name: getattr(config, name).model_copy(update=it) for name, it in changes.items()}
     return config.model_copy(update=sections)
@@ -133,6 +137,9 @@ def build_learner(
                 "model.frozen_stages needs a UPerNet. Freeze your own model in its code."
             )
         model.backbone.freeze_stages(config.model.frozen_stages)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = float(config.model.bn_momentum)
     is_adamw = config.optimizer.name == "adamw"
     learn = Learner(
         _build_data(config, dataset, model, path),

@@ -91,6 +91,7 @@ class ModelConfig(Section):
     width: PositiveInt = 64
     pretrained: bool = True
     frozen_stages: Annotated[int, Field(ge=0, le=4)] | Auto = "auto"
+    bn_momentum: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
     weights: Path | None = None
     custom: Import | None = None
 

@@ -1,13 +1,15 @@
 """Save and restore the state of a fit's callbacks."""
 
 import inspect
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Any
 
 from fastai.basic_train import Learner, Recorder
 from fastai.callback import Callback
-from torch import nn
+from fastai.torch_core import get_model
+from torch import Tensor, nn, optim
+from torch.utils._pytree import tree_map_only
 
 from fastai_ext.errors import CheckpointError
 from fastai_ext.training.plain import NotPlainError, from_plain, to_plain
@@ -15,12 +17,17 @@ from fastai_ext.training.plain import NotPlainError, from_plain, to_plain
 __all__ = ["CallbackStates"]
 
 
+def _identity(tensor: Tensor) -> tuple:
+    address = None if tensor.is_sparse else tensor.data_ptr()
+    return type(tensor), tensor.device, address, tensor.shape
+
+
 class CallbackStates:
     """The state of the callbacks: their `state_dict()` if they have one, or else their attributes.
 
     Of the attributes, those count that are plain values, tensors, arrays, random generators, or
-    modules apart from the model. A constructor's argument counts only once it has changed, so a
-    resumed run may be given another `patience`, say.
+    modules and optimizers apart from the Learner's. A constructor's argument counts only once it
+    has changed, so a resumed run may be given another `patience`, say.
     """
 
     def __init__(self, learn: Learner, callbacks: list[Callback]) -> None:
@@ -43,14 +50,29 @@ class CallbackStates:
             if isinstance(it, int | float | str | tuple | None)
         }
 
-    def _own_modules(self, callback: Callback) -> dict[str, nn.Module]:
-        """Return a callback's modules that aren't part of the model, such as an averaged copy."""
-        modules = {name: it for name, it in vars(callback).items() if isinstance(it, nn.Module)}
-        shared = set(self.learn.model.modules()) if modules else set()
-        return {name: it for name, it in modules.items() if shared.isdisjoint(it.modules())}
+    def _own_parts(self, callback: Callback) -> dict[str, Any]:
+        """Return a callback's own modules and optimizers, such as an averaged copy of the model."""
+        shared = set(self.learn.model.modules())
+        return {
+            name: it
+            for name, it in vars(callback).items()
+            if (isinstance(it, nn.Module) and shared.isdisjoint(it.modules()))
+            or (isinstance(it, optim.Optimizer) and it is not self.learn.opt.opt)
+        }
+
+    def _live_tensors(self) -> dict[str, Tensor]:
+        """Name the model's tensors. A callback that holds one must get it back, and not a copy."""
+        tensors = get_model(self.learn.model).state_dict(keep_vars=True).items()
+        return {
+            f"fastai_ext {kind}: {name}": view
+            for name, it in tensors
+            if isinstance(it, Tensor) and it.numel()
+            for kind, view in (("data", it.detach()), ("tensor", it))
+        }
 
     def state_dict(self) -> dict[str, Any]:
         states = {}
+        names = {_identity(it): name for name, it in self._live_tensors().items()}
         for key, callback in self.callbacks.items():
             if hasattr(type(callback), "state_dict"):
                 try:
@@ -62,15 +84,19 @@ class CallbackStates:
                     ) from None
                 continue
             unchanged = dict(self._arguments(callback).items() & self.settings[key].items())
-            modules = {name: it.state_dict() for name, it in self._own_modules(callback).items()}
+            parts = {name: it.state_dict() for name, it in self._own_parts(callback).items()}
             states[key] = {}
-            for name, value in (vars(callback) | modules).items():
+            for name, value in (vars(callback) | parts).items():
                 if name not in (*unchanged, "exclude", "not_min"):
                     with suppress(NotPlainError):  # references, such as the Learner or a file
-                        states[key][name] = to_plain(value)
+                        named = tree_map_only(
+                            Tensor, lambda it: names.get(_identity(it), it), value
+                        )
+                        states[key][name] = to_plain(named)
         return states
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
+        live = self._live_tensors()
         for key, callback in self.callbacks.items():
             if key not in states:
                 continue
@@ -78,11 +104,14 @@ class CallbackStates:
             if hasattr(type(callback), "state_dict"):
                 callback.load_state_dict(state)
                 continue
-            modules = self._own_modules(callback)
-            for name, value in state.items():
-                if name in modules:
-                    modules[name].load_state_dict(value)
-                elif type(own := vars(callback).get(name)) is list and type(value) is list:
+            parts = self._own_parts(callback)
+            for name, value in tree_map_only(str, lambda it: live.get(it, it), state).items():
+                own = vars(callback).get(name)
+                if name in parts:
+                    parts[name].load_state_dict(value)
+                elif type(own) is list and type(value) is list:
                     own[:] = value  # in place, for whoever else holds the list
+                elif isinstance(own, defaultdict) and isinstance(value, dict):
+                    vars(callback)[name] = defaultdict(own.default_factory, value)
                 else:
                     vars(callback)[name] = value

@@ -1,34 +1,31 @@
 """Save a fit after every epoch, and continue it exactly."""
 
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fastai.basic_train import Learner, LearnerCallback
-from fastai.callbacks import LRFinder, OneCycleScheduler
+from fastai.callback import Callback
 from fastai.torch_core import get_model
 
-from fastai_ext.callbacks.gradients import GradientAccumulation
 from fastai_ext.callbacks.history import History, Mode, Monitor
 from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.running import RunningFit, is_fit
-from fastai_ext.callbacks.schedule import ScheduleLR
+from fastai_ext.callbacks.running import RunningFit, is_saved_fit, refuse_to_fp16
 from fastai_ext.distributed import exchange, get_rank, get_world_size, is_main_process, on_main
-from fastai_ext.errors import CheckpointError, InputError, NonFiniteError, some
+from fastai_ext.errors import CheckpointError, InputError, MissingFileError, NonFiniteError, some
 from fastai_ext.files import PathLike
 from fastai_ext.models.weights import load_weights, read_weights
 from fastai_ext.rng import derive_seed, get_rng_state, seed_everything, set_rng_state
-from fastai_ext.schedules import Schedule
 from fastai_ext.training import learner_state
 from fastai_ext.training.callback_state import CallbackStates
 from fastai_ext.training.format import serialise
 from fastai_ext.training.interruption import explained_interruption
 from fastai_ext.training.retention import Keep, kept_epochs
-from fastai_ext.training.start import Start, check_same_run, find_start, old_rows, tidy_files
+from fastai_ext.training.setup import check_same_setup, describe_setup
+from fastai_ext.training.start import Start, find_start, old_rows, tidy_files
 from fastai_ext.training.store import RunFiles
 
-__all__ = ["Checkpointer"]
+__all__ = ["Checkpointer", "Preparation"]
 
 
 class Checkpointer(LearnerCallback):
@@ -63,24 +60,28 @@ class Checkpointer(LearnerCallback):
         self.exclude += ["files", "history", "_fit", "_watched", "_states", "_start"]
         self.exclude += ["_best_weights"]
 
-    @staticmethod
-    def _saves(state: dict[str, Any]) -> bool:
-        """Return whether this is a real fit, and not `validate` or `lr_find`."""
-        return is_fit(state) and RunningFit.current().find(LRFinder) is None
+    def prepare(self) -> None:
+        """Check `monitor`, and take the weights of `load` if that file is there."""
+        self._fit = RunningFit.current()
+        self.history = History.of(self._fit)
+        self._watched = Monitor(self.monitor, self.mode, self.history, self.learn)
+        if (path := self._load_path()) and on_main(path.is_file):  # a resumed run doesn't need it
+            self._load_weights(on_main(lambda: read_weights(path)), path)
 
     def on_train_begin(self, n_epochs: int, **kwargs: Any) -> dict[str, int] | None:
-        if not self._saves(kwargs):
+        if not is_saved_fit(kwargs):
             return None
         self._fit = fit = RunningFit.current()
         with fit.ending_on_error():
+            refuse_to_fp16(self)
             if not 0 <= self.start_epoch <= n_epochs:
                 raise InputError(
                     f"start_epoch={self.start_epoch} must be from 0 to epochs={n_epochs}."
                 )
             self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
-            self.history = History.of(fit)
-            self._watched = Monitor(self.monitor, self.mode, self.history, self.learn)
-            self._setup = self._describe_setup(n_epochs)
+            if getattr(fit.find(Preparation), "checkpointer", None) is not self:
+                self.prepare()
+            self._setup = describe_setup(self.learn, fit, self._watched, n_epochs)
             self.best_epoch = self.best_score = self._best_weights = None
             self._start = start = self._begin()
             self._states = CallbackStates(self.learn, fit.handler.callbacks)
@@ -89,68 +90,42 @@ class Checkpointer(LearnerCallback):
 
         if start.epoch >= n_epochs or (self.resume and start.run and start.run["stopped"]):
             print(f"The run {self.save!r} is finished, after {start.epoch} epoch(s).")
+            if start.epoch < n_epochs:
+                print(f"A callback ended it. To go on, swap resume for start_epoch={start.epoch}.")
             kwargs["pbar"].main_bar.gen = ()
         elif start.epoch:
             print(f"Continuing {self.save!r} at epoch {start.epoch}.")
         return {"epoch": start.epoch} if start.epoch else None
 
-    def _describe_setup(self, n_epochs: int) -> dict[str, Any]:
-        """Return what must stay the same for a run to continue, under names fit for an error."""
-        scheduler = self._fit.find(ScheduleLR)
-        schedule = scheduler.schedule if scheduler else "flat"
-        is_flat = scheduler is None and self._fit.find(OneCycleScheduler) is None
-        groups = self.learn.opt.opt.param_groups
-        sizes = [sum(it.numel() for it in group["params"] if it.requires_grad) for group in groups]
-        accumulation = self._fit.find(GradientAccumulation)
-        return {
-            "the list of columns": self.history.columns,
-            "monitor": f"{self._watched.name} ({self._watched.mode})",
-            "the number of trainable weights in the layer groups": [
-                weights + biases for weights, biases in zip(sizes[::2], sizes[1::2], strict=True)
-            ],
-            "the optimizer": type(self.learn.opt.opt).__name__,
-            "the schedule": str(schedule) if isinstance(schedule, Schedule | str) else "a function",
-            "the schedule's lr": [float(rate) for rate in self.learn.opt._lr],
-            "wd": [float(wd) for wd in self.learn.opt._wd],
-            "accumulate": accumulation.n_batches if accumulation else 1,
-            "the number of batches in an epoch": len(self.learn.data.train_dl),
-            **({} if is_flat else {"epochs in the schedule": n_epochs}),
-        }
-
     def _begin(self) -> Start:
         """Everything that can be refused is, before any file is touched."""
         if is_main_process():
             self._fit.enter(self.files.claimed())
-        can_load = self.load is not None
+        load = self._load_path()
         start = on_main(
             lambda: find_start(
-                self.files, resume=self.resume, start_epoch=self.start_epoch, can_load=can_load
+                self.files, resume=self.resume, start_epoch=self.start_epoch, can_load=bool(load)
             )
         )
-        exempt = set() if self.resume else {"epochs in the schedule"}
-        if start.run and len(start.run["ranks"]) != get_world_size():
-            exempt |= {"the number of batches in an epoch", "accumulate"}
-            if is_main_process():
-                warnings.warn(
-                    f"The run had {len(start.run['ranks'])} process(es), and goes on with "
-                    f"{get_world_size()}. It is no longer bit-identical to an unbroken one.",
-                    stacklevel=2,
-                )
-        check_same_run(start, self._setup, exempt=exempt)
+        check_same_setup(start, self._setup, may_lengthen=not self.resume)
         if start.checkpoint is not None:
             self._load_weights(start.checkpoint, start.path)
-        elif self.load is not None:
-            path = self._path_of(self.load)
-            self._load_weights(on_main(lambda: read_weights(path)), path)
+        elif load:
+            if not on_main(load.is_file):
+                raise MissingFileError(
+                    f"There are no weights at {load}. Check the name given to load."
+                )
             self.learn.opt.opt.state.clear()  # its momentum belongs to other weights
         rows = on_main(
             lambda: old_rows(self.files, self.history.columns, start) if not start.run else []
         )
         self._adopt(rows)
-        on_main(lambda: tidy_files(self.files, start))
+        on_main(lambda: tidy_files(self.files, start, load))
         return start
 
-    def _path_of(self, load: PathLike) -> Path:
+    def _load_path(self) -> Path | None:
+        if (load := self.load) is None:
+            return None
         named = self.learn.path / self.learn.model_dir / f"{load}.pth"
         return Path(load) if Path(load).is_file() and not named.exists() else named
 
@@ -204,7 +179,7 @@ class Checkpointer(LearnerCallback):
             self.files.prune(self.keep)  # a kill may have come before it
 
     def on_epoch_end(self, epoch: int, **state: Any) -> None:
-        if not self._saves(state):
+        if not is_saved_fit(state):
             return
         if broken := learner_state.non_finite_weights(self.learn):
             raise NonFiniteError(
@@ -252,3 +227,16 @@ class Checkpointer(LearnerCallback):
 
     def on_train_end(self, exception: Any, **kwargs: Any) -> None:
         self._best_weights = None
+
+
+class Preparation(Callback):
+    """Prepare a Checkpointer before other callbacks open files or copy the model."""
+
+    _order = Order.PREPARATION
+
+    def __init__(self, checkpointer: Checkpointer) -> None:
+        self.checkpointer = checkpointer
+
+    def on_train_begin(self, **kwargs: Any) -> None:
+        if is_saved_fit(kwargs):
+            self.checkpointer.prepare()

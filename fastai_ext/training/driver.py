@@ -1,9 +1,7 @@
 """Train, log and checkpoint with one call."""
 
-import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -23,9 +21,10 @@ from fastai_ext.errors import InputError
 from fastai_ext.files import PathLike
 from fastai_ext.schedules import Flat, OneCycle
 from fastai_ext.training.acceleration import accelerated
-from fastai_ext.training.checkpointer import Checkpointer
+from fastai_ext.training.checkpointer import Checkpointer, Preparation
 from fastai_ext.training.logger import RunLogger
 from fastai_ext.training.retention import Keep
+from fastai_ext.training.stand_in import standing_in
 
 __all__ = ["FitResult", "fit_and_log"]
 
@@ -100,7 +99,13 @@ def fit_and_log(
     if schedule is None:
         schedule = Flat() if no_one_cycle else OneCycle(pct_start=pct_start)
     own: list[Callback] = []
-    with _standing_in(learn, own), accelerated(learn, channels_last=channels_last, compile=compile):
+    with (
+        standing_in(learn, own) as halving,
+        accelerated(learn, channels_last=channels_last, compile=compile),
+    ):
+        if halving is not None:
+            precision = "fp16" if precision == "fp32" else precision
+            clip = halving.clip if clip is None else clip
         checkpointer = Checkpointer(
             learn,
             monitor,
@@ -118,6 +123,7 @@ def fit_and_log(
             SeededBatches(learn, seed),
             FiniteLossGuard(),
             OptimizerStep(learn),
+            Preparation(checkpointer),
             checkpointer,
             RunLogger(learn, save, tensorboard=tensorboard),
         ]
@@ -163,28 +169,10 @@ def _check_arguments(learn: Learner, epochs: int, lr: Any, wd: float | None) -> 
         raise InputError(
             f"lr={lr} must be a rate of 0 or more, or one for each of {groups} layer groups."
         )
-    if wd is not None and not np.all(np.asarray(wd) >= 0):
-        raise InputError(f"wd must be 0 or more, not {wd}.")
+    if wd is not None and not np.all(np.isfinite(wd) & (np.asarray(wd) >= 0)):
+        raise InputError(f"wd must be a number of 0 or more, not {wd}.")
     if not len(learn.data.train_dl):
         raise InputError(
             f"The batch size {learn.data.train_dl.batch_size} leaves no whole batch in "
             f"{len(learn.data.train_dl.dataset)} training samples. Lower it."
         )
-
-
-@contextmanager
-def _standing_in(learn: Learner, own: list[Callback]) -> Iterator[None]:
-    """Take the place of `learn.to_distributed`, and leave no trace of `own`."""
-    stock = sys.modules.get("fastai.distributed")
-    replaced = (stock.DistributedTrainer, stock.DistributedRecorder) if stock else ()
-    attributes, callbacks = dict(vars(learn)), learn.callbacks
-    learn.callbacks = [it for it in callbacks if not isinstance(it, replaced)]
-    try:
-        yield
-    finally:
-        learn.callbacks = callbacks
-        for name, value in list(vars(learn).items()):  # a LearnerCallback sets itself as one
-            if any(value is callback for callback in own):
-                delattr(learn, name)
-                if name in attributes:
-                    setattr(learn, name, attributes[name])

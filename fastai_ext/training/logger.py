@@ -6,11 +6,10 @@ from datetime import datetime
 from typing import Any
 
 from fastai.basic_train import Learner, LearnerCallback
-from fastai.callbacks import LRFinder
 
 from fastai_ext.callbacks.history import History
 from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.running import RunningFit, is_fit
+from fastai_ext.callbacks.running import RunningFit, is_saved_fit
 from fastai_ext.distributed import get_world_size, is_main_process
 from fastai_ext.errors import CheckpointError, InputError
 from fastai_ext.files import write_csv
@@ -50,7 +49,7 @@ class RunLogger(LearnerCallback):
 
     def on_train_begin(self, epoch: int, n_epochs: int, **kwargs: Any) -> None:
         self._fit = fit = RunningFit.current()
-        self._writes = is_fit(kwargs) and is_main_process() and fit.find(LRFinder) is None
+        self._writes = is_saved_fit(kwargs) and is_main_process()
         if not self._writes:
             return
         self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)

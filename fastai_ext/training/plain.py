@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 __all__ = ["NotPlainError", "from_plain", "to_plain"]
 
 _TAG = "fastai_ext type"
+_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
 class NotPlainError(TypeError):
@@ -27,7 +28,11 @@ def to_plain(value: Any) -> Any:
         return on_cpu if value.device.type == "cpu" else {_TAG: "device", "value": on_cpu}
     if type(value) in (list, tuple):
         return type(value)(map(to_plain, value))
-    if type(value) in (dict, OrderedDict):
+    if type(value) is Counter:
+        return {_TAG: "counter", "value": to_plain(dict(value))}
+    if type(value) is defaultdict and (factory := value.default_factory) in _FACTORIES.values():
+        return {_TAG: "defaultdict", "value": to_plain([factory.__name__, dict(value)])}
+    if type(value) in (dict, OrderedDict, defaultdict):
         return {to_plain(key): to_plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
@@ -69,6 +74,10 @@ def from_plain(value: Any, device: torch.device) -> Any:
             return content.numpy()[()]
         case "set":
             return set(content)
+        case "counter":
+            return Counter(content)
+        case "defaultdict":
+            return defaultdict(_FACTORIES[content[0]], content[1])
         case "deque":
             return deque(*content)
         case "random":

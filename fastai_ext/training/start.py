@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from fastai_ext.errors import CheckpointError, MissingFileError, some
+from fastai_ext.errors import MissingFileError, some
 from fastai_ext.training.format import DamagedError, read_checkpoint, run_state
 from fastai_ext.training.store import RunFiles
 
-__all__ = ["Start", "check_same_run", "find_start", "old_rows", "tidy_files"]
+__all__ = ["Start", "find_start", "old_rows", "tidy_files"]
 
 
 @dataclass
@@ -60,26 +60,6 @@ def find_start(files: RunFiles, *, resume: bool, start_epoch: int, can_load: boo
     return Start(start_epoch)
 
 
-def check_same_run(start: Start, now: dict[str, Any], *, exempt: set[str]) -> None:
-    """Refuse to continue under other columns, layer groups or schedule, and name each change."""
-    before = start.run["setup"] if start.run else {}
-    changes = [
-        f"{name} was {before[name]}, and is now {value}"
-        for name, value in now.items()
-        if name in before and name not in exempt and before[name] != value
-    ]
-    if changes:
-        raise CheckpointError(
-            f"{start.path} can't be continued: {'; '.join(changes)}. Restore that, or start a run "
-            f"under another name with load={start.path.stem!r}."  # type: ignore[union-attr]
-            + (
-                f" To change only the length, pass start_epoch={start.epoch} in place of resume."
-                if any(change.startswith("epochs ") for change in changes)
-                else ""
-            )
-        )
-
-
 def old_rows(files: RunFiles, columns: list[str], start: Start) -> list[list[Any]]:
     """Return the CSV's rows before the start, for a run that has no checkpoint of ours there."""
     if not start.epoch or not files.csv.exists():
@@ -103,14 +83,16 @@ def _value(cell: str) -> float | None:
     return None if cell in ("", "#na#") else float(cell)
 
 
-def tidy_files(files: RunFiles, start: Start) -> None:
+def tidy_files(files: RunFiles, start: Start, load: Path | None) -> None:
     """Move aside whatever the run would overwrite, and make the best model agree with the start."""
     later = [it for epoch, it in sorted(files.checkpoints.items()) if epoch >= start.epoch]
     if not start.epoch:
         # A log alone is from an attempt that died in its first epoch.
         results = [*later, files.best, files.csv]
         logs = [files.log, files.tensorboard] if any(it.exists() for it in results) else []
-        folder = files.set_aside([*results, *logs])
+        # Until an epoch is saved, the same command needs its starting weights where they are.
+        needed = [files.best] if load and load.resolve() == files.best.resolve() else []
+        folder = files.set_aside([it for it in [*results, *logs] if it not in needed], needed)
     else:
         folder = files.set_aside(later, [files.best, files.csv] if later or not start.run else [])
     if folder is not None:

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fastai.callback import Callback
+from fastai.callbacks import SaveModelCallback
 from fastai.torch_core import add_metrics
 
 import fastai_ext as fx
@@ -127,11 +128,15 @@ def decided_together(path):
         learn = tiny_learner(path / name, n_train=32)
         learn.freeze()
         callbacks = [OnRankOne(lambda **state: action(learn, **state), event)] if action else []
+        callbacks.append(SaveModelCallback(learn))  # its `learn.load` waits for every rank
         return fx.fit_and_log(learn, "valid_loss", "run", 3, callbacks=callbacks, **options)
 
     stop = {"stop_epoch": True, "stop_training": True}
     assert len(fit("stop", lambda learn, **state: stop).history) == 2
     assert len(fit("late stop", lambda learn, **state: stop, "on_epoch_end").history) == 2
+    sizes = []
+    fit("own pass", lambda learn, **state: sizes.append(len(learn.data.valid_dl)), "on_epoch_end")
+    assert sizes == [2] * rank
     with pytest.raises(fx.NonFiniteError, match="epoch 1, batch 1"):
         fit(
             "nan",

@@ -25,6 +25,13 @@ def scripted_run(path, scores, monitor="score", name="score", **options):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "best"), [("rank1_acc", 1), ("real_time_iou", 1), ("mean_rank", 0), ("top5_err", 0)]
+)
+def test_the_name_decides_which_way_is_better(tmp_path, name, best):
+    assert scripted_run(tmp_path, [1, 2], name, name).best_epoch == best
+
+
 def names(folder):
     return sorted(path.name for path in folder.iterdir())
 

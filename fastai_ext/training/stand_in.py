@@ -1,0 +1,47 @@
+"""Take the place of fastai's own distribution and mixed precision, for one fit."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from fastai.basic_train import Learner
+from fastai.callback import Callback
+from fastai.callbacks import MixedPrecision
+from fastai.torch_core import batch_to_half, model2half
+
+__all__ = ["standing_in"]
+
+
+@contextmanager
+def _in_float32(learn: Learner) -> Iterator[None]:
+    learn.data.remove_tfm(batch_to_half)
+    learn.model.float()
+    learn.create_opt(0.0)  # an earlier one steps fastai's copies of the weights
+    try:
+        yield
+    finally:
+        learn.data.add_tfm(batch_to_half)
+        model2half(learn.model)
+
+
+@contextmanager
+def standing_in(learn: Learner, own: list[Callback]) -> Iterator[MixedPrecision | None]:
+    """Suspend `to_distributed` and `to_fp16`, yield the latter's callback, and leave no `own`."""
+    stock = sys.modules.get("fastai.distributed")
+    replaced = (stock.DistributedTrainer, stock.DistributedRecorder) if stock else ()
+    attributes, callbacks, loss_func = dict(vars(learn)), learn.callbacks, learn.loss_func
+    halving = next((it for it in callbacks if isinstance(it, MixedPrecision)), None)
+    learn.callbacks = [it for it in callbacks if not isinstance(it, (MixedPrecision, *replaced))]
+    try:
+        with _in_float32(learn) if halving else nullcontext():
+            yield halving
+    except BaseException:
+        learn.loss_func = loss_func  # mixup's own stays, if the fit is refused as it starts
+        raise
+    finally:
+        learn.callbacks = callbacks
+        for name, value in list(vars(learn).items()):  # a LearnerCallback sets itself as one
+            if any(value is callback for callback in own):
+                delattr(learn, name)
+                if name in attributes:
+                    setattr(learn, name, attributes[name])
