@@ -49,11 +49,14 @@ def write_text(path: PathLike, text: str) -> None:
         file.write(text.encode())
 
 
-def write_csv(path: PathLike, rows: Iterable[Iterable[object]]) -> None:
-    """Write rows atomically, at full precision. Spreadsheets won't take a text for a formula."""
+def write_csv(path: PathLike, rows: Iterable[Iterable[object]], *, bom: bool = False) -> None:
+    """Write rows atomically, at full precision. Spreadsheets won't take a text for a formula.
+
+    `bom` marks a file that isn't ASCII as UTF-8, which Excel needs.
+    """
     text = io.StringIO()
     csv.writer(text).writerows([_defused(cell) for cell in row] for row in rows)
-    write_text(path, text.getvalue())
+    write_text(path, ("" if text.getvalue().isascii() or not bom else "\ufeff") + text.getvalue())
 
 
 def _defused(cell: object) -> object:

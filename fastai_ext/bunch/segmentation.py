@@ -92,7 +92,17 @@ def pair_shapes(pairs: Any) -> list[tuple[int, int]]:
     """Return each pair's height and width: from the scan, or else by reading them all."""
     if isinstance(pairs, Split):
         return pairs.shapes
-    return [tuple(pairs[index][1].shape) for index in range(len(pairs))]
+    return [_checked_shape(index, *pairs[index]) for index in range(len(pairs))]
+
+
+def _checked_shape(index: int, image: Tensor, mask: Tensor) -> tuple[int, int]:
+    are_tensors = isinstance(image, Tensor) and isinstance(mask, Tensor)
+    if not are_tensors or mask.ndim != 2 or image.shape != (3, *mask.shape):
+        found = " and ".join(
+            f"{type(it).__name__} {tuple(getattr(it, 'shape', ()))}" for it in (image, mask)
+        )
+        raise InputError(f"Pair {index} is {found}. Return tensors of (3,H,W) and (H,W).")
+    return mask.shape[0], mask.shape[1]
 
 
 def typical_side(shapes: list[tuple[int, int]]) -> int:
@@ -131,7 +141,11 @@ def segmentation_bunch(
     train, augmentation = dataset["train"], augmentation or Augmentation()
     shapes = pair_shapes(train)
     if not 1 <= bs <= len(shapes):
-        raise InputError(f"bs={bs} must be from 1 to the {len(shapes)} training images.")
+        raise InputError(
+            f"The batch size {bs} must be from 1 to the {len(shapes)} training images."
+        )
+    if isinstance(size, tuple | list):
+        raise InputError(f"size={size} must be one side. For a crop, use Augmentation(crop=...).")
     if size is not None:
         preprocessing = replace(preprocessing, size=size)
     sources, budget = {"val": [], **dataset.splits}, cache_mb << 20

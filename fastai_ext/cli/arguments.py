@@ -9,6 +9,10 @@ from fastai_ext import __version__
 __all__ = ["parse_arguments"]
 
 
+def side_or_native(text: str) -> int | str:
+    return text if text == "native" else int(text)
+
+
 def _add_prediction_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--flip", action="store_true", help="average with the mirror image")
@@ -22,11 +26,20 @@ def _add_prediction_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--window", type=int, metavar="SIDE", help="slide a window of this side over large images")
     add("--overlap", type=float, default=0.25, help="share by which windows overlap (0.25)")
+    add("--size", type=side_or_native, metavar="N|native", help="shorter side, if not as trained")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
 
 
 def _add_scoring_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", type=Path, metavar="DIR", help="other data than the run's own")
+    parser.add_argument(
+        "--set",
+        dest="settings",
+        action="append",
+        default=[],
+        metavar="data.KEY=VALUE",
+        help="how to read it, as in a config",
+    )
     parser.add_argument("--split", help="train, val or test (val)")
     parser.add_argument("--json", action="store_true", help="print only JSON")
     _add_prediction_options(parser)
@@ -66,7 +79,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--data", type=Path, metavar="DIR", help="the data set")
     add("--out", type=Path, metavar="RUN", required=True, help="the run's folder")
     add("--epochs", type=int, metavar="N", help="number of epochs")
-    add("--size", type=int, metavar="N", help="shorter side at which the model sees images")
+    add(
+        "--size",
+        type=side_or_native,
+        metavar="N",
+        help="shorter side at which the model sees images",
+    )
 
     evaluate = command("evaluate", "score a run's best model at the masks' own size")
     evaluate.add_argument("run", type=Path, metavar="RUN", help="a run folder, or an exported file")
@@ -105,7 +123,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     """Parse a command line, whose `key=value` settings may come before or after its options."""
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
-    if rest and ("settings" not in args or any(word.startswith("-") for word in rest)):
+    if rest and (args.command not in ("check", "train") or any(it.startswith("-") for it in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.settings = [*getattr(args, "settings", []), *rest]
     return args

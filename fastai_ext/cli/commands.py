@@ -42,12 +42,17 @@ def _show(
 
 
 def _prediction_options(args: Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in ("flip", "scales", "window", "overlap")}
+    return {name: getattr(args, name) for name in ("flip", "scales", "window", "overlap", "size")}
+
+
+def _data_settings(args: Namespace) -> list[str]:
+    return [it if it.startswith("data.") else f"data.{it}" for it in args.settings]
 
 
 def _scoring_options(args: Namespace) -> dict[str, Any]:
     return {
         "data": args.data,
+        "settings": _data_settings(args),
         "split": args.split,
         "device": args.device,
         **_prediction_options(args),
@@ -55,11 +60,13 @@ def _scoring_options(args: Namespace) -> dict[str, Any]:
 
 
 def check(args: Namespace) -> None:
-    settings = [it if it.startswith("data.") else f"data.{it}" for it in args.settings]
-
     def work() -> dict[str, Any]:
-        dataset = open_data(load_config(None, settings), root=args.data)
+        dataset = open_data(load_config(None, _data_settings(args)), root=args.data)
         if args.overlays:
+            if args.overlays.exists() and args.overlays.resolve().is_relative_to(
+                dataset.root.resolve()
+            ):
+                raise InputError(f"{args.overlays} is among the data. Name a file elsewhere.")
             write_overlay_sheet(args.overlays, dataset[next(iter(dataset))], dataset.palette)
             print(f"Wrote {args.overlays}")
         return summarise(dataset)
@@ -88,6 +95,10 @@ def train(args: Namespace) -> None:
     files = [it for it in args.settings if "=" not in it or Path(it).is_file()]
     if len(files) > 1:
         raise ConfigError(f"Expected one config file, and settings as key=value, but got {files}.")
+    if files and Path(files[0]).is_dir():
+        raise ConfigError(
+            f"{files[0]} is a folder, and no config. For data, write --data {files[0]}."
+        )
     flags = {"data.path": args.data, "epochs": args.epochs, "data.size": args.size}
     settings = [f"{key}={value}" for key, value in flags.items() if value is not None]
     settings += [it for it in args.settings if it not in files]
@@ -127,6 +138,8 @@ def predict(args: Namespace) -> int:
 def export(args: Namespace) -> None:
     if args.file.is_dir():
         raise InputError(f"{args.file} is a folder. Name a file, such as model.safetensors.")
+    if args.file.exists() and args.file.suffix != ".safetensors":
+        raise InputError(f"{args.file} is there already. Remove it, or name another file.")
     print(f"Wrote {RunFolder(args.run).predictor('cpu').save(args.file)}")
 
 

@@ -18,9 +18,10 @@ def score_table(scores: dict[str, Any]) -> str:
         lines.append(f"{it['name'][:wide]:<{wide}}  {iou:>6}  {precision:>9}  {recall:>6}")
     low, high = map(_percent, scores["miou_interval"])
     miou, pixel_acc, mean_acc = (_percent(scores[it]) for it in ("miou", "pixel_acc", "mean_acc"))
+    images = " ".join(map(str, filter(None, (scores["images"], scores.get("split"), "images"))))
     lines += [
         "",
-        f"mIoU {miou} (95% interval {low} to {high}, over {scores['images']} images)",
+        f"mIoU {miou} (95% interval {low} to {high}, over {images})",
         f"pixel accuracy {pixel_acc}, mean accuracy {mean_acc}",
     ]
     return "\n".join(lines)

@@ -66,7 +66,7 @@ class Augmentation:
 
         Outside the source, the image is dark and the mask is `ignore_index`.
         """
-        zoom = base_scale * math.exp(rng.uniform(*map(math.log, self.scale)))
+        zoom = base_scale * math.exp(rng.uniform(math.log(self.scale[0]), math.log(self.scale[1])))
         to_source = self._inverse_warp(mask.shape, shape, zoom, rng)
         flags = cv2.WARP_INVERSE_MAP
         mask = cv2.warpAffine(

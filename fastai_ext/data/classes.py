@@ -15,9 +15,11 @@ __all__ = ["ClassTable", "find_class_file", "read_class_table"]
 Colour = tuple[int, int, int]
 _FILE_STEMS = (
     *("classdict", "classes", "classnames", "labelmap", "labelcolors", "labelcolours"),
-    *("labelclassdict", "classdictseg", "codes", "labels", "objectinfo150"),
+    *("labelclassdict", "classdictseg", "codes", "labels", "objectinfo150", "id2label"),
 )
 _VOID_NAMES = {"void", "ignore", "ignored"}
+_UNLABELLED = {"unlabeled", "unlabelled", "unknown", "nodata"}  # void only under a spare id
+_SPARE_IDS = {-100, -1, 255, 65535}
 _HEADINGS = {
     "name": (
         *("name", "names", "classname", "classnames", "labelname"),
@@ -61,10 +63,10 @@ def _plain(text: str) -> str:
 
 
 def find_class_file(root: Path) -> Path | None:
-    """Return the class file in `root`, preferring one that has colours."""
+    """Return the class file in `root`, preferring one that has colours, or else Roboflow's."""
     files = [
         path
-        for path in sorted(root.iterdir())
+        for path in [*sorted(root.iterdir()), *root.glob("train/_classes.csv")]
         if path.suffix.lower() in (".txt", ".csv", ".tsv", ".json")
         and _plain(path.stem) in _FILE_STEMS
         and not path.name.startswith(".")
@@ -85,6 +87,17 @@ def read_class_table(path: Path) -> ClassTable:
 
 def _json_entries(path: Path) -> list[_Entry]:
     content = json.loads(read_text(path))
+    if isinstance(content, dict) and len(content) == 1:  # such as {"classes": [...]}
+        [inner] = content.values()
+        content = inner if isinstance(inner, list | dict) else content
+    if isinstance(content, list) and content and all(isinstance(it, dict) for it in content):
+        header = Row(0, list(content[0]))
+        rows = [
+            Row(n, [str(it.get(key, "")) for key in header.cells])
+            for n, it in enumerate(content, 1)
+        ]
+        if columns := _columns(header, rows):
+            return [_by_column(row, columns) for row in rows]
     if isinstance(content, list) and all(isinstance(name, str) for name in content):
         return [_Entry(name) for name in content]
     if not isinstance(content, dict):
@@ -98,19 +111,27 @@ def _text_entries(path: Path) -> list[_Entry]:
     rows = split_rows(lines)
     if all(len(row.cells) == 1 for row in rows) or not _is_table(rows):
         # Numbers on nearly every line make it a table that is separated by spaces or colons.
-        rows = [Row(number, re.split(r"[\s:=]+", line.strip())) for number, line in lines]
-        if not _is_table(rows):
-            names = [line.strip().strip('",;').strip() for _, line in lines]
-            if _is_nameless_table(names):
-                raise ValueError("has ids or colours, but no column of names")
-            has_header = bool(names) and _plain(names[0]) in _HEADINGS["name"]
-            return [_Entry(name) for name in names[has_header:]]
+        rows = [Row(n, re.split(r"\s+-\s+|[\s:=]+", line.strip())) for n, line in lines]
+        if not _is_numbered(rows):
+            return _listed([line.strip().strip('",;').strip() for _, line in lines])
     for position, row in enumerate(rows):
         if columns := _columns(row, rows[position + 1 :]):
             return [_by_column(it, columns) for it in rows[position + 1 :] if it.cells != row.cells]
     while not any(map(_numbers, rows[0].cells)):  # a title, or a header that we don't know
         rows = rows[1:]
     return [_guessed(row) for row in rows]
+
+
+def _listed(names: list[str]) -> list[_Entry]:
+    """Read a name a line, below a title or a header if there is one."""
+    if _is_nameless_table(names):
+        raise ValueError("has ids or colours, but no column of names")
+    if names and re.search(r"(?i)(:|\b(classes|labels|class list|class names))$", names[0]):
+        names = names[1:]
+    if names and _plain(names[0]) in _HEADINGS["name"]:
+        names = names[1:]
+    first = -1 if names[:1] == ["__ignore__"] else 0  # as labelme numbers them
+    return [_Entry(name, number) for number, name in enumerate(names, first)]
 
 
 def _numbers(cell: str) -> list[int]:
@@ -130,9 +151,22 @@ def _is_nameless_table(lines: list[str]) -> bool:
 
 
 def _is_table(rows: list[Row]) -> bool:
-    if any(len(row.cells) > 1 and _columns(row, rows[i + 1 :]) for i, row in enumerate(rows[:10])):
-        return True
-    numbered = [row for row in rows if len(row.cells) > 1 and any(map(_numbers, row.cells))]
+    headers = (_columns(row, rows[i + 1 :]) for i, row in enumerate(rows[:10]))
+    return any(headers) or _is_numbered(rows)
+
+
+def _is_numbered(rows: list[Row]) -> bool:
+    """Return whether nearly every row has a colour, or begins or ends in a number."""
+    numbered = [
+        it
+        for it in rows
+        if len(it.cells) > 1
+        and (
+            _numbers(it.cells[0])
+            or _numbers(it.cells[-1])
+            or sum(map(len, map(_numbers, it.cells))) > 2
+        )
+    ]
     # "class 1" and "class 2" are names, because their words alone wouldn't tell them apart.
     words = {" ".join(it for it in row.cells if not _numbers(it)) for row in numbered}
     return len(numbered) > max(len(rows) - 3, len(rows) / 2) and len(words) == len(numbered)
@@ -150,7 +184,23 @@ def _columns(header: Row, body: list[Row]) -> dict[str, int]:
             if titles[index] not in ("label", "class") or is_number == (role == "id"):
                 columns.setdefault(role, index)
     has_numbers = any(map(_numbers, header.cells))
-    return columns if "name" in columns and len(header.cells) > 1 and not has_numbers else {}
+    if "name" not in columns or len(header.cells) < 2 or has_numbers:
+        return {}
+    others = [
+        index
+        for index, title in enumerate(titles)
+        if index not in columns.values() and "id" not in columns and _holds_ids(title, index, body)
+    ]
+    if len(others) > 1 and columns.keys() == {"name"}:
+        raise ValueError(f"could have its ids under {' or '.join(header.cells[i] for i in others)}")
+    return columns | ({"id": others[0]} if len(others) == 1 else {})
+
+
+def _holds_ids(title: str, index: int, body: list[Row]) -> bool:
+    """Return whether a column under a heading that we don't know has an integer for each class."""
+    cells = [tuple(_numbers("".join(row.cells[index : index + 1]))) for row in body]
+    is_amount = re.search("count|weight|freq|pixels|total|images|area", title)
+    return not is_amount and {len(it) for it in cells} == {1} and len(set(cells)) == len(cells)
 
 
 def _by_column(row: Row, columns: dict[str, int]) -> _Entry:
@@ -198,7 +248,8 @@ def _table(entries: list[_Entry], source: str) -> ClassTable:
     numbered = [(place if it.id is None else it.id, it) for place, it in enumerate(entries)]
     table = ClassTable([], {}, {}, source)
     for value, entry in sorted(numbered, key=lambda pair: pair[0]):
-        is_void = _plain(entry.name) in _VOID_NAMES
+        name = _plain(entry.name)
+        is_void = name in _VOID_NAMES or (name in _UNLABELLED and value in _SPARE_IDS)
         table.ids[value] = None if is_void else len(table.names)
         if entry.colour is not None:
             table.colours[entry.colour] = table.ids[value]

@@ -15,8 +15,8 @@ from fastai_ext.data.classes import ClassTable, find_class_file, read_class_tabl
 from fastai_ext.data.decoding import read_image, read_mask
 from fastai_ext.data.labels import LabelOptions, LabelReader, decide_labels
 from fastai_ext.data.layouts import Layout, children, folder_layout, split_name
-from fastai_ext.data.lists import list_layout
-from fastai_ext.data.pairing import Pair
+from fastai_ext.data.lists import list_layout, with_listed_splits
+from fastai_ext.data.pairing import Pair, list_images
 from fastai_ext.data.palette import Palette, default_palette
 from fastai_ext.data.public import public_layout
 from fastai_ext.data.scan import Facts, scan_pairs
@@ -73,6 +73,10 @@ class SegmentationData:
     layout: str = "your own"
     notes: Sequence[str] = ()
 
+    def __post_init__(self) -> None:
+        splits = {split_name(name) or name: it for name, it in self.splits.items()}
+        object.__setattr__(self, "splits", splits)
+
     def __getitem__(self, name: str) -> Dataset:
         if (split := split_name(name) or name) not in self.splits:
             raise _NoSuchSplit(f"{self.root} has no {name!r} split, only {some(self.splits)}.")
@@ -127,6 +131,7 @@ def open_dataset(
         raise InputError(f"val_share must be at least 0 and below 1, not {val_share}.")
     if not root.exists():
         raise DataError([Fault(str(root), "doesn't exist", "Check the path.")])
+    is_folder = root.is_dir()
     root, layout = _find_layout(root, mask_suffix)
     faults, notes = _pairing_faults(layout, skip_unpaired)
     try:
@@ -135,6 +140,11 @@ def open_dataset(
         raise DataError([*error.faults, *faults]) from None
 
     facts, damaged = scan_pairs(root, [pair for it in layout.splits.values() for pair in it.pairs])
+    if table is not None and table is layout.table:
+        if {value for it in facts.values() for value in it.values} == {0, 255}:
+            table = None  # the folders are borrowed, and the masks are black and white
+        else:
+            notes.append(f"There is no class file, so the labels are {table.source}.")
     options = LabelOptions(
         ignore_index=ignore_index, label_map=label_map, first_label=first_label, threshold=threshold
     )
@@ -148,6 +158,9 @@ def open_dataset(
     if "train" in pairs and "val" not in pairs and val_share:
         pairs["train"], pairs["val"] = _hold_out(pairs["train"], val_share, seed)
         notes.append(f"There is no validation split: {len(pairs['val'])} image(s) are held out.")
+        if is_folder and layout.table is None and (unused := _unused_folders(root, layout)):
+            notes.append(f"The images in {some(unused)} are in no split. Is one of them val?")
+            warnings.warn(notes[-1], stacklevel=2)
     splits: dict[str, Dataset] = {
         name: Split({pair: facts[pair] for pair in pairs[name]}, reader)
         for name in ("train", "val", "test")
@@ -170,12 +183,21 @@ def _find_layout(root: Path, mask_suffix: str | None) -> tuple[Path, Layout]:
     if layout := public_layout(root, mask_suffix) or list_layout(root):
         return root, layout
     try:
-        return root, folder_layout(root, mask_suffix)
+        return root, with_listed_splits(folder_layout(root, mask_suffix), root)
     except DataError:
         wrapped = list(children(root).values())
         if len(wrapped) != 1 or not children(wrapped[0]):
             raise
     return _find_layout(wrapped[0], mask_suffix)  # an archive's own folder, such as VOCdevkit
+
+
+def _unused_folders(root: Path, layout: Layout) -> list[Path]:
+    used = {
+        file.parent
+        for it in layout.splits.values()
+        for file in (*it.lone_images, *it.lone_masks, *(x for pair in it.pairs for x in pair[1:]))
+    }
+    return sorted({file.parent for file in list_images(root)} - used - {root})
 
 
 def _pairing_faults(layout: Layout, skip_unpaired: bool) -> tuple[list[Fault], list[str]]:
@@ -201,13 +223,17 @@ def _class_table(
     root: Path, classes: PathLike | Sequence[str] | None, layout: Layout
 ) -> ClassTable | None:
     if classes is not None and not isinstance(classes, str | os.PathLike):
+        if not classes:
+            raise InputError("classes is empty. Name them, or leave it out.")
         table = ClassTable.of(list(classes))
     elif path := find_class_file(root) if classes is None else Path(classes):
         table = read_class_table(path)
     else:
         return layout.table
-    if layout.table is not None and len(table.names) == len(layout.table.names):
-        return replace(table, ids=layout.table.ids)  # new names for the public set's own labels
+    if (public := layout.table) and len(table.names) == len(public.names):
+        is_in_order = all(value == label for value, label in table.ids.items() if label is not None)
+        if is_in_order or table.ids.items() <= public.ids.items():
+            return replace(table, ids=public.ids)  # new names for the public set's own labels
     return table
 
 

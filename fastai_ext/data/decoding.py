@@ -12,7 +12,16 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fastai_ext.errors import DataError, Fault
 
-__all__ = ["IMAGE_SUFFIXES", "MAX_PIXELS", "RawMask", "pack", "read_image", "read_mask", "unpack"]
+__all__ = [
+    "IMAGE_SUFFIXES",
+    "MAX_PIXELS",
+    "RawMask",
+    "pack",
+    "read_image",
+    "read_mask",
+    "rgb_pixels",
+    "unpack",
+]
 
 IMAGE_SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".avif"}
@@ -20,7 +29,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 MAX_PIXELS = 2**29  # 23,170 a side; Pillow's own limit would refuse ordinary aerial tiles
 _END_OF_JPEG = b"\xff\xd9"
-_LOSSY = {"JPEG", "MPO"}
+_LOSSY = {"JPEG", "MPO", "AVIF"}
 _DEEP_GREY = {"I", "I;16", "I;16L", "I;16B", "I;16N", "F"}
 
 
@@ -35,6 +44,7 @@ class RawMask(NamedTuple):
     kind: str  # "grey", "palette" or "colour"
     palette: np.ndarray | None = None
     lossy: bool = False
+    bilevel: bool = False  # one bit a pixel
 
 
 def pack(rgb: np.ndarray | tuple[int, ...]) -> np.ndarray:
@@ -102,11 +112,12 @@ def _has_deep_colour(image: Image.Image) -> bool:
     return image.mode in ("RGB", "RGBA") and any(";16" in it and "BGR" not in it for it in layouts)
 
 
-def _deep_colour(path: Path) -> np.ndarray:
-    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+def _deep_colour(path: Path, *, with_alpha: bool = False) -> np.ndarray:
+    flags = cv2.IMREAD_UNCHANGED if with_alpha else cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
+    pixels = cv2.imdecode(np.fromfile(path, np.uint8), flags)
     if pixels is None:
         raise _refusal(path, "can't be decoded")
-    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+    return cv2.cvtColor(pixels, cv2.COLOR_BGRA2RGBA if with_alpha else cv2.COLOR_BGR2RGB)
 
 
 def _is_upright(image: Image.Image) -> bool:
@@ -137,26 +148,37 @@ def read_image(path: Path) -> np.ndarray:
         if _has_deep_colour(image):
             return _deep_colour(path).astype(np.float32) / 65535
         _turn_upright(image)
-        if image.mode in _DEEP_GREY:
-            grey = np.asarray(image).astype(np.float32) / (1 if image.mode == "F" else 65535)
-            if not (grey.min() >= 0 and grey.max() <= 1):
-                remedy = "Save it with 16-bit integers, or with floats from 0 to 1."
-                raise _refusal(path, "has values of no known range", remedy)
-            return np.dstack([grey] * 3)
-        if image.mode in ("P", "PA"):  # a direct conversion warns of a palette's transparency
-            image = image.convert("RGBA")
-        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+        return rgb_pixels(image, path)
+
+
+def rgb_pixels(image: Image.Image, path: Path) -> np.ndarray:
+    """Return a Pillow image as `read_image` would. `path` names it in an error."""
+    if image.mode in _DEEP_GREY:
+        grey = np.asarray(image).astype(np.float32) / (1 if image.mode == "F" else 65535)
+        if not (grey.min() >= 0 and grey.max() <= 1):
+            remedy = "Save it with 16-bit integers, or with floats from 0 to 1."
+            raise _refusal(path, "has values of no known range", remedy)
+        return np.dstack([grey] * 3)
+    if image.mode in ("P", "PA"):  # a direct conversion warns of a palette's transparency
+        image = image.convert("RGBA")
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _is_lossy(path: Path, image: Image.Image) -> bool:
+    if image.format == "WEBP":
+        return b"VP8L" not in path.read_bytes()  # the lossless form's chunk
+    return image.format in _LOSSY or image.info.get("compression") in ("jpeg", "tiff_jpeg")
 
 
 def read_mask(path: Path) -> RawMask:
     """Return an upright mask as it is stored."""
     with _opened(path) as image:
         if _has_deep_colour(image):
-            return _from_channels(path, _deep_colour(path))
-        lossy = image.format in _LOSSY or image.info.get("compression") in ("jpeg", "tiff_jpeg")
+            return _from_channels(path, _deep_colour(path, with_alpha=image.mode == "RGBA"))
+        lossy = _is_lossy(path, image)
         _turn_upright(image)
         if image.mode == "1":
-            return RawMask(np.array(image.convert("L")), "grey")
+            return RawMask(np.array(image.convert("L")), "grey", bilevel=True)
         if image.mode in ("P", "PA"):
             palette = np.zeros(256, np.int32)
             colours = np.reshape(image.getpalette() or [], (-1, 3))
@@ -169,15 +191,22 @@ def read_mask(path: Path) -> RawMask:
         return _from_channels(path, np.array(image))._replace(lossy=lossy)
 
 
+def _without_alpha(pixels: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+    """Drop the alpha channel, unless it holds the shape that the colours lack."""
+    visible, is_flat = alpha > 0, (pixels == pixels[0, 0]).all()
+    if alpha.min() == alpha.max():  # all transparent is an empty layer, or alpha never filled in
+        return np.zeros_like(pixels) if is_flat and not visible.any() else pixels
+    if not pixels[visible].any():  # black strokes
+        return alpha
+    if not is_flat:
+        return pixels
+    is_soft = visible.all() or alpha[visible].min() != alpha.max()
+    return alpha if is_soft else pixels * visible[..., None]
+
+
 def _from_channels(path: Path, pixels: np.ndarray) -> RawMask:
     if pixels.ndim == 3 and pixels.shape[2] in (2, 4):
-        pixels, alpha = pixels[..., :-1], pixels[..., -1]
-        # A cut-out is one flat colour, with its shape in the alpha channel.
-        if alpha.min() != alpha.max() and (pixels == pixels[0, 0]).all():
-            return RawMask(alpha, "grey")
-        if not alpha.any():  # an empty cut-out, or an alpha channel that was never filled in
-            is_flat = (pixels == pixels[0, 0]).all()
-            pixels = np.zeros_like(pixels) if is_flat else pixels
+        pixels = _without_alpha(pixels[..., :-1], pixels[..., -1])
     if pixels.ndim == 3:
         if not (pixels == pixels[..., :1]).all():
             return RawMask(pack(pixels if pixels.dtype == np.uint8 else pixels >> 8), "colour")

@@ -8,13 +8,13 @@ import numpy as np
 
 from fastai_ext.data.classes import ClassTable
 from fastai_ext.data.decoding import RawMask, pack, unpack
+from fastai_ext.data.encodings import GREY, ids_in, kinds_read_by_colour, palette_faults
 from fastai_ext.data.pairing import Pair
 from fastai_ext.data.scan import Facts
 from fastai_ext.errors import DataError, Fault, InputError, some
 
 __all__ = ["LabelOptions", "LabelReader", "decide_labels"]
 
-_GREY = 0x010101
 _WHITES = {255, 65535}
 _LOSSY_REMEDY = (
     "Save the masks as PNG from their source. If they are black and white, set threshold=128."
@@ -59,14 +59,14 @@ class LabelReader:
 
     def meanings(self, kind: str, values: list[int], colours: list[int]) -> list[int | None]:
         """Return the label of each raw value, or None where it has none."""
-        colours = colours or [value * _GREY if kind == "grey" else value for value in values]
+        colours = colours or [value * GREY if kind == "grey" else value for value in values]
         if self.threshold is not None:
             levels = values if kind == "grey" else [max(unpack(colour)) for colour in colours]
-            return [int(level >= self.threshold) for level in levels]
+            return [self.ids[level >= self.threshold] for level in levels]
         if kind in self.by_colour:
             table, keys = self.colours, colours
         elif kind == "palette" and "grey palette" in self.by_colour:
-            table, keys = self.ids, [it // _GREY if it % _GREY == 0 else -1 for it in colours]
+            table, keys = self.ids, [it // GREY if it % GREY == 0 else -1 for it in colours]
         else:
             table, keys = ({} if kind == "colour" else self.ids), values
         found = [table.get(key, -1) for key in keys]
@@ -99,14 +99,17 @@ def decide_labels(
 ) -> tuple[LabelReader, list[Fault]]:
     """Return the reader that fits all the masks, and a fault for each mask that it can't read."""
     if options.threshold is not None:
-        return _thresholded(table, options.threshold), []
+        _refuse_id_options(options, "threshold", None)
+        return _thresholded(table, options.threshold), _blanked(facts, options.threshold)
     colours = {int(pack(rgb)): label for rgb, label in (table.colours if table else {}).items()}
-    by_colour = _kinds_read_by_colour(facts, table, colours)
+    by_colour = kinds_read_by_colour(facts, table, colours)
+    if table and facts and all(it.kind in by_colour for it in facts.values()):
+        _refuse_id_options(options, "masks that are read by their colours", len(table.names))
     stored = {
         value
         for it in facts.values()
         if it.kind not in by_colour | {"colour"} and not it.lossy
-        for value in _ids_in(it, by_colour)
+        for value in ids_in(it, by_colour)
     }
     notes: list[str] = []
     if table is None:
@@ -114,13 +117,38 @@ def decide_labels(
         notes.append(
             f"There is no class file, so {len(table.names)} classes were inferred from the masks."
         )
+    if not colours and (ink := _only_ink(facts)) and len(table.names) == 2:
+        colours, by_colour = {0: 0, ink: 1}, by_colour | {"colour"}
+        notes.append(f"The masks have one colour on black: {unpack(ink)} is {table.names[1]!r}.")
+    whites = _whites_apart(facts, by_colour) if len(table.names) == 2 else []
+    if whites and options == LabelOptions() and 255 not in table.ids:
+        if not all(facts[pair].bilevel for pair in whites):
+            finding = "has 0 and white, where others have 0 and 1, and none has both"
+            remedy = "If white is the object, set label_map={255: 1}. If not, set ignore_index=255."
+            unclear = [Fault(str(pair.mask), finding, remedy) for pair in whites]
+            return LabelReader(table.names, {}), unclear
+        options = LabelOptions(label_map={255: 1})
     ids = _id_table(table, stored, options, notes)
     ignore_index = 255 if len(table.names) <= 255 else -100
     if options.ignore_index is not None and not 0 <= options.ignore_index < len(table.names):
         ignore_index = options.ignore_index
     reader = LabelReader(table.names, ids, colours, by_colour, None, ignore_index, notes)
     faults = [_fault(pair, it, reader, table.source) for pair, it in facts.items()]
-    return reader, [*filter(None, faults), *_palette_faults(facts, by_colour)]
+    return reader, [*filter(None, faults), *palette_faults(facts, by_colour, len(table.names))]
+
+
+def _refuse_id_options(options: LabelOptions, culprit: str, n_classes: int | None) -> None:
+    void = options.ignore_index
+    unused = {
+        "label_map": options.label_map,
+        "first_label": options.first_label,
+        "ignore_index": void is not None and (n_classes is None or 0 <= void < n_classes),
+    }
+    for name in (name for name, is_set in unused.items() if is_set):
+        raise InputError(
+            f"{name} is for stored ids, and does nothing with {culprit}. Leave it out. In a "
+            "table of colours, a row named Void is unlabelled."
+        )
 
 
 def _thresholded(table: ClassTable | None, threshold: int) -> LabelReader:
@@ -130,64 +158,52 @@ def _thresholded(table: ClassTable | None, threshold: int) -> LabelReader:
             f"threshold={threshold} must be a grey level above 0, and is for two classes only; "
             f"there are {len(names)}. For more, save the masks as PNG with class ids."
         )
-    note = f"Levels from {threshold} up are {names[-1]!r}."
-    return LabelReader(["background", *names][-2:], {}, threshold=threshold, notes=[note])
+    names = ["background", *names][-2:]
+    levels = {label: max(rgb) for rgb, label in (table.colours if table else {}).items()}
+    bright = 0 if levels.get(0, 0) > levels.get(1, 255) else 1
+    note = f"Levels from {threshold} up are {names[bright]!r}."
+    return LabelReader(names, {0: 1 - bright, 1: bright}, threshold=threshold, notes=[note])
 
 
-def _ids_in(facts: Facts, by_colour: frozenset[str]) -> list[int]:
-    if facts.kind == "palette" and "grey palette" in by_colour:
-        return [colour // _GREY for colour in facts.colours]
-    return facts.values
+def _blanked(facts: Mapping[Pair, Facts], threshold: int) -> list[Fault]:
+    """Find the masks of ids among the black-and-white ones."""
+    finding = f"has the id 1, which threshold={threshold} would erase"
+    return [
+        Fault(str(pair.mask), finding, "Save it in black and white, like the others.")
+        for pair, it in facts.items()
+        if threshold > 1 and it.kind == "grey" and not it.lossy and max(it.values) == 1
+    ]
 
 
-def _kinds_read_by_colour(
-    facts: Mapping[Pair, Facts], table: ClassTable | None, colours: dict[int, int | None]
-) -> frozenset[str]:
-    """Decide for palette and for grey masks whether their numbers count, or their colours."""
-    palettes = [it for it in facts.values() if it.kind == "palette"]
-    shown = {colour for it in palettes for colour in it.colours}
-    greys = {value for it in facts.values() if it.kind == "grey" for value in it.values}
-    kinds = {"colour"} if colours else set()
-    # Black is in most tables and palettes alike, so it is no evidence that they belong together.
-    if (
-        colours
-        and shown
-        and (shown <= colours.keys() or 2 * len((shown - {0}) & colours.keys()) > len(shown - {0}))
-    ):
-        kinds.add("palette")
-    elif shown and all(colour % _GREY == 0 for colour in shown):
-        # A GIF or an optimised PNG of a grey mask: its levels are the ids, if they can be.
-        levels = {colour // _GREY for colour in shown} - {255}
-        indices = {value for it in palettes for value in it.values}
-        valid = set(table.ids) if table else set(range(2 * len(levels) + 2))
-        if (
-            (levels <= valid and levels != {0})
-            or not indices - {255} <= valid
-            or (levels == {0} and len(indices) <= 2)
-        ):
-            kinds.add("grey palette")
-    # A colour mask that shows only black or grey looks like a grey one.
-    in_colour = any(it.kind in kinds for it in facts.values())
-    if colours and table and (in_colour or not greys <= table.ids.keys()):
-        coloured = {value for value in greys if value * _GREY in colours}
-        if coloured == greys or (in_colour and not greys - {255} <= table.ids.keys()):
-            kinds.add("grey")
-    return frozenset(kinds)
+def _only_ink(facts: Mapping[Pair, Facts]) -> int | None:
+    """Return the colour of a set whose colour masks show just one, besides black."""
+    inks = {value for it in facts.values() if it.kind == "colour" for value in it.values} - {0}
+    return inks.pop() if len(inks) == 1 else None
+
+
+def _whites_apart(facts: Mapping[Pair, Facts], by_colour: frozenset[str]) -> list[Pair]:
+    """Return the black-and-white masks of a set in which others have 1, and none has both."""
+    ids = {
+        pair: set(ids_in(it, by_colour))
+        for pair, it in facts.items()
+        if it.kind not in by_colour | {"colour"} and not it.lossy
+    }
+    with_ones = [it for it in ids.values() if 1 in it]
+    if not with_ones or any(255 in it for it in with_ones):
+        return []
+    return [pair for pair, it in ids.items() if it == {0, 255}]
 
 
 def _inferred(stored: set[int], options: LabelOptions) -> ClassTable:
     """Take the ids to run from the first label up to the highest, short of a suspicious gap."""
-    if options.label_map:
-        count = max(label or 0 for label in options.label_map.values()) + 1
-    else:
-        ids = sorted(
-            value - options.first_label for value in stored - {options.ignore_index, 65535}
-        )
-        if 254 not in ids:
-            ids = [it for it in ids if it + options.first_label != 255]
-        # Spread grey levels such as 0, 85 and 170 are no ids; a few absent classes are normal.
-        plausible = [it for it in ids if it < max(4 * len(ids), 32)]
-        count = max(max(plausible, default=0) + 1, 2)
+    mapping, void = options.label_map or {}, {options.ignore_index, 65535}
+    mapped = [it for it in mapping.values() if it is not None and it not in {255, *void}]
+    ids = sorted(value - options.first_label for value in stored - void - mapping.keys())
+    if 254 not in ids:
+        ids = [it for it in ids if it + options.first_label != 255]
+    # Spread grey levels such as 0, 85 and 170 are no ids; a few absent classes are normal.
+    plausible = [it for it in ids if it < max(4 * len(ids), 32)]
+    count = max([*mapped, *plausible, 1]) + 1
     return ClassTable.of([f"class {index}" for index in range(count)], "the inferred classes")
 
 
@@ -197,6 +213,9 @@ def _id_table(
     first = min(table.ids)
     shift = options.first_label if first == 0 else 0
     ids = {value + shift: label for value, label in table.ids.items()}
+    if len(table.names) == 1 and table.ids == {0: 0} and stored == {0, 1} and not shift:
+        table.names.insert(0, "background")
+        ids[1] = 1
     if options.first_label == 1:
         ids.setdefault(0, None)
     for value, label in (options.label_map or {}).items():
@@ -207,7 +226,7 @@ def _id_table(
         ):
             raise InputError(
                 f"label_map sends {value} to {label}, but the classes are 0 to "
-                f"{len(table.names) - 1}. Send it to one of them, or to None to ignore it."
+                f"{len(table.names) - 1}. Choose one, or None (in a config, null) to ignore it."
             )
         ids[value] = label if label is not None and 0 <= label < len(table.names) else None
     if options.ignore_index is not None:
@@ -228,7 +247,9 @@ def _id_table(
 
 def _fault(pair: Pair, facts: Facts, reader: LabelReader, source: str) -> Fault | None:
     if facts.lossy:
-        return Fault(str(pair.mask), "is a JPEG, whose compression smears labels", _LOSSY_REMEDY)
+        return Fault(
+            str(pair.mask), "is a JPEG or the like, whose compression smears labels", _LOSSY_REMEDY
+        )
     labels = reader.meanings(facts.kind, facts.values, facts.colours)
     stray = [index for index, label in enumerate(labels) if label is None]
     if not stray:
@@ -241,35 +262,15 @@ def _fault(pair: Pair, facts: Facts, reader: LabelReader, source: str) -> Fault 
             str(pair.mask), "is in colour, and no table says what the colours mean", remedy
         )
     if facts.kind in reader.by_colour:
-        shown = facts.colours or [it * _GREY if facts.kind == "grey" else it for it in facts.values]
+        shown = facts.colours or [it * GREY if facts.kind == "grey" else it for it in facts.values]
         finding = f"has the colour {some(unpack(shown[index]) for index in stray)}, not in {source}"
         return Fault(
             str(pair.mask), finding, "Correct the mask, or add the colour as a class or as Void."
         )
-    values = some(_ids_in(facts, reader.by_colour)[index] for index in stray)
+    values = some(ids_in(facts, reader.by_colour)[index] for index in stray)
     known = [
         value for value, label in reader.ids.items() if label is not None and value not in _WHITES
     ]
     span = f"{min(known, default=0)} to {max(known, default=0)}"
     finding = f"has the value {values}; the ids in {source} are {span}"
     return Fault(str(pair.mask), finding, _ID_REMEDY)
-
-
-def _palette_faults(facts: Mapping[Pair, Facts], by_colour: frozenset[str]) -> list[Fault]:
-    """Find palettes that an optimiser has reordered: one colour under different indices."""
-    if by_colour & {"palette", "grey palette"}:
-        return []
-    first_seen: dict[int, tuple[int, Pair]] = {}
-    faults = []
-    remedy = "Add a class_dict.csv with the columns name, r, g, b, so that the colours count."
-    for pair, it in facts.items():
-        colour_at = dict(zip(it.values, it.colours, strict=False))
-        for index, colour in colour_at.items():
-            earlier, other = first_seen.setdefault(colour, (index, pair))
-            # Unless the earlier index now shows another colour, two classes just share this one.
-            if colour_at.get(earlier, colour) != colour:
-                elsewhere = f"{other.mask.name} has it at {earlier}"
-                finding = f"has {unpack(colour)} at index {index}, but {elsewhere}"
-                faults.append(Fault(str(pair.mask), finding, remedy))
-                break
-    return faults

@@ -1,11 +1,13 @@
 """Find the images, masks and splits of a data set, however its folders are arranged."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fastai_ext.data.classes import ClassTable
+from fastai_ext.data.decoding import IMAGE_SUFFIXES
 from fastai_ext.data.pairing import Pairing, is_hidden, list_images, pair_files
 from fastai_ext.errors import DataError, Fault
 
@@ -13,7 +15,7 @@ __all__ = ["Layout", "children", "folder_layout", "split_name"]
 
 _SPLITS = {
     "train": ("train", "training", "trn"),
-    "val": ("val", "valid", "validation", "validate", "dev"),
+    "val": ("val", "valid", "validation", "validate", "dev", "eval", "evaluation"),
     "test": ("test", "testing"),
 }
 _IMAGE_FOLDERS = (
@@ -42,7 +44,8 @@ class Layout:
 
 def split_name(name: str) -> str | None:
     """Return "train", "val" or "test" for any of their usual names."""
-    return next((split for split, names in _SPLITS.items() if name.lower() in names), None)
+    word = re.sub(r"[ _-]?(set|20\d\d)$", "", name.lower())
+    return next((split for split, names in _SPLITS.items() if word in names), None)
 
 
 def children(folder: Path) -> dict[str, Path]:
@@ -91,7 +94,8 @@ def _folder_pairs(root: Path) -> Iterator[tuple[str, Path, Path | None]]:
             inner = _one_of(folder, _IMAGE_FOLDERS)
             own_masks = _one_of(folder, _MASK_FOLDERS) if inner else None
             yield split, inner or folder, own_masks or masks_beside.get(split) or inner or folder
-    if not any(splits) and (images or not siblings):
+    has_own_images = sum(it.suffix.lower() in IMAGE_SUFFIXES for it in root.iterdir()) > 1
+    if not any(splits) and (images or has_own_images or not siblings):
         yield "train", images or root, images or root
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from collections.abc import Container
 from pathlib import Path
 
 from fastai_ext.data.decoding import IMAGE_SUFFIXES
@@ -11,7 +12,10 @@ from fastai_ext.data.pairing import Pair, Pairing
 from fastai_ext.data.text import read_lines, split_rows
 from fastai_ext.errors import Fault
 
-__all__ = ["list_layout"]
+__all__ = ["list_layout", "split_by_lists", "with_listed_splits"]
+
+_MASK_WORD = re.compile("mask|label|^gt|truth|ann|seg|target")
+_IMAGE_WORD = re.compile("im|photo|input|rgb|file|path")
 
 
 def list_layout(root: Path) -> Layout | None:
@@ -55,8 +59,10 @@ def _read_list(path: Path, default_split: str) -> dict[str, Pairing]:
     mask_first = False
     while rows and not any(map(_is_image_name, rows[0][2])):  # a title or a header
         cells = [cell.lower() for cell in rows.pop(0)[2]]
-        roles = [word for cell in cells for word in ("mask", "label", "im") if word in cell]
-        mask_first = len(roles) > 1 and roles[0] != "im"
+        roles = [
+            bool(mask) for it in cells if (mask := _MASK_WORD.search(it)) or _IMAGE_WORD.search(it)
+        ]
+        mask_first = roles[:2] == [True, False]
 
     splits: dict[str, Pairing] = {}
     column = _split_column([cells for *_, cells in rows])
@@ -78,3 +84,36 @@ def _read_list(path: Path, default_split: str) -> dict[str, Pairing]:
         else:
             pairing.pairs.append(Pair(os.path.splitext(names[0])[0], *files))
     return splits
+
+
+def _listed_name(line: str, known: Container[str]) -> str:
+    """Return the pair that a line names: by its stem, its file's name, or its first word."""
+    spellings = (line, os.path.splitext(line)[0], os.path.splitext(os.path.basename(line))[0])
+    return next((it for it in spellings if it in known), line.split()[0])
+
+
+def split_by_lists(everything: Pairing, lists: dict[str, Path]) -> dict[str, Pairing]:
+    """Deal pairs into splits by lists of their names. With no list, all are for training."""
+    pairs, splits = {pair.name: pair for pair in everything.pairs}, {}
+    for split, path in lists.items():
+        if path.is_file():
+            names = [_listed_name(line, pairs) for _, line in read_lines(path)]
+            splits[split] = Pairing([pairs[name] for name in names if name in pairs])
+            if split != "test":  # VOC keeps its test masks to itself
+                remedy = "Restore the files, or take the name off the list."
+                absent = [name for name in names if name not in pairs]
+                splits[split].faults += [
+                    Fault(str(path), f"lists {it}, which has no pair", remedy) for it in absent
+                ]
+    if "train" not in splits:
+        return {"train": everything}
+    splits["train"].faults += everything.faults
+    return splits
+
+
+def with_listed_splits(layout: Layout, root: Path) -> Layout:
+    """Split a single folder of pairs by the names in train.txt, val.txt and test.txt, if any."""
+    lists = {split: it for it in sorted(root.glob("*.txt")) if (split := split_name(it.stem))}
+    if layout.splits.keys() != {"train"} or not {"train", "val"} <= lists.keys():
+        return layout
+    return Layout("folders, split by lists", split_by_lists(layout.splits["train"], lists))

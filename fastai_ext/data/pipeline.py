@@ -46,7 +46,7 @@ class TrainingPairs:
     """The augmented view of a data set of `(image, mask)`.
 
     An index from `EpochSampler` brings the seed of its sample. `transform` runs first, on the
-    whole pair: an albumentations pipeline, or a function of `(image, mask)` such as torchvision's.
+    whole pair at the model's size: an albumentations pipeline, or a function of `(image, mask)`.
     """
 
     pairs: Any
@@ -64,8 +64,10 @@ class TrainingPairs:
         seed = index.seed if hasattr(index, "seed") else draw_seed()
         image, mask = self.pairs[int(index)]
         base_scale = self.preprocessing.scale_for(*mask.shape)
-        if self.transform is not None:
-            image, mask = _transformed(self.transform, image.clone(), mask.clone(), seed)
+        if self.transform is not None:  # scaled first, so that its own sizes are the model's pixels
+            image, base_scale = self.preprocessing.resize(image), 1.0
+            mask = _resized_labels(mask, image.shape[1:])
+            image, mask = _transformed(self.transform, image.clone(), mask, seed)
         labels = mask.numpy()
         if (
             labels.dtype == np.int64
@@ -83,6 +85,15 @@ class TrainingPairs:
         return as_tensor(pixels), torch.from_numpy(labels)
 
 
+def _resized_labels(mask: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return a copy that takes the label under each new pixel's centre."""
+    rows, columns = (
+        (2 * torch.arange(new) + 1) * old // (2 * new)
+        for old, new in zip(mask.shape, shape, strict=True)
+    )
+    return mask[rows][:, columns]
+
+
 def _transformed(
     transform: Transform, image: Tensor, mask: Tensor, seed: int
 ) -> tuple[Tensor, Tensor]:
@@ -93,6 +104,11 @@ def _transformed(
             image, mask = result["image"], result["mask"]
             if isinstance(image, np.ndarray):
                 image, mask = as_tensor(np.ascontiguousarray(image)), torch.tensor(np.array(mask))
+        elif type(transform).__module__ == "torchvision.transforms.transforms":
+            raise InputError(
+                f"torchvision's first {type(transform).__name__} takes no mask. Use the one in "
+                "torchvision.transforms.v2."
+            )
         else:
             image, mask = transform(tv_tensors.Image(image), tv_tensors.Mask(mask))
     out_of_range = image.is_floating_point() and not (image.min() >= -1e-3 and image.max() <= 1.001)

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from fastai_ext.data.classes import ClassTable
 from fastai_ext.data.layouts import Layout, children, folder_layout, split_name
-from fastai_ext.data.pairing import Pairing, list_images, pair_files
-from fastai_ext.data.text import read_lines
-from fastai_ext.errors import Fault
+from fastai_ext.data.lists import split_by_lists
+from fastai_ext.data.pairing import list_images, pair_files
 
 __all__ = ["public_layout"]
 
@@ -28,25 +27,6 @@ def _table(names: dict[int, str], void: list[int], source: str) -> ClassTable:
     return ClassTable(list(names.values()), ids, source=source)
 
 
-def _by_lists(everything: Pairing, lists: dict[str, Path]) -> dict[str, Pairing]:
-    """Deal pairs into splits by lists of their names. With no list, all are for training."""
-    pairs, splits = {pair.name: pair for pair in everything.pairs}, {}
-    for split, path in lists.items():
-        if path.is_file():
-            names = [line.split()[0] for _, line in read_lines(path)]
-            splits[split] = Pairing([pairs[name] for name in names if name in pairs])
-            if split != "test":  # VOC keeps its test masks to itself
-                remedy = "Restore the files, or take the name off the list."
-                absent = [name for name in names if name not in pairs]
-                splits[split].faults += [
-                    Fault(str(path), f"lists {it}, which has no pair", remedy) for it in absent
-                ]
-    if "train" not in splits:
-        return {"train": everything}
-    splits["train"].faults += everything.faults
-    return splits
-
-
 def _voc(root: Path, mask_suffix: str | None) -> Layout | None:
     folders = children(root)
     if not {"jpegimages", "segmentationclass"} <= folders.keys():
@@ -58,7 +38,7 @@ def _voc(root: Path, mask_suffix: str | None) -> Layout | None:
         it: root / "ImageSets" / "Segmentation" / f"{it}.txt" for it in ("train", "val", "test")
     }
     table = _table(dict(enumerate(_VOC.split())), [255], "Pascal VOC's classes")
-    return Layout("Pascal VOC", _by_lists(pairing, lists), table, lone_images_are_normal=True)
+    return Layout("Pascal VOC", split_by_lists(pairing, lists), table, lone_images_are_normal=True)
 
 
 def _ade20k(root: Path, mask_suffix: str | None) -> Layout | None:
@@ -85,14 +65,14 @@ def _cityscapes(root: Path, mask_suffix: str | None) -> Layout | None:
     if "TrainIds" in mask_suffix:
         table = _table(dict(enumerate(_CITYSCAPES.values())), [255], "Cityscapes' trainIds")
     # The test split's masks are placeholders, with no training class in them.
-    subfolders: dict[str, str] = {
-        name: name for name in ("train", "val") if name in children(images)
-    }
+    subfolders: list[tuple[str, str]] = [
+        (name, name) for name in ("train", "val") if name in children(images)
+    ]
     splits = {
         split: pair_files(
             images / it, masks / it, mask_suffix=mask_suffix, image_suffix="_leftImg8bit"
         )
-        for split, it in (subfolders or {"train": "."}).items()
+        for split, it in subfolders or [("train", ".")]
     }
     return Layout("Cityscapes", splits, table)
 
@@ -111,7 +91,7 @@ def _oxford_pets(root: Path, mask_suffix: str | None) -> Layout | None:
     if not ((notes / "trimaps").is_dir() and (root / "images").is_dir()):
         return None
     pairing = pair_files(root / "images", notes / "trimaps", mask_suffix=mask_suffix)
-    splits = _by_lists(pairing, {"train": notes / "trainval.txt", "test": notes / "test.txt"})
+    splits = split_by_lists(pairing, {"train": notes / "trainval.txt", "test": notes / "test.txt"})
     table = _table({1: "pet", 2: "background", 3: "border"}, [], "Oxford Pets' trimaps")
     return Layout("Oxford Pets", splits, table)
 

@@ -19,7 +19,7 @@ from fastai_ext.progress import track
 
 __all__ = ["Facts", "cache_folder", "scan_pairs"]
 
-_VERSION = 1  # raise it when decoding or `Facts` changes
+_VERSION = 2  # raise it when decoding or `Facts` changes
 _MOST_VALUES = 4096  # a mask with more is a photo, and its first values are proof enough
 _PAIRS_IN_FLIGHT = 256
 
@@ -36,6 +36,8 @@ class Facts(NamedTuple):
     values: list[int]
     counts: list[int]
     colours: list[int]  # for a palette mask, the colour of each value
+    trimmed: bool  # whether that palette has only the colours in use, as an optimiser leaves it
+    bilevel: bool
 
 
 def cache_folder() -> Path:
@@ -82,6 +84,8 @@ def _examine(pair: Pair) -> Facts | list[Fault]:
         values.tolist(),
         counts.tolist(),
         colours,
+        mask.palette is not None and not mask.palette[len(values) :].any(),
+        mask.bilevel,
     )
 
 

@@ -1,6 +1,8 @@
 """The data, the model and the device that a config names. Prediction needs no more than these."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +14,9 @@ from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import DEVICE_NAMES, Config
 from fastai_ext.models.upernet import UPerNet
+from fastai_ext.preprocessing import IMAGENET, Preprocessing
 
-__all__ = ["build_model", "choose_device", "open_data"]
+__all__ = ["build_model", "choose_device", "open_data", "preprocessing_of"]
 
 _READING_KEYS = (
     *("classes", "ignore_index", "label_map", "first_label", "threshold"),
@@ -61,4 +64,17 @@ def build_model(config: Config, n_classes: int, *, download: bool = True) -> nn.
     model = call_import(options.custom, "model.custom", n_classes=n_classes, num_classes=n_classes)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model.custom returned a {type(model).__name__}, and no torch module.")
+    model.register_forward_hook(_bare_logits)
     return model
+
+
+def _bare_logits(model: nn.Module, inputs: Any, output: Any) -> Any:
+    """Unwrap the outputs of torchvision's and transformers' models."""
+    keys = [key for key in ("out", "logits") if isinstance(output, Mapping) and key in output]
+    return output[keys[0]] if keys else output
+
+
+def preprocessing_of(config: Config, model: nn.Module) -> Preprocessing:
+    """Return the model's normalisation, with the size of a resolved config."""
+    size = config.data.size if isinstance(config.data.size, int) else None
+    return replace(getattr(model, "preprocessing", IMAGENET), size=size)

@@ -6,22 +6,24 @@ import shlex
 import subprocess
 import sys
 import warnings
-from dataclasses import replace
+from collections.abc import Sequence
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from zlib import crc32
+
+from torch.utils.data import Dataset
 
 from fastai_ext import __version__
-from fastai_ext.data.dataset import SegmentationData
+from fastai_ext.data.dataset import SegmentationData, Split
 from fastai_ext.errors import CheckpointError, ConfigError, MissingFileError
-from fastai_ext.experiment.components import build_model, choose_device
+from fastai_ext.experiment.components import build_model, choose_device, preprocessing_of
 from fastai_ext.experiment.config import differences, load_config, to_yaml
 from fastai_ext.experiment.schema import Config
 from fastai_ext.files import write_text
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.models.weights import load_weights
-from fastai_ext.preprocessing import IMAGENET
 
 __all__ = ["RunFolder", "versions"]
 
@@ -44,6 +46,12 @@ def _git_commit() -> str | None:
         return None
 
 
+def _fingerprints(pairs: Dataset) -> list[str]:
+    """Return a hash of each image, and one of its mask's counts. Only files have them."""
+    facts = pairs.facts if isinstance(pairs, Split) else []
+    return [f"{it.digest} {crc32(repr((it.values, it.counts)).encode()):08x}" for it in facts]
+
+
 class RunFolder:
     """The files of `fastai-ext train --out path`."""
 
@@ -54,6 +62,7 @@ class RunFolder:
         self.config_path, self.record_path = path / "config.yaml", path / "run.json"
         self.predictor_path, self.report_path = path / "predictor.safetensors", path / "report.html"
         self.scores_path, self.picture_path = path / "class_scores.csv", path / "predictions.png"
+        self.pairs_path = path / "checkpoints" / "pairs.json"
         self.csv_path = path / f"{self.NAME}.csv"
         self.best_path = path / "checkpoints" / f"{self.NAME}.pth"
 
@@ -65,9 +74,11 @@ class RunFolder:
             )
         try:
             record = json.loads(self.record_path.read_bytes())
+            if not isinstance(record, dict) or "format" not in record:
+                raise ValueError("it is another program's")
         except ValueError as error:
             raise CheckpointError(
-                f"{self.record_path} is damaged ({error}). Restore it from a copy."
+                f"{self.record_path} is damaged ({error}). Restore it, or name another folder."
             ) from None
         if record["format"] > FORMAT:
             raise CheckpointError(
@@ -76,10 +87,18 @@ class RunFolder:
             )
         return record
 
-    def config(self) -> Config:
+    def config(self, overrides: Sequence[str] = ()) -> Config:
         """Return the run's resolved config."""
         self.record()
-        return load_config(self.config_path)
+        return load_config(self.config_path, overrides)
+
+    def _recorded_pairs(self) -> dict[str, list[str]]:
+        return json.loads(self.pairs_path.read_bytes()) if self.pairs_path.exists() else {}
+
+    def count_trained_on(self, pairs: Dataset) -> int:
+        """Return how many of these images were in the run's training split."""
+        trained = {it.split()[0] for it in self._recorded_pairs().get("train", ())}
+        return sum(it.split()[0] in trained for it in _fingerprints(pairs))
 
     def is_finished(self) -> bool:
         """Return whether training has ended, and its results are all there."""
@@ -103,6 +122,13 @@ class RunFolder:
                     + "\n  ".join(changes)
                     + "\nChoose another --out, or restore those values to resume."
                 )
+            for name, before in self._recorded_pairs().items():
+                if changed := set(before) ^ set(_fingerprints(dataset[name])):
+                    count = len({it.split()[0] for it in changed})
+                    message = (
+                        f"{count} {name} pair(s) are new, gone or changed since this run began."
+                    )
+                    warnings.warn(f"{message} To start anew, choose another --out.", stacklevel=2)
 
     def record_start(self, config: Config, dataset: SegmentationData) -> None:
         """Save the config, and note this start."""
@@ -122,6 +148,9 @@ class RunFolder:
         }
         write_text(self.record_path, json.dumps(record, indent=2) + "\n")
         write_text(self.config_path, to_yaml(config))
+        if not any(self.best_path.parent.glob("*.pth")):
+            pairs = {name: _fingerprints(dataset[name]) for name in ("train", "val")}
+            write_text(self.pairs_path, json.dumps(pairs))
 
     def best_so_far(self, device: str) -> Predictor:
         """Return a predictor with the weights of the best checkpoint."""
@@ -132,11 +161,10 @@ class RunFolder:
             )
         model = build_model(config, len(record["classes"]), download=False)
         load_weights(model, self.best_path)
-        size = config.data.size if isinstance(config.data.size, int) else None
         return Predictor(
             model.to(choose_device(device)).eval(),
             record["classes"],
-            preprocessing=replace(getattr(model, "preprocessing", IMAGENET), size=size),
+            preprocessing=preprocessing_of(config, model),
             palette=[tuple(colour) for colour in record["palette"]],
         )
 

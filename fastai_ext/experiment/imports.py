@@ -56,7 +56,7 @@ def call_import(code: Import, key: str, **offered: Any) -> Any:
         signature = inspect.signature(function)
         arguments = {it: offered[it] for it in offered.keys() & signature.parameters} | code.args
         signature.bind(**arguments)
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise ConfigError(
             f"{key}: can't call {code.target!r} ({error}). Correct its args."
         ) from error

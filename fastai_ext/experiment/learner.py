@@ -1,13 +1,13 @@
 """Build a Learner, and the arguments of `fit_and_log`, from a config."""
 
 import os
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from fastai.basic_train import Learner
+from fastai.callback import Callback
 from torch import Tensor, nn
 
 from fastai_ext.bunch.segmentation import pair_shapes, segmentation_bunch, typical_side
@@ -18,14 +18,14 @@ from fastai_ext.data.cache import free_shared_memory
 from fastai_ext.data.dataset import SegmentationData
 from fastai_ext.data.statistics import class_pixels
 from fastai_ext.errors import ConfigError
-from fastai_ext.experiment.components import build_model, choose_device, open_data
+from fastai_ext.experiment.components import build_model, choose_device, open_data, preprocessing_of
 from fastai_ext.experiment.imports import call_import
-from fastai_ext.experiment.schema import Config
+from fastai_ext.experiment.schema import Config, Import
 from fastai_ext.files import PathLike
 from fastai_ext.losses.pixels import CrossEntropyLoss, DiceLoss, FocalLoss, LovaszLoss, WeightedSum
 from fastai_ext.losses.weights import class_weights, read_class_weights
-from fastai_ext.models.weights import load_weights
-from fastai_ext.preprocessing import IMAGENET
+from fastai_ext.models.weights import load_weights, read_weights
+from fastai_ext.ops import drop_channel_axis, resize
 from fastai_ext.rng import seed_everything
 from fastai_ext.schedules import Flat, FlatCosine, OneCycle, Polynomial, Schedule
 
@@ -45,7 +45,7 @@ def resolved(config: Config, dataset: SegmentationData) -> Config:
     )
     frozen = config.model.frozen_stages
     if frozen == "auto":  # freezing random weights would only cripple the model
-        frozen = int(config.model.pretrained and config.model.custom is None)
+        frozen = int(config.model.pretrained and not (config.model.custom or config.model.weights))
     momentum = config.model.bn_momentum
     if momentum == "auto":  # small batches give noisy statistics, and a long run can average more
         steps = config.epochs * max(len(dataset["train"]) // config.data.batch_size, 1)  # type: ignore[arg-type]
@@ -71,12 +71,36 @@ def _class_weights(config: Config, dataset: SegmentationData) -> Tensor | None:
     return torch.tensor(weights) if isinstance(weights, list) else None
 
 
+class _Fitted(nn.Module):
+    """Give a user's loss `(B,H,W)` labels, and logits of their size."""
+
+    def __init__(self, func: Any) -> None:
+        super().__init__()
+        self.func = func  # the name under which fastai looks for a wrapped loss
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        return self.func(resize(logits, target.shape[-2:]), drop_channel_axis(target))
+
+
+def _build_callback(code: Import, key: str, learn: Learner) -> Callback:
+    callback = call_import(code, key, learn=learn, model=learn.model)
+    if not isinstance(callback, Callback):
+        raise ConfigError(f"{key} returned a {type(callback).__name__}, and no fastai Callback.")
+    return callback
+
+
+def _start_from(path: Path, model: Any) -> None:
+    """Load what fits: the classes may be others, or the file a timm backbone's own."""
+    body: Any = getattr(getattr(model, "backbone", None), "body", None)
+    is_backbone = body is not None and next(iter(body.state_dict())) in read_weights(path)
+    load_weights(body if is_backbone else model, path, strict=False)
+
+
 def _build_loss(config: Config, dataset: SegmentationData) -> Any:
     options, void = config.loss, dataset.ignore_index
     if options.custom is not None:
-        return call_import(
-            options.custom, "loss.custom", ignore_index=void, n_classes=len(dataset.classes)
-        )
+        offered = {"ignore_index": void, "n_classes": len(dataset.classes)}
+        return _Fitted(call_import(options.custom, "loss.custom", **offered))
     cross_entropy = CrossEntropyLoss(
         weight=_class_weights(config, dataset),
         label_smoothing=options.label_smoothing,
@@ -102,13 +126,12 @@ def _build_data(config: Config, dataset: SegmentationData, model: nn.Module, pat
         workers = min((os.cpu_count() or 1) // ranks_here, 8) if device.type == "cuda" else 0
     if cache_mb == "auto":
         cache_mb = int(min(free_shared_memory() / 2**20 / 4, _LARGEST_AUTO_CACHE_MB) / ranks_here)
-    size = options.size if isinstance(options.size, int) else None
     return segmentation_bunch(
         dataset,
         bs=options.batch_size,
         augmentation=Augmentation(**config.augmentation.model_dump(exclude={"custom"})),
         transform=None if custom is None else call_import(custom, "augmentation.custom"),
-        preprocessing=replace(getattr(model, "preprocessing", IMAGENET), size=size),
+        preprocessing=preprocessing_of(config, model),
         group_by_orientation=options.group_by_orientation,
         cache_mb=cache_mb,
         num_workers=workers,
@@ -130,7 +153,7 @@ def build_learner(
     seed_everything(config.seed)
     model: Any = build_model(config, len(dataset.classes))
     if config.model.weights is not None:
-        load_weights(model, config.model.weights, strict=False)  # the classes may be others
+        _start_from(config.model.weights, model)
     if config.model.frozen_stages:
         if not hasattr(getattr(model, "backbone", None), "freeze_stages"):
             raise ConfigError(
@@ -159,10 +182,7 @@ def build_learner(
     learn.callbacks += [
         SegmentationMetrics(learn, len(dataset.classes), ignore_index=dataset.ignore_index),
         DataTime(learn, unit="s"),
-        *(
-            call_import(it, f"callbacks.{i}", learn=learn, model=model)
-            for i, it in enumerate(config.callbacks)
-        ),
+        *(_build_callback(it, f"callbacks.{i}", learn) for i, it in enumerate(config.callbacks)),
     ]
     return learn
 

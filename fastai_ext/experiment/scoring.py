@@ -1,5 +1,6 @@
 """Evaluate runs, and compare them."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ from fastai_ext.data.classes import find_class_file
 from fastai_ext.data.dataset import SegmentationData
 from fastai_ext.errors import InputError, some
 from fastai_ext.experiment.components import open_data
+from fastai_ext.experiment.config import load_config
 from fastai_ext.experiment.folder import RunFolder
-from fastai_ext.experiment.schema import Config
 from fastai_ext.inference.evaluation import Evaluation, evaluate
 from fastai_ext.metrics.bootstrap import paired_interval
 
@@ -17,17 +18,23 @@ __all__ = ["compare_runs", "evaluate_run"]
 
 
 def _open_split(
-    run: RunFolder, classes: list[str], data: Path | None, split: str | None
+    run: RunFolder,
+    classes: list[str],
+    data: Path | None,
+    settings: Sequence[str],
+    split: str | None,
 ) -> tuple[SegmentationData, str]:
     if run.path.is_file() and data is None:
         raise InputError(f"{run.path} doesn't say where its data is. Pass --data DIR.")
-    config = Config() if run.path.is_file() else run.config()
-    if data is None or data.resolve() == (config.data.path and config.data.path.resolve()):
+    config = load_config(None, settings) if run.path.is_file() else run.config(settings)
+    own = config.data.path
+    if data is None or data.resolve() == (own and own.resolve()):
         return open_data(config), split or "val"
-    # Other data is scored whole: none of it was trained on, so none is held out.
-    changes: dict[str, Any] = {"root": data, "val_share": 0}
+    # Other data is scored whole, unless its validation part is asked for by name.
+    changes: dict[str, Any] = {"root": data} | ({} if split == "val" else {"val_share": 0})
     if config.data.classes is None and not (data.is_dir() and find_class_file(data)):
-        changes["classes"] = classes
+        # The run's own file has the ids and the colours too.
+        changes["classes"] = (own and own.is_dir() and find_class_file(own)) or classes
     dataset = open_data(config, **changes)
     return dataset, split or (next(iter(dataset)) if len(dataset.splits) == 1 else "val")
 
@@ -40,16 +47,25 @@ def _evaluate(
             f"{run.path} predicts {len(predictor.classes)} classes ({some(predictor.classes)}), "
             f"and the data has {len(dataset.classes)} ({some(dataset.classes)}). They must match."
         )
+    if seen := run.count_trained_on(dataset[split]):
+        warnings.warn(f"{run.path} was trained on {seen} of these {split} images.", stacklevel=2)
     return evaluate(predictor, dataset[split], dataset.ignore_index, **options)
 
 
 def _evaluations(
-    runs: Sequence[Path], data: Path | None, split: str | None, device: str, options: dict[str, Any]
+    runs: Sequence[Path],
+    data: Path | None,
+    settings: Sequence[str],
+    split: str | None,
+    device: str,
+    options: dict[str, Any],
 ) -> tuple[str, list[Evaluation]]:
     """Score every run on the first run's data, and return the name of the split too."""
     folders = [RunFolder(path) for path in runs]
     predictors = [folder.predictor(device) for folder in folders]
-    dataset, split = _open_split(folders[0], predictors[0].classes, data, split)
+    dataset, split = _open_split(folders[0], predictors[0].classes, data, settings, split)
+    for note in dataset.notes:
+        print(note)
     pairs = zip(folders, predictors, strict=True)
     return split, [
         _evaluate(folder, dataset, split, predictor, options) for folder, predictor in pairs
@@ -60,12 +76,13 @@ def evaluate_run(
     run: Path,
     *,
     data: Path | None = None,
+    settings: Sequence[str] = (),
     split: str | None = None,
     device: str = "auto",
     **options: Any,
 ) -> dict[str, Any]:
     """Return the scores of a run's best model. `options` are those of `Predictor.predict`."""
-    split, [evaluation] = _evaluations([run], data, split, device, options)
+    split, [evaluation] = _evaluations([run], data, settings, split, device, options)
     return {"run": str(run), "split": split, **evaluation.as_dict()}
 
 
@@ -73,12 +90,13 @@ def compare_runs(
     runs: Sequence[Path],
     *,
     data: Path | None = None,
+    settings: Sequence[str] = (),
     split: str | None = None,
     device: str = "auto",
     **options: Any,
 ) -> dict[str, Any]:
     """Return each run's mIoU, and its gain over the first with a paired 95% interval."""
-    split, evaluations = _evaluations(runs, data, split, device, options)
+    split, evaluations = _evaluations(runs, data, settings, split, device, options)
     first = evaluations[0]
     rows = [
         {

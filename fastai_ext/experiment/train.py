@@ -73,7 +73,9 @@ def _write_results(
     predictor.save(folder.predictor_path)
     evaluation = evaluate(predictor, dataset["val"], dataset.ignore_index)
     per_class = evaluation.per_class()
-    write_csv(folder.scores_path, [per_class[0].keys(), *(row.values() for row in per_class)])
+    write_csv(
+        folder.scores_path, [per_class[0].keys(), *(row.values() for row in per_class)], bom=True
+    )
 
     scores = evaluation.image_scores()
     ranked = np.argsort(scores)[: np.count_nonzero(~np.isnan(scores))]

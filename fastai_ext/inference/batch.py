@@ -30,9 +30,11 @@ def _overlay_path(mask_path: Path) -> Path:
 
 
 def plan_outputs(sources: Sequence[Path], out: Path) -> dict[Path, Path]:
-    """Return the mask's path for each image, unless one would replace an input or another."""
+    """Return the mask's path for each image, unless one would replace a file of the user's."""
     plan: dict[Path, Path] = {}
     for source in sources:
+        if not source.exists():
+            raise InputError(f"There is no {source}. Check the path.")
         if not source.is_dir():
             plan[source] = out / f"{source.stem}.png"
             continue
@@ -48,6 +50,10 @@ def plan_outputs(sources: Sequence[Path], out: Path) -> dict[Path, Path]:
             if target.exists() and _identity(target) in inputs:
                 raise InputError(
                     f"{target} is an input, and would be overwritten. Choose another --out."
+                )
+            if target.exists() and not _is_our_output(target):
+                raise InputError(
+                    f"{target} is no prediction, and would be overwritten. Choose another --out."
                 )
         if source_of.setdefault(mask, image) != image:
             raise InputError(

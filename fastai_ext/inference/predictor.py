@@ -2,12 +2,14 @@
 
 import copy
 import json
+import math
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import safetensors.torch
@@ -15,7 +17,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from fastai_ext.data.decoding import read_image
+from fastai_ext.data.decoding import read_image, rgb_pixels
 from fastai_ext.data.palette import Palette, default_palette
 from fastai_ext.distributed import default_device
 from fastai_ext.errors import CheckpointError, InputError, MissingFileError
@@ -35,7 +37,7 @@ ImageLike = PathLike | Image.Image | np.ndarray | Tensor
 
 def _as_image(image: ImageLike) -> Tensor:
     if isinstance(image, Image.Image):
-        image = np.array(ImageOps.exif_transpose(image).convert("RGB"))
+        image = rgb_pixels(ImageOps.exif_transpose(image), Path(getattr(image, "filename", "")))
     elif not isinstance(image, np.ndarray | Tensor):
         image = read_image(Path(image))
     if isinstance(image, np.ndarray):
@@ -49,6 +51,16 @@ def _as_image(image: ImageLike) -> Tensor:
             f"Pixels must be uint8, or floats in 0-1; these are {image.dtype} up to {image.max()}."
         )
     return image.detach().cpu() if image.dtype == torch.uint8 else image.detach().float().cpu()
+
+
+def _check_options(scales: Sequence[float], window: int | None, overlap: float, size: Any) -> None:
+    if not len(scales) or not all(0 < zoom < math.inf for zoom in scales):
+        raise InputError(f"scales={list(scales)} must be numbers above 0.")
+    if not 0 <= overlap < 1:
+        raise InputError(f"overlap={overlap} must be at least 0 and below 1.")
+    for name, side in (("window", window), ("size", None if size == "native" else size)):
+        if side is not None and (isinstance(side, str) or side < 1):
+            raise InputError(f"{name}={side} must be a side of 1 pixel or more.")
 
 
 class Predictor:
@@ -105,6 +117,7 @@ class Predictor:
         scales: Sequence[float] = (1.0,),
         window: int | None = None,
         overlap: float = 0.25,
+        size: int | Literal["native"] | None = None,
     ) -> np.ndarray:
         """Return the `(H,W)` class ids of an image, at its own size.
 
@@ -114,32 +127,32 @@ class Predictor:
             scales: Average over these zooms of the model's size.
             window: Slide a square of this side over the image, once that has the model's size.
             overlap: The share of a window that the next one covers too.
+            size: The shorter side at which the model sees it, if not the one of its training.
         """
-        if (
-            not scales
-            or min(scales) <= 0
-            or not 0 <= overlap < 1
-            or (window is not None and window < 1)
-        ):
-            raise InputError(
-                f"scales={list(scales)} and window={window} must be above 0, and overlap={overlap} "
-                "at least 0 and below 1."
+        _check_options(scales, window, overlap, size)
+        photo, preprocessing = _as_image(image), self.preprocessing
+        if size is not None:
+            preprocessing = replace(preprocessing, size=None if size == "native" else size)
+        elif window is not None and preprocessing.scale_for(*photo.shape[1:]) < 0.5:
+            warnings.warn(
+                f"A large image is shrunk to the model's size, {preprocessing.size}, before the "
+                "window slides. If the model learnt from tiles of it, set size to native.",
+                stacklevel=2,
             )
-        photo = _as_image(image)
-        zoomed = [self.preprocessing.resize(photo, zoom) for zoom in scales]
-        shape = self.preprocessing.shape_for(*photo.shape[1:])
+        zoomed = [preprocessing.resize(photo, zoom) for zoom in scales]
+        shape = preprocessing.shape_for(*photo.shape[1:])
 
         def views(rows: slice, columns: slice) -> Iterator[Tensor]:
-            size = rows.stop - rows.start, columns.stop - columns.start
+            sides = rows.stop - rows.start, columns.stop - columns.start
             for whole in zoomed:
                 crop = whole[
                     :,
                     _scaled(rows, shape[0], whole.shape[1]),
                     _scaled(columns, shape[1], whole.shape[2]),
                 ]
-                yield resize(self._logits(crop), size)
+                yield resize(self._logits(crop), sides)
                 if flip:
-                    yield resize(self._logits(crop.flip(-1)), size).flip(-1)
+                    yield resize(self._logits(crop.flip(-1)), sides).flip(-1)
 
         def score(rows: slice, columns: slice) -> Tensor:
             if len(zoomed) == 1 and not flip:  # logits, just as validation scores them

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from fastai_ext.errors import CheckpointError, InputError, suggestion
-from fastai_ext.ops import resize
+from fastai_ext.ops import resize, round2nearest_multiple
 from fastai_ext.preprocessing import Preprocessing
 
 __all__ = ["Backbone"]
 
 _STRIDES = (4, 8, 16, 32)
+_MULTIPLES = (1, 32, 64, 128, 224, 256)
 
 
 def _create(name: str, pretrained: bool, options: dict[str, Any]) -> Any:
@@ -52,6 +53,24 @@ class Backbone(nn.Module):
         self.channels = [self.body.feature_info.channels()[stage] for stage in self.stages]
         config = self.body.pretrained_cfg
         self.preprocessing = Preprocessing(mean=tuple(config["mean"]), std=tuple(config["std"]))
+        self.multiple = self._find_multiple(name)
+
+    @torch.no_grad()
+    def _find_multiple(self, name: str) -> int:
+        """Return what an input's sides must be multiples of. Few backbones need more than 1."""
+        self.body.eval()
+        for multiple in _MULTIPLES:
+            shape = (70, 90) if multiple == 1 else (multiple, 3 * multiple)
+            try:
+                self.body(next(self.body.parameters()).new_zeros(1, 3, *shape))
+            except (RuntimeError, AssertionError) as error:
+                failure = error
+            else:
+                self.body.train()
+                return multiple
+        raise InputError(
+            f"{name!r} takes images of one size only. Choose another backbone."
+        ) from failure
 
     def freeze_stages(self, n: int) -> None:
         """Stop training everything up to the `n`th of the four maps, the stem included."""
@@ -71,7 +90,10 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         # Strided patches need a whole C5 pixel, and a batch norm needs two values to train on.
-        shape = [max(side, _STRIDES[-1]) for side in images.shape[-2:]]
+        shape = [
+            round2nearest_multiple(max(side, _STRIDES[-1]), self.multiple)
+            for side in images.shape[-2:]
+        ]
         if self.training and len(images) == 1 and max(shape) < 2 * _STRIDES[-1]:
             shape = [2 * side for side in shape]
         # Convolutions are faster in this layout, and the fusion reads it without a copy.

@@ -101,7 +101,7 @@ def load_upernet(
     model: UPerNet | MultiTaskUPerNet
     if n_classes is None and is_broden:
         last = {task: f"{task}_head.{layer}.weight" for task, layer in _LAST_LAYER.items()}
-        decoder = _read_half(decoder_path, "decoder", list(last.values()))
+        decoder = _read_half(decoder_path, "decoder", list(last.values()))  # it must have all heads
         model = MultiTaskUPerNet({task: len(decoder[key]) for task, key in last.items()}, **options)
     elif n_classes is None:
         model = UPerNet(len(state["classifier.weight"]), **options)

@@ -30,7 +30,8 @@ def to_plain(value: Any) -> Any:
         return type(value)(map(to_plain, value))
     if type(value) is Counter:
         return {_TAG: "counter", "value": to_plain(dict(value))}
-    if type(value) is defaultdict and (factory := value.default_factory) in _FACTORIES.values():
+    if type(value) is defaultdict and value.default_factory in _FACTORIES.values():
+        factory: Any = value.default_factory
         return {_TAG: "defaultdict", "value": to_plain([factory.__name__, dict(value)])}
     if type(value) in (dict, OrderedDict, defaultdict):
         return {to_plain(key): to_plain(item) for key, item in value.items()}

@@ -33,6 +33,25 @@ def test_batches_follow_from_seed_and_epoch_whatever_the_workers_and_the_cache(s
     assert not torch.equal(alone[0][0], two_epochs(seed=2, num_workers=0)[0][0])
 
 
+def test_a_transform_works_in_the_models_pixels(scenes):
+    still = fx.Augmentation(crop=(24, 32), scale=(1, 1), flip=0)
+    options = {"bs": 8, "size": 24, "augmentation": still, "num_workers": 0, "seed": 0}
+    plain, resized = (
+        fx.segmentation_bunch(fx.open_dataset(scenes), transform=it, **options).one_batch()[1]
+        for it in (None, v2.Resize((24, 32)))
+    )
+    assert (plain == resized).float().mean() > 0.9
+
+
+def test_your_own_pairs_are_named_and_checked():
+    pairs = [(torch.zeros(3, 8, 8), torch.zeros(8, 8, dtype=torch.long))]
+    data = fx.segmentation_bunch(fx.SegmentationData({"train": pairs, "valid": pairs}, ["a"]), bs=1)
+    assert len(data.valid_ds) == 1
+    with_axis = [(image, mask[None]) for image, mask in pairs]
+    with pytest.raises(fx.InputError, match=r"Pair 0 .* \(1, 8, 8\)"):
+        fx.segmentation_bunch(fx.SegmentationData({"train": with_axis}, ["a"]), bs=1)
+
+
 def test_a_transform_that_normalises_is_refused(scenes):
     transform = albumentations.Compose([albumentations.Normalize()])
     data = fx.segmentation_bunch(fx.open_dataset(scenes), transform=transform, num_workers=0)

@@ -162,6 +162,49 @@ def test_a_stored_run_of_format_1_keeps_its_config_and_its_mask(tmp_path, cli):
         )
 
 
+def test_no_command_overwrites_the_users_files(tmp_path, scenes, run, cli):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    before, mask = contents(data), data / "masks/train/scene_000.png"
+    assert "no prediction" in cli(
+        "predict", run, data / "images", "--out", data / "masks", status=2
+    )
+    assert "there already" in cli("export", run, data / "classes.txt", status=2)
+    assert "among the data" in cli("check", data, "--overlays", mask, status=2)
+    assert contents(data) == before
+
+
+def test_an_export_is_told_how_to_read_the_masks(tmp_path, scenes, run, cli):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    for path in (data / "masks").rglob("*.png"):
+        Image.fromarray(np.array(Image.open(path), np.uint16) + 1).save(path)
+    told = "--data", data, "--set", "data.first_label=1", "--set", "ignore_index=256"
+    scores = cli("evaluate", run / "predictor.safetensors", *told, "--json")
+    assert json.loads(scores)["miou"] == json.loads(cli("evaluate", run, "--json"))["miou"]
+
+
+def test_training_images_and_changed_data_get_a_warning(tmp_path, scenes, capsys):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    succeed(command := train_command(data, tmp_path / "run", "--epochs=1"))
+    for kind in ("images", "masks"):
+        shutil.copy(data / kind / "train/scene_000.png", data / kind / "val")
+    capsys.readouterr()
+    succeed(command)
+    succeed(["evaluate", tmp_path / "run"])
+    warned = capsys.readouterr().err
+    assert "1 val pair(s) are new, gone or changed" in warned
+    assert "was trained on 1 of these val images" in warned
+
+
+def test_torchs_own_loss_and_torchvisions_model_train(tmp_path, scenes, cli):
+    loss = "loss.custom={target: 'torch.nn:CrossEntropyLoss'}"
+    target = "torchvision.models.segmentation:lraspp_mobilenet_v3_large"
+    model = f"model.custom={{target: '{target}', args: {{weights_backbone: null}}}}"
+    cli(*train_command(scenes, tmp_path, loss, model, "--epochs=1"))
+    [row] = read_rows(tmp_path / "train.csv")
+    scores = json.loads(cli("evaluate", tmp_path, "--json"))
+    assert scores["miou"] == pytest.approx(float(row["miou"]), abs=1e-3)
+
+
 def test_check_counts_pixels_and_finds_leaks_and_absent_classes(tmp_path, scenes, cli):
     root = shutil.copytree(scenes, tmp_path / "data")
     shutil.copy(root / "images/train/scene_000.png", root / "images/val/scene_008.png")

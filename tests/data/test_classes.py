@@ -18,7 +18,12 @@ def read(tmp_path, text, name="classes.txt", encoding="utf-8"):
     [
         "sky\r\n\r\n café wall \r\n",
         "# ours\nName\nsky\ncafé wall",
+        "Class list:\nClass Name\nsky\ncafé wall",
+        "My classes\nsky\ncafé wall",
         "0 sky\n1 café wall",
+        "0 - sky\n1 - café wall",
+        "Class,Pixel\ncafé wall,1\nsky,0",
+        "name;count;train_id\ncafé wall;70;1\nsky;90;0",
         "1: café wall\n0: sky",
         "sky,0\ncafé wall,1",
         "Our classes\n\nID\tName\n0\tsky\n1\tcafé wall\n",
@@ -31,7 +36,13 @@ def test_names_and_ids(tmp_path, text, encoding):
 
 @pytest.mark.parametrize(
     "text",
-    ['["sky", "café wall"]', '{"café wall": 1, "sky": 0}', '{"0": "sky", "1": "café wall"}'],
+    [
+        '["sky", "café wall"]',
+        '{"café wall": 1, "sky": 0}',
+        '{"0": "sky", "1": "café wall"}',
+        '{"classes": ["sky", "café wall"]}',
+        '[{"id": 1, "name": "café wall"}, {"id": 0, "name": "sky"}]',
+    ],
 )
 def test_json(tmp_path, text):
     assert read(tmp_path, text, "classes.json").names == NAMES
@@ -53,14 +64,32 @@ def test_colours_with_a_void_row(tmp_path, text):
     assert (table.names, table.colours) == (NAMES, COLOURS)
 
 
-def test_numbers_in_names_are_no_ids(tmp_path):
-    assert read(tmp_path, "zone 2\nzone 1\nzone 7").names == ["zone 2", "zone 1", "zone 7"]
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["zone 2", "zone 1", "zone 7"],
+        ["background", "class I", "class II", "class III"],
+        ["background", "product label", "bottle"],
+        ["background", "type 1 lesion", "grade 2 tumour"],
+    ],
+)
+def test_names_of_several_words_are_no_table(tmp_path, names):
+    assert read(tmp_path, "\n".join(names)).names == names
+
+
+@pytest.mark.parametrize(
+    ("text", "void"), [("__ignore__\nsky\nwall", -1), ("0,sky\n1,wall\n255,unlabeled", 255)]
+)
+def test_a_void_row_shifts_no_id(tmp_path, text, void):
+    table = read(tmp_path, text)
+    assert (table.names, table.ids) == (["sky", "wall"], {0: 0, 1: 1, void: None})
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("", "names no class"),
+        ("name,old,new\nsky,1,0\nwall,0,1", "ids under old or new"),
         ("r,g,b\n1,2,3\n4,5,6", "no column of names"),
         ("id\n0\n1", "no column of names"),
         ("id,name\n0,sky\n0,wall", "sky and wall the same id"),

@@ -49,9 +49,29 @@ def shuffled_palette(sample):
     return encode(with_palette(indices, cases.MASK_COLOURS[order]))
 
 
-def cut_out(sample):
-    white = np.full((*sample.labels.shape, 3), 255, np.uint8)
-    return encode(np.dstack([white, sample.labels * 255]))
+def cut_out(ink, paper=None, dtype=np.uint8):
+    """Draw the object on a transparent layer, which has the colour `paper` or that of the ink."""
+
+    def mask_bytes(sample):
+        layer = np.array([[*(paper or ink), 0], [*ink, 255]], dtype)[sample.labels]
+        return cv2.imencode(".png", layer[..., [2, 1, 0, 3]] * (np.iinfo(dtype).max // 255))[
+            1
+        ].tobytes()
+
+    return mask_bytes
+
+
+def one_class_layer(sample):
+    colours = np.full((*sample.labels.shape, 3), cases.MASK_COLOURS[sample.labels.max()])
+    return encode(np.dstack([colours, (sample.labels > 0) * np.uint8(255)]))
+
+
+def ones_or(other):
+    return lambda it: encode(it.labels if it.index % 2 else other(it.labels))
+
+
+ONE_CLASS_EACH = make_samples(relabel=lambda index, labels: labels * (labels == 1 + index % 3))
+WHITE, BLACK = (255, 255, 255), (0, 0, 0)
 
 
 MORE_CASES = [
@@ -61,7 +81,24 @@ MORE_CASES = [
     masks_as("optimised palettes", shuffled_palette, class_file=cases.class_dict()),
     masks_as("the image's extension kept", cases.id_mask, suffix=".png.png"),
     masks_as("a dotted suffix", cases.id_mask, suffix=".gt-fine.png"),
-    replace(TWO_CLASSES, name="a cut-out", mask_bytes=cut_out),
+    replace(TWO_CLASSES, name="a white cut-out", mask_bytes=cut_out(WHITE)),
+    replace(TWO_CLASSES, name="a red cut-out", mask_bytes=cut_out((200, 0, 0))),
+    replace(TWO_CLASSES, name="black on clear white", mask_bytes=cut_out(BLACK, WHITE)),
+    replace(TWO_CLASSES, name="a deep cut-out", mask_bytes=cut_out(WHITE, dtype=np.uint16)),
+    replace(TWO_CLASSES, name="1-bit among ids", mask_bytes=ones_or(lambda it: it > 0)),
+    replace(TWO_CLASSES, name="only the object's name", class_file=cases.classes_txt(["object"])),
+    masks_as("one-class layers", one_class_layer, ONE_CLASS_EACH, class_file=cases.class_dict()),
+    masks_as("lossless WebP", lambda it: encode(it.labels, "WEBP", lossless=True), suffix=".webp"),
+    masks_as(
+        "lossy WebP", lambda it: encode(it.labels, "WEBP"), suffix=".webp", refusal=["smears"]
+    ),
+    masks_as(
+        "palettes cut to the colours in use",
+        lambda it: encode(with_palette(it.labels, cases.MASK_COLOURS), "GIF"),
+        ONE_CLASS_EACH,
+        ".gif",
+        refusal=["class_dict.csv"],
+    ),
     Case("16-bit colour", BASE, image_bytes=deep_colour),
     Case(
         "two suffixes", BASE, image_name=cases.named("_sat.png"), mask_name=cases.named("_mask.png")
@@ -97,6 +134,7 @@ def void_as(value, shift=0):
 
 REMEDIES = [
     (masks_as("void is 9", void_as(9), VOIDED), {"ignore_index": 9}),
+    (replace(TWO_CLASSES, mask_bytes=ones_or(lambda it: it * 255)), {"label_map": {255: 1}}),
     (masks_as("ids from 1", void_as(0, shift=1), VOIDED), {"first_label": 1}),
     (
         masks_as("spread levels", lambda it: encode(it.labels * 85)),
@@ -127,6 +165,36 @@ def test_the_remedy_that_a_refusal_names_works(tmp_path, case, option):
     with pytest.raises(fx.DataError, match=next(iter(option))):
         fx.open_dataset(write_case(case, tmp_path))
     assert_reads_the_truth(fx.open_dataset(tmp_path, **option), case)
+
+
+def test_the_threshold_gives_white_to_the_class_that_the_table_does(tmp_path):
+    inverted = replace(
+        TWO_CLASSES,
+        mask_bytes=lambda it: encode(255 - it.labels * 255, "JPEG", quality=95),
+        class_file=("class_dict.csv", b"name,r,g,b\nbackground,255,255,255\nobject,0,0,0"),
+    )
+    assert_reads_the_truth(fx.open_dataset(write_case(inverted, tmp_path), threshold=128), inverted)
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "message"),
+    [
+        (MORE_CASES[3], {"label_map": {2: 1}}, "label_map .* by their colours"),
+        (MORE_CASES[3], {"ignore_index": 0}, "ignore_index .* Void"),
+        (TWO_CLASSES, {"threshold": 128, "first_label": 1}, "first_label .* threshold"),
+        (TWO_CLASSES, {"threshold": 128}, "has the id 1, which threshold=128 would erase"),
+    ],
+)
+def test_an_option_that_cannot_apply_is_refused(tmp_path, case, options, message):
+    with pytest.raises(fx.InputError, match=message):
+        fx.open_dataset(write_case(case, tmp_path), **options)
+
+
+@pytest.mark.parametrize(("label_map", "count"), [({3: 255}, 3), ({0: None}, 4), ({3: 5}, 6)])
+def test_classes_are_inferred_after_the_label_map(tmp_path, label_map, count):
+    write_case(Case("", BASE, missing_files=["classes.txt"]), tmp_path)
+    with pytest.warns(UserWarning, match="inferred"):
+        assert len(fx.open_dataset(tmp_path, label_map=label_map).classes) == count
 
 
 def test_one_error_lists_the_faults_of_every_kind(tmp_path):

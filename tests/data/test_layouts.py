@@ -159,6 +159,45 @@ def test_a_wrong_line_of_a_list_is_named(tmp_path, line, message):
         fx.open_dataset(write(tmp_path, two_pairs("p/{}.jpg", "q/{}.png") | lists))
 
 
+@pytest.mark.parametrize("names", [("train2017", "val2017"), ("train_set", "eval")])
+def test_other_names_of_splits_are_kept_apart(tmp_path, names):
+    write(tmp_path, two_pairs("images/{}/a.jpg", "masks/{}/a.png"))
+    for kind in ("images", "masks"):
+        for old, new in zip(("train", "valid"), names, strict=True):
+            (tmp_path / kind / old).rename(tmp_path / kind / new)
+    assert named_labels(fx.open_dataset(tmp_path)) == TRUTH
+
+
+def test_lists_of_names_split_one_folder(tmp_path):
+    lists = {"train.txt": "train 1", "val.txt": "images/valid 1.jpg"}
+    write(tmp_path, two_pairs("images/{} 1.jpg", "masks/{} 1.png") | lists)
+    assert named_labels(fx.open_dataset(tmp_path)) == TRUTH
+
+
+def test_a_folder_that_is_in_no_split_is_named(tmp_path):
+    others = {"images/holdout/a.jpg": None, "masks/holdout/a.png": [0, 0, 0]}
+    write(tmp_path, two_pairs("images/train/{}.jpg", "masks/train/{}.png") | others)
+    with pytest.warns(UserWarning, match="holdout.* in no split"):
+        fx.open_dataset(tmp_path)
+
+
+def test_borrowed_folders_keep_the_users_own_labels(tmp_path):
+    files = {"train/a.jpg": None, "trainannot/a.png": [0, 255, 0]}
+    with pytest.warns(UserWarning, match="2 classes were inferred"):
+        assert fx.open_dataset(write(tmp_path, files), val_share=0)["train"][0][1].sum() == 1
+    table = "id,name\n" + "".join(f"{it},n{it}\n" for it in range(1, 12))
+    write(tmp_path, {"trainannot/a.png": [1, 2, 11], "classes.csv": table})
+    assert named_labels(fx.open_dataset(tmp_path, val_share=0)) == {"train": ["n1", "n2", "n11"]}
+
+
+def test_a_lists_header_says_which_column_is_the_mask(tmp_path):
+    lists = {
+        "pairs.csv": "gt,image,split\nq/train.png,p/train.jpg,train\nq/valid.png,p/valid.jpg,val"
+    }
+    write(tmp_path, two_pairs("p/{}.jpg", "q/{}.png") | lists)
+    assert named_labels(fx.open_dataset(tmp_path)) == TRUTH
+
+
 def test_an_unknown_split_is_not_trained_on(tmp_path):
     lists = {"pairs.csv": "p/train.jpg,q/train.png,train\np/valid.jpg,q/valid.png,holdout"}
     with pytest.raises(fx.DataError, match=r"line 2 names no split.*holdout"):

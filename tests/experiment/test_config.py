@@ -1,4 +1,6 @@
 import pytest
+import timm
+import torch
 
 import fastai_ext as fx
 from fastai_ext.experiment.config import to_yaml
@@ -90,10 +92,36 @@ def test_a_config_names_the_users_own_code_and_gives_a_learner(tmp_path):
     config = load(tmp_path, OWN_CONFIG)
     learn = fx.build_learner(config, tmp_path)
     result = fx.fit_and_log(learn, **fx.fit_options(config, learn))
-    assert (learn.model.weight.shape, type(learn.loss_func)) == ((2, 3, 5, 5), fx.DiceLoss)
+    assert (learn.model.weight.shape, type(learn.loss_func.func)) == ((2, 3, 5, 5), fx.DiceLoss)
     assert learn.callbacks[-1].total == 40
     assert "grad_norm" in result.history[1]
 
     for wrong, message in [("target=gone:x", "can't import 'gone:x'"), ("args={}", "'kernel'")]:
         with pytest.raises(fx.ConfigError, match=f"model.custom: .*{message}"):
             fx.build_learner(load(tmp_path, OWN_CONFIG, f"model.custom.{wrong}"), tmp_path)
+
+
+def test_a_backbones_own_file_is_loaded_and_not_frozen(tmp_path, scenes):
+    saved = timm.create_model("test_resnet").state_dict()
+    torch.save(saved, tmp_path / "timm.pth")
+    options = [
+        f"data.path={scenes}",
+        "model.backbone=test_resnet",
+        f"model.weights={tmp_path}/timm.pth",
+    ]
+    with pytest.warns(UserWarning, match="2 unexpected .fc"):
+        body = fx.build_learner(fx.load_config(None, options), tmp_path).model.backbone.body
+    assert all(torch.equal(it, saved[key]) for key, it in body.state_dict().items())
+    assert all(it.requires_grad for it in body.parameters())
+
+
+@pytest.mark.parametrize(("epochs", "momentum"), [(1, 0.1), (200, 0.05), (5000, 0.02)])
+def test_longer_runs_average_more_batch_statistics(tmp_path, scenes, epochs, momentum):
+    options = [
+        f"data.path={scenes}",
+        "model.backbone=test_resnet",
+        "model.pretrained=false",
+        f"{epochs=}",
+    ]
+    model = fx.build_learner(fx.load_config(None, options), tmp_path).model
+    assert {it.momentum for it in model.modules() if hasattr(it, "momentum")} == {momentum}

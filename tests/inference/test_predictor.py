@@ -133,3 +133,25 @@ def test_newer_foreign_and_pickled_files_are_refused(tmp_path):
         write()
         with pytest.raises(fx.CheckpointError, match=message):
             fx.Predictor.load(path)
+
+
+def test_a_model_of_tiles_sees_a_large_image_at_its_native_size():
+    per_pixel = torch.nn.Conv2d(3, 4, 1)
+    predictor = fx.Predictor(per_pixel, "abcd", preprocessing=fx.Preprocessing(size=16))
+    image = torch.rand(3, 64, 80)
+    with pytest.warns(UserWarning, match="shrunk to the model's size, 16"):
+        predictor.predict(image, window=16)
+    expected = per_pixel(fx.Preprocessing().normalize(image)).argmax(0).numpy()
+    assert (predictor.predict(image, window=16, size="native") == expected).mean() > 0.999
+
+
+def test_a_deep_pillow_image_is_read_like_its_file(tmp_path):
+    levels = np.linspace(0, 65535, 64).astype(np.uint16).reshape(8, 8)
+    Image.fromarray(levels).save(path := tmp_path / "deep.png")
+    brightness = torch.nn.Conv2d(3, 2, 1, bias=False)
+    brightness.weight.data = torch.tensor([-1.0, 1.0]).view(2, 1, 1, 1).expand(2, 3, 1, 1)
+    predictor = fx.Predictor(brightness, ["dark", "bright"])
+    with Image.open(path) as image:
+        mask = predictor.predict(image)
+    assert (mask[0, 0], mask[-1, -1]) == (0, 1)
+    np.testing.assert_array_equal(mask, predictor.predict(path))

@@ -103,3 +103,8 @@ def test_the_parameter_table():
         ["bias", "2", "2", "frozen"],
         ["2,002", "parameters:", "2,000", "trainable,", "2", "frozen"],
     ]
+
+
+def test_a_backbone_that_needs_round_sides_takes_any():
+    model = fx.UPerNet(3, "hrnet_w18_small", width=8)
+    assert model(torch.randn(1, 3, 70, 90)).shape == (1, 3, 70, 90)
