@@ -12,6 +12,7 @@ from fastai_ext.errors import InputError
 __all__ = ["Augmentation"]
 
 _LARGEST_USUAL_CROP = 512
+_FOCUS_GRID = 48  # samples along the shorter side, in which to look for classes
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -23,6 +24,8 @@ class Augmentation:
         crop: The `(height, width)` of the result, or one side. None takes a square of two thirds
             of the model's size, up to 512.
         scale: The range of zooms, relative to the size at which the model is validated.
+        focus: The chance that a crop is aimed at a class, each of the image's being as likely.
+            Otherwise it is aimed at any pixel.
         flip, flip_vertical: The chance of each mirroring.
         rotate: The largest rotation, in degrees.
         brightness, contrast, saturation: How far each factor may stray from 1.
@@ -30,6 +33,7 @@ class Augmentation:
 
     crop: int | tuple[int, int] | None = None
     scale: tuple[float, float] = (0.75, 1.33)
+    focus: float = 0.5
     flip: float = 0.5
     flip_vertical: float = 0.0
     rotate: float = 0.0
@@ -38,7 +42,7 @@ class Augmentation:
     saturation: float = 0.2
 
     def __post_init__(self) -> None:
-        for name in ("flip", "flip_vertical", "brightness", "contrast", "saturation"):
+        for name in ("focus", "flip", "flip_vertical", "brightness", "contrast", "saturation"):
             if not 0 <= getattr(self, name) <= 1:
                 raise InputError(f"{name} must be from 0 to 1, not {getattr(self, name)}.")
         if not 0 < self.scale[0] <= self.scale[1]:
@@ -67,7 +71,8 @@ class Augmentation:
         Outside the source, the image is dark and the mask is `ignore_index`.
         """
         zoom = base_scale * math.exp(rng.uniform(math.log(self.scale[0]), math.log(self.scale[1])))
-        to_source = self._inverse_warp(mask.shape, shape, zoom, rng)
+        aim = self._aim(mask, ignore_index, rng)
+        to_source = self._inverse_warp(mask.shape, shape, zoom, aim, rng)
         flags = cv2.WARP_INVERSE_MAP
         mask = cv2.warpAffine(
             mask,
@@ -81,8 +86,27 @@ class Augmentation:
         image = cv2.warpAffine(image, to_source, shape[::-1], flags=flags | cv2.INTER_LINEAR)
         return self._recoloured(image, rng), mask
 
+    def _aim(self, mask: np.ndarray, ignore_index: int, rng: np.random.Generator) -> list[float]:
+        """Return the row and the column that the crop should hold."""
+        chance, row, column = rng.random(3).tolist()
+        if chance < self.focus:
+            step = max(min(mask.shape) // _FOCUS_GRID, 1)
+            grid = mask[::step, ::step]
+            if classes := [it for it in np.unique(grid).tolist() if it != ignore_index]:
+                places = np.flatnonzero(grid == classes[int(row * len(classes))])
+                return [
+                    step * it
+                    for it in divmod(int(places[int(column * len(places))]), grid.shape[1])
+                ]
+        return [row * mask.shape[0], column * mask.shape[1]]
+
     def _inverse_warp(
-        self, source: tuple[int, ...], shape: tuple[int, int], zoom: float, rng: np.random.Generator
+        self,
+        source: tuple[int, ...],
+        shape: tuple[int, int],
+        zoom: float,
+        aim: list[float],
+        rng: np.random.Generator,
     ) -> np.ndarray:
         """Return the 2x3 matrix from the result's `(x, y)` to the source's."""
         # In plain floats: on so few numbers, numpy would take a fifth as long as the warp.
@@ -92,8 +116,12 @@ class Augmentation:
         x, y = -1 if flip_x < self.flip else 1, -1 if flip_y < self.flip_vertical else 1
         rows = []
         for axis, (a, b) in ((1, (cos * x, -sin * y)), (0, (sin * x, cos * y))):
-            room = source[axis] - shape[axis] / zoom
-            centre = (source[axis] - 1) / 2 + (shifts[axis] - 0.5) * room
+            extent, shift = shape[axis] / zoom, shifts[axis] - 0.5
+            if (room := source[axis] - extent) > 0:
+                # Pushed back inside, crops reach the borders. Drawn inside, they hardly ever do.
+                wanted = aim[axis] + shift * extent / 2 - source[axis] / 2
+                shift = min(max(wanted / room, -0.5), 0.5)
+            centre = (source[axis] - 1) / 2 + shift * room
             rows.append([a, b, centre - (a * (shape[1] - 1) + b * (shape[0] - 1)) / 2])
         return np.array(rows)
 

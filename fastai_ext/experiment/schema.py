@@ -77,6 +77,7 @@ class DataConfig(Section):
 class AugmentationConfig(Section):
     crop: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Augmentation.crop
     scale: tuple[PositiveFloat, PositiveFloat] = Augmentation.scale
+    focus: Share = Augmentation.focus
     flip: Share = Augmentation.flip
     flip_vertical: Share = Augmentation.flip_vertical
     rotate: Annotated[float, Field(ge=0, le=180)] = Augmentation.rotate

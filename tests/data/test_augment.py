@@ -41,6 +41,23 @@ def test_no_label_is_invented(augmentation, source, dtype, seed):
     assert set(mask.flat) <= {*labels, 255}
 
 
+def share_of_crops_with(label, mask, focus):
+    augmentation, rng = fx.Augmentation(scale=(1, 1), focus=focus), np.random.default_rng(0)
+    image = np.zeros((*mask.shape, 3), np.uint8)
+    crops = [augmentation.apply(image, mask, rng, shape=(10, 10))[1] for _ in range(1000)]
+    assert 255 not in np.unique(crops)  # none leaves the image
+    return np.mean([label in crop for crop in crops])
+
+
+def test_crops_reach_the_borders_and_find_small_classes():
+    mask = np.zeros((40, 40), np.uint8)
+    mask[:, 0] = 1
+    assert share_of_crops_with(1, mask, focus=0) == pytest.approx(5.5 / 40, abs=0.03)
+    mask[:, 0], mask[20, 20] = 0, 1
+    assert share_of_crops_with(1, mask, focus=0) == pytest.approx(1 / 16, abs=0.03)
+    assert share_of_crops_with(1, mask, focus=1) == pytest.approx(1 / 2 + 1 / 32, abs=0.05)
+
+
 def test_colour_jitter_stays_within_its_range():
     augmentation = fx.Augmentation(scale=(1, 1), brightness=0.2, contrast=0, saturation=0)
     image, mask = np.full((8, 8, 3), 100, np.uint8), np.zeros((8, 8), np.uint8)
