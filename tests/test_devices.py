@@ -30,7 +30,11 @@ class NoTransfers(TorchDispatchMode):
 def losses():
     weighted = fx.CrossEntropyLoss(weight=[1.0, 2.0, 3.0], label_smoothing=0.1, hardest=0.5)
     return fx.WeightedSum(
-        (1, weighted), (1, fx.DiceLoss()), (1, fx.FocalLoss(alpha=0.2)), (1, fx.LovaszLoss())
+        (1, weighted),
+        (1, fx.DiceLoss()),
+        (1, fx.FocalLoss(alpha=0.2)),
+        (1, fx.LovaszLoss()),
+        (1, fx.LovaszLoss(bins=8)),
     )
 
 

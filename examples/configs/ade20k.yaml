@@ -11,14 +11,12 @@ model:
   backbone: resnet50.a1_in1k
   width: 512
   frozen_stages: 0
-loss:
-  class_weight_power: -0.2
 optimizer:
   lr: 1e-3
+  backbone_lr_factor: 0.4
   weight_decay: 0.05
   clip: 5
 schedule:
-  name: polynomial
   warmup: 0.02
 epochs: 64
 validate_every: 4

@@ -5,7 +5,7 @@ data:
   batch_size: 4
 augmentation:
   crop: [192, 224]
-  scale: [0.78, 1.25]
+  scale: [0.8, 1.25]
 model:
   backbone: resnet18.a1_in1k
 epochs: 13

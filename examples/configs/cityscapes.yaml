@@ -13,10 +13,10 @@ model:
   frozen_stages: 0
 optimizer:
   lr: 1e-3
+  backbone_lr_factor: 0.4
   weight_decay: 0.05
   clip: 5
 schedule:
-  name: polynomial
   warmup: 0.02
 epochs: 110
 validate_every: 10

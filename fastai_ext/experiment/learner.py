@@ -22,7 +22,8 @@ from fastai_ext.experiment.components import build_model, choose_device, open_da
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config, Import
 from fastai_ext.files import PathLike
-from fastai_ext.losses.pixels import CrossEntropyLoss, DiceLoss, FocalLoss, LovaszLoss, WeightedSum
+from fastai_ext.losses.lovasz import LovaszLoss
+from fastai_ext.losses.pixels import CrossEntropyLoss, DiceLoss, FocalLoss, WeightedSum
 from fastai_ext.losses.weights import class_weights, read_class_weights
 from fastai_ext.models.weights import load_weights, read_weights
 from fastai_ext.ops import drop_channel_axis, resize
@@ -31,6 +32,7 @@ from fastai_ext.schedules import Flat, FlatCosine, OneCycle, Polynomial, Schedul
 
 __all__ = ["build_learner", "build_schedule", "fit_options", "resolved"]
 
+_LOVASZ_BINS = 1024
 _LARGEST_AUTO_SIZE = 512
 _LARGEST_AUTO_CACHE_MB = 2048
 
@@ -111,7 +113,7 @@ def _build_loss(config: Config, dataset: SegmentationData) -> Any:
         (options.cross_entropy, cross_entropy),
         (options.dice, DiceLoss(ignore_index=void)),
         (options.focal, FocalLoss(ignore_index=void)),
-        (options.lovasz, LovaszLoss(ignore_index=void)),
+        (options.lovasz, LovaszLoss(bins=_LOVASZ_BINS, ignore_index=void)),
     ]
     if not any(factor for factor, _ in terms):
         raise ConfigError("Every loss has the weight 0. Set loss.cross_entropy=1, for one.")

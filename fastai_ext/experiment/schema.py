@@ -99,28 +99,28 @@ class ModelConfig(Section):
 
 class LossConfig(Section):
     cross_entropy: NonNegativeFloat = 1.0
-    dice: NonNegativeFloat = 1.0
+    dice: NonNegativeFloat = 0.0
     focal: NonNegativeFloat = 0.0
-    lovasz: NonNegativeFloat = 0.0
+    lovasz: NonNegativeFloat = 1.5
     label_smoothing: Share = 0.0
     hardest: Annotated[float, Field(gt=0, le=1)] = 1.0
     class_weights: Literal["auto", "none"] | list[NonNegativeFloat] | Path | None = "auto"
-    class_weight_power: float = -0.4
+    class_weight_power: float = -0.15
     custom: Import | None = None
 
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
-    lr: PositiveFloat = 4e-3
-    backbone_lr_factor: NonNegativeFloat = 0.4
+    lr: PositiveFloat = 1e-2
+    backbone_lr_factor: NonNegativeFloat = 0.15
     weight_decay: NonNegativeFloat = 1e-2
     clip: PositiveFloat | None = None
     accumulate: PositiveInt = 1
 
 
 class ScheduleConfig(Section):
-    name: Literal["one_cycle", "flat", "flat_cosine", "polynomial"] = "one_cycle"
-    warmup: Share = 0.15
+    name: Literal["one_cycle", "flat", "flat_cosine", "polynomial"] = "polynomial"
+    warmup: Share = 0.08
     floor: Share = 0.0
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastai_ext.errors import InputError
 from fastai_ext.ops import drop_channel_axis, resize
 
-__all__ = ["CrossEntropyLoss", "DiceLoss", "FocalLoss", "LovaszLoss", "WeightedSum"]
+__all__ = ["CrossEntropyLoss", "DiceLoss", "FocalLoss", "Pixels", "SegmentationLoss", "WeightedSum"]
 
 _TINY = 1e-7
 
@@ -174,23 +174,6 @@ class FocalLoss(SegmentationLoss):
         if self.alpha is not None:
             losses = losses * (self.alpha * truth + (1 - self.alpha) * (1 - truth))
         return (losses.mean(1) * pixels.known).sum() / pixels.known.sum().clamp(min=1)
-
-
-class LovaszLoss(SegmentationLoss):
-    """The Lovász-softmax loss of Berman et al. over the batch, averaged over present classes."""
-
-    def of(self, pixels: Pixels) -> Tensor:
-        truth = pixels.one_hot()
-        # An ignored pixel has no error, so it sorts last and adds nothing.
-        errors = (truth - pixels.log_probs.exp()).abs() * pixels.known.unsqueeze(1)
-        errors, order = errors.transpose(0, 1).flatten(1).sort(descending=True)
-        found = truth.transpose(0, 1).flatten(1).gather(1, order).cumsum(1, dtype=torch.long)
-        actual = found.narrow(1, -1, 1)
-        seen = torch.arange(1, found.shape[1] + 1, device=found.device)
-        jaccard = seen.to(errors.dtype) / (actual + seen - found)
-        steps = jaccard.diff(prepend=torch.zeros_like(actual, dtype=jaccard.dtype))
-        present = actual.squeeze(1) > 0
-        return ((errors * steps).sum(1) * present).sum() / present.sum().clamp(min=1)
 
 
 class WeightedSum(SegmentationLoss):

@@ -61,7 +61,7 @@ def test_the_run_folder_can_be_rerun_from_its_own_config(run, cli):
     before = contents(run)
     assert "is finished" in cli("train", run / "config.yaml", "--out", run)
     changed = cli("train", run / "config.yaml", "--out", run, "optimizer.lr=1", status=2)
-    assert "optimizer.lr: 0.004 -> 1.0" in changed
+    assert "optimizer.lr: 0.01 -> 1.0" in changed
     assert contents(run) == before
 
 

@@ -29,6 +29,7 @@ ORACLES = {
         smp.FocalLoss(**SMP, gamma=0.5, alpha=0.25),
     ),
     "lovasz": (fx.LovaszLoss(), smp.LovaszLoss(**SMP)),
+    "counted lovasz": (fx.LovaszLoss(bins=2**19), smp.LovaszLoss(**SMP)),
     "sum": (
         fx.WeightedSum((2, fx.DiceLoss()), (0.5, fx.LovaszLoss())),
         lambda x, y: 2 * smp.DiceLoss(**SMP)(x, y) + 0.5 * smp.LovaszLoss(**SMP)(x, y),
@@ -54,6 +55,17 @@ def test_a_batch_with_every_pixel_ignored_gives_a_zero_with_a_gradient(name):
     loss.backward()
     assert loss == 0
     assert torch.equal(logits.grad, torch.zeros_like(logits))
+
+
+@pytest.mark.parametrize("bins", [4, 32, 1024])
+@pytest.mark.parametrize("sharpness", [0.1, 3, 100])
+def test_the_counted_lovasz_loss_is_within_a_bin_of_the_exact_one(bins, sharpness):
+    logits, target = sharpness * torch.randn(2, 5, 30, 30), torch.randint(4, (2, 30, 30))
+    logits += sharpness * F.one_hot(target, 5).permute(0, 3, 1, 2)
+    target[:, :4] = 255
+    shortfall = smp.LovaszLoss(**SMP)(logits, target) - fx.LovaszLoss(bins=bins)(logits, target)
+    assert -1e-5 < shortfall < 1 / bins
+    assert fx.LovaszLoss(bins=bins)(logits * torch.nan, target).isnan()
 
 
 def test_mistakes_are_named():
