@@ -33,9 +33,10 @@ def seconds_of(work: Work) -> float:
     return time.perf_counter() - start
 
 
-def race(rivals: Mapping[str, Work], rounds: int) -> dict[str, float]:
-    """Return median milliseconds, after a warm-up. Taking turns spreads the machine's noise."""
-    times = [[seconds_of(work) for work in rivals.values()] for _ in range(rounds + 1)][1:]
+def race(rivals: Mapping[str, Work], rounds: int, *, warm_ups: int = 1) -> dict[str, float]:
+    """Return median milliseconds. Taking turns spreads the machine's noise."""
+    turns = range(warm_ups + rounds)
+    times = [[seconds_of(work) for work in rivals.values()] for _ in turns][warm_ups:]
     columns = zip(rivals, zip(*times, strict=True), strict=True)
     return {name: 1000 * statistics.median(own) for name, own in columns}
 
@@ -70,5 +71,5 @@ def report(
         verdict = f"; target {at_least} or more: {'met' if value >= at_least else 'MISSED'}"
     if at_most is not None:
         verdict = f"; target {at_most} or less: {'met' if value <= at_most else 'MISSED'}"
-    sides = " / ".join(f"{name} {figures[name]:.4g} {unit}" for name in ratio)
+    sides = " / ".join(f"{name} {float(f'{figures[name]:.4g}'):g} {unit}" for name in ratio)
     print(f"  {work}: {sides} = {value:.2f}{verdict}", flush=True)

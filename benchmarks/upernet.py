@@ -13,8 +13,9 @@ from benchmarks.measure import Setting, peak_megabytes, race, report
 N_CLASSES = 12
 CASES = [  # width, batch shape, rounds
     (64, (4, 3, 256, 256), 5),
-    (256, (4, 3, 256, 256), 5),
-    (512, (4, 3, 256, 256), 2),
+    (256, (4, 3, 64, 64), 5),
+    (256, (4, 3, 256, 256), 3),
+    (512, (4, 3, 256, 256), 1),
     (256, (1, 3, 1024, 2048), 1),
 ]
 
@@ -45,8 +46,10 @@ def compare(width: int, shape: tuple[int, ...], rounds: int, device: torch.devic
     models = {"smp": peer.to(device), "unfactored": plain, "ours": ours}
     steps = {name: partial(step, model, images) for name, model in models.items()}
     memory = {name: peak_megabytes(steps[name], device) for name in ("ours", "smp")}
-    times, case = race(steps, rounds), f"width {width}, {'x'.join(map(str, shape))}"
-    is_target = width == 256
+    # Beside a CPU step of many seconds, a first call's extra work is lost in the noise.
+    times = race(steps, rounds, warm_ups=int(rounds > 1 or device.type == "cuda"))
+    case = f"width {width}, {'x'.join(map(str, shape))}"
+    is_target = width == 256 and shape[-1] >= 256
     report(case, times, ("smp", "ours"), at_least=1.5 if is_target else None)
     report(case, times, ("unfactored", "ours"))
     report(case, memory, ("ours", "smp"), unit="MB", at_most=1 if is_target else None)

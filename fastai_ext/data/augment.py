@@ -14,6 +14,21 @@ __all__ = ["Augmentation"]
 _LARGEST_USUAL_CROP = 512
 _FOCUS_GRID = 48  # samples along the shorter side, in which to look for classes
 _LUMA = (0.299, 0.587, 0.114)
+_NEAREST, _BILINEAR = (cv2.WARP_INVERSE_MAP | it for it in (cv2.INTER_NEAREST, cv2.INTER_LINEAR))
+
+
+def _needed_part(
+    source: np.ndarray, to_source: np.ndarray, shape: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the box of `source` that a warp reads, and the matrix that leads into that box."""
+    spans, rows = [], []
+    for (a, b, offset), side in zip(to_source.tolist(), source.shape[1::-1], strict=True):
+        across, down = a * shape[1], b * shape[0]
+        first = min(max(math.floor(offset + min(across, 0) + min(down, 0)) - 1, 0), side - 1)
+        last = max(math.ceil(offset + max(across, 0) + max(down, 0)) + 1, first)
+        spans.append(slice(first, last + 1))
+        rows.append([a, b, offset - first])
+    return source[spans[1], spans[0]], np.array(rows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,17 +88,18 @@ class Augmentation:
         zoom = base_scale * math.exp(rng.uniform(math.log(self.scale[0]), math.log(self.scale[1])))
         aim = self._aim(mask, ignore_index, rng)
         to_source = self._inverse_warp(mask.shape, shape, zoom, aim, rng)
-        flags = cv2.WARP_INVERSE_MAP
+        # A warp reads out of order, which is slow from main memory. Copying the part that it needs
+        # brings that into the processor's cache.
+        part, to_part = _needed_part(mask, to_source, shape)
         mask = cv2.warpAffine(
-            mask,
-            to_source,
-            shape[::-1],
-            flags=flags | cv2.INTER_NEAREST,
-            borderValue=(ignore_index,),
+            part.copy(), to_part, shape[::-1], flags=_NEAREST, borderValue=(ignore_index,)
         )
         while zoom <= 0.5:  # bilinear sampling would skip pixels
             image, to_source, zoom = cv2.pyrDown(image), to_source / 2, zoom * 2
-        image = cv2.warpAffine(image, to_source, shape[::-1], flags=flags | cv2.INTER_LINEAR)
+        part, to_part = _needed_part(image, to_source, shape)
+        padded = cv2.cvtColor(part, cv2.COLOR_RGB2RGBA)  # four channels warp faster than three
+        warped = cv2.warpAffine(padded, to_part, shape[::-1], flags=_BILINEAR)
+        image = cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB)
         return self._recoloured(image, rng), mask
 
     def _aim(self, mask: np.ndarray, ignore_index: int, rng: np.random.Generator) -> list[float]:
