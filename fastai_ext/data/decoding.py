@@ -29,6 +29,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 MAX_PIXELS = 2**29  # 23,170 a side; Pillow's own limit would refuse ordinary aerial tiles
 _END_OF_JPEG = b"\xff\xd9"
+_END_OF_PNG = b"IEND\xaeB`\x82"
 _LOSSY = {"JPEG", "MPO", "AVIF"}
 _DEEP_GREY = {"I", "I;16", "I;16L", "I;16B", "I;16N", "F"}
 
@@ -140,6 +141,16 @@ def _plain_jpeg(path: Path, image: Image.Image) -> np.ndarray | None:
     return cv2.imdecode(np.frombuffer(content, np.uint8), flags)
 
 
+def _plain_png(path: Path, image: Image.Image) -> np.ndarray | None:
+    """Do the same for the commonest kind of mask: 8-bit grey, whole, and with no metadata."""
+    if image.format != "PNG" or image.info or [tile[3] for tile in image.tile] != ["L"]:
+        return None
+    content = path.read_bytes()
+    if not content.endswith(_END_OF_PNG) or b"eXIf" in content:  # it may follow the pixels
+        return None
+    return cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+
+
 def read_image(path: Path) -> np.ndarray:
     """Return an upright `(H,W,3)` RGB photo: uint8, or float32 in 0-1 where the file is deeper."""
     with _opened(path) as image:
@@ -173,6 +184,8 @@ def _is_lossy(path: Path, image: Image.Image) -> bool:
 def read_mask(path: Path) -> RawMask:
     """Return an upright mask as it is stored."""
     with _opened(path) as image:
+        if (pixels := _plain_png(path, image)) is not None:
+            return RawMask(pixels, "grey")
         if _has_deep_colour(image):
             return _from_channels(path, _deep_colour(path, with_alpha=image.mode == "RGBA"))
         lossy = _is_lossy(path, image)
