@@ -107,9 +107,13 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise _refusal(path, f"can't be decoded ({error})") from error
 
 
+def _stored_layouts(image: Image.Image) -> list[str]:
+    return [str(tile[3]) for tile in getattr(image, "tile", ())]
+
+
 def _has_deep_colour(image: Image.Image) -> bool:
     """Return whether Pillow would cut this file's 16-bit channels to 8."""
-    layouts = [str(tile[3]) for tile in getattr(image, "tile", ())]
+    layouts = _stored_layouts(image)
     return image.mode in ("RGB", "RGBA") and any(";16" in it and "BGR" not in it for it in layouts)
 
 
@@ -143,7 +147,7 @@ def _plain_jpeg(path: Path, image: Image.Image) -> np.ndarray | None:
 
 def _plain_png(path: Path, image: Image.Image) -> np.ndarray | None:
     """Do the same for the commonest kind of mask: 8-bit grey, whole, and with no metadata."""
-    if image.format != "PNG" or image.info or [tile[3] for tile in image.tile] != ["L"]:
+    if image.format != "PNG" or image.info or _stored_layouts(image) != ["L"]:
         return None
     content = path.read_bytes()
     if not content.endswith(_END_OF_PNG) or b"eXIf" in content:  # it may follow the pixels
