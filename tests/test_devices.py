@@ -64,11 +64,22 @@ def on_device(module, device):
             setattr(layer, name, torch.empty(it.shape, dtype=it.dtype, device=device))
 
 
+def can_fake_a_gpu():
+    try:
+        with FakeTensorMode():
+            torch.empty(2, device="cuda")[0]
+    except RuntimeError:  # torch 2.6 asks the driver
+        return False
+    return True
+
+
 @pytest.mark.parametrize("task", [segmentation, objects_and_parts])
 @pytest.mark.parametrize(
     "device", ["fake cuda", "meta", pytest.param("cuda", marks=pytest.mark.cuda)]
 )
 def test_a_batch_never_talks_to_the_host(tmp_path, task, device):
+    if device == "fake cuda" and not can_fake_a_gpu():
+        pytest.skip("this torch needs a driver even for fake CUDA tensors")
     learn, is_fake, device = tiny_learner(tmp_path), device == "fake cuda", device.split()[-1]
     learn.model, learn.loss_func, callbacks, metrics, n_targets = task(learn)
     learn.layer_groups = learn.model.layer_groups()

@@ -36,7 +36,8 @@ def pkg_resources(folder, scenes):
 
     assert have_min_pkg_version("numpy", "1.0")
     assert not have_min_pkg_version("numpy", "999")
-    assert "pkg_resources" not in sys.modules
+    left = sys.modules.get("pkg_resources")
+    assert left is None or hasattr(left, "__file__")  # an old setuptools has the real one
 
 
 def distributed_without_spacy(folder, scenes):
