@@ -1,5 +1,6 @@
 """How an image becomes a model's input: one object for training, evaluation and prediction."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,15 @@ from torch import Tensor
 
 from fastai_ext.errors import InputError
 
-__all__ = ["CAFFE", "IMAGENET", "Preprocessing", "as_array", "as_tensor", "resize_pixels"]
+__all__ = [
+    "CAFFE",
+    "IMAGENET",
+    "Preprocessing",
+    "as_array",
+    "as_tensor",
+    "resize_labels",
+    "resize_pixels",
+]
 
 
 def as_array(image: Tensor) -> np.ndarray:
@@ -29,6 +38,15 @@ def resize_pixels(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
         return pixels
     method = cv2.INTER_AREA if 2 * shape[0] <= pixels.shape[0] else cv2.INTER_LINEAR
     return cv2.resize(pixels, shape[::-1], interpolation=method)
+
+
+def resize_labels(labels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Copy the label under each new pixel's centre, which is where `resize_pixels` samples too."""
+    rows, columns = (
+        (2 * np.arange(new) + 1) * old // (2 * new)
+        for old, new in zip(labels.shape[-2:], shape, strict=True)
+    )
+    return labels.take(rows, -2).take(columns, -1)
 
 
 @dataclass(frozen=True, kw_only=True)

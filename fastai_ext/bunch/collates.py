@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 from fastai_ext.data.pipeline import single_thread_in_worker, stack_images
 from fastai_ext.errors import InputError, some
 from fastai_ext.ops import resize, round2nearest_multiple
-from fastai_ext.preprocessing import Preprocessing, as_array, resize_pixels
+from fastai_ext.preprocessing import Preprocessing, as_array, resize_labels, resize_pixels
 from fastai_ext.rng import shared_choice
 
 __all__ = [
@@ -137,12 +137,7 @@ def _paste_image(canvas: np.ndarray, image: Tensor, box: Box) -> None:
 
 def _paste_mask(canvas: np.ndarray, mask: np.ndarray, box: Box, pad_label: int) -> None:
     planes = _inside(canvas, box, pad_label)
-    # The pixel under each new pixel's centre, which is where the image is sampled too.
-    rows, columns = (
-        (2 * np.arange(new) + 1) * old // (2 * new)
-        for old, new in zip(mask.shape[1:], planes.shape[1:], strict=True)
-    )
-    planes[:] = mask.take(rows, 1).take(columns, 2)
+    planes[:] = resize_labels(mask, planes.shape[1:])
 
 
 def resize_sample(

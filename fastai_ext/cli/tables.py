@@ -2,11 +2,9 @@
 
 from typing import Any
 
+from fastai_ext.inference.evaluation import percent
+
 __all__ = ["comparison_table", "score_table"]
-
-
-def _percent(share: float | None, sign: str = "") -> str:
-    return "-" if share is None else f"{100 * share:{sign}.1f}"
 
 
 def score_table(scores: dict[str, Any]) -> str:
@@ -14,10 +12,10 @@ def score_table(scores: dict[str, Any]) -> str:
     wide = min(max(len("class"), *(len(it["name"]) for it in scores["per_class"])), 40)
     lines = [f"{'class':<{wide}}     IoU  precision  recall"]
     for it in scores["per_class"]:
-        iou, precision, recall = (_percent(it[key]) for key in ("iou", "precision", "recall"))
+        iou, precision, recall = (percent(it[key]) for key in ("iou", "precision", "recall"))
         lines.append(f"{it['name'][:wide]:<{wide}}  {iou:>6}  {precision:>9}  {recall:>6}")
-    low, high = map(_percent, scores["miou_interval"])
-    miou, pixel_acc, mean_acc = (_percent(scores[it]) for it in ("miou", "pixel_acc", "mean_acc"))
+    low, high = map(percent, scores["miou_interval"])
+    miou, pixel_acc, mean_acc = (percent(scores[it]) for it in ("miou", "pixel_acc", "mean_acc"))
     images = " ".join(map(str, filter(None, (scores["images"], scores.get("split"), "images"))))
     lines += [
         "",
@@ -34,13 +32,13 @@ def comparison_table(comparison: dict[str, Any]) -> str:
     images = f"{comparison['images']} {comparison['split']} images"
     lines = [
         f"{'run':<{wide}}   mIoU   gain  95% interval, paired over {images}",
-        f"{baseline['run']:<{wide}}  {_percent(baseline['miou']):>5}",
+        f"{baseline['run']:<{wide}}  {percent(baseline['miou']):>5}",
     ]
     for it in others:
         low, high = it["gain_interval"]
         verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
         lines.append(
-            f"{it['run']:<{wide}}  {_percent(it['miou']):>5}  {_percent(it['gain'], '+'):>5}  "
-            f"{_percent(low, '+')} to {_percent(high, '+')}: {verdict}"
+            f"{it['run']:<{wide}}  {percent(it['miou']):>5}  {percent(it['gain'], '+'):>5}  "
+            f"{percent(low, '+')} to {percent(high, '+')}: {verdict}"
         )
     return "\n".join(lines)

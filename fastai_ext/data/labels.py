@@ -105,12 +105,12 @@ def decide_labels(
     by_colour = kinds_read_by_colour(facts, table, colours)
     if table and facts and all(it.kind in by_colour for it in facts.values()):
         _refuse_id_options(options, "masks that are read by their colours", len(table.names))
-    stored = {
-        value
-        for it in facts.values()
+    ids_of = {
+        pair: set(ids_in(it, by_colour))
+        for pair, it in facts.items()
         if it.kind not in by_colour | {"colour"} and not it.lossy
-        for value in ids_in(it, by_colour)
     }
+    stored = {value for own in ids_of.values() for value in own}
     notes: list[str] = []
     if table is None:
         table = _inferred(stored, options)
@@ -120,7 +120,7 @@ def decide_labels(
     if not colours and (ink := _only_ink(facts)) and len(table.names) == 2:
         colours, by_colour = {0: 0, ink: 1}, by_colour | {"colour"}
         notes.append(f"The masks have one colour on black: {unpack(ink)} is {table.names[1]!r}.")
-    whites = _whites_apart(facts, by_colour) if len(table.names) == 2 else []
+    whites = _whites_apart(ids_of) if len(table.names) == 2 else []
     if whites and options == LabelOptions() and 255 not in table.ids:
         if not all(facts[pair].bilevel for pair in whites):
             finding = "has 0 and white, where others have 0 and 1, and none has both"
@@ -181,13 +181,8 @@ def _only_ink(facts: Mapping[Pair, Facts]) -> int | None:
     return inks.pop() if len(inks) == 1 else None
 
 
-def _whites_apart(facts: Mapping[Pair, Facts], by_colour: frozenset[str]) -> list[Pair]:
+def _whites_apart(ids: Mapping[Pair, set[int]]) -> list[Pair]:
     """Return the black-and-white masks of a set in which others have 1, and none has both."""
-    ids = {
-        pair: set(ids_in(it, by_colour))
-        for pair, it in facts.items()
-        if it.kind not in by_colour | {"colour"} and not it.lossy
-    }
     with_ones = [it for it in ids.values() if 1 in it]
     if not with_ones or any(255 in it for it in with_ones):
         return []

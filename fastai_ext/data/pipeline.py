@@ -13,7 +13,7 @@ from torchvision import tv_tensors
 
 from fastai_ext.data.augment import Augmentation
 from fastai_ext.errors import InputError
-from fastai_ext.preprocessing import Preprocessing, as_array, as_tensor
+from fastai_ext.preprocessing import Preprocessing, as_array, as_tensor, resize_labels
 from fastai_ext.rng import draw_seed, seeded
 
 __all__ = ["TrainingPairs", "single_thread_in_worker", "stack_images"]
@@ -66,7 +66,7 @@ class TrainingPairs:
         base_scale = self.preprocessing.scale_for(*mask.shape)
         if self.transform is not None:  # scaled first, so that its own sizes are the model's pixels
             image, base_scale = self.preprocessing.resize(image), 1.0
-            mask = _resized_labels(mask, image.shape[1:])
+            mask = torch.from_numpy(resize_labels(mask.numpy(), image.shape[1:]))
             image, mask = _transformed(self.transform, image.clone(), mask, seed)
         labels = mask.numpy()
         if (
@@ -83,15 +83,6 @@ class TrainingPairs:
             ignore_index=self.ignore_index,
         )
         return as_tensor(pixels), torch.from_numpy(labels)
-
-
-def _resized_labels(mask: Tensor, shape: Sequence[int]) -> Tensor:
-    """Return a copy that takes the label under each new pixel's centre."""
-    rows, columns = (
-        (2 * torch.arange(new) + 1) * old // (2 * new)
-        for old, new in zip(mask.shape, shape, strict=True)
-    )
-    return mask[rows][:, columns]
 
 
 def _transformed(

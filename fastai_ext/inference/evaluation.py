@@ -11,7 +11,7 @@ from fastai_ext.metrics.bootstrap import miou_interval
 from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.progress import track
 
-__all__ = ["Evaluation", "evaluate"]
+__all__ = ["Evaluation", "evaluate", "percent"]
 
 
 @dataclass(frozen=True)
@@ -69,3 +69,8 @@ def evaluate(predictor: Predictor, pairs: Any, ignore_index: int, **options: Any
             f"The split has {len(pairs)} images and no labelled pixel. Choose another."
         )
     return Evaluation(predictor.classes, total, overlaps)
+
+
+def percent(share: float | None, sign: str = "") -> str:
+    """Show a score from 0 to 1, or a dash for none. `sign="+"` is for a gain."""
+    return "-" if share is None else f"{100 * share:{sign}.1f}"

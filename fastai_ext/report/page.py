@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from fastai_ext.data.palette import Palette
-from fastai_ext.inference.evaluation import Evaluation
+from fastai_ext.inference.evaluation import Evaluation, percent
 from fastai_ext.report.pictures import PANELS, Example, panels
 from fastai_ext.report.plots import plot_class_iou, plot_confusion, plot_history
 
@@ -52,20 +52,16 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return f'<div class="scroll">{table}</div>'
 
 
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{100 * share:.1f}"
-
-
 def _tiles(
     scores: Mapping[str, Any], history: Sequence[Mapping[str, Any]], best_epoch: int | None
 ) -> str:
     seconds = sum(row["time"] for row in history)
     waited = sum(row.get("data_time_s") or 0 for row in history)
-    low, high = map(_percent, scores["miou_interval"])
+    low, high = map(percent, scores["miou_interval"])
     tiles = {
-        f"mIoU (95%: {low} to {high})": _percent(scores["miou"]),
-        "pixel accuracy": _percent(scores["pixel_acc"]),
-        "mean accuracy": _percent(scores["mean_acc"]),
+        f"mIoU (95%: {low} to {high})": percent(scores["miou"]),
+        "pixel accuracy": percent(scores["pixel_acc"]),
+        "mean accuracy": percent(scores["mean_acc"]),
         f"best of epochs 0 to {history[-1]['epoch']}": str(best_epoch),
         "minutes of training": f"{seconds / 60:.1f}",
         "of the time spent waiting for data": f"{waited / seconds:.0%}",
@@ -86,7 +82,7 @@ def _commonest_confusions(matrix: np.ndarray, classes: Sequence[str]) -> str:
         [
             f"{classes[i]} → {classes[j]}",
             f"{wrong[i, j]:,}",
-            _percent(wrong[i, j] / matrix[i].sum()),
+            percent(wrong[i, j] / matrix[i].sum()),
         ]
         for i, j in cells
         if wrong[i, j]
@@ -124,7 +120,7 @@ def render_report(
     per_class = [
         [
             it["name"],
-            *(_percent(it[key]) for key in ("iou", "precision", "recall")),
+            *(percent(it[key]) for key in ("iou", "precision", "recall")),
             f"{it['pixels']:,}",
         ]
         for it in scores["per_class"]

@@ -36,7 +36,7 @@ def standing_in(learn: Learner, own: list[Callback]) -> Iterator[MixedPrecision 
         with _in_float32(learn) if halving else nullcontext():
             yield halving
     except BaseException:
-        learn.loss_func = loss_func  # mixup's own stays, if the fit is refused as it starts
+        learn.loss_func = loss_func  # a fit that is refused as it starts would keep mixup's
         raise
     finally:
         learn.callbacks = callbacks
