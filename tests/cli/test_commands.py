@@ -5,7 +5,6 @@ import signal
 
 import numpy as np
 import pytest
-import yaml
 from fastai.callback import Callback
 from PIL import Image
 from sklearn.metrics import jaccard_score
@@ -14,7 +13,7 @@ import fastai_ext as fx
 from fastai_ext.cli import main
 from fastai_ext.data.synthetic import CLASSES
 from tests.learners import assert_same_weights, contents, read_rows, saved_weights
-from tests.processes import FIXTURES, Child, run_ranks
+from tests.processes import Child, run_ranks
 
 SMALL = [
     *("model.backbone=test_resnet", "model.pretrained=false", "model.width=8"),
@@ -142,24 +141,6 @@ def test_an_export_scores_as_its_run_and_compare_pairs_the_images(tmp_path, scen
         "worse",
     ]
     assert f"mIoU {100 * rows[0]['miou']:.1f} " in cli("evaluate", same, "--data", scenes)
-
-
-def test_a_stored_run_of_format_1_keeps_its_config_and_its_mask(tmp_path, cli):
-    stored = FIXTURES / "format_1"
-    cli("predict", stored / "run", stored / "scene.png", "--out", tmp_path)
-    found, expected = (
-        np.array(Image.open(it)) for it in (tmp_path / "scene.png", stored / "mask.png")
-    )
-    assert (found == expected).mean() > 0.995  # another CPU may round a tie the other way
-
-    config = fx.load_config(path := stored / "run" / "config.yaml").model_dump(mode="json")
-    config["data"]["path"] = os.path.relpath(config["data"]["path"], path.parent)
-    for key, value in yaml.safe_load(path.read_text()).items():
-        assert (
-            value.items() <= config[key].items()
-            if isinstance(value, dict)
-            else value == config[key]
-        )
 
 
 def test_no_command_overwrites_the_users_files(tmp_path, scenes, run, cli):

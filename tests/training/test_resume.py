@@ -20,12 +20,9 @@ from tests.learners import (
     assert_same_weights,
     contents,
     first_logit,
-    read_rows,
-    saved_weights,
     stock_lists,
     tiny_learner,
 )
-from tests.processes import FIXTURES
 
 
 class Stateful(LearnerCallback):
@@ -267,19 +264,3 @@ def test_a_checkpoint_from_a_newer_version_is_refused_by_name(tmp_path):
     torch.save(state, newest)
     with pytest.raises(fx.CheckpointError, match="run_3.pth has checkpoint format 99"):
         scored_run(tmp_path)
-
-
-def test_a_stored_run_of_format_1_continues(tmp_path):
-    """The fixture is `scored_run` stopped after two epochs, and the table that it went on to."""
-    stored = shutil.copytree(FIXTURES / "format_1" / "fit", tmp_path / "run")
-    best = saved_weights(stored / "models" / "run.pth")
-    result = scored_run(stored)
-    expected = read_rows(FIXTURES / "format_1" / "fit_finished.csv")
-    for column in ("train_loss", "valid_loss"):
-        assert [row[column] for row in result.history] == pytest.approx(
-            [float(row[column]) for row in expected], abs=0.02
-        )
-    assert result.history[1]["time"] == float(
-        read_rows(FIXTURES / "format_1" / "fit" / "run.csv")[1]["time"]
-    )
-    assert_same_weights(saved_weights(result.best_path), best)

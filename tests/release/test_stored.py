@@ -1,0 +1,89 @@
+"""Open what each release stored, and compare with the values that it computed."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from fastai.basic_train import load_learner
+
+import fastai_ext as fx
+from tests.learners import contents, read_rows
+from tests.processes import FIXTURES
+from tests.release import programs
+
+
+@pytest.fixture(params=sorted(it.name for it in FIXTURES.glob("release_*")))
+def expected(request, tmp_path, monkeypatch):
+    """Work in a copy of a release's files."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / request.param, tmp_path / "stored"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def assert_same_losses(found, wanted):
+    # Another CPU rounds differently, and training amplifies that.
+    np.testing.assert_allclose(found, wanted, rtol=5e-3)
+
+
+def test_a_finished_run_stays_finished_and_scores_the_same(expected):
+    before = contents("finished")
+    assert programs.train("finished") == expected["train"]
+    assert contents("finished") == before
+    assert programs.evaluate("finished") == pytest.approx(expected["evaluate"], abs=1e-3)
+
+
+@pytest.mark.parametrize("model", ["finished", "predictor.safetensors"])
+def test_a_model_gives_the_same_masks(expected, model):
+    stored = programs.masks_in("masks")
+    assert len(np.unique(stored)) > 2
+    assert (programs.predict(model, "again") == stored).mean() > 0.999
+
+
+def test_the_same_command_resumes_a_run(expected):
+    before = read_rows("interrupted/train.csv")
+    assert len(before) == 2
+    assert_same_losses(programs.train("interrupted"), expected["train"])
+    assert read_rows("interrupted/train.csv")[:2] == before
+
+
+def test_a_stored_config_trains_as_it_did(expected):
+    programs.command("train", "finished/config.yaml", "--out", "again")
+    assert_same_losses(programs.losses_of("again/train.csv")[0], expected["train"][0])
+
+
+def test_a_fit_resumes_to_the_same_weights(expected, capsys):
+    found = programs.fit("fit")
+    assert "at epoch 2" in capsys.readouterr().out
+    assert_same_losses(found["losses"], expected["fit"]["losses"])
+    assert found["weights"] == pytest.approx(expected["fit"]["weights"], abs=1e-3)
+
+
+def test_a_frozen_upernet_resumes(expected, capsys):
+    assert_same_losses(programs.fit_frozen("fit_frozen"), expected["fit_frozen"])
+    assert "at epoch 2" in capsys.readouterr().out
+
+
+def test_fastai_loads_a_checkpoint_with_its_optimizer(expected):
+    learn = fx.build_learner(fx.load_config("finished/config.yaml"), "finished")
+    learn.load("train_3", with_opt=True)
+    moments = [(it, learn.opt.state[it]["exp_avg"]) for it in learn.model.parameters()]
+    assert all(weight.shape == moment.shape for weight, moment in moments)
+    assert float(learn.validate()[0]) == pytest.approx(expected["train"][-1][1], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", programs.EXPORTS)
+def test_an_exported_learner_computes_the_same(expected, name):
+    assert programs.use_export(name) == pytest.approx(
+        expected[name], rel=1e-3, abs=1e-4, nan_ok=True
+    )
+
+
+@pytest.mark.parametrize("name", ["configured", "custom", "by_hand"])
+def test_an_exported_learner_trains_on(expected, name):
+    learn = load_learner("exports", f"{name}.pkl")
+    learn.data, before = programs.scenes_bunch(), learn.model.cpu().state_dict()
+    before = {key: it.clone() for key, it in before.items()}
+    learn.fit(1)
+    assert not all(map(torch.equal, before.values(), learn.model.state_dict().values()))
