@@ -13,10 +13,10 @@ from pydantic import ValidationError
 from fastai_ext.data.text import read_text
 from fastai_ext.errors import ConfigError, suggestion
 from fastai_ext.experiment.imports import anchored_target
-from fastai_ext.experiment.schema import Config, Section
+from fastai_ext.experiment.schema import LATER_KEYS, Config, Section
 from fastai_ext.files import PathLike
 
-__all__ = ["differences", "load_config", "to_yaml"]
+__all__ = ["differences", "given_settings", "load_config", "to_yaml", "with_run_values"]
 
 _PATH_KEYS = {"data.path", "data.classes", "model.weights", "loss.class_weights"}
 # These change how fast a run goes or what it leaves on disk, and not what it learns.
@@ -72,6 +72,14 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
     return value
 
 
+def _fill_later_keys(raw: dict[str, Any]) -> None:
+    """Keep a saved config, which names every key of its release, from taking newer defaults."""
+    if _values(Config()).keys() - LATER_KEYS.keys() <= dict(_flattened(raw)).keys():
+        for key, value in LATER_KEYS.items():
+            section, _, name = key.rpartition(".")
+            (raw.setdefault(section, {}) if section else raw).setdefault(name, value)
+
+
 def _apply(raw: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals:
@@ -99,6 +107,7 @@ def load_config(path: PathLike | None = None, overrides: Sequence[str] = ()) -> 
         if not isinstance(raw, dict):
             raise ConfigError(f"{path} must hold keys and values, such as `epochs: 10`.")
         raw = _anchored(raw, Path(path).parent)
+        _fill_later_keys(raw)
     for override in overrides:
         _apply(raw, override)
     # A heading with everything under it commented out is an empty section.
@@ -126,7 +135,11 @@ def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
         if isinstance(value, dict) and not prefix:
             yield from _flattened(value, f"{name}.")
         else:
-            yield prefix + name, value
+            yield f"{prefix}{name}", value
+
+
+def _values(config: Config, *, exclude_unset: bool = False) -> dict[str, Any]:
+    return dict(_flattened(config.model_dump(mode="json", exclude_unset=exclude_unset)))
 
 
 def _explanations(error: ValidationError) -> Iterator[str]:
@@ -155,7 +168,7 @@ def _explanations(error: ValidationError) -> Iterator[str]:
 def _nearest_key(location: Sequence[Any]) -> str:
     """Offer a key of the same section, unless one of that very name is in another."""
     *parents, name = map(str, location)
-    every_key = [key for key, _ in _flattened(Config().model_dump())]
+    every_key = list(_values(Config()))
     if elsewhere := [key for key in every_key if key.rpartition(".")[2] == name]:
         return f"Did you mean {' or '.join(map(repr, elsewhere))}?"
     section = _section_at(location[:-1]) or Config
@@ -175,8 +188,27 @@ def to_yaml(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
+def given_settings(config: Config) -> dict[str, Any]:
+    """Return the keys that a file or an override set, with their values."""
+    return _values(config, exclude_unset=True)
+
+
+def with_run_values(config: Config, run: Config, given_then: dict[str, Any]) -> Config:
+    """Return `config`, with the value of `run` for each key that was asked for in the same way.
+
+    `given_then` is what began the run. A default, or the meaning of `auto`, may since have changed.
+    """
+    given, unset = given_settings(config), object()
+    merged, stored = config.model_dump(), run.model_dump()
+    for key in _values(run).keys() - _FREE_TO_CHANGE:
+        if given.get(key, unset) == given_then.get(key, unset):
+            section, _, name = key.rpartition(".")
+            (merged[section] if section else merged)[name] = stored.get(section, stored)[name]
+    return Config.model_validate(merged)
+
+
 def differences(before: Config, now: Config) -> list[str]:
     """Describe each change that would alter a run's result."""
-    old, new = (dict(_flattened(config.model_dump(mode="json"))) for config in (before, now))
+    old, new = _values(before), _values(now)
     changed = [key for key in old if key not in _FREE_TO_CHANGE and old[key] != new[key]]
     return [f"{key}: {old[key]} -> {new[key]}" for key in changed]

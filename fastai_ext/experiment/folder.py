@@ -19,7 +19,7 @@ from fastai_ext import __version__
 from fastai_ext.data.dataset import SegmentationData, Split
 from fastai_ext.errors import CheckpointError, ConfigError, MissingFileError
 from fastai_ext.experiment.components import build_model, choose_device, preprocessing_of
-from fastai_ext.experiment.config import differences, load_config, to_yaml
+from fastai_ext.experiment.config import differences, load_config, to_yaml, with_run_values
 from fastai_ext.experiment.schema import Config
 from fastai_ext.files import write_text
 from fastai_ext.inference.predictor import Predictor
@@ -104,6 +104,17 @@ class RunFolder:
         """Return whether training has ended, and its results are all there."""
         return self.predictor_path.exists() and self.report_path.exists()
 
+    def _has_begun(self) -> bool:
+        has_model = self.predictor_path.exists() or any(self.best_path.parent.glob("*.pth"))
+        return has_model and self.record_path.exists()
+
+    def continuing(self, config: Config) -> Config:
+        """Return `config`, with the defaults under which this folder's run began, if it has one."""
+        if not self._has_begun():
+            return config
+        # The first release didn't record its settings, so there every key left out is the run's.
+        return with_run_values(config, self.config(), self.record().get("settings", {}))
+
     def check_reusable(self, config: Config, dataset: SegmentationData) -> None:
         """Refuse a folder that holds another run, or files of the user's own under our names."""
         if not self.record_path.exists():
@@ -112,7 +123,7 @@ class RunFolder:
                     raise ConfigError(
                         f"{self.path} is no run, but has a {path.name}. Choose another --out."
                     )
-        elif self.predictor_path.exists() or any(self.best_path.parent.glob("*.pth")):
+        elif self._has_begun():
             changes = differences(self.config(), config)
             if (classes := self.record()["classes"]) != dataset.classes:
                 changes.append(f"the data's classes: {classes} -> {dataset.classes}")
@@ -130,8 +141,10 @@ class RunFolder:
                     )
                     warnings.warn(f"{message} To start anew, choose another --out.", stacklevel=2)
 
-    def record_start(self, config: Config, dataset: SegmentationData) -> None:
-        """Save the config, and note this start."""
+    def record_start(
+        self, config: Config, dataset: SegmentationData, settings: dict[str, Any]
+    ) -> None:
+        """Save the resolved config, and note this start. `settings` are the keys the user set."""
         start = {
             "time": datetime.now().astimezone().isoformat(timespec="seconds"),
             "command": shlex.join(sys.argv),
@@ -144,6 +157,7 @@ class RunFolder:
             "format": FORMAT,
             "classes": dataset.classes,
             "palette": dataset.palette,
+            "settings": self.record().get("settings", {}) if self._has_begun() else settings,
             "starts": [*earlier, start],
         }
         write_text(self.record_path, json.dumps(record, indent=2) + "\n")

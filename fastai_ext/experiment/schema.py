@@ -19,9 +19,11 @@ from pydantic import (
 from fastai_ext.data.augment import Augmentation
 from fastai_ext.training.retention import Keep, kept_epochs
 
-__all__ = ["DEVICE_NAMES", "Config", "Import", "Section"]
+__all__ = ["DEVICE_NAMES", "LATER_KEYS", "Config", "Import", "Section"]
 
 DEVICE_NAMES = r"^(auto|cpu|cuda(:\d+)?)$"
+# Each key that the first release lacked, with the value that behaves as runs did before it came.
+LATER_KEYS: dict[str, Any] = {}
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Auto = Literal["auto"]

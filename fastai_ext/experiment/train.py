@@ -12,6 +12,7 @@ from fastai_ext.data.dataset import SegmentationData, Split
 from fastai_ext.distributed import get_world_size, is_main_process, on_main, process_group
 from fastai_ext.errors import InputError
 from fastai_ext.experiment.components import choose_device, open_data
+from fastai_ext.experiment.config import given_settings
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.experiment.learner import build_learner, build_schedule, fit_options, resolved
 from fastai_ext.experiment.schema import Config
@@ -35,6 +36,7 @@ def train(config: Config, out: Path) -> Evaluation | None:
     folder = RunFolder(out)
     with ExitStack() as held:
         with process_group(choose_device(config.device)), ProgressBarCtx(show=is_main_process()):
+            settings, config = given_settings(config), on_main(lambda: folder.continuing(config))
             is_main, dataset = is_main_process(), open_data(config)
             if not len(dataset["val"]):  # type: ignore[arg-type]
                 raise InputError(f"{dataset.root} has no image to validate on. Add more pairs.")
@@ -47,7 +49,7 @@ def train(config: Config, out: Path) -> Evaluation | None:
             if on_main(folder.is_finished):
                 return None
             learn = build_learner(config, out, dataset=dataset)
-            on_main(lambda: folder.record_start(config, dataset))
+            on_main(lambda: folder.record_start(config, dataset, settings))
             steps = math.ceil(
                 len(learn.data.train_dl) // get_world_size() / config.optimizer.accumulate
             )

@@ -14,6 +14,7 @@ from fastai_ext.cli import main
 from fastai_ext.data.synthetic import CLASSES
 from tests.learners import assert_same_weights, contents, read_rows, saved_weights
 from tests.processes import Child, run_ranks
+from tests.release.upgrades import other_defaults
 
 SMALL = [
     *("model.backbone=test_resnet", "model.pretrained=false", "model.width=8"),
@@ -64,13 +65,23 @@ def test_the_run_folder_can_be_rerun_from_its_own_config(run, cli):
     assert contents(run) == before
 
 
+def test_a_setting_that_began_a_run_cannot_be_dropped_unnoticed(run, scenes, cli):
+    command = [it for it in train_command(scenes, run) if it != "model.width=8"]
+    assert "model.width: 8 -> 64" in cli(*command, status=2)
+
+
 class DiesOnce(Callback):
     def on_batch_begin(self, epoch, **kwargs):
         if epoch == 2 and os.environ.get("DIE"):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_the_same_command_resumes_a_killed_run(tmp_path, scenes, run, cli):
+def after_an_upgrade(command):
+    with other_defaults():
+        succeed(command)
+
+
+def test_the_same_command_resumes_a_killed_run_under_new_defaults(tmp_path, scenes, run):
     out = tmp_path / "run"
     command = train_command(scenes, out, f"callbacks=[{{target: {__name__}.DiesOnce}}]")
     assert Child(tmp_path / "out.txt", succeed, command, DIE="1").wait() == -signal.SIGKILL
@@ -78,7 +89,7 @@ def test_the_same_command_resumes_a_killed_run(tmp_path, scenes, run, cli):
         "best model so far"
         in Child(tmp_path / "e.txt", succeed, ["evaluate", out]).succeeds().output
     )
-    assert "at epoch 2" in cli(*command)
+    assert "at epoch 2" in Child(tmp_path / "r.txt", after_an_upgrade, command).succeeds().output
     assert_same_weights(*(saved_weights(it / "checkpoints/train_2.pth") for it in (run, out)))
 
 

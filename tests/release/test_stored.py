@@ -2,17 +2,22 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from fastai.basic_train import load_learner
 
 import fastai_ext as fx
+from fastai_ext.experiment.config import given_settings
+from fastai_ext.experiment.schema import LATER_KEYS, Config
 from tests.learners import contents, read_rows
 from tests.processes import FIXTURES
 from tests.release import programs
+from tests.release.upgrades import other_defaults
 
 
 @pytest.fixture(params=sorted(it.name for it in FIXTURES.glob("release_*")))
@@ -41,16 +46,35 @@ def test_a_model_gives_the_same_masks(expected, model):
     assert (programs.predict(model, "again") == stored).mean() > 0.999
 
 
-def test_the_same_command_resumes_a_run(expected):
+@pytest.mark.parametrize("upgrade", [nullcontext, other_defaults])
+def test_the_same_command_resumes_a_run(expected, upgrade):
     before = read_rows("interrupted/train.csv")
     assert len(before) == 2
-    assert_same_losses(programs.train("interrupted"), expected["train"])
+    with upgrade():
+        assert_same_losses(programs.train("interrupted"), expected["train"])
     assert read_rows("interrupted/train.csv")[:2] == before
 
 
 def test_a_stored_config_trains_as_it_did(expected):
     programs.command("train", "finished/config.yaml", "--out", "again")
     assert_same_losses(programs.losses_of("again/train.csv")[0], expected["train"][0])
+
+
+def test_every_later_key_says_what_older_configs_mean():
+    first = FIXTURES / "release_1" / "finished" / "config.yaml"
+    every_key = given_settings(Config.model_validate(Config().model_dump())).keys()
+    assert given_settings(fx.load_config(first)).keys() == every_key
+
+
+def test_only_a_saved_config_keeps_the_behaviour_from_before_a_key(expected, monkeypatch):
+    saved = yaml.safe_load((path := Path("finished/config.yaml")).read_text())
+    del saved["loss"]["lovasz"]
+    path.write_text(yaml.safe_dump(saved))
+    Path("typed.yaml").write_text("epochs: 3")
+    monkeypatch.setitem(LATER_KEYS, "loss.lovasz", 0.0)
+    assert fx.load_config(path).loss.lovasz == 0
+    assert fx.load_config(path, ["loss.lovasz=2"]).loss.lovasz == 2
+    assert fx.load_config("typed.yaml").loss.lovasz == Config().loss.lovasz > 0
 
 
 def test_a_fit_resumes_to_the_same_weights(expected, capsys):
