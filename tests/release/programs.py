@@ -59,7 +59,8 @@ def fit(folder):
     """Fit with dropout, noise, shuffling and momentum, so that every kind of saved state shows."""
     learn = tiny_learner(folder, callback_fns=[fx.SegmentationMetrics])
     fx.fit_and_log(learn, "miou", "run", 4, lr=3e-2, resume=True, seed=1, clip=1.0, keep=1)
-    weights = nn.utils.parameters_to_vector(learn.model.parameters())
+    # The bias before the batch norm follows rounding errors alone.
+    weights = nn.utils.parameters_to_vector([learn.model[0].weight, *learn.model[1:].parameters()])
     return {"losses": losses_of(Path(folder, "run.csv")), "weights": weights.tolist()}
 
 

@@ -33,7 +33,8 @@ TRANSIENT = {
     *("FiniteLossGuard", "OptimizerStep", "SeededBatches", "ValidateEvery"),
     *("ProgressBarCtx", "SegmentationLoss", "_AnyDeviceDDP"),
 }
-SLIM = {"layers": (1, 1, 1, 1), "channels": (4, 4, 8, 8), "stem_type": "deep", "stem_width": 4}
+# With fewer than 8 channels, oneDNN's strided 1x1 convolution corrupts memory under AVX2.
+SLIM = {"layers": (1, 1, 1, 1), "channels": (8, 8, 8, 8), "stem_type": "deep", "stem_width": 8}
 
 
 @contextlib.contextmanager
