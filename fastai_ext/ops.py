@@ -13,6 +13,7 @@ __all__ = [
     "best_labels",
     "binary_score",
     "drop_channel_axis",
+    "is_traced",
     "one_hot2d",
     "resize",
     "round2nearest_multiple",
@@ -81,6 +82,11 @@ def binary_score(x: Tensor, o: int) -> Tensor:
 def best_labels(scores: Tensor) -> Tensor:
     """Return `scores.argmax(1)`, several times faster on the CPU."""
     return scores.max(1).indices
+
+
+def is_traced(x: Tensor) -> bool:
+    """Return whether `x` is being compiled, exported or traced, and so may hold no values."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor
 
 
 def drop_channel_axis(labels: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastai_ext.ops import is_traced
+
 __all__ = ["Conv3x3", "conv3x3"]
 
 _LARGE_MAP = 1 << 17  # values in one image's map, from which oneDNN outgrows the cache
@@ -47,7 +49,7 @@ def conv3x3(x: Tensor, weight: Tensor) -> Tensor:
     product's speed, so there it is computed as matrix products.
     """
     trains_on_cpu = x.device.type == "cpu" and weight.requires_grad and torch.is_grad_enabled()
-    is_eager = not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
+    is_eager = not (torch.is_autocast_enabled("cpu") or is_traced(x))
     if trains_on_cpu and is_eager and x.shape[1:].numel() >= _LARGE_MAP:
         return _Convolution.apply(x, weight)
     return F.conv2d(x, weight, padding=1)

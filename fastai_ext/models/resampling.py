@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from fastai_ext.ops import is_traced
 
 __all__ = ["MatrixCache", "precise_pooling_matrix", "resize_and_shift_matrix"]
 
@@ -14,25 +17,30 @@ _BAND_ROWS = 24
 _CACHED_MATRICES = 128
 
 
-def resize_and_shift_matrix(source: int, target: int) -> np.ndarray:
+def _positions(count: int, like: Tensor) -> Tensor:
+    return torch.arange(count, dtype=like.dtype, device=like.device)
+
+
+def resize_and_shift_matrix(source: int, target: int, like: Tensor) -> Tensor:
     """Return the `(target, source * 3)` matrix that resizes a kernel's three taps and sums them.
 
     Column `3 * i + tap` is position `i` of that tap. Its zero border is the convolution's padding.
     """
-    centres = np.clip((np.arange(target) + 0.5) * (source / target) - 0.5, 0, source - 1)
-    bilinear = np.maximum(1 - np.abs(centres[:, None] - np.arange(source)), 0)
-    padded = np.pad(bilinear, ((1, 1), (0, 0)))
-    return np.stack([padded[tap : tap + target] for tap in range(3)], axis=2).reshape(target, -1)
+    centres = ((_positions(target, like) + 0.5) * source / target - 0.5).clamp(0, source - 1)
+    bilinear = (1 - (centres.unsqueeze(1) - _positions(source, like)).abs()).clamp(min=0)
+    padded = F.pad(bilinear, (0, 0, 1, 1))
+    return torch.stack([padded.narrow(0, tap, target) for tap in range(3)], 2).flatten(1)
 
 
-def precise_pooling_matrix(source: int, bins: int) -> np.ndarray:
+def precise_pooling_matrix(source: int, bins: int, like: Tensor) -> Tensor:
     """Return the `(bins, source)` matrix of precise RoI pooling over a whole axis.
 
     A pixel is a tent of half-width 1. Its weight in a bin is the tent's exact mean over the bin.
     """
-    edges = np.clip(np.linspace(0, source, bins + 1)[:, None] - np.arange(source), -1, 1)
-    area_up_to_edge = edges - edges * np.abs(edges) / 2
-    return np.diff(area_up_to_edge, axis=0) * (bins / source)
+    borders = _positions(bins + 1, like) * source / bins
+    edges = (borders.unsqueeze(1) - _positions(source, like)).clamp(-1, 1)
+    area_up_to_edge = edges - edges * edges.abs() / 2
+    return area_up_to_edge.diff(dim=0) * bins / source
 
 
 class _Band(NamedTuple):
@@ -58,8 +66,8 @@ class _BandedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bands: list[_Band], transposed: list[_Band]) -> Tensor:
         ctx.bands = transposed, bands
-        parts = [
-            torch.bmm(block.expand(len(x), -1, -1), x.narrow(1, first, block.shape[1]))
+        parts = [  # under autocast, a gradient may have another dtype than the input had
+            torch.bmm(block.to(x.dtype).expand(len(x), -1, -1), x.narrow(1, first, block.shape[1]))
             for block, first in bands
         ]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
@@ -70,9 +78,9 @@ class _BandedProduct(torch.autograd.Function):
 
 
 class MatrixCache:
-    """Multiplies by the matrices that `build(source, target)` makes, keeping them on the device."""
+    """Multiplies by the matrices of `build(source, target, like)`, keeping them on the device."""
 
-    def __init__(self, build: Callable[[int, int], np.ndarray]) -> None:
+    def __init__(self, build: Callable[[int, int, Tensor], Tensor]) -> None:
         self.build = build
         self._bands: OrderedDict[tuple, tuple[list[_Band], list[_Band]]] = OrderedDict()
 
@@ -81,10 +89,15 @@ class MatrixCache:
 
     def apply(self, x: Tensor, source: int, target: int) -> Tensor:
         """Multiply each matrix of `x`, shaped `(N, rows, columns)`, from the left."""
+        if is_traced(x):  # a tracer can't follow the bands, and its tensors must not be kept
+            like = x.new_empty((), dtype=torch.promote_types(x.dtype, torch.float32))
+            return torch.bmm(self.build(source, target, like).to(x).expand(x.shape[0], -1, -1), x)
         key = (source, target, x.dtype, x.device)
         bands = self._bands.get(key)
         if bands is None:
-            matrix = self.build(source, target)
+            matrix = self.build(
+                source, target, torch.empty((), dtype=torch.float64, device="cpu")
+            ).numpy()
             bands = self._bands[key] = _bands(matrix, x), _bands(matrix.T, x)
             if len(self._bands) > _CACHED_MATRICES:
                 self._bands.popitem(last=False)
