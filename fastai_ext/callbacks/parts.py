@@ -10,11 +10,12 @@ from fastai.basic_train import Learner
 from fastai.torch_core import add_metrics
 from torch import Tensor
 
+from fastai_ext.bands import labels_at
 from fastai_ext.callbacks.columns import LearnerMetrics
 from fastai_ext.callbacks.running import is_fit
 from fastai_ext.data.parts import PartTable
 from fastai_ext.metrics.confusion import ConfusionMatrix
-from fastai_ext.ops import best_labels, resize
+from fastai_ext.ops import best_labels
 
 __all__ = ["ObjectPartMetrics"]
 
@@ -46,10 +47,10 @@ class ObjectPartMetrics(LearnerMetrics):
         if train:
             return
         objects, parts = last_target[:2]
-        self.objects.update(best_labels(resize(last_output["object"], objects.shape[-2:])), objects)
-        pixels = self.table.pixels(last_output["part"], objects, parts)
-        truth = torch.where(pixels.counted, pixels.first_channel + pixels.place, -1)
-        self.parts.update(pixels.first_channel + best_labels(pixels.logits), truth)
+        self.objects.update(labels_at(last_output["object"], objects.shape[-2:]), objects)
+        for band in self.table.bands(last_output["part"], objects, parts):
+            truth = torch.where(band.counted, band.first_channel + band.place, -1)
+            self.parts.update(band.first_channel + best_labels(band.logits), truth)
 
     def on_epoch_end(self, last_metrics: list, **kwargs: Any) -> dict[str, Any]:
         if is_fit(kwargs):

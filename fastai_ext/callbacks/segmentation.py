@@ -10,13 +10,14 @@ from fastai.callback import Callback
 from fastai.torch_core import add_metrics
 from torch import Tensor
 
+from fastai_ext.bands import labels_at
 from fastai_ext.callbacks.columns import LearnerMetrics
 from fastai_ext.callbacks.order import Order
 from fastai_ext.callbacks.running import is_fit, is_prediction
 from fastai_ext.distributed import exchange
 from fastai_ext.errors import InputError
 from fastai_ext.metrics.confusion import ConfusionMatrix
-from fastai_ext.ops import best_labels, resize
+from fastai_ext.ops import best_labels
 
 __all__ = ["ConfusionMatrixClbk", "SegmentationMetrics", "cm_pred_func", "cm_target_func"]
 
@@ -44,7 +45,7 @@ def _labels_for(target: Tensor, logits: Any) -> Tensor:
             "ConfusionMatrixClbk with a pred_func that picks the labels."
         )
     is_map = logits.ndim == 4 and target.ndim >= 3
-    return best_labels(resize(logits.detach(), target.shape[-2:]) if is_map else logits.detach())
+    return labels_at(logits, target.shape[-2:]) if is_map else best_labels(logits.detach())
 
 
 class ConfusionMatrixClbk(Callback):

@@ -1,17 +1,18 @@
 """Which parts each object has."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastai_ext.bands import resized_bands
 from fastai_ext.data.text import read_lines, split_rows
 from fastai_ext.errors import InputError
 from fastai_ext.files import PathLike
-from fastai_ext.ops import drop_channel_axis, resize
+from fastai_ext.ops import drop_channel_axis
 
 __all__ = ["PartTable"]
 
@@ -94,34 +95,45 @@ class PartTable:
 
     def _lookup(self, device: torch.device) -> list[Tensor]:
         """Return, by object: the first channel, the group's size, and each part label's place."""
-        if device not in self._lookups:
-            n_labels = max(max(own) for own in self.parts.values()) + 2  # the last is any other
-            first, size = [0] * self.n_objects, [1] * self.n_objects
-            place = [[0] * n_labels for _ in range(self.n_objects)]
-            for label, own in self.parts.items():
-                first[label], size[label] = self.channels[label].start, len(own)
-                for index, part in enumerate(own):
-                    place[label][part] = index
-            self._lookups[device] = [torch.tensor(it).to(device) for it in (first, size, place)]
-        return self._lookups[device]
+        if device in self._lookups:
+            return self._lookups[device]
+        n_labels = max([max(own) for own in self.parts.values()]) + 2  # the last is any other
+        first, size = [0] * self.n_objects, [1] * self.n_objects
+        place = [[0] * n_labels for _ in range(self.n_objects)]
+        for label, own in self.parts.items():
+            first[label], size[label] = self.channels[label].start, len(own)
+            for index, part in enumerate(own):
+                place[label][part] = index
+        lookups = [torch.tensor(table).to(device) for table in (first, size, place)]
+        if not torch.compiler.is_compiling():  # a tracer's tensors hold no values
+            self._lookups[device] = lookups
+        return lookups
 
     def pixels(self, logits: Tensor, objects: Tensor, parts: Tensor) -> PartPixels:
         """Pick from `(B,n_channels,h,w)` logits the group of each pixel's object."""
+        fields = zip(*self.bands(logits, objects, parts), strict=True)
+        return PartPixels(*(torch.cat(field, -1) for field in fields))
+
+    def bands(self, logits: Tensor, objects: Tensor, parts: Tensor) -> Iterator[PartPixels]:
+        """Yield what `pixels` returns, in bands of rows where no gradient is needed."""
         if logits.shape[1] != self.n_channels:
             raise InputError(
                 f"The part head has {logits.shape[1]} channels, and the table {self.n_channels}. "
                 "Build the model with n_classes={'part': table.n_channels, ...}."
             )
-        logits = resize(logits.float(), objects.shape[-2:]).flatten(2)
-        objects, parts = (drop_channel_axis(it).flatten(1).long() for it in (objects, parts))
+        objects, parts = (drop_channel_axis(mask).long() for mask in (objects, parts))
         first_of, size_of, place_of = self._lookup(logits.device)
-        first, size = first_of.take(objects), size_of.take(objects)
-        n_labels = place_of.shape[1]
+        n_labels, largest = place_of.shape[1], max([len(own) for own in self.parts.values()])
         place = place_of.take(objects * n_labels + parts.clamp(0, n_labels - 1))
-        slots = torch.arange(max(map(len, self.parts.values())), device=logits.device).view(
-            1, -1, 1
-        )
-        own = logits.gather(1, (first.unsqueeze(1) + slots).clamp(max=self.n_channels - 1))
-        labelled = place.new_zeros(len(place), self.n_objects).scatter_add(1, objects, place)
-        own = own.masked_fill(slots >= size.unsqueeze(1), -torch.inf)
-        return PartPixels(own, place, first, objects, labelled.gather(1, objects) > 0)
+        # Object 0 has no parts, so it can take the pixels that show none.
+        labelled = place.new_zeros(len(place), self.n_objects, dtype=torch.bool)
+        labelled.scatter_(1, (objects * (place > 0)).flatten(1), True)
+        slots = torch.arange(largest, device=logits.device).view(1, -1, 1)
+        for rows, band in resized_bands(logits, objects.shape[-2:]):
+            owners = objects[:, rows].flatten(1)
+            first, size = first_of.take(owners), size_of.take(owners)
+            channels = (first.unsqueeze(1) + slots).clamp(max=self.n_channels - 1)
+            own = band.flatten(2).gather(1, channels)
+            own = own.masked_fill(slots >= size.unsqueeze(1), -torch.inf)
+            counted = labelled.gather(1, owners) & (owners > 0)
+            yield PartPixels(own, place[:, rows].flatten(1), first, owners, counted)

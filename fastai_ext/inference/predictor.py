@@ -141,6 +141,7 @@ class Predictor:
             )
         zoomed = [preprocessing.resize(photo, zoom) for zoom in scales]
         shape = preprocessing.shape_for(*photo.shape[1:])
+        is_one_view = len(zoomed) == 1 and not flip
 
         def views(rows: slice, columns: slice) -> Iterator[Tensor]:
             sides = rows.stop - rows.start, columns.stop - columns.start
@@ -155,17 +156,19 @@ class Predictor:
                     yield resize(self._logits(crop.flip(-1)), sides).flip(-1)
 
         def score(rows: slice, columns: slice) -> Tensor:
-            if len(zoomed) == 1 and not flip:  # logits, just as validation scores them
+            if is_one_view:  # logits, just as validation scores them
                 return next(views(rows, columns))
             return reduce(Tensor.add_, (view.softmax(0) for view in views(rows, columns)))
 
         mask = np.empty(photo.shape[1:], np.uint8 if len(self.classes) <= 256 else np.int32)
         with self._evaluating():
-            if window is None:
-                strips: Any = [score(slice(0, shape[0]), slice(0, shape[1]))]
+            if window is not None:
+                fill_mask(mask, blended_rows(score, shape, window, overlap), shape[0])
+            elif is_one_view and shape == mask.shape:  # coarse logits are enlarged in bands
+                logits = self._logits(zoomed[0])
+                fill_mask(mask, [logits], logits.shape[1])
             else:
-                strips = blended_rows(score, shape, window, overlap)
-            fill_mask(mask, strips, shape[0])
+                fill_mask(mask, [score(slice(0, shape[0]), slice(0, shape[1]))], shape[0])
         return mask
 
     def save(self, path: PathLike) -> Path:

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from fastai_ext.counting import histogram
 from fastai_ext.errors import InputError
-from fastai_ext.losses.pixels import Pixels, SegmentationLoss
+from fastai_ext.losses.batch import Band, Pixels
+from fastai_ext.losses.pixels import SegmentationLoss
 
 __all__ = ["LovaszLoss"]
 
@@ -27,46 +29,68 @@ class LovaszLoss(SegmentationLoss):
 
 
 def _sorted(pixels: Pixels) -> Tensor:
-    truth = pixels.one_hot()
+    losses = [_sorted_loss(pixels, classes, probs) for classes, probs in pixels.probs_by_class()]
+    present = pixels.sum_by_label(pixels.known) > 0
+    return (torch.cat(losses) * present).sum() / present.sum().clamp(min=1)
+
+
+def _sorted_loss(pixels: Pixels, classes: Tensor, probs: Tensor) -> Tensor:
+    """Return the loss of each of `classes`, from their `(B,K,N)` probabilities."""
+    known = pixels.known.flatten()
+    truth = (pixels.labels.flatten() == classes.unsqueeze(1)) & known
     # An ignored pixel has no error, so it sorts last and adds nothing.
-    errors = (truth - pixels.log_probs.exp()).abs() * pixels.known.unsqueeze(1)
-    errors, order = errors.transpose(0, 1).flatten(1).sort(descending=True)
-    found = truth.transpose(0, 1).flatten(1).gather(1, order).cumsum(1, dtype=torch.long)
+    errors = (truth.to(probs.dtype) - probs.transpose(0, 1).flatten(1)).abs() * known
+    errors, order = errors.sort(descending=True)
+    found = truth.gather(1, order).cumsum(1)
     actual = found.narrow(1, -1, 1)
     seen = torch.arange(1, found.shape[1] + 1, device=found.device)
     jaccard = seen.to(errors.dtype) / (actual + seen - found)
     steps = jaccard.diff(prepend=torch.zeros_like(actual, dtype=jaccard.dtype))
-    present = actual.squeeze(1) > 0
-    return ((errors * steps).sum(1) * present).sum() / present.sum().clamp(min=1)
+    return (errors * steps).sum(1)
+
+
+def _slots(band: Band, bins: int) -> Tensor:
+    """Return `class * bins + bin` for each probability. An ignored pixel's are in the first bin."""
+
+    def compute() -> Tensor:
+        scaled = band.probs.detach() * (band.known * bins).to(band.probs.dtype).unsqueeze(1)
+        classes = torch.arange(scaled.shape[1], dtype=torch.int32, device=scaled.device)
+        # A NaN must reach the loss, and not an index.
+        return scaled.int().clamp_(0, bins - 1).add_(classes.unsqueeze(1), alpha=bins)
+
+    return band.shared(f"slots in {bins} bins", compute)
 
 
 def _counted(pixels: Pixels, bins: int) -> Tensor:
-    probs = pixels.log_probs.exp() * pixels.known.unsqueeze(1)  # an ignored pixel has no error
-    labels = pixels.labels.unsqueeze(1)
-    starts = torch.arange(0, pixels.n_classes * bins, bins, dtype=torch.int32, device=probs.device)
-    # A NaN must reach the loss, and not an index.
-    slots = (probs.detach() * bins).int().clamp_(0, bins - 1).add_(starts.unsqueeze(1))
-    true_slots, known = slots.gather(1, labels).flatten(), pixels.known.flatten()
+    n_slots = pixels.n_classes * bins
 
-    def histogram(places: Tensor, amounts: Tensor) -> Tensor:
-        return starts.new_zeros(len(starts) * bins).index_add_(0, places, amounts).view(-1, bins)
+    def count(band: Band) -> Tensor:
+        slots = _slots(band, bins)
+        true = histogram(band.of_label(slots), n_slots, band.known)
+        return torch.stack([true, histogram(slots, n_slots) - true])
 
-    true = histogram(true_slots, known.int())
-    false = histogram(slots.flatten(), starts.new_ones(()).expand(slots.numel())) - true
-    true_steps, false_steps = _jaccard_steps(true.to(probs.dtype), false.to(probs.dtype))
+    true, false = pixels.total(count).view(2, -1, bins).unbind()
+    true_steps, false_steps = _jaccard_steps(true, false, pixels.dtype)
 
-    # Every class counts as false at first, and each pixel's true one is then put right.
-    as_false = torch.dot(false_steps.index_select(0, slots.flatten()), probs.flatten())
-    own = probs.gather(1, labels).flatten()
-    as_true = true_steps.index_select(0, true_slots) * (1 - own) * known
-    correction = as_true - false_steps.index_select(0, true_slots) * own
-    return (as_false + correction.sum()) / true.any(1).sum().clamp(min=1)
+    def look_up(steps: Tensor, slots: Tensor) -> Tensor:
+        return steps.index_select(0, slots.flatten()).view_as(slots)
+
+    def weigh(band: Band) -> Tensor:
+        slots, own = _slots(band, bins), band.log_prob_of_label.exp()
+        own_slots = band.of_label(slots)
+        # Every class counts as false at first, and each pixel's true one is then put right.
+        losses = (look_up(false_steps, slots) * band.probs).sum(1)
+        losses = losses - look_up(false_steps, own_slots) * own
+        losses = losses + look_up(true_steps, own_slots) * (1 - own)
+        return (losses * band.known).sum()
+
+    return pixels.total(weigh) / true.any(1).sum().clamp(min=1)
 
 
-def _jaccard_steps(true: Tensor, false: Tensor) -> tuple[Tensor, Tensor]:
+def _jaccard_steps(true: Tensor, false: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return what one more error in each bin of probability adds to its class's 1 - IoU."""
     # The worst errors come first: low probabilities of a true class, and high ones of a false one.
     false, actual = false.flip(1), true.sum(1, keepdim=True)
     union = actual + false.cumsum(1)
-    before, found = (union - false).clamp(min=1), actual - true.cumsum(1)
+    before, found = (union - false).clamp(min=1).to(dtype), actual - true.cumsum(1)
     return (1 / before).flatten(), (found / before / union.clamp(min=1)).flip(1).flatten()

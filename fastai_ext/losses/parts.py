@@ -1,10 +1,12 @@
 """The loss of UPerNet's several tasks."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fastai_ext.counting import histogram
 from fastai_ext.data.parts import PartTable
 from fastai_ext.errors import InputError
 from fastai_ext.losses.pixels import CrossEntropyLoss
@@ -51,13 +53,12 @@ class MultiTaskLoss(nn.Module):
             return self.scenes(logits.reshape(*logits.shape, 1, 1), truth[task].reshape(-1, 1, 1))
         if task != "part":
             return self.masks(logits, truth[task])
-        pixels = self.table.pixels(logits, truth["object"], truth["part"])
-        losses = -pixels.logits.log_softmax(1).gather(1, pixels.place.unsqueeze(1)).squeeze(1)
-        counted = pixels.counted.to(losses.dtype)
-        sums, counts = (
-            losses.new_zeros(self.table.n_objects).index_add(
-                0, pixels.objects.flatten(), it.flatten()
+        totals: Any = 0
+        for band in self.table.bands(logits, truth["object"], truth["part"]):
+            losses = -band.logits.log_softmax(1).gather(1, band.place.unsqueeze(1)).squeeze(1)
+            amounts = losses * band.counted, band.counted.to(losses.dtype)
+            totals = totals + torch.stack(
+                [histogram(band.objects, self.table.n_objects, amount) for amount in amounts]
             )
-            for it in (losses * counted, counted)
-        )
-        return (sums / counts.clamp(min=1)).sum()
+        sums, counts = totals.unbind()
+        return (sums / counts.clamp(min=1)).sum().to(losses.dtype)

@@ -2,66 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastai_ext.errors import InputError
-from fastai_ext.ops import drop_channel_axis, resize
+from fastai_ext.losses.batch import Band, Pixels
 
-__all__ = ["CrossEntropyLoss", "DiceLoss", "FocalLoss", "Pixels", "SegmentationLoss", "WeightedSum"]
+__all__ = ["CrossEntropyLoss", "DiceLoss", "FocalLoss", "SegmentationLoss", "WeightedSum"]
 
 _TINY = 1e-7
-
-
-class Pixels:
-    """A batch as the losses read it. The terms of a sum share one, and with it their softmax.
-
-    `logits` is `(B,C,N)`. `labels` and `known` are `(B,N)`, and an ignored pixel's label is 0:
-    such pixels are masked, never picked out, which would make the host wait for the device.
-    """
-
-    def __init__(self, logits: Tensor, target: Tensor, ignore_index: int | None) -> None:
-        target = drop_channel_axis(target)
-        if logits.ndim != 4 or target.ndim != 3 or len(logits) != len(target):
-            raise InputError(
-                f"A segmentation loss needs (B,C,h,w) logits and a (B,H,W) or (B,1,H,W) target, "
-                f"not {tuple(logits.shape)} and {tuple(target.shape)}."
-            )
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        self.logits = resize(logits, target.shape[-2:]).flatten(2)
-        labels = target.flatten(1).long()
-        self.known = labels != (-100 if ignore_index is None else ignore_index)
-        self.labels = labels * self.known
-        self.n_classes = logits.shape[1]
-        if labels.device.type == "cpu" and labels.numel():  # on a GPU, the kernels check
-            for label in map(int, self.labels.aminmax()):
-                if not 0 <= label < self.n_classes:
-                    raise InputError(
-                        f"A target has the label {label}; expected 0 to {self.n_classes - 1}. "
-                        f"Set ignore_index={label} on the loss if it marks unlabelled pixels."
-                    )
-
-    @cached_property
-    def log_probs(self) -> Tensor:
-        return self.logits.log_softmax(1)
-
-    @cached_property
-    def log_prob_of_label(self) -> Tensor:
-        return self.log_probs.gather(1, self.labels.unsqueeze(1)).squeeze(1)
-
-    def one_hot(self) -> Tensor:
-        """Return `(B,C,N)` zeros and ones, with no one at an ignored pixel."""
-        ones = self.known.unsqueeze(1).to(self.logits.dtype)
-        return torch.zeros_like(self.logits).scatter_(1, self.labels.unsqueeze(1), ones)
-
-    def sum_by_label(self, values: Tensor) -> Tensor:
-        """Sum `(B,N)` values into `(C,)`."""
-        return values.new_zeros(self.n_classes).index_add(
-            0, self.labels.flatten(), values.flatten()
-        )
 
 
 class SegmentationLoss(nn.Module):
@@ -116,8 +67,9 @@ class CrossEntropyLoss(SegmentationLoss):
         weights = class_weights.take(pixels.labels) * pixels.known
         losses = -pixels.log_prob_of_label * weights
         if self.label_smoothing:
-            spread = -(pixels.log_probs * class_weights.unsqueeze(1)).mean(1) * pixels.known
-            losses = torch.lerp(losses, spread, self.label_smoothing)
+            column = class_weights.unsqueeze(1)
+            spread = -pixels.per_pixel(lambda band: (band.log_probs * column).mean(1))
+            losses = torch.lerp(losses, spread * pixels.known, self.label_smoothing)
         if self.hardest < 1:
             most = math.ceil(self.hardest * losses.numel())
             order = torch.where(pixels.known, losses, -1).flatten().topk(most).indices
@@ -127,15 +79,17 @@ class CrossEntropyLoss(SegmentationLoss):
 
     def _class_weights(self, pixels: Pixels) -> Tensor:
         if self.weight is None:
-            return pixels.logits.new_ones(pixels.n_classes)
+            return torch.ones(pixels.n_classes, dtype=pixels.dtype, device=pixels.device)
         if self.weight.shape != (pixels.n_classes,):
             raise InputError(
                 f"The loss has {self.weight.numel()} class weights, but the model predicts "
                 f"{pixels.n_classes} classes. Give one weight for each."
             )
+        weight = self.weight.to(pixels.device, pixels.dtype)
         # A Learner doesn't move its loss. Kept, the weights cross to the device only once.
-        self.weight = self.weight.to(pixels.logits)
-        return self.weight
+        if not torch.compiler.is_compiling():
+            self.weight = weight
+        return weight
 
 
 class DiceLoss(SegmentationLoss):
@@ -146,10 +100,9 @@ class DiceLoss(SegmentationLoss):
         self.smooth = smooth
 
     def of(self, pixels: Pixels) -> Tensor:
-        known = pixels.known.to(pixels.logits.dtype)
-        overlap = pixels.sum_by_label(pixels.log_prob_of_label.exp() * known)
-        predicted = (pixels.log_probs.exp() * known.unsqueeze(1)).sum((0, 2))
-        actual = pixels.sum_by_label(known)
+        overlap = pixels.sum_by_label(pixels.log_prob_of_label.exp())
+        predicted = pixels.total(lambda band: (band.probs * band.known.unsqueeze(1)).sum((0, 2)))
+        actual = pixels.sum_by_label(pixels.known)
         dice = (overlap + self.smooth) / ((predicted + actual) / 2 + self.smooth).clamp(min=_TINY)
         return ((1 - dice) * (actual > 0)).mean()
 
@@ -167,13 +120,17 @@ class FocalLoss(SegmentationLoss):
         self.gamma, self.alpha = gamma, alpha
 
     def of(self, pixels: Pixels) -> Tensor:
-        truth = pixels.one_hot()
-        wrongness = pixels.logits * (1 - 2 * truth)
+        losses = pixels.per_pixel(self._mean_over_classes)
+        return (losses * pixels.known).sum() / pixels.known.sum().clamp(min=1)
+
+    def _mean_over_classes(self, band: Band) -> Tensor:
+        truth = torch.zeros_like(band.logits).scatter_(1, band.labels.unsqueeze(1), 1)
+        wrongness = band.logits * (1 - 2 * truth)
         # In logs, the gradient stays finite at certainty for a gamma below 1.
         losses = (self.gamma * F.logsigmoid(wrongness)).exp() * F.softplus(wrongness)
         if self.alpha is not None:
             losses = losses * (self.alpha * truth + (1 - self.alpha) * (1 - truth))
-        return (losses.mean(1) * pixels.known).sum() / pixels.known.sum().clamp(min=1)
+        return losses.mean(1)
 
 
 class WeightedSum(SegmentationLoss):

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastai_ext.counting import histogram
 from fastai_ext.distributed import all_reduce_sum
 from fastai_ext.errors import InputError
 
@@ -75,7 +76,8 @@ class ConfusionMatrix:
         low, high = pairs.aminmax(dim=1)
         extremes = torch.maximum(extremes, torch.stack([-low, high]))
         rows, columns = pairs.clamp(0, n - 1).unbind()
-        self._on_device[pairs.device] = counts.index_add(0, rows * n + columns, weight), extremes
+        counts = counts + histogram(rows * n + columns, n * n, weight)
+        self._on_device[pairs.device] = counts, extremes
 
     def _check(self, *, target: int, prediction: int) -> None:
         expected = f"expected 0 to {self.n_classes - 1}"

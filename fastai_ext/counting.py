@@ -1,0 +1,29 @@
+"""Count and sum by index on any device, without a word to the host."""
+
+import torch
+from torch import Tensor
+
+__all__ = ["histogram"]
+
+_MOST_COPIES = 256
+_MOST_CELLS = 1 << 26
+_VALUES_PER_CELL = 16  # so that clearing and adding up the copies stays a small part of the work
+
+
+def histogram(slots: Tensor, n_slots: int, amounts: Tensor | None = None) -> Tensor:
+    """Count how often each of `n_slots` is in `slots`, or sum `amounts` of the same shape.
+
+    The result is int64, or float64 for float amounts: a float32 sum drifts, and stops at 2**24.
+    """
+    if amounts is None:
+        amounts = slots.new_ones(()).expand(slots.shape)
+    else:
+        amounts = amounts.to(torch.float64 if amounts.is_floating_point() else torch.long)
+    # Neighbouring pixels mostly share a slot, and a GPU's atomic adds to one address take turns.
+    # So neighbours count in different copies of the histogram.
+    cells = min(slots.numel() // _VALUES_PER_CELL, _MOST_CELLS)
+    copies = max(min(cells // n_slots, _MOST_COPIES), 1)
+    lanes = torch.arange(slots.shape[-1], dtype=slots.dtype, device=slots.device) % copies
+    places = torch.add(lanes, slots, alpha=copies).flatten()
+    counts = amounts.new_zeros(n_slots * copies).index_add(0, places, amounts.flatten())
+    return counts.view(n_slots, copies).sum(1)

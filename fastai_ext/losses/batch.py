@@ -1,0 +1,125 @@
+"""A batch as the losses read it: whole in training, and in bands of rows in validation."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastai_ext.bands import resized_bands, row_bands
+from fastai_ext.counting import histogram
+from fastai_ext.errors import InputError
+from fastai_ext.ops import drop_channel_axis, resize
+
+__all__ = ["Band", "Pixels", "check_labels"]
+
+
+def _labels_and_known(target: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
+    labels = target.flatten(1).long()
+    known = labels != (-100 if ignore_index is None else ignore_index)
+    return labels * known, known
+
+
+def check_labels(target: Tensor, n_classes: int, ignore_index: int | None) -> None:
+    """Name a label that is no class. On a GPU that would stall it, so there the kernels check."""
+    if torch.compiler.is_compiling() or target.device.type != "cpu" or not target.numel():
+        return
+    for label in map(int, _labels_and_known(target, ignore_index)[0].aminmax()):
+        if not 0 <= label < n_classes:
+            raise InputError(
+                f"A target has the label {label}; expected 0 to {n_classes - 1}. "
+                f"Set ignore_index={label} on the loss if it marks unlabelled pixels."
+            )
+
+
+class Band:
+    """Some rows of every image. `logits` is `(B,C,n)`, and `labels` and `known` are `(B,n)`."""
+
+    def __init__(self, logits: Tensor, labels: Tensor, known: Tensor) -> None:
+        self.logits, self.labels, self.known = logits, labels, known
+        self._shared: dict[str, Tensor] = {}
+
+    def shared(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
+        """Compute a tensor once. `cached_property` holds a lock, which can't be compiled."""
+        if name not in self._shared:
+            self._shared[name] = compute()
+        return self._shared[name]
+
+    @property
+    def log_probs(self) -> Tensor:
+        return self.shared("log_probs", lambda: self.logits.log_softmax(1))
+
+    @property
+    def probs(self) -> Tensor:
+        return self.shared("probs", lambda: self.log_probs.exp())
+
+    @property
+    def log_prob_of_label(self) -> Tensor:
+        return self.shared("log_prob_of_label", lambda: self.of_label(self.log_probs))
+
+    def of_label(self, values: Tensor) -> Tensor:
+        """Pick from `(B,C,n)` values those of each pixel's true class."""
+        return values.gather(1, self.labels.unsqueeze(1)).squeeze(1)
+
+
+class Pixels:
+    """Logits and their target. The terms of a sum share one, and with it their softmax.
+
+    `labels` and `known` are `(B,N)`, and an ignored pixel's label is 0: such pixels are masked,
+    never picked out, which would make the host wait for the device.
+    """
+
+    def __init__(self, logits: Tensor, target: Tensor, ignore_index: int | None) -> None:
+        target = drop_channel_axis(target)
+        if logits.ndim != 4 or target.ndim != 3 or len(logits) != len(target):
+            raise InputError(
+                f"A segmentation loss needs (B,C,h,w) logits and a (B,H,W) or (B,1,H,W) target, "
+                f"not {tuple(logits.shape)} and {tuple(target.shape)}."
+            )
+        self.n_classes, self.device = logits.shape[1], logits.device
+        self.dtype = torch.promote_types(logits.dtype, torch.float32)
+        check_labels(target, self.n_classes, ignore_index)
+        self.labels, self.known = _labels_and_known(target, ignore_index)
+        self._logits, self._size = logits, target.shape[-2:]
+        is_whole = len(row_bands(logits, self._size)) == 1
+        self._whole = list(self._new_bands()) if is_whole else []
+
+    def _new_bands(self) -> Iterator[Band]:
+        for rows, logits in resized_bands(self._logits, self._size):
+            span = slice(rows.start * self._size[1], rows.stop * self._size[1])
+            yield Band(logits.flatten(2), self.labels[:, span], self.known[:, span])
+
+    def per_pixel(self, values_of: Callable[[Band], Tensor]) -> Tensor:
+        """Join the `(B,n)` values of the bands into `(B,N)`."""
+        if self._whole:
+            return values_of(self._whole[0])
+        # Filled in place: small results that outlive their bands would fragment the heap.
+        joined, start = torch.empty_like(self.labels, dtype=self.dtype), 0
+        for values in map(values_of, self._new_bands()):
+            joined[:, start : (start := start + values.shape[1])] = values
+        return joined
+
+    def total(self, sum_of: Callable[[Band], Tensor]) -> Tensor:
+        """Add up the sums of the bands."""
+        total: Any = 0
+        for band in self._whole or self._new_bands():
+            total = total + sum_of(band)
+        return total
+
+    def probs_by_class(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield `K` class ids and their `(B,K,N)` probabilities, until every class has come."""
+        classes = torch.arange(self.n_classes, device=self.device)
+        if self._whole:
+            yield classes, self._whole[0].probs
+            return
+        log_total = self.per_pixel(lambda band: band.logits.logsumexp(1)).unsqueeze(1)
+        for label, logits in zip(classes.split(1), self._logits.split(1, 1), strict=True):
+            yield label, (resize(logits.to(self.dtype), self._size).flatten(2) - log_total).exp()
+
+    @property
+    def log_prob_of_label(self) -> Tensor:
+        return self.per_pixel(lambda band: band.log_prob_of_label)
+
+    def sum_by_label(self, values: Tensor) -> Tensor:
+        """Sum the `(B,N)` values of the known pixels into `(C,)`."""
+        return histogram(self.labels, self.n_classes, values * self.known).to(self.dtype)
