@@ -13,7 +13,7 @@ from PIL import Image
 
 from benchmarks.measure import Setting
 from fastai_ext.data.synthetic import write_scenes
-from fastai_ext.distributed import default_device
+from fastai_ext.devices import default_device
 
 USUAL = ["kernels", "pipeline", "upernet", "loop", "startup"]
 LONG = ["growth", "large_image", "kills"]

@@ -1,12 +1,15 @@
 """Run work in a process of its own, whose peak memory is that work's alone."""
 
 import multiprocessing
+import os
 import resource
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+# Importing fastai asks whether CUDA is available, which otherwise denies it to forked children.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 # Children fork from a server that has done the slow imports, and nothing else.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["fastai.vision", "fastai_ext.experiment.train", "torch._dynamo"])

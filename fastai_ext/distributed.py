@@ -1,12 +1,14 @@
 """Ask about the other processes of a job, and combine values with them. All of it works alone."""
 
+import atexit
 import builtins
 import itertools
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -15,19 +17,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastai_ext.errors import InputError, RankError
+from fastai_ext.devices import default_device, local_device, select_device
+from fastai_ext.errors import InputError, RankError, cause_of
 
 __all__ = [
     "all_reduce_sum",
     "announce_failure",
-    "default_device",
     "exchange",
+    "explained_loss_of_rank",
     "get_rank",
     "get_world_size",
     "is_dist_avail_and_initialized",
     "is_main_process",
     "is_shared_failure",
-    "local_device",
     "on_main",
     "process_group",
     "reduce_dict",
@@ -35,9 +37,10 @@ __all__ = [
 ]
 
 T = TypeVar("T")
-_ANNOUNCE_SECONDS = 10
+_ANNOUNCE_SECONDS, _EXIT_SECONDS = 10, 30
 _host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _joins = itertools.count()
+_abandoned = threading.Event()
 
 
 def is_dist_avail_and_initialized() -> bool:
@@ -84,18 +87,6 @@ def setup_for_distributed(is_master: bool) -> Callable[[], None]:
     return lambda: setattr(builtins, "print", before)
 
 
-def default_device() -> torch.device:
-    """Return CUDA where there is one, and else the CPU."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def local_device(device: torch.device) -> torch.device:
-    """Return this process's own GPU for a CUDA `device` under torchrun, and else `device`."""
-    if device.type == "cuda" and "LOCAL_RANK" in os.environ:
-        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    return device
-
-
 @cache
 def _store() -> tuple[Any, int, int]:
     return next(dist.rendezvous("env://"))
@@ -110,28 +101,54 @@ def process_group(device: torch.device | str | None = None) -> Iterator[None]:
     """
     joins = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not is_dist_avail_and_initialized()
     if joins:
-        device = local_device(torch.device(device or default_device()))
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        store, rank, world_size = _store()
-        # torchrun's store outlives a group, and a later group must not read an earlier one's keys.
-        prefix = f"fastai_ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}"
+        _join(select_device(local_device(torch.device(device or default_device()))))
+    try:
+        exchange(None)
+        yield
+        exchange(None)
+    except BaseException as error:
+        if isinstance(error, Exception):
+            announce_failure(error)
+        if joins and getattr(error, "heard_by_all", False):
+            dist.destroy_process_group()
+        elif joins:
+            # NCCL would wait for ever for ranks that are in a collective, and hide the error.
+            _abandoned.set()
+        raise
+    if joins:
+        dist.destroy_process_group()
+
+
+def _join(device: torch.device) -> None:
+    store, rank, world_size = _store()
+    # torchrun's store outlives a group, and a later group must not read an earlier one's keys.
+    prefix = f"fastai_ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}"
+    with _connecting():
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             store=dist.PrefixStore(prefix, store),
             rank=rank,
             world_size=world_size,
         )
+
+
+@atexit.register
+def _bound_exit() -> None:
+    """End the process if the destructor of an abandoned group waits for the other ranks."""
+    if _abandoned.is_set() and hasattr(signal, "alarm"):
+        signal.alarm(_EXIT_SECONDS)
+
+
+@contextmanager
+def _connecting() -> Iterator[None]:
     try:
-        exchange(None)
         yield
-        exchange(None)
-    except Exception as error:
-        announce_failure(error)
-        raise
-    finally:
-        if joins:
-            dist.destroy_process_group()
+    except RuntimeError as error:
+        raise RankError(
+            f"The processes can't connect to each other ({cause_of(error)}). On several "
+            "machines, set GLOO_SOCKET_IFNAME to the network interface that joins them, such as "
+            "eth0: the hosts talk through gloo, also beside NCCL."
+        ) from error
 
 
 class _Failure(NamedTuple):
@@ -141,20 +158,38 @@ class _Failure(NamedTuple):
 def _host_group() -> Any:
     """Return a gloo group beside the default one, so that talk between hosts needs no GPU."""
     if dist.group.WORLD not in _host_groups:
-        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+        with _connecting():
+            _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
     return _host_groups[dist.group.WORLD]
 
 
 def exchange(value: T) -> list[T]:
-    """Return every rank's `value`, in rank order. Raise `RankError` if one announced a failure."""
+    """Return every rank's `value`, in rank order. Raise `RankError` if one failed or is gone."""
     if get_world_size() == 1:
         return [value]
     values: list[Any] = [None] * get_world_size()
-    dist.all_gather_object(values, value, group=_host_group())
+    with explained_loss_of_rank():
+        dist.all_gather_object(values, value, group=_host_group())
     for rank, other in enumerate(values):
         if isinstance(other, _Failure):
-            raise RankError(f"Rank {rank} failed with {other.message}")
+            error = RankError(f"Rank {rank} failed with {other.message}")
+            vars(error)["heard_by_all"] = True
+            raise error
     return values
+
+
+@contextmanager
+def explained_loss_of_rank() -> Iterator[None]:
+    """Turn gloo's error for a rank that died or doesn't answer into a `RankError`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, RankError) or "gloo/transport" not in str(error):
+            raise
+        raise RankError(
+            f"Rank {get_rank()} lost its connection to another rank, which was killed or doesn't "
+            "answer. Look for the cause in that rank's output, and run again to resume."
+        ) from error
 
 
 def is_shared_failure(error: BaseException | None) -> bool:
@@ -169,8 +204,10 @@ def announce_failure(error: BaseException) -> None:
     vars(error)["announced"] = True
 
     def tell() -> None:
-        with suppress(RuntimeError):  # the echo of our own failure, or the others are gone
+        try:
             exchange(_Failure(f"{type(error).__name__}: {error}"))
+        except RuntimeError as answer:  # the echo of our own failure, or the others are gone
+            vars(error)["heard_by_all"] = hasattr(answer, "heard_by_all")
 
     # The others may be stuck in another collective, which only this process's exit can end.
     messenger = threading.Thread(target=tell, daemon=True)
@@ -190,12 +227,12 @@ def _summed(value: Any) -> Tensor:
     total = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
     home, total = total.device, total.detach()
     total = total.to(
-        "cuda" if dist.get_backend() == "nccl" else home,
+        "cpu",  # the default group may be the user's, and take only CUDA tensors
         dtype=torch.long if total.dtype == torch.bool else None,
         copy=True,
         memory_format=torch.contiguous_format,
     )
-    dist.all_reduce(total)
+    dist.all_reduce(total, group=_host_group())
     return total.to(home)
 
 

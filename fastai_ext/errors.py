@@ -14,6 +14,8 @@ __all__ = [
     "MissingFileError",
     "NonFiniteError",
     "RankError",
+    "ResourceError",
+    "cause_of",
     "some",
     "suggestion",
 ]
@@ -47,6 +49,10 @@ class RankError(FastaiExtError, RuntimeError):
     """Another process of this job failed."""
 
 
+class ResourceError(FastaiExtError, RuntimeError):
+    """The machine ran out of memory or of shared memory, or a data worker died."""
+
+
 class Fault(NamedTuple):
     """One thing that is wrong with one file of a data set."""
 
@@ -78,6 +84,12 @@ class DataError(InputError):
                 lines.append(f"  ... and {len(faults) - self.SHOWN_PER_REMEDY} more")
             lines.append(f"    -> {remedy}")
         return "\n".join(lines)
+
+
+def cause_of(error: BaseException) -> str:
+    """Return the line of another library's error that says what happened."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[-1 if "in DataLoader worker" in lines[0] else 0]  # its traceback comes first
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

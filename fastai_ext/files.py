@@ -1,6 +1,7 @@
 """Write files so that a kill loses nothing, and read saved tensors without running code."""
 
 import csv
+import errno
 import glob
 import io
 import os
@@ -13,6 +14,8 @@ __all__ = ["atomic_write", "load_tensors", "remove_leftovers", "write_csv", "wri
 
 PathLike = str | os.PathLike[str]
 _PARTIAL = ".partial"
+# How network file systems refuse what they don't offer.
+UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 
 @contextmanager
@@ -33,6 +36,9 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:  # such a file system has no sync to wait for
+                raise
         finally:
             os.close(folder)
 

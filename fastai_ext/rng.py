@@ -73,8 +73,8 @@ def shared_choice(options: Sequence[T]) -> T:
     return options[(draw_seed() if seed is None else seed) % len(options)]
 
 
-def get_rng_state() -> dict[str, Any]:
-    """Return the state of the global generators, as tensors and plain values."""
+def get_rng_state(device: torch.device | str) -> dict[str, Any]:
+    """Return the state of the host's generators and `device`'s, as tensors and plain values."""
     numpy: Any = np.random.get_state()
     version, words, gauss = random.getstate()
     state = {
@@ -82,17 +82,17 @@ def get_rng_state() -> dict[str, Any]:
         "numpy": (numpy[0], torch.from_numpy(numpy[1].astype(np.int64)), *numpy[2:]),
         "torch": torch.get_rng_state(),
     }
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
+    if torch.device(device).type == "cuda":
+        state["cuda"] = torch.cuda.get_rng_state(device)
     return state
 
 
-def set_rng_state(state: dict[str, Any]) -> None:
+def set_rng_state(state: dict[str, Any], device: torch.device | str) -> None:
     """Restore what `get_rng_state` returned."""
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     name, keys, *rest = state["numpy"]
     np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
     torch.set_rng_state(state["torch"])
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+    if "cuda" in state and torch.device(device).type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"], device)

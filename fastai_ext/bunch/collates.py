@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from fastai_ext.data.pipeline import single_thread_in_worker, stack_images
+from fastai_ext.data.workers import in_shared_memory
 from fastai_ext.errors import InputError, some
 from fastai_ext.ops import resize, round2nearest_multiple
 from fastai_ext.preprocessing import Preprocessing, as_array, resize_labels, resize_pixels
@@ -101,7 +102,7 @@ class ScaleJitterCollate:
             return torch.from_numpy(stacked)
 
         targets = [target.px if _is_plain_mask(target) else _data(target) for _, target in samples]
-        return torch.from_numpy(batch), _collate_targets(targets, stack_masks)
+        return in_shared_memory((torch.from_numpy(batch), _collate_targets(targets, stack_masks)))
 
 
 ScaleJitter = ScaleJitterCollate
@@ -186,7 +187,8 @@ class UperNetValResize:
     def __call__(self, samples: Sequence[Sample]) -> tuple[Tensor, Any]:
         images = _stack_whole([_as_float(_data(image)) for image, _ in samples])
         targets = [_data(target) for _, target in samples]
-        return self.resize(images), _collate_targets(targets, lambda it: _stack_whole(it).long())
+        stacked = _collate_targets(targets, lambda masks: _stack_whole(masks).long())
+        return in_shared_memory((self.resize(images), stacked))
 
 
 class StackPairs:
@@ -203,9 +205,8 @@ class StackPairs:
         _require_one_size(images)
         if self.preprocessing is not None:
             images = [self.preprocessing.resize(image) for image in images]
-        return stack_images(images), _collate_targets(
-            [_data(it) for _, it in samples], _stack_whole
-        )
+        targets = _collate_targets([_data(target) for _, target in samples], _stack_whole)
+        return in_shared_memory((stack_images(images), targets))
 
 
 def set_collates(

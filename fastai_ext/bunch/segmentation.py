@@ -19,6 +19,7 @@ from fastai_ext.data.dataset import SegmentationData, Split
 from fastai_ext.data.decoding import read_image
 from fastai_ext.data.pipeline import TrainingPairs, Transform
 from fastai_ext.data.sampling import EpochSampler
+from fastai_ext.data.workers import LastingLoader
 from fastai_ext.errors import InputError
 from fastai_ext.files import PathLike
 from fastai_ext.losses.pixels import CrossEntropyLoss
@@ -157,7 +158,8 @@ def segmentation_bunch(
 
     def whole(name: str, shapes: list[tuple[int, int]]) -> DataLoader:
         own_bs = val_bs or (bs if len(set(shapes)) == 1 else 1)
-        return DataLoader(_Pairs(sources[name], dataset), own_bs, num_workers=num_workers)
+        kind = LastingLoader if name == "val" else DataLoader
+        return kind(_Pairs(sources[name], dataset), own_bs, num_workers=num_workers)
 
     crop = augmentation.crop_shape(preprocessing.size or typical_side(shapes))
     portrait = [height > width for height, width in shapes] if group_by_orientation else None
@@ -166,7 +168,7 @@ def segmentation_bunch(
     )
     sampler = EpochSampler(len(shapes), seed, portrait, bs)
     data = _Bunch(
-        DataLoader(
+        LastingLoader(
             _Pairs(crops, dataset), bs, sampler=sampler, drop_last=True, num_workers=num_workers
         ),
         whole("val", val_shapes["val"]),

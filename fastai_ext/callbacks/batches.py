@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from fastai.basic_data import DeviceDataLoader
@@ -12,8 +13,9 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from fastai_ext.callbacks.order import Order
 from fastai_ext.callbacks.running import RunningFit
+from fastai_ext.data.workers import LastingLoader, in_shared_memory, stop_workers
 from fastai_ext.distributed import get_rank, get_world_size, on_main
-from fastai_ext.errors import InputError
+from fastai_ext.errors import InputError, ResourceError
 from fastai_ext.rng import derive_seed, draw_seed, seed_everything, seeded
 
 __all__ = ["SeededBatches"]
@@ -54,8 +56,13 @@ class _BatchMaker(_Proxy):
     def __getitem__(self, plan: _Plan) -> Any:
         with seeded(plan.seed, shared=plan.step_seed):
             if getattr(type(self._target), "__getitems__", None):
-                return self._collate(self._target.__getitems__(plan.indices))
-            return self._collate([self._target[index] for index in plan.indices])
+                samples = self._target.__getitems__(plan.indices)
+            else:
+                samples = [self._target[index] for index in plan.indices]
+            try:
+                return in_shared_memory(self._collate(samples))
+            except ResourceError as error:
+                return error  # raised, it would arrive wrapped in the worker's traceback
 
 
 def _unchanged(batch: Any) -> Any:
@@ -73,7 +80,8 @@ class _PlannedLoader(_Proxy):
         self._target, self._owner, self._train = loader, owner, train
         self._plans: list[_Plan] = []
         self._built_from: tuple = ()
-        self._fetcher: Any = None
+        self._loader: Any = None
+        self._passes: WeakSet[Any] = WeakSet()
 
     def _batches(self) -> Any:
         source = self._target.dl
@@ -112,32 +120,47 @@ class _PlannedLoader(_Proxy):
 
     def __iter__(self) -> Iterator[Any]:
         source = self._target.dl
-        options = {name: getattr(source, name) for name in _WORKER_OPTIONS if source.num_workers}
+        self._plans[:] = self._plan()  # in place, for the loader that keeps its workers
+        if not source.num_workers:  # as in `one_batch`, which must leave the workers be
+            return self._processed(iter(self._build(source, {})))
+        options = {name: getattr(source, name) for name in _WORKER_OPTIONS}
         if self._built_from != (source, source.collate_fn, options):
             self._built_from = (source, source.collate_fn, options)
-            on_gpu = torch.device(self._target.device).type == "cuda"
-            self._loader: DataLoader = DataLoader(
-                _BatchMaker(source.dataset, source.collate_fn),  # type: ignore[arg-type]
-                batch_size=None,
-                sampler=self._plans,
-                collate_fn=_unchanged,
-                pin_memory=source.pin_memory or on_gpu,
-                generator=torch.Generator().manual_seed(self._owner.seed + get_rank()),
-                **options,
-            )
-        self._plans[:] = self._plan()  # in place, for the loader that keeps its workers
-        self._fetcher = iter(self._loader)
-        return map(self._target.proc_batch, self._fetcher)
+            self._loader = self._build(source, options)
+        self._passes.add(batches := iter(self._loader))
+        return self._processed(batches)
+
+    def _build(self, source: DataLoader, options: dict[str, Any]) -> DataLoader:
+        return (LastingLoader if options.get("persistent_workers") else DataLoader)(
+            _BatchMaker(source.dataset, source.collate_fn),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=self._plans,
+            collate_fn=_unchanged,
+            pin_memory=source.pin_memory or torch.device(self._target.device).type == "cuda",
+            generator=torch.Generator().manual_seed(self._owner.seed + get_rank()),
+            **options,
+        )
+
+    def _processed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            if isinstance(batch, ResourceError):
+                raise batch
+            yield self._target.proc_batch(batch)
 
     def stop_workers(self) -> None:
-        """End the workers now. Left to the garbage collector, each would stall it for 5 s."""
-        if hasattr(self._fetcher, "_shutdown_workers"):
-            self._fetcher._shutdown_workers()
+        """End the workers of the passes that were cut short, and those that wait for the next."""
+        for batches in list(self._passes):
+            stop_workers(batches)
+        if isinstance(self._loader, LastingLoader):
+            self._loader.stop_workers()
 
 
 def _can_be_planned(loader: Any) -> bool:
     is_stock = type(loader).__iter__ is DeviceDataLoader.__iter__
-    if not is_stock or type(loader.dl).__iter__ is not DataLoader.__iter__:
+    if not is_stock or type(loader.dl).__iter__ not in (
+        DataLoader.__iter__,
+        LastingLoader.__iter__,
+    ):
         return False
     return loader.dl.batch_sampler is not None and not isinstance(
         loader.dl.dataset, IterableDataset

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fastai_ext.callbacks.columns import LearnerMetrics
 from fastai_ext.callbacks.order import Order
+from fastai_ext.callbacks.placement import settle_optimizer
 from fastai_ext.callbacks.running import is_prediction, refuse_to_fp16
 from fastai_ext.distributed import get_world_size
 from fastai_ext.errors import InputError
@@ -153,11 +154,15 @@ class OptimizerStep(LearnerCallback):
     def __init__(self, learn: Learner) -> None:
         super().__init__(learn)
         self.scaler: torch.amp.GradScaler | None = None
+        self._settled: list[dict[str, Any]] | None = None
 
     def on_backward_end(self, skip_step: bool, **kwargs: Any) -> dict[str, bool] | None:
         if skip_step:
             return None
         wrapper = self.learn.opt
+        if wrapper.opt.param_groups is not self._settled:  # `learn.load` replaces the list
+            settle_optimizer(self.learn)
+            self._settled = wrapper.opt.param_groups
         if wrapper.true_wd:
             self._decay(wrapper)
         if self.scaler is None:

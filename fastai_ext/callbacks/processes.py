@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from fastai.basic_train import Learner, LearnerCallback, Recorder
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from fastai_ext.callbacks.batches import SeededBatches
@@ -17,11 +17,11 @@ from fastai_ext.callbacks.order import Order
 from fastai_ext.callbacks.placement import move_learner
 from fastai_ext.callbacks.pooling import Agreement
 from fastai_ext.callbacks.running import RunningFit, is_fit
+from fastai_ext.devices import local_device
 from fastai_ext.distributed import (
     get_world_size,
     is_dist_avail_and_initialized,
     is_main_process,
-    local_device,
     process_group,
     setup_for_distributed,
 )
@@ -52,22 +52,6 @@ def _no_buffer_sync() -> dict[str, Any]:
     """Return DDP's option under the name that this torch knows."""
     is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     return {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
-
-
-@contextmanager
-def _synchronised_norms(model: nn.Module) -> Iterator[None]:
-    """Change the norms' class in place: torch's converter would orphan the layer groups."""
-    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-    norms = {layer: type(layer) for layer in model.modules() if type(layer) in kinds}
-    for layer in norms:
-        layer.__class__ = nn.SyncBatchNorm
-        vars(layer)["process_group"] = None
-    try:
-        yield
-    finally:
-        for layer, kind in norms.items():
-            layer.__class__ = kind
-            del layer.process_group
 
 
 class DistributedTraining(LearnerCallback):
@@ -134,7 +118,9 @@ class DistributedTraining(LearnerCallback):
         if self.sync_bn:
             if device.type == "cpu":
                 raise InputError("torch's SyncBatchNorm needs GPUs. On the CPU, leave sync_bn off.")
-            fit.enter(_synchronised_norms(model))
+            from fastai_ext.callbacks.synced_norms import synchronised_norms  # imports timm
+
+            fit.enter(synchronised_norms(model))
         if not isinstance(model, DistributedDataParallel):
             model = DistributedDataParallel(
                 model,

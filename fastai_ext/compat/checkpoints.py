@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from functools import wraps
 from pickle import UnpicklingError
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from fastai_ext.compat.mend import LibraryView, Patch, raises
 from fastai_ext.files import load_tensors
+from fastai_ext.models.layers import regrouped_state
 
 __all__ = ["MENDS", "saved"]
 
@@ -52,7 +54,7 @@ def _drops_state_silently(callback: Any) -> bool:
 def _load_state_dict(self: Any, state: dict[str, Any]) -> None:
     """Load the inner optimizer's state. Warn as well as raise: `Learner.load` hides errors."""
     try:
-        self.opt.load_state_dict(state)
+        self.opt.load_state_dict(regrouped_state(state, self.opt, vars(self).get("_layers", ())))
     except Exception as error:
         warnings.warn(
             f"The saved optimizer state doesn't fit, and was not loaded ({error}). Split and "
@@ -60,6 +62,19 @@ def _load_state_dict(self: Any, state: dict[str, Any]) -> None:
             stacklevel=3,
         )
         raise
+
+
+def _keep_state(callback: Any) -> None:
+    original = callback.OptimWrapper.create.__func__
+
+    @wraps(original)
+    def create(cls: type, opt_func: Any, lr: Any, layer_groups: Any, *args: Any, **kw: Any) -> Any:
+        wrapper = original(cls, opt_func, lr, layer_groups, *args, **kw)
+        wrapper._layers = layer_groups
+        return wrapper
+
+    callback.OptimWrapper.create = classmethod(create)
+    callback.OptimWrapper.load_state_dict = _load_state_dict
 
 
 MENDS = [
@@ -75,6 +90,6 @@ MENDS = [
         "learn.load silently drops optimizer state that doesn't fit.",
         module="fastai.callback",
         needed=_drops_state_silently,
-        apply=lambda callback: setattr(callback.OptimWrapper, "load_state_dict", _load_state_dict),
+        apply=_keep_state,
     ),
 ]

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
+from inspect import signature
 from typing import Any
 
 import torch
@@ -75,7 +76,31 @@ def _allow_cpu(distributed: Any) -> None:
     replace_everywhere(distributed, "setup_distrib", setup_distrib)
 
 
+def _start_on_own_gpu(basic_data: Any) -> None:
+    original = basic_data.DataBunch.__init__
+
+    @wraps(original)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        rank = int(os.environ.get("LOCAL_RANK", 0))
+        # Once CUDA has started, the program has made its own choice.
+        if 0 < rank < torch.cuda.device_count() and not torch.cuda.is_initialized():
+            given = signature(original).bind(self, *args, **kwargs).arguments.get("device")
+            if str(basic_data.defaults.device if given is None else given) == "cuda":
+                torch.cuda.set_device(rank)
+        original(self, *args, **kwargs)
+
+    basic_data.DataBunch.__init__ = init
+
+
 MENDS = [
+    Patch(
+        "own_gpu",
+        "Under torchrun, every process builds its Learner on GPU 0.",
+        module="fastai.basic_data",
+        # Trying it would start CUDA.
+        needed=lambda basic_data: not hasattr(basic_data.DataBunch.__init__, "__wrapped__"),
+        apply=_start_on_own_gpu,
+    ),
     Patch(
         "barrier_without_group",
         "Under torchrun, learn.load fails unless a process group exists.",

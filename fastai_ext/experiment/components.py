@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fastai_ext.data.dataset import SegmentationData, open_dataset
-from fastai_ext.distributed import default_device, local_device
+from fastai_ext.devices import cuda_fault, default_device, local_device
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import DEVICE_NAMES, Config
@@ -29,6 +29,8 @@ def choose_device(name: str) -> torch.device:
     if not re.fullmatch(DEVICE_NAMES, name):
         raise ConfigError(f"device can't be {name!r}. Allowed: auto, cpu, cuda or cuda:N.")
     device = default_device() if name == "auto" else torch.device(name)
+    if device.type == "cuda" and (fault := cuda_fault()):
+        raise ConfigError(f"device is {name}. {fault} Or set device=cpu.")
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise ConfigError(f"device is {name}, but torch finds {count} GPU(s). Set device=auto.")
     return local_device(device)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from fastai.basic_train import Learner
 from fastai.callback import Callback
+from fastai.torch_core import flatten_model
 from torch import Tensor, nn
 
 from fastai_ext.bunch.segmentation import pair_shapes, segmentation_bunch, typical_side
@@ -17,6 +18,7 @@ from fastai_ext.data.augment import Augmentation
 from fastai_ext.data.cache import free_shared_memory
 from fastai_ext.data.dataset import SegmentationData
 from fastai_ext.data.statistics import class_pixels
+from fastai_ext.devices import select_device
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.components import build_model, choose_device, open_data, preprocessing_of
 from fastai_ext.experiment.imports import call_import
@@ -25,6 +27,7 @@ from fastai_ext.files import PathLike
 from fastai_ext.losses.lovasz import LovaszLoss
 from fastai_ext.losses.pixels import CrossEntropyLoss, DiceLoss, FocalLoss, WeightedSum
 from fastai_ext.losses.weights import class_weights, read_class_weights
+from fastai_ext.models.layers import with_norms_marked
 from fastai_ext.models.weights import load_weights, read_weights
 from fastai_ext.ops import drop_channel_axis, resize
 from fastai_ext.rng import seed_everything
@@ -98,6 +101,12 @@ def _start_from(path: Path, model: Any) -> None:
     load_weights(body if is_backbone else model, path, strict=False)
 
 
+def _layer_groups(model: Any) -> list[nn.Sequential]:
+    if hasattr(model, "layer_groups"):
+        return model.layer_groups()
+    return [with_norms_marked(flatten_model(model), model)]
+
+
 def _build_loss(config: Config, dataset: SegmentationData) -> Any:
     options, void = config.loss, dataset.ignore_index
     if options.custom is not None:
@@ -120,8 +129,14 @@ def _build_loss(config: Config, dataset: SegmentationData) -> Any:
     return WeightedSum(*(term for term in terms if term[0]))
 
 
-def _build_data(config: Config, dataset: SegmentationData, model: nn.Module, path: PathLike) -> Any:
-    options, custom, device = config.data, config.augmentation.custom, choose_device(config.device)
+def _build_data(
+    config: Config,
+    dataset: SegmentationData,
+    model: nn.Module,
+    device: torch.device,
+    path: PathLike,
+) -> Any:
+    options, custom = config.data, config.augmentation.custom
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     workers, cache_mb = options.workers, options.cache_mb
     if workers == "auto":  # on the CPU, workers would only compete with the model
@@ -152,6 +167,7 @@ def build_learner(
     """
     dataset = open_data(config) if dataset is None else dataset
     config = resolved(config, dataset)
+    device = select_device(choose_device(config.device))
     seed_everything(config.seed)
     model: Any = build_model(config, len(dataset.classes))
     if config.model.weights is not None:
@@ -167,18 +183,18 @@ def build_learner(
             layer.momentum = float(config.model.bn_momentum)
     is_adamw = config.optimizer.name == "adamw"
     learn = Learner(
-        _build_data(config, dataset, model, path),
+        _build_data(config, dataset, model, device, path),
         model,
         opt_func=(
             partial(torch.optim.Adam, betas=(0.9, 0.99), fused=True)
             if is_adamw
-            else partial(torch.optim.SGD, momentum=0.9, fused=True)
+            else partial(torch.optim.SGD, momentum=0.9)
         ),
         true_wd=is_adamw,  # fastai's own decay is what makes Adam AdamW
         bn_wd=False,
         wd=config.optimizer.weight_decay,
         loss_func=_build_loss(config, dataset),
-        layer_groups=model.layer_groups() if hasattr(model, "layer_groups") else None,
+        layer_groups=_layer_groups(model),
         model_dir="checkpoints",
     )
     learn.callbacks += [

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from fastai_ext.data.decoding import read_image, rgb_pixels
 from fastai_ext.data.palette import Palette, default_palette
-from fastai_ext.distributed import default_device
+from fastai_ext.devices import default_device, explained_out_of_memory, local_device
 from fastai_ext.errors import CheckpointError, InputError, MissingFileError
 from fastai_ext.files import PathLike, atomic_write
 from fastai_ext.inference.windows import blended_rows, fill_mask
@@ -139,6 +139,26 @@ class Predictor:
                 "window slides. If the model learnt from tiles of it, set size to native.",
                 stacklevel=2,
             )
+
+        def advice() -> str:
+            height, width = preprocessing.shape_for(photo.shape[1], photo.shape[2], max(scales))
+            return (
+                f"for one image, which the model sees at {height}x{width}. Set "
+                f"{'a smaller' if window else 'a'} window, or lower size or scales."
+            )
+
+        with explained_out_of_memory(advice):
+            return self._mask(photo, preprocessing, flip, scales, window, overlap)
+
+    def _mask(
+        self,
+        photo: Tensor,
+        preprocessing: Preprocessing,
+        flip: bool,
+        scales: Sequence[float],
+        window: int | None,
+        overlap: float,
+    ) -> np.ndarray:
         zoomed = [preprocessing.resize(photo, zoom) for zoom in scales]
         shape = preprocessing.shape_for(*photo.shape[1:])
         is_one_view = len(zoomed) == 1 and not flip
@@ -235,7 +255,7 @@ class Predictor:
             for k, v in description["preprocessing"].items()
         }
         return cls(
-            model.to(device or default_device()).eval(),
+            model.to(device or local_device(default_device())).eval(),
             description["classes"],
             preprocessing=Preprocessing(**settings),
             palette=[tuple(colour) for colour in description["palette"]],

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -35,6 +35,7 @@ _DECODER_NAMES = {
     r"conv_last\.1\.": "classifier.",
     r"(scene|object|part|material)_head\.": r"heads.\1.",
 }
+_NORMALISATIONS = {"caffe": CAFFE, "imagenet": IMAGENET}
 _LAST_LAYER = {"scene": 2, "object": 1, "part": 1, "material": 1}
 
 
@@ -80,13 +81,21 @@ def load_upernet(
     decoder_path: PathLike,
     *,
     n_classes: int | Mapping[str, int] | None = None,
+    normalisation: Literal["auto", "caffe", "imagenet"] = "auto",
 ) -> UPerNet | MultiTaskUPerNet:
     """Build the network of a published pair of checkpoints, in eval mode on the CPU.
 
     Broden+ gives a `MultiTaskUPerNet`, and ADE20K a `UPerNet`. `.preprocessing` makes their input.
     To fine-tune, pass `n_classes`: a number gives a `UPerNet` with a new classifier, and a dict
     such as `{"object": 5, "part": 9}` keeps those Broden+ heads, with new last layers.
+
+    A file doesn't say what input it expects. "auto" takes Caffe's for Broden+ and ImageNet's for
+    ADE20K. ADE20K files from before August 2019 need `normalisation="caffe"`.
     """
+    if normalisation not in ("auto", *_NORMALISATIONS):
+        raise InputError(
+            f"normalisation must be 'auto', 'caffe' or 'imagenet', not {normalisation!r}."
+        )
     encoder = _read_half(encoder_path, "encoder", ["conv3.weight", "layer4.0.conv1.weight"])
     landmarks = ["ppm_conv.0.0.weight", "ppm_last_conv.0.weight", "fpn_in.0.0.weight"]
     decoder = _read_half(decoder_path, "decoder", landmarks)
@@ -115,7 +124,7 @@ def load_upernet(
         load_weights(model, state)
     except CheckpointError as error:
         raise CheckpointError(f"{encoder_path} and {decoder_path} aren't a pair. {error}") from None
-    model.preprocessing = CAFFE if is_broden else IMAGENET
+    model.preprocessing = _NORMALISATIONS.get(normalisation, CAFFE if is_broden else IMAGENET)
     return model.eval()
 
 

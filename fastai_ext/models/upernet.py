@@ -1,6 +1,7 @@
 """UPerNet (Xiao, Liu, Zhou, Jiang and Sun, ECCV 2018), for one task or several."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,22 +9,12 @@ from torch import Tensor, nn
 from fastai_ext.errors import InputError, suggestion
 from fastai_ext.models.backbone import Backbone
 from fastai_ext.models.decoder import Decoder, block
+from fastai_ext.models.layers import leaves, with_norms_marked
 from fastai_ext.ops import resize
 
 __all__ = ["MultiTaskUPerNet", "UPerNet"]
 
 _FEATURE_OF_HEAD = {"scene": "p5", "object": "fused", "part": "fused", "material": "p2"}
-
-
-def _leaves(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the layers of `module`, flat, as fastai's optimizer and `freeze` need them."""
-    children = list(module.children())
-    if not children:
-        yield module
-    elif loose := list(module.parameters(recurse=False)):
-        yield nn.ParameterList(loose)
-    for child in children:
-        yield from _leaves(child)
 
 
 class _Trunk(nn.Module):
@@ -60,8 +51,8 @@ class _Trunk(nn.Module):
 
     def layer_groups(self) -> list[nn.Sequential]:
         """Return the backbone's layers and the rest, for `Learner(layer_groups=...)`."""
-        backbone, *rest = (list(_leaves(child)) for child in self.children())
-        return [nn.Sequential(*backbone), nn.Sequential(*(it for part in rest for it in part))]
+        backbone, *rest = map(leaves, self.children())
+        return [with_norms_marked(layers, self) for layers in (backbone, chain(*rest))]
 
 
 class UPerNet(_Trunk):

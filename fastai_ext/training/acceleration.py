@@ -1,26 +1,35 @@
 """Faster kernels for the length of a fit."""
 
-import inspect
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from fastai.basic_train import Learner
 from fastai.torch_core import get_model
+from torch import Tensor
 
-from fastai_ext.callbacks.placement import settle_optimizer
+from fastai_ext.callbacks.placement import KERNEL_OPTIONS, settle_optimizer
 from fastai_ext.callbacks.precision import replace_forward
+from fastai_ext.losses.batch import check_labels
+from fastai_ext.losses.pixels import SegmentationLoss
 
 __all__ = ["accelerated"]
 
+_FUSING_DEVICES = {"cuda"}
+# Fused SGD leaves its momentum unwritten after an overflow, and refuses a late first gradient.
+_FUSIBLE = (torch.optim.Adam, torch.optim.AdamW)
 
-def _fuse_optimizer(learn: Learner) -> None:
-    """Rebuild the optimizer fused, if it can be. Then an fp16 step doesn't wait for the GPU."""
-    takes_fused = "fused" in inspect.signature(learn.opt_func).parameters
-    is_chosen = {"fused", "foreach"} & getattr(learn.opt_func, "keywords", {}).keys()
-    if takes_fused and not is_chosen and not getattr(vars(learn).get("opt"), "state", None):
-        opt_func, learn.opt_func = learn.opt_func, partial(learn.opt_func, fused=True)
+
+def _create_fused_optimizer(learn: Learner) -> None:
+    """Create the Adam that `fit` would, but fused, so an fp16 step needn't wait for the GPU."""
+    opt_func = learn.opt_func
+    kind, options = getattr(opt_func, "func", opt_func), getattr(opt_func, "keywords", {})
+    is_chosen = options.keys() & {*KERNEL_OPTIONS, "differentiable"}
+    is_real = all(weight.is_floating_point() for weight in learn.model.parameters())
+    if not vars(learn).get("opt") and kind in _FUSIBLE and is_real and not is_chosen:
+        learn.opt_func = partial(opt_func, fused=True)
         try:
             learn.create_opt(0.0)  # `fit` sets the rate and the decay
         finally:
@@ -32,16 +41,34 @@ def _lay_out(learn: Learner, layout: torch.memory_format) -> None:
     settle_optimizer(learn)
 
 
+def _compiled_for_training(loss: SegmentationLoss) -> Callable[[Tensor, Tensor], Tensor]:
+    """Fuse the loss's many passes over the logits. Validation keeps its bands."""
+    eager, compiled = loss.forward, torch.compile(loss.forward)
+
+    def forward(logits: Tensor, target: Tensor) -> Tensor:
+        if not logits.requires_grad:
+            return eager(logits, target)
+        check_labels(target, logits.shape[1], loss.ignore_index)
+        return compiled(logits, target)
+
+    return forward
+
+
 @contextmanager
 def accelerated(learn: Learner, *, channels_last: bool, compile: bool) -> Iterator[None]:
-    """Fuse the optimizer on CUDA, and on request change the layout and compile the model."""
-    if torch.device(learn.data.device).type == "cuda":
-        _fuse_optimizer(learn)
+    """Fuse Adam on CUDA, and on request change the layout and compile the model and our losses."""
+    device = torch.device(learn.data.device)
+    if device.type in _FUSING_DEVICES:
+        _create_fused_optimizer(learn)
     with ExitStack() as undo:
+        if device.type == "cuda" and device.index is not None and "LOCAL_RANK" not in os.environ:
+            undo.enter_context(torch.cuda.device(device))  # or pinning would wake GPU 0
         if channels_last:
             _lay_out(learn, torch.channels_last)
             undo.callback(_lay_out, learn, torch.contiguous_format)
         if compile:
             model = get_model(learn.model)
             undo.callback(replace_forward(model, torch.compile(model.forward)))
+            if isinstance(loss := learn.loss_func, SegmentationLoss):
+                undo.callback(replace_forward(loss, _compiled_for_training(loss)))
         yield

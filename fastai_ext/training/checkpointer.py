@@ -107,7 +107,7 @@ class Checkpointer(LearnerCallback):
                 self.files, resume=self.resume, start_epoch=self.start_epoch, can_load=bool(load)
             )
         )
-        check_same_setup(start, self._setup, may_lengthen=not self.resume)
+        check_same_setup(self.learn, start, self._setup, may_lengthen=not self.resume)
         if start.checkpoint is not None:
             self._load_weights(start.checkpoint, start.path)
         elif load:
@@ -172,7 +172,7 @@ class Checkpointer(LearnerCallback):
         own = run["ranks"][get_rank() if same_ranks else 0]
         self._states.load_state_dict(own["callbacks"])
         if same_ranks:
-            set_rng_state(own["rng"])
+            set_rng_state(own["rng"], self.learn.data.device)
         else:
             seed_everything(derive_seed(run["iteration"], get_rank()))
         if is_main_process():
@@ -186,7 +186,8 @@ class Checkpointer(LearnerCallback):
                 f"After epoch {epoch}, batch {state['num_batch'] - 1}, there is a NaN or an "
                 f"infinity in {some(broken, 3)}. That epoch was not saved. Lower lr or set clip."
             )
-        ranks = exchange({"rng": get_rng_state(), "callbacks": self._states.state_dict()})
+        rng = get_rng_state(self.learn.data.device)
+        ranks = exchange({"rng": rng, "callbacks": self._states.state_dict()})
         score = exchange(self._watched.value(self.history.rows[-1]))[0]
         if self._watched.improves(score, self.best_score):
             self.best_epoch, self.best_score = epoch, score

@@ -22,6 +22,7 @@ from fastai_ext.files import PathLike
 from fastai_ext.schedules import Flat, OneCycle
 from fastai_ext.training.acceleration import accelerated
 from fastai_ext.training.checkpointer import Checkpointer, Preparation
+from fastai_ext.training.failures import explained_failures
 from fastai_ext.training.logger import RunLogger
 from fastai_ext.training.retention import Keep
 from fastai_ext.training.stand_in import standing_in
@@ -100,6 +101,7 @@ def fit_and_log(
         schedule = Flat() if no_one_cycle else OneCycle(pct_start=pct_start)
     own: list[Callback] = []
     with (
+        explained_failures(learn) as last_batch,
         standing_in(learn, own) as halving,
         accelerated(learn, channels_last=channels_last, compile=compile),
     ):
@@ -121,6 +123,7 @@ def fit_and_log(
                 learn, sync_bn=sync_bn, find_unused_parameters=find_unused_parameters
             ),
             SeededBatches(learn, seed),
+            last_batch,
             FiniteLossGuard(),
             OptimizerStep(learn),
             Preparation(checkpointer),

@@ -9,7 +9,8 @@ from fastai.torch_core import get_model
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fastai_ext.callbacks.placement import settle_optimizer
+from fastai_ext.callbacks.placement import KERNEL_OPTIONS, settle_optimizer
+from fastai_ext.models.layers import regrouped_state
 
 __all__ = [
     "gradient_state",
@@ -18,8 +19,6 @@ __all__ = [
     "restore_optimizer",
     "weights",
 ]
-
-_KERNEL_OPTIONS = ("fused", "foreach")  # they belong to the machine, and not to the run
 
 
 def weights(learn: Learner) -> dict[str, Tensor]:
@@ -45,7 +44,7 @@ def optimizer_state(learn: Learner) -> dict[str, Any]:
     state = tree_map_only(Tensor, Tensor.cpu, learn.opt.opt.state_dict())
     state = tree_map_only(np.generic, lambda scalar: scalar.item(), state)
     for group in state["param_groups"]:
-        group.update({option: None for option in _KERNEL_OPTIONS if option in group})
+        group.update({option: None for option in KERNEL_OPTIONS if option in group})
     return state
 
 
@@ -78,9 +77,7 @@ def restore_optimizer(
         if changed:
             learn.create_opt(learn.opt._lr)
     optimizer = learn.opt.opt
-    for saved, own in zip(state["param_groups"], optimizer.param_groups, strict=False):
-        saved.update({option: own[option] for option in _KERNEL_OPTIONS if option in own})
-    optimizer.load_state_dict(state)
+    optimizer.load_state_dict(regrouped_state(state, optimizer, learn.layer_groups))
     learn.opt.read_defaults()
     learn.opt.wd = wd
     settle_optimizer(learn)

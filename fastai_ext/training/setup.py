@@ -13,6 +13,7 @@ from fastai_ext.callbacks.running import RunningFit
 from fastai_ext.callbacks.schedule import ScheduleLR
 from fastai_ext.distributed import get_world_size, is_main_process
 from fastai_ext.errors import CheckpointError
+from fastai_ext.models.layers import marked_weights
 from fastai_ext.schedules import Schedule
 from fastai_ext.training.start import Start
 
@@ -20,6 +21,7 @@ __all__ = ["check_same_setup", "describe_setup"]
 
 _EPOCHS, _SHAPE = "epochs in the schedule", "the schedule's shape"
 _BATCHES = "the number of batches in an epoch"
+_WEIGHTS = "the number of trainable weights in the layer groups"
 
 
 def _describe_schedule(fit: RunningFit, n_epochs: int, steps: int) -> dict[str, Any]:
@@ -47,7 +49,7 @@ def describe_setup(
     return {
         "the list of columns": History.of(fit).columns,
         "monitor": f"{monitor.name} ({monitor.mode})",
-        "the number of trainable weights in the layer groups": [
+        _WEIGHTS: [
             weights + biases for weights, biases in zip(sizes[::2], sizes[1::2], strict=True)
         ],
         "the optimizer": type(learn.opt.opt).__name__,
@@ -59,11 +61,24 @@ def describe_setup(
     }
 
 
-def check_same_setup(start: Start, now: dict[str, Any], *, may_lengthen: bool) -> None:
+def _differ_by_frozen_norms(before: list[int], now: list[int], learn: Learner) -> bool:
+    """Recognise a run of the first release, whose `freeze` froze timm's batch norms too."""
+    norms = [marked_weights(group, batch_norms_only=True) for group in learn.layer_groups]
+    sizes = [sum(weight.numel() for weight in group if weight.requires_grad) for group in norms]
+    return len(before) == len(now) == len(sizes) and all(
+        old in (new, new - size) for old, new, size in zip(before, now, sizes, strict=True)
+    )
+
+
+def check_same_setup(
+    learn: Learner, start: Start, now: dict[str, Any], *, may_lengthen: bool
+) -> None:
     """Refuse to continue under other columns, layer groups or schedule, and name each change."""
     if not (start.run and start.path):
         return
     before, exempt = start.run["setup"], {_EPOCHS, _SHAPE} if may_lengthen else set()
+    if _differ_by_frozen_norms(before[_WEIGHTS], now[_WEIGHTS], learn):
+        exempt.add(_WEIGHTS)  # the checkpoint freezes them again
     if len(start.run["ranks"]) != get_world_size():
         exempt |= {_BATCHES, _SHAPE, "accumulate"}
         if is_main_process():

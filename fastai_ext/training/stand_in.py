@@ -16,7 +16,12 @@ __all__ = ["standing_in"]
 def _in_float32(learn: Learner) -> Iterator[None]:
     learn.data.remove_tfm(batch_to_half)
     learn.model.float()
-    learn.create_opt(0.0)  # an earlier one steps fastai's copies of the weights
+    if wrapper := vars(learn).get("opt"):
+        own = set(learn.model.parameters())
+        if all(own.issuperset(group["params"]) for group in wrapper.opt.param_groups):
+            wrapper.opt.state.clear()  # it may be in half precision
+        else:  # an earlier fit left it stepping fastai's copies of the weights
+            learn.opt = wrapper.new(learn.layer_groups)
     try:
         yield
     finally:

@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fastai_ext.errors import CheckpointError, InputError
-from fastai_ext.files import atomic_write, remove_leftovers
+from fastai_ext.files import UNSUPPORTED, atomic_write, remove_leftovers
 from fastai_ext.training.format import peek
 from fastai_ext.training.retention import Keep, kept_epochs
 
@@ -32,6 +32,16 @@ def run_lock(path: Path, what: str) -> Iterator[None]:
             f"Another process is running {what} (it holds {path}). Wait for it to end, or choose "
             "another name."
         ) from None
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise CheckpointError(
+                f"Can't lock {path} ({error.strerror}). Choose a folder that you can write to."
+            ) from error
+        warnings.warn(
+            f"The file system of {path.parent} has no locks ({error.strerror}), so nothing keeps a "
+            f"second process from running {what}. Start only one.",
+            stacklevel=3,
+        )
     try:
         yield
     finally:

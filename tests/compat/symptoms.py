@@ -203,6 +203,22 @@ def categorify(folder, scenes):
     assert (train.a.cat.codes.tolist(), test.a.cat.codes.tolist()) == ([1, 0], [-1, 1])
 
 
+def own_gpu(folder, scenes):
+    """The GPUs are pretended, which is enough to see which one is chosen."""
+    from fastai.basic_data import DataBunch
+
+    def chosen_for(device):
+        loaders = [torch.utils.data.DataLoader([0])] * 3
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("LOCAL_RANK", "1")
+            patch.setattr(torch.cuda, "device_count", lambda: 2)
+            patch.setattr(torch.cuda, "set_device", (chosen := []).append)
+            DataBunch(*loaders, device=torch.device(device), no_check=True)
+        return chosen
+
+    assert [chosen_for(it) for it in ("cuda", "cuda:0", "cpu")] == [[1], [], []]
+
+
 def dates(folder, scenes):
     from fastai.tabular.transform import add_datepart
 

@@ -36,6 +36,14 @@ def test_ade20k_probabilities_match_mit_semseg(tmp_path):
     )
 
 
+def test_older_ade20k_files_can_be_given_caffes_input(tmp_path):
+    files, red = write_checkpoints(tmp_path, "ade20k_keys.json"), torch.eye(3)[0].view(3, 1, 1)
+    found = fx.load_upernet(*files, normalisation="caffe").preprocessing.normalize(red)
+    assert found.flatten().tolist() == pytest.approx([-102.9801, -115.9465, 255 - 122.7717])
+    with pytest.raises(fx.InputError, match="'caffe' or 'imagenet', not 'bgr'"):
+        fx.load_upernet(*files, normalisation="bgr")
+
+
 @pytest.mark.parametrize("n_classes", [5, {"object": 5}])
 def test_a_loaded_model_takes_new_classes(broden, n_classes):
     model = fx.load_upernet(*broden, n_classes=n_classes).train()

@@ -94,6 +94,13 @@ def test_fastai_loads_a_checkpoint_with_its_optimizer(expected):
     learn.load("train_3", with_opt=True)
     moments = [(it, learn.opt.state[it]["exp_avg"]) for it in learn.model.parameters()]
     assert all(weight.shape == moment.shape for weight, moment in moments)
+    # Norms have changed groups since the first release, and each must have its own moments.
+    saved = torch.load("finished/checkpoints/train_3.pth")["opt"]["state"].values()
+    order = {it["exp_avg"].numpy().tobytes(): place for place, it in enumerate(saved)}
+    norms = [it for it in learn.model.backbone.modules() if isinstance(it, torch.nn.BatchNorm2d)]
+    weights = [it for norm in norms for it in (norm.weight, norm.bias)]
+    places = [order[learn.opt.state[it]["exp_avg"].numpy().tobytes()] for it in weights]
+    assert places == sorted(set(places))
     assert float(learn.validate()[0]) == pytest.approx(expected["train"][-1][1], rel=1e-3)
 
 

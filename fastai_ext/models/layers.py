@@ -1,0 +1,107 @@
+"""A model's layers as fastai's optimizer and `freeze` need them: flat, with the norms known."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+__all__ = ["leaves", "marked_weights", "regrouped_state", "with_norms_marked"]
+
+_KNOWN_TO_FASTAI = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm)
+
+
+class _AsBatchNorm(nn.BatchNorm1d):
+    """Holds a batch norm's weights, under a type that fastai neither decays nor freezes."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__(1, affine=False, track_running_stats=False)
+        self.layer = layer
+
+
+class _AsLayerNorm(nn.LayerNorm):
+    """Holds another norm's weights, under a type that fastai doesn't decay."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__(1, elementwise_affine=False)
+        self.layer = layer
+
+
+def leaves(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the layers of `module`, flat. A parent's own weights come as a layer too."""
+    children = list(module.children())
+    if not children:
+        yield module
+    elif loose := list(module.parameters(recurse=False)):
+        yield nn.ParameterList(loose)
+    for child in children:
+        yield from leaves(child)
+
+
+def _is_norm(module: nn.Module) -> bool:
+    """Go by the name: timm's RmsNorm, EvoNorm and others share no base but `Module`."""
+    has_only_vectors = all(weight.squeeze().ndim <= 1 for weight in module.parameters(False))
+    return has_only_vectors and any("Norm" in kind.__name__ for kind in type(module).__mro__)
+
+
+def with_norms_marked(layers: Iterable[nn.Module], model: nn.Module) -> nn.Sequential:
+    """Make a layer group of flat `layers`, in which fastai recognises every norm of `model`.
+
+    By itself it knows few kinds, and none that has children, as timm's `BatchNormAct2d` has.
+    """
+    norms = filter(_is_norm, model.modules())
+    norm_of = {weight: norm for norm in norms for weight in norm.parameters(recurse=False)}
+
+    def marked(layer: nn.Module) -> nn.Module:
+        norm = norm_of.get(next(layer.parameters(), None))  # type: ignore[arg-type]
+        if norm is None or isinstance(layer, _KNOWN_TO_FASTAI):
+            return layer
+        return _AsBatchNorm(layer) if isinstance(norm, _BatchNorm) else _AsLayerNorm(layer)
+
+    return nn.Sequential(*map(marked, layers))
+
+
+def marked_weights(group: nn.Module, *, batch_norms_only: bool = False) -> set[Tensor]:
+    """Return the weights of a layer group that the first release took for ordinary ones."""
+    kinds = _AsBatchNorm if batch_norms_only else (_AsBatchNorm, _AsLayerNorm)
+    holders = [layer for layer in group.children() if isinstance(layer, kinds)]
+    return {weight for holder in holders for weight in holder.parameters()}
+
+
+def regrouped_state(
+    state: dict[str, Any], optimizer: Any, layer_groups: Sequence[nn.Module]
+) -> dict[str, Any]:
+    """Fit to `optimizer` a state that the first release saved. Any other comes back as it is."""
+    if not any(map(marked_weights, layer_groups)):
+        return state
+    saved, own = (
+        [group["params"] for group in groups]
+        for groups in (state["param_groups"], optimizer.param_groups)
+    )
+    if not len(saved) == len(own) == 2 * len(layer_groups):
+        return state
+    unused, regrouped = count(sum(map(len, saved))), []
+    for index, group in enumerate(layer_groups):
+        pair = slice(2 * index, 2 * index + 2)
+        layouts = _possible_layouts(group, *own[pair])
+        sizes = list(map(len, saved[pair]))
+        layout = next((it for it in layouts if list(map(len, it)) == sizes), None)
+        if layout is None:
+            return state
+        number_of = dict(zip(chain(*layout), chain(*saved[pair]), strict=True))
+        for settings, weights in zip(state["param_groups"][pair], own[pair], strict=True):
+            numbers = [number_of.get(weight, next(unused)) for weight in weights]
+            regrouped.append({**settings, "params": numbers})
+    return {**state, "param_groups": regrouped}
+
+
+def _possible_layouts(
+    group: nn.Module, decayed: list[Tensor], spared: list[Tensor]
+) -> Iterator[list[list[Tensor]]]:
+    """Yield today's two lists, and the earlier ones with the marked norms trainable and frozen."""
+    moved = marked_weights(group) & set(spared)
+    decayed_before, rest = moved | set(decayed), [it for it in spared if it not in moved]
+    yield [decayed, spared]
+    yield [[weight for weight in group.parameters() if weight in decayed_before], rest]
+    yield [decayed, rest]

@@ -1,0 +1,54 @@
+"""Which device is chosen, on machines that are pretended."""
+
+import pytest
+import torch
+
+import fastai_ext as fx
+from fastai_ext import rng
+from fastai_ext.cli import main
+from fastai_ext.experiment.components import choose_device
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+
+@pytest.fixture
+def old_driver(monkeypatch):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "init", init)
+
+
+def test_an_old_driver_is_named(old_driver, capsys):
+    with pytest.warns(UserWarning, match="too old.*Update the NVIDIA driver.*with the CPU"):
+        assert choose_device("auto").type == "cpu"
+    with pytest.raises(fx.ConfigError, match="too old"):
+        choose_device("cuda")
+    assert main(["doctor"]) == 0
+    assert "too old" in capsys.readouterr().out
+
+
+def test_each_rank_gets_its_own_gpu_or_is_told_why_not(two_gpus, monkeypatch):
+    def chosen(name, rank, world_size):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", str(world_size))
+        return str(choose_device(name))
+
+    assert chosen("auto", 1, 2) == chosen("cuda:1", 0, 1) == "cuda:1"
+    with pytest.raises(fx.ConfigError, match="LOCAL_RANK is 2, but torch finds 2 GPU"):
+        chosen("auto", 2, 3)
+
+
+def test_the_generator_of_the_runs_own_gpu_is_saved(monkeypatch):
+    states = {"cuda:0": "first", "cuda:1": "second"}
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device="cuda:0": states[device])
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda it, device: states.update({device: it}))
+    saved = rng.get_rng_state("cuda:1")
+    states["cuda:1"] = "later"
+    rng.set_rng_state(saved, "cuda:1")
+    assert states == {"cuda:0": "first", "cuda:1": "second"}
