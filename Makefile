@@ -14,6 +14,7 @@ test: .venv/installed-dev
 test-cuda: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No GPU found.')"
 	$(BIN)/pytest -m cuda
+	$(BIN)/fastai-ext doctor --train --device cuda
 	$(MAKE) bench
 
 bench: .venv/installed-dev

@@ -115,7 +115,10 @@ def _parser() -> argparse.ArgumentParser:
     add = command("demo", "train a small model on synthetic scenes, with no network").add_argument
     add("--out", type=Path, metavar="DIR", required=True, help="folder for the scenes and the run")
 
-    command("doctor", "show the versions, the device and the mends to fastai")
+    add = command("doctor", "show the versions, the device and the mends to fastai").add_argument
+    add("--train", action="store_true", help="prove the pack on this machine, with small real runs")
+    add("--device", default="auto", help="for --train: auto, cpu, cuda or cuda:N")
+    add("--json", action="store_true", help="print only JSON")
     return parser
 
 

@@ -5,20 +5,25 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
-
-import _fastai_ext_hook
-from fastai_ext.cli.tables import comparison_table, score_table
-from fastai_ext.compat.registry import MENDS, mend_states
+from fastai_ext.cli.tables import (
+    CHECK_HEADER,
+    check_row,
+    comparison_table,
+    machine_table,
+    score_table,
+)
 from fastai_ext.data.summary import describe, summarise
 from fastai_ext.data.synthetic import write_scenes
+from fastai_ext.devices import cuda_fault
+from fastai_ext.doctor.machine import describe_machine
 from fastai_ext.errors import ConfigError, DataError, InputError
-from fastai_ext.experiment.components import open_data
+from fastai_ext.experiment.components import choose_device, open_data
 from fastai_ext.experiment.config import load_config
-from fastai_ext.experiment.folder import RunFolder, versions
+from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.experiment.schema import Config
 from fastai_ext.experiment.scoring import compare_runs, evaluate_run
 from fastai_ext.inference.batch import plan_outputs, predict_files
@@ -143,13 +148,27 @@ def export(args: Namespace) -> None:
     print(f"Wrote {RunFolder(args.run).predictor('cpu').save(args.file)}")
 
 
-def doctor(args: Namespace) -> None:
-    for name, version in versions().items():
-        print(f"{name:<14}{version}")
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    print(f"{'device':<14}{'cuda: ' + ', '.join(gpus) if gpus else 'cpu'}\n")
-    if not _fastai_ext_hook.enabled():
-        print("FASTAI_EXT_COMPAT=0 has turned the mends off.")
-    states = mend_states() if _fastai_ext_hook.enabled() else {}
-    for mend in MENDS:
-        print(f"{mend.name:<27}{states.get(mend.name, 'off'):<12}{mend.symptom}")
+def doctor(args: Namespace) -> int:
+    found = describe_machine()
+    if not args.json:
+        print(machine_table(found, with_mends=not args.train), flush=True)
+    if args.train:
+        found |= _checkup(args)
+    if args.json:
+        print(json.dumps(found, indent=2))
+    return int(any(row["result"] == "failed" for row in found.get("checks", ())))
+
+
+def _checkup(args: Namespace) -> dict[str, Any]:
+    from fastai_ext.doctor.checkup import Outcome, run_checks
+
+    device, rows = choose_device(args.device), []
+    fault = cuda_fault() if args.device == "auto" else None
+    unusable = [Outcome("start CUDA", "failed", reason=fault)] if fault else []
+    with redirect_stdout(sys.stderr if args.json else sys.stdout):
+        print(f"\nChecking {device}. Compiling can take minutes for each precision.\n")
+        print(CHECK_HEADER, flush=True)
+        for outcome in chain(unusable, run_checks(device, debug=args.debug)):
+            rows.append(outcome._asdict())
+            print(check_row(rows[-1]), flush=True)
+    return {"device": str(device), "checks": rows}

@@ -1,10 +1,12 @@
-"""Scores as text."""
+"""Results as text."""
 
 from typing import Any
 
 from fastai_ext.inference.evaluation import percent
 
-__all__ = ["comparison_table", "score_table"]
+__all__ = ["CHECK_HEADER", "check_row", "comparison_table", "machine_table", "score_table"]
+
+CHECK_HEADER = f"{'check':<25}{'result':<9}{'images/s':>8}"
 
 
 def score_table(scores: dict[str, Any]) -> str:
@@ -42,3 +44,26 @@ def comparison_table(comparison: dict[str, Any]) -> str:
             f"{percent(low, '+')} to {percent(high, '+')}: {verdict}"
         )
     return "\n".join(lines)
+
+
+def machine_table(machine: dict[str, Any], *, with_mends: bool) -> str:
+    """Lay out what `describe_machine` returned."""
+    device = f"cuda: {', '.join(machine['gpus'])}" if machine["gpus"] else "cpu"
+    lines = [f"{name:<14}{it}" for name, it in {**machine["versions"], "device": device}.items()]
+    if machine["cuda_fault"]:
+        lines += ["", machine["cuda_fault"]]
+    if all(mend["state"] == "off" for mend in machine["mends"]):
+        lines += ["", "FASTAI_EXT_COMPAT=0 has turned the mends off."]
+    if with_mends:
+        lines += [
+            "",
+            *(f"{it['name']:<27}{it['state']:<12}{it['symptom']}" for it in machine["mends"]),
+        ]
+    return "\n".join(lines)
+
+
+def check_row(outcome: dict[str, Any]) -> str:
+    """Lay out one check of `doctor --train`, under `CHECK_HEADER`."""
+    speed = "-" if outcome["images_per_s"] is None else f"{outcome['images_per_s']:.0f}"
+    row = f"{outcome['check']:<25}{outcome['result']:<9}{speed:>8}  {outcome['reason'] or ''}"
+    return row.rstrip()

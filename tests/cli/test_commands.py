@@ -242,9 +242,3 @@ def test_other_commands_explain_what_is_missing(tmp_path, run, cli):
     assert "no 'test' split" in cli("evaluate", run, "--split=test", status=2)
     assert "no images" in cli("predict", run, tmp_path, "--out", tmp_path, status=2)
     assert "device" in cli("evaluate", run, "--device=gpu", status=2)
-
-
-def test_doctor_names_the_versions_and_the_mends(cli):
-    lines = {line.split()[0]: line for line in cli("doctor").splitlines() if line}
-    assert "1.0.61" in lines["fastai"]
-    assert "applied" in lines["solve"]

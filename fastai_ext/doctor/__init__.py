@@ -1,0 +1,1 @@
+"""What `fastai-ext doctor` finds out about a machine."""

@@ -1,0 +1,62 @@
+"""The versions, the devices and the mends."""
+
+import os
+import shutil
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+import _fastai_ext_hook
+from fastai_ext.compat.registry import MENDS, mend_states
+from fastai_ext.devices import cuda_fault
+from fastai_ext.experiment.folder import versions
+
+__all__ = ["describe_machine", "why_no_compiler", "why_no_precision", "why_no_second_gpu"]
+
+
+def describe_machine() -> dict[str, Any]:
+    """Return the versions, the usable GPUs, why others can't be used, and each mend's state."""
+    states = mend_states() if _fastai_ext_hook.enabled() else {}
+    n_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return {
+        "versions": versions(),
+        "gpus": [torch.cuda.get_device_name(index) for index in range(n_gpus)],
+        "cuda_fault": cuda_fault(),
+        "mends": [
+            {"name": mend.name, "state": states.get(mend.name, "off"), "symptom": mend.symptom}
+            for mend in MENDS
+        ],
+    }
+
+
+def why_no_precision(device: torch.device, precision: str) -> str | None:
+    """Say why `device` can't train in `precision`, if it can't."""
+    if precision == "fp32":
+        return None
+    if device.type == "cuda":
+        has_it = precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+        return None if has_it else "this GPU has no bf16"
+    # Without these, torch emulates the precision, up to forty times slower.
+    instructions = {"bf16": "avx512_bf16", "fp16": "amx_fp16"}[precision]
+    has_it = getattr(torch.cpu, f"_is_{instructions}_supported")()
+    return None if has_it else f"this CPU has no {instructions} instructions"
+
+
+def why_no_compiler(device: torch.device) -> str | None:
+    """Say what `torch.compile` lacks on `device`, if anything."""
+    if device.type == "cpu":
+        compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+        return None if any(map(shutil.which, compilers)) else "there is no C++ compiler"
+    if find_spec("triton") is None:
+        return "Triton isn't installed"
+    if torch.cuda.get_device_capability(device) < (7, 0):
+        return "this GPU is too old for Triton"
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    return None if any(map(shutil.which, compilers)) else "Triton needs a C compiler"
+
+
+def why_no_second_gpu(device: torch.device) -> str | None:
+    """Say why two ranks can't each have a GPU, if they can't."""
+    has_two = device.type == "cuda" and torch.cuda.device_count() > 1
+    return None if has_two else "it needs two GPUs"
