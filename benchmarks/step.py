@@ -96,7 +96,10 @@ def config_for(job: Job, data: Path, device: torch.device, compiled: bool) -> An
         "augmentation.crop": job.side,
         "model": f"{{backbone: {job.backbone}, width: {job.width}, pretrained: false}}",
         "optimizer.lr": 1e-4,
-        "epochs": 2, "precision": job.precision, "device": device, "compile": compiled,
+        "epochs": 2,
+        "precision": job.precision,
+        "device": device,
+        "compile": compiled,
     }
     return fx.load_config(None, [f"{key}={value}" for key, value in settings.items()])
 

@@ -11,14 +11,14 @@ _VALUES_PER_CELL = 16  # so that clearing and adding up the copies stays a small
 
 
 def histogram(slots: Tensor, n_slots: int, amounts: Tensor | None = None) -> Tensor:
-    """Count how often each of `n_slots` is in `slots`, or sum `amounts` of the same shape.
+    """Count how often each of `n_slots` is in `slots`, or sum their floats or flags in `amounts`.
 
     The result is int64, or float64 for float amounts: a float32 sum drifts, and stops at 2**24.
     """
     if amounts is None:
         amounts = slots.new_ones(()).expand(slots.shape)
-    else:
-        amounts = amounts.to(torch.float64 if amounts.is_floating_point() else torch.long)
+    else:  # inductor can't fuse adds of int64
+        amounts = amounts.to(torch.float64 if amounts.is_floating_point() else torch.int32)
     # Neighbouring pixels mostly share a slot, and a GPU's atomic adds to one address take turns.
     # So neighbours count in different copies of the histogram.
     cells = min(slots.numel() // _VALUES_PER_CELL, _MOST_CELLS)

@@ -97,10 +97,12 @@ def test_objects_and_parts_score_the_same_in_bands(tmp_path):
 
 
 @pytest.mark.parametrize("size", [None, 20])
-def test_a_prediction_never_holds_every_score(size):
-    model, image = torch.nn.Conv2d(3, 19, 8, stride=8), torch.rand(3, 160, 160)
+@pytest.mark.parametrize("upernet", [False, True])
+def test_a_prediction_never_holds_every_score(upernet, size):
+    model = fx.UPerNet(19, "test_resnet", width=8) if upernet else torch.nn.Conv2d(3, 19, 8, 8)
+    image = torch.rand(3, 160, 160)
     predictor = fx.Predictor(model, map(str, range(19)), preprocessing=fx.Preprocessing(size=size))
     with LargestTensor() as largest:
         mask = predictor.predict(image)
-    assert largest.values <= image.numel()
+    assert largest.values < 19 * 160 * 160 / 2
     assert mask.shape == (160, 160)

@@ -1,5 +1,7 @@
 """Turn a checked data set into a fastai DataBunch on the fast path."""
 
+import inspect
+import pickle
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -67,6 +69,21 @@ class _Pairs(LabelList):
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         return self.pairs[index] if self.item is None else (self.item, 0)
+
+    def fingerprint(self) -> tuple | None:
+        """Return what decides the samples, or None if a user's code could change them unseen."""
+        crops = self.pairs if isinstance(self.pairs, TrainingPairs) else None
+        source = self.pairs if crops is None else crops.pairs
+        if not isinstance(source, Split | CachedPairs):
+            return None
+        if crops is None:
+            return (source,)
+        if inspect.isroutine(crops.transform):
+            return None
+        try:
+            return source, pickle.dumps(replace(crops, pairs=None))
+        except (pickle.PicklingError, AttributeError, TypeError):  # it holds a lambda, say
+            return None
 
     def new(self, x: Any, y: Any, **kwargs: Any) -> LabelList:
         return LabelList(x, y)  # for `add_test`

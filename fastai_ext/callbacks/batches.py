@@ -131,7 +131,7 @@ class _PlannedLoader(_Proxy):
         return self._processed(batches)
 
     def _build(self, source: DataLoader, options: dict[str, Any]) -> DataLoader:
-        return (LastingLoader if options.get("persistent_workers") else DataLoader)(
+        return (LastingLoader if isinstance(source, LastingLoader) else DataLoader)(
             _BatchMaker(source.dataset, source.collate_fn),  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._plans,

@@ -1,9 +1,11 @@
 """DataLoader workers: keep them from one epoch to the next, and never wait for a lost batch."""
 
+import os
 import weakref
 from collections.abc import Generator, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, get_worker_info
@@ -48,13 +50,29 @@ def stop_workers(iterator: Any) -> None:
         iterator._shutdown_workers()
 
 
-class LastingLoader(DataLoader):
-    """A DataLoader whose workers last, until its collate or their number changes.
+class _Idle(NamedTuple):
+    """Workers that wait for the next pass, and the `setting` in which they were started."""
 
+    iterator: Any
+    setting: tuple
+    stop: weakref.finalize
+
+
+def _stop_own_workers(iterator: Any, owner: int) -> None:
+    if os.getpid() == owner:
+        stop_workers(iterator)
+    else:  # a forked process has collected its copy, and the workers aren't its own
+        iterator._shutdown = True
+
+
+class LastingLoader(DataLoader):
+    """A DataLoader whose workers last for as long as new ones would give the same batches.
+
+    The data set's `fingerprint()` must change whenever its samples would, or else be None.
     With torch's `persistent_workers` alone, a second pass would also rewind one that is under way.
     """
 
-    _idle: tuple[Any, tuple, weakref.finalize] | None = None
+    _idle: _Idle | None = None
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -70,24 +88,32 @@ class LastingLoader(DataLoader):
         return self._lasting_pass()
 
     def _lasting_pass(self) -> Iterator[Any]:
-        setting = self.collate_fn, self.num_workers
-        if self._idle is not None and self._idle[1] == setting:
-            (iterator, _, stop), self._idle = self._idle, None
+        fingerprint = self.dataset.fingerprint()  # type: ignore[attr-defined]
+        setting = fingerprint, self.collate_fn, self.num_workers
+        idle, self._idle = self._idle, None
+        # Ctrl-C also reaches the workers that wait, and ends them without a word.
+        if idle and idle.setting == setting and all(it.is_alive() for it in idle.iterator._workers):
+            iterator, _, stop = idle
+            # A new iterator draws a seed, and a seeded program counts on that.
+            torch.empty((), dtype=torch.int64).random_(generator=self.generator)
             iterator._reset(self)
         else:
-            self.stop_workers()
+            if idle:
+                idle.stop()
             iterator = self._get_iterator()
-            stop = weakref.finalize(self, stop_workers, iterator)
+            stop = weakref.finalize(self, _stop_own_workers, iterator, os.getpid())
         try:
             yield from iterator
         except BaseException:  # also when the pass is abandoned
             stop()
             raise
         self.stop_workers()  # those of another pass that has ended meanwhile
-        self._idle = iterator, setting, stop
+        self._idle = _Idle(iterator, setting, stop)
+        if fingerprint is None:
+            self.stop_workers()
 
     def stop_workers(self) -> None:
         """End the workers that wait for the next pass."""
         if (idle := self._idle) is not None:
             self._idle = None
-            idle[2]()
+            idle.stop()

@@ -25,7 +25,13 @@ from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config, Import
 from fastai_ext.files import PathLike
 from fastai_ext.losses.lovasz import LovaszLoss
-from fastai_ext.losses.pixels import CrossEntropyLoss, DiceLoss, FocalLoss, WeightedSum
+from fastai_ext.losses.pixels import (
+    CrossEntropyLoss,
+    DiceLoss,
+    FocalLoss,
+    SegmentationLoss,
+    WeightedSum,
+)
 from fastai_ext.losses.weights import class_weights, read_class_weights
 from fastai_ext.models.layers import with_norms_marked
 from fastai_ext.models.weights import load_weights, read_weights
@@ -84,6 +90,8 @@ class _Fitted(nn.Module):
         self.func = func  # the name under which fastai looks for a wrapped loss
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        if isinstance(self.func, SegmentationLoss):  # it resizes by itself, in bands
+            return self.func(logits, target)
         return self.func(resize(logits, target.shape[-2:]), drop_channel_axis(target))
 
 

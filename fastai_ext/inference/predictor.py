@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from fastai_ext.data.decoding import read_image, rgb_pixels
 from fastai_ext.data.palette import Palette, default_palette
-from fastai_ext.devices import default_device, explained_out_of_memory, local_device
+from fastai_ext.devices import default_device, explained_out_of_memory
 from fastai_ext.errors import CheckpointError, InputError, MissingFileError
 from fastai_ext.files import PathLike, atomic_write
 from fastai_ext.inference.windows import blended_rows, fill_mask
@@ -92,10 +92,12 @@ class Predictor:
             for layer, training in modes.items():
                 layer.training = training
 
-    def _logits(self, image: Tensor) -> Tensor:
+    def _logits(self, image: Tensor, *, coarse: bool = False) -> Tensor:
         weight = next(self.model.parameters(), torch.zeros(()))
         batch = self.preprocessing.normalize(image.to(weight.device).unsqueeze(0))
-        logits = self.model(batch.to(weight.dtype))
+        is_ours = type(self.model) is UPerNet and not self.model._forward_hooks
+        model: Any = self.model.coarse_logits if coarse and is_ours else self.model
+        logits = model(batch.to(weight.dtype))
         logits = logits["object"] if isinstance(logits, dict) and "object" in logits else logits
         if (
             not isinstance(logits, Tensor)
@@ -185,7 +187,7 @@ class Predictor:
             if window is not None:
                 fill_mask(mask, blended_rows(score, shape, window, overlap), shape[0])
             elif is_one_view and shape == mask.shape:  # coarse logits are enlarged in bands
-                logits = self._logits(zoomed[0])
+                logits = self._logits(zoomed[0], coarse=True)
                 fill_mask(mask, [logits], logits.shape[1])
             else:
                 fill_mask(mask, [score(slice(0, shape[0]), slice(0, shape[1]))], shape[0])
@@ -255,7 +257,7 @@ class Predictor:
             for k, v in description["preprocessing"].items()
         }
         return cls(
-            model.to(device or local_device(default_device())).eval(),
+            model.to(device or default_device()).eval(),
             description["classes"],
             preprocessing=Preprocessing(**settings),
             palette=[tuple(colour) for colour in description["palette"]],

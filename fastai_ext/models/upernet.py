@@ -82,9 +82,12 @@ class UPerNet(_Trunk):
         self.classifier = nn.Conv2d(width, n_classes, 1)
         self.options["n_classes"] = n_classes
 
+    def coarse_logits(self, images: Tensor) -> Tensor:
+        """Return the logits at stride 4, before they are enlarged to the images' size."""
+        return self.classifier(self.decoder(self.backbone(images)).fused).contiguous()
+
     def forward(self, images: Tensor) -> Tensor:
-        logits = self.classifier(self.decoder(self.backbone(images)).fused)
-        return resize(logits.contiguous(), images.shape[-2:])
+        return resize(self.coarse_logits(images), images.shape[-2:])
 
 
 class MultiTaskUPerNet(_Trunk):

@@ -70,5 +70,6 @@ def accelerated(learn: Learner, *, channels_last: bool, compile: bool) -> Iterat
             model = get_model(learn.model)
             undo.callback(replace_forward(model, torch.compile(model.forward)))
             if isinstance(loss := learn.loss_func, SegmentationLoss):
+                loss.to(device)  # compiled, it doesn't move its class weights by itself
                 undo.callback(replace_forward(loss, _compiled_for_training(loss)))
         yield

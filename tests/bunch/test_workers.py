@@ -1,11 +1,14 @@
 import copy
 import gc
 import multiprocessing
+import os
+import signal
 
 import pytest
 import torch
 from fastai.basic_train import Learner
 from fastai.callback import Callback
+from torchvision.transforms import v2
 
 import fastai_ext as fx
 
@@ -59,3 +62,40 @@ def test_a_second_pass_and_a_new_collate_are_respected(tmp_path, scenes):
     fx.set_collates(data, train=fx.ScaleJitter(17))
     assert {images.shape[-1] for images, _ in data.train_dl} == {17}
     assert len(list(data.train_dl.new(num_workers=0))) == 4
+
+
+def test_a_change_between_passes_reaches_the_workers(tmp_path, scenes):
+    def brightest(data):
+        return max(images.max() for images, _ in data.train_dl.dl)
+
+    class Switched:
+        def blacken(self, image, mask):
+            return image * self.on, mask
+
+    switch, fill = Switched(), v2.RandomErasing(p=0, scale=(0.9, 0.99), ratio=(0.75, 0.75))
+    switch.on, dataset, plain = 1, fx.open_dataset(scenes), fx.Augmentation(contrast=0)
+    by_function, by_object = (
+        fx.segmentation_bunch(dataset, bs=2, num_workers=1, transform=it, augmentation=plain)
+        for it in (switch.blacken, fill)
+    )
+    assert brightest(by_function) > 100
+    switch.on = 0
+    assert brightest(by_function) == 0
+    list(by_object.train_dl)
+    fill.p = 1
+    assert all((images == 0).float().mean() > 0.5 for images, _ in by_object.train_dl.dl)
+
+
+def test_a_seed_repeats_a_pass_also_after_ctrl_c_has_ended_the_workers(tmp_path, scenes):
+    data, before = bunch(scenes, tmp_path), workers()
+
+    def checksum():
+        torch.manual_seed(0)
+        return [images.sum() for images, _ in data.train_dl]
+
+    first = checksum()
+    assert checksum() == first
+    [worker] = [it for it in multiprocessing.active_children() if it.pid not in before]
+    os.kill(worker.pid, signal.SIGINT)
+    worker.join()
+    assert checksum() == first
