@@ -23,6 +23,8 @@ class _Terminated(SystemExit):
 
 
 def _terminate(number: int, frame: object) -> NoReturn:
+    if os.name == "posix":  # the workers often get it too, and torch would blame their death
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
     raise _Terminated(128 + number)
 
 

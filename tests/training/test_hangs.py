@@ -80,6 +80,23 @@ def test_a_workers_fault_ends_the_run_and_it_resumes(tmp_path, whole, fault, mes
     assert_same_run(whole, tmp_path)
 
 
+def train_until_terminated(path):
+    class Terminates(Callback):
+        def on_batch_begin(self, epoch, **kwargs):
+            if epoch == 1:
+                # As a scheduler does: to this child's own group, while it is busy outside Python.
+                os.system(f"trap '' TERM; kill -s TERM -- -{os.getpid()}; sleep 0.5")
+
+    train(path, Terminates())
+
+
+def test_sigterm_to_the_workers_too_is_no_fault_of_theirs(tmp_path):
+    child = Child(tmp_path / "out.txt", train_until_terminated, tmp_path)
+    assert child.wait() == 128 + signal.SIGTERM, child.output
+    assert "1 epoch(s) of 'run' are saved" in child.output
+    assert "DataLoader worker" not in child.output
+
+
 def fill_the_gpu():
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
