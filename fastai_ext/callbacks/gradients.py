@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastai_ext.callbacks.columns import LearnerMetrics
+from fastai_ext.callbacks.look_ahead import TermShares
 from fastai_ext.callbacks.order import Order
 from fastai_ext.callbacks.placement import settle_optimizer
-from fastai_ext.callbacks.running import is_prediction, refuse_to_fp16
+from fastai_ext.callbacks.running import RunningFit, is_fit, is_prediction, refuse_to_fp16
 from fastai_ext.distributed import get_world_size
 from fastai_ext.errors import InputError
-from fastai_ext.losses.pixels import CrossEntropyLoss
+from fastai_ext.losses.pixels import SegmentationLoss, WeightedSum, labelled_share
 
 __all__ = ["GradientAccumulation", "GradientNormClipping", "OptimizerStep"]
 
@@ -32,25 +33,19 @@ def _denominator(loss_func: Any, target: Any) -> Tensor | None:
     if getattr(inner, "reduction", "mean") == "sum":
         return None
     labels = first_el(target)
-    if (
-        isinstance(inner, nn.CrossEntropyLoss | nn.NLLLoss | CrossEntropyLoss)
-        and not labels.is_floating_point()
-    ):
-        counted = labels != (-100 if inner.ignore_index is None else inner.ignore_index)
-        weights = (
-            counted
-            if inner.weight is None
-            else inner.weight.take(labels.long() * counted) * counted
-        )
-        return weights.float().mean() * len(labels)
+    if isinstance(inner, SegmentationLoss):
+        return inner.denominator(labels)
+    if isinstance(inner, nn.CrossEntropyLoss | nn.NLLLoss) and not labels.is_floating_point():
+        return labelled_share(labels, inner.ignore_index, inner.weight)
     return torch.full((), len(labels), dtype=torch.float32, device=labels.device)
 
 
 class GradientAccumulation(LearnerCallback):
     """Step once in `n_batches`, with the gradient that they would give as one batch.
 
-    Batches are weighed by their samples, or for cross-entropy by their labelled pixels. An epoch's
-    last step may have fewer batches. Processes exchange gradients only when they step.
+    Batches are weighed by their samples, or for cross-entropy and the focal loss by their labelled
+    pixels; in a `WeightedSum`, each term in its own way. An epoch's last step may have fewer
+    batches. Processes exchange gradients only when they step.
     """
 
     _order = Order.ACCUMULATION
@@ -66,6 +61,9 @@ class GradientAccumulation(LearnerCallback):
 
     def on_train_begin(self, **kwargs: Any) -> None:
         refuse_to_fp16(self)
+        loss = getattr(self.learn.loss_func, "func", self.learn.loss_func)
+        if is_fit(kwargs) and isinstance(loss, WeightedSum):
+            RunningFit.current().add(TermShares(self.learn, loss._terms(), self.n_batches))
 
     def on_epoch_begin(self, **kwargs: Any) -> None:
         if self._total is not None:  # the last epoch was stopped between two steps
@@ -105,6 +103,8 @@ class GradientNormClipping(LearnerMetrics):
 
     That is the epoch's mean norm before clipping. With `max_norm=math.inf` it only measures.
     """
+
+    higher_is_better = False
 
     def __init__(self, learn: Learner, max_norm: float) -> None:
         if not max_norm > 0:

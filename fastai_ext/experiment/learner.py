@@ -31,6 +31,7 @@ from fastai_ext.losses.pixels import (
     FocalLoss,
     SegmentationLoss,
     WeightedSum,
+    by_image,
 )
 from fastai_ext.losses.weights import class_weights, read_class_weights
 from fastai_ext.models.layers import with_norms_marked
@@ -89,7 +90,9 @@ class _Fitted(nn.Module):
         super().__init__()
         self.func = func  # the name under which fastai looks for a wrapped loss
 
-    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+    def forward(self, logits: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+        if reduction != "mean":
+            return by_image(self.forward, logits, target, reduction)
         if isinstance(self.func, SegmentationLoss):  # it resizes by itself, in bands
             return self.func(logits, target)
         return self.func(resize(logits, target.shape[-2:]), drop_channel_axis(target))

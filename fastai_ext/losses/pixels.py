@@ -1,7 +1,8 @@
 """Losses over the pixels of one mask."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +11,37 @@ from torch import Tensor, nn
 from fastai_ext.errors import InputError
 from fastai_ext.losses.batch import Band, Pixels
 
-__all__ = ["CrossEntropyLoss", "DiceLoss", "FocalLoss", "SegmentationLoss", "WeightedSum"]
+__all__ = [
+    "CrossEntropyLoss",
+    "DiceLoss",
+    "FocalLoss",
+    "SegmentationLoss",
+    "WeightedSum",
+    "by_image",
+    "labelled_share",
+]
 
+Reduction = Literal["mean", "none"]
 _TINY = 1e-7
+
+
+def by_image(
+    loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, target: Tensor, reduction: str
+) -> Tensor:
+    """Return the `(B,)` losses of a batch's images, which is how fastai ranks them."""
+    if reduction != "none":
+        raise InputError(f"reduction must be 'mean' or 'none', not {reduction!r}.")
+    return torch.stack([loss(*pair) for pair in zip(logits.split(1), target.split(1), strict=True)])
+
+
+def labelled_share(target: Tensor, ignore_index: int | None, weight: Tensor | None) -> Tensor:
+    """Return the weight of a batch's labelled pixels, counted in whole images."""
+    known = target != (-100 if ignore_index is None else ignore_index)
+    if weight is not None:
+        return (weight.to(target.device).take(target.long() * known) * known).float().mean() * len(
+            target
+        )
+    return known.float().mean() * len(target)
 
 
 class SegmentationLoss(nn.Module):
@@ -23,17 +52,25 @@ class SegmentationLoss(nn.Module):
     """
 
     axis = 1
+    gradient_scale: Tensor | None = None  # which accumulation sets on the terms of a sum
 
     def __init__(self, *, ignore_index: int | None = 255) -> None:
         super().__init__()
         self.ignore_index = ignore_index
         self.__name__ = "cross_entropy"  # by this name and `axis`, fastai's predict takes a softmax
 
-    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+    def forward(self, logits: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
+        """Return the batch's loss, or for `reduction="none"` that of each image by itself."""
+        if reduction != "mean":
+            return by_image(self.forward, logits, target, reduction)
         return self.of(Pixels(logits, target, self.ignore_index))
 
     def of(self, pixels: Pixels) -> Tensor:
         raise NotImplementedError
+
+    def denominator(self, target: Tensor) -> Tensor:
+        """Return what the loss of a batch is a mean over, counted in whole images."""
+        return torch.full((), len(target), dtype=torch.float32, device=target.device)
 
 
 class CrossEntropyLoss(SegmentationLoss):
@@ -76,6 +113,9 @@ class CrossEntropyLoss(SegmentationLoss):
             kept = torch.arange(most, device=order.device) < self.hardest * pixels.known.sum()
             losses, weights = losses.take(order) * kept, weights.take(order) * kept
         return losses.sum() / weights.sum().clamp(min=_TINY)
+
+    def denominator(self, target: Tensor) -> Tensor:
+        return labelled_share(target, self.ignore_index, self.weight)
 
     def _class_weights(self, pixels: Pixels) -> Tensor:
         if self.weight is None:
@@ -123,6 +163,9 @@ class FocalLoss(SegmentationLoss):
         losses = pixels.per_pixel(self._mean_over_classes)
         return (losses * pixels.known).sum() / pixels.known.sum().clamp(min=1)
 
+    def denominator(self, target: Tensor) -> Tensor:
+        return labelled_share(target, self.ignore_index, None)
+
     def _mean_over_classes(self, band: Band) -> Tensor:
         truth = torch.zeros_like(band.logits).scatter_(1, band.labels.unsqueeze(1), 1)
         wrongness = band.logits * (1 - 2 * truth)
@@ -147,5 +190,18 @@ class WeightedSum(SegmentationLoss):
         self.losses = nn.ModuleList(loss for _, loss in terms)
 
     def of(self, pixels: Pixels) -> Tensor:
-        terms = zip(self.factors, self.losses, strict=True)
-        return torch.stack([factor * loss.of(pixels) for factor, loss in terms]).sum()  # type: ignore[operator]
+        values = []
+        for factor, loss in zip(self.factors, self._children(), strict=True):
+            value = factor * loss.of(pixels)
+            if loss.gradient_scale is not None:
+                value = value.detach() + (value - value.detach()) * loss.gradient_scale
+            values.append(value)
+        return torch.stack(values).sum()
+
+    def _children(self) -> list[SegmentationLoss]:
+        return list(self.losses)  # type: ignore[arg-type]
+
+    def _terms(self) -> list[SegmentationLoss]:
+        """Return the losses that are summed, those of inner sums included."""
+        nested = [it._terms() if isinstance(it, WeightedSum) else [it] for it in self._children()]
+        return [term for terms in nested for term in terms]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from fastai.basic_train import Learner
@@ -41,13 +42,13 @@ def _lay_out(learn: Learner, layout: torch.memory_format) -> None:
     settle_optimizer(learn)
 
 
-def _compiled_for_training(loss: SegmentationLoss) -> Callable[[Tensor, Tensor], Tensor]:
+def _compiled_for_training(loss: SegmentationLoss) -> Callable[..., Tensor]:
     """Fuse the loss's many passes over the logits. Validation keeps its bands."""
     eager, compiled = loss.forward, torch.compile(loss.forward)
 
-    def forward(logits: Tensor, target: Tensor) -> Tensor:
-        if not logits.requires_grad:
-            return eager(logits, target)
+    def forward(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+        if options or not logits.requires_grad:
+            return eager(logits, target, **options)
         check_labels(target, logits.shape[1], loss.ignore_index)
         return compiled(logits, target)
 

@@ -12,6 +12,10 @@ from tests.learners import Scripted, assert_same_weights, saved_weights, tiny_le
 LOSSES = {
     "ignored pixels": CrossEntropyFlat(axis=1, ignore_index=255),
     "class weights": fx.CrossEntropyLoss(weight=[1.0, 5.0, 0.2]),
+    "focal": fx.FocalLoss(),
+    "a sum of losses": fx.WeightedSum(
+        (1, fx.CrossEntropyLoss(weight=[1.0, 5.0, 0.2])), (3, fx.WeightedSum((2, fx.FocalLoss())))
+    ),
     "summed": CrossEntropyFlat(axis=1, ignore_index=255, reduction="sum"),
     "a plain mean": lambda logits, target: logits.square().mean(),
 }
@@ -32,6 +36,22 @@ def test_accumulation_equals_the_larger_batch(tmp_path, loss):
             accumulate=accumulate,
         )
     assert_same_weights(large.model, small.model, 1e-6)
+
+
+def test_accumulation_moves_by_the_sum_of_what_each_term_alone_gives(tmp_path):
+    def step(loss):
+        learn = tiny_learner(tmp_path, bs=2, n_train=6, plain=True, opt_func=torch.optim.SGD)
+        learn.loss_func, loader, start = loss, learn.data.train_dl, learn.model[0].weight.clone()
+        torch.manual_seed(0)
+        learn.fit(1, 1.0, wd=0, callbacks=[fx.GradientAccumulation(learn, 3)])
+        assert learn.data.train_dl is loader
+        return learn.model[0].weight - start, torch.stack(learn.recorder.losses)
+
+    terms = [fx.CrossEntropyLoss(weight=[1.0, 5.0, 0.2]), fx.DiceLoss()]
+    together = step(fx.WeightedSum((1, terms[0]), (2, terms[1])))
+    for both, first, second in zip(together, *map(step, terms), strict=True):
+        torch.testing.assert_close(both, first + 2 * second)
+    assert [it.gradient_scale for it in terms] == [None, None]
 
 
 class Norms(Callback):

@@ -60,7 +60,9 @@ def plain_fit(path, bs, how="driver", **options):
     def squared_error(logits, target):
         return (logits - (target == 1).float()).square().mean()
 
-    learn = tiny_learner(path, bs=bs, plain=True, loss_func=squared_error)
+    terms = (1, fx.CrossEntropyLoss(weight=[1.0, 5.0, 0.2])), (2, fx.FocalLoss())
+    loss = fx.WeightedSum(*terms) if how == "summed" else squared_error
+    learn = tiny_learner(path, bs=bs, plain=True, loss_func=loss)
     if how == "to_distributed":
         import fastai.distributed  # noqa: F401
 
@@ -73,6 +75,7 @@ def plain_fit(path, bs, how="driver", **options):
 def three_ways(path):
     plain_fit(path / "driver", 4)
     plain_fit(path / "accumulated", 2, accumulate=2)
+    plain_fit(path / "summed", 2, "summed", accumulate=2)
     plain_fit(path / "to_distributed", 4, "to_distributed")
 
 

@@ -52,6 +52,9 @@ def test_two_ranks_match_one_process_at_twice_the_batch_size(tmp_path):
         assert_same_weights(
             *(saved_weights(it / "models" / "run_1.pth") for it in (tmp_path, tmp_path / way)), 1e-6
         )
+    ranks.plain_fit(tmp_path / "whole sum", 8, "summed")
+    sums = [saved_weights(tmp_path / it / "models" / "run_1.pth") for it in ("whole sum", "summed")]
+    assert_same_weights(*sums, 1e-6)
     losses = [
         float(read_rows(it / "run.csv")[1]["train_loss"]) for it in (tmp_path, tmp_path / "driver")
     ]
