@@ -64,7 +64,7 @@ class Preprocessing:
     bgr: bool = False
     size: int | None = None
 
-    kept_on_export = True  # read by `compat.exports`
+    kept_on_export = normalises = True  # read by `compat.exports`
 
     def scale_for(self, height: int, width: int) -> float:
         """Return the factor by which an image of this shape is scaled."""

@@ -10,7 +10,7 @@ import torch
 from fastai.core import defaults
 from fastai.data_block import LabelList, LabelLists
 from fastai.vision.data import ImageDataBunch, SegmentationItemList, SegmentationLabelList
-from fastai.vision.image import Image, ImageSegment
+from fastai.vision.image import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -25,7 +25,6 @@ from fastai_ext.data.workers import LastingLoader
 from fastai_ext.errors import InputError
 from fastai_ext.files import PathLike
 from fastai_ext.losses.pixels import CrossEntropyLoss
-from fastai_ext.ops import resize
 from fastai_ext.preprocessing import IMAGENET, Preprocessing, as_tensor
 
 __all__ = ["pair_shapes", "segmentation_bunch", "typical_side"]
@@ -41,17 +40,6 @@ class PhotoList(SegmentationItemList):
     def reconstruct(self, t: Tensor) -> Image:
         return Image(t.float().clamp(0, 1))
 
-    def show_xys(self, xs: list[Image], ys: list[ImageSegment], **kwargs: Any) -> None:
-        super().show_xys(xs, _fitted(xs, ys), **kwargs)
-
-    def show_xyzs(self, xs: list[Image], ys: list[Any], zs: list[Any], **kwargs: Any) -> None:
-        super().show_xyzs(xs, _fitted(xs, ys), _fitted(xs, zs), **kwargs)
-
-
-def _fitted(images: list[Image], masks: list[ImageSegment]) -> list[ImageSegment]:
-    """Bring validation masks, which keep their own size, to their scaled images."""
-    return [ImageSegment(resize(y.data, x.size)) for x, y in zip(images, masks, strict=True)]
-
 
 class _Pairs(LabelList):
     """A data set of tensor pairs, with the lists by which fastai shows, predicts and exports."""
@@ -62,7 +50,9 @@ class _Pairs(LabelList):
         y = SegmentationLabelList(range(len(pairs)), classes=dataset.classes)
         y.loss_func = CrossEntropyLoss(ignore_index=dataset.ignore_index)
         super().__init__(x, y)
-        self.process([], y._processor(y))
+        processor = y._processor(y)
+        processor.palette = dataset.palette
+        self.process([], processor)
 
     def __len__(self) -> int:
         return len(self.pairs) if self.item is None else 1

@@ -1,6 +1,6 @@
 """The base of the callbacks that add columns to a fit's table."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any
 
@@ -22,8 +22,11 @@ class LearnerMetrics(LearnerCallback):
     A subclass defines `_reset`, which runs as each epoch starts, `on_batch_end`, and an
     `on_epoch_end` that returns `add_metrics(last_metrics, values)`. Under torchrun, pass its sums
     through `all_reduce_sum` before dividing them.
+
+    `higher_is_better` tells `mode="auto"` the columns' direction: one flag, or a dict by column.
     """
 
+    higher_is_better: bool | Mapping[str, bool] | None = None
     _order = Order.COLUMNS
     _values_before = 0
     _holds_other_sums = False  # those of a `learn.validate` in the middle of an epoch
@@ -41,6 +44,11 @@ class LearnerMetrics(LearnerCallback):
         """Clear the sums of the last epoch."""
 
     def on_train_begin(self, **kwargs: Any) -> None:
+        if is_fit(kwargs) and (stated := self.higher_is_better) is not None:
+            own = (
+                stated if isinstance(stated, Mapping) else dict.fromkeys(self.metric_names, stated)
+            )
+            vars(self.learn.recorder).setdefault("higher_is_better", {}).update(own)
         # The Recorder starts its header from this very list, after the names of `metrics=`.
         names = kwargs.get("metrics_names", [])
         if any(metric is self for metric in kwargs.get("metrics") or ()):

@@ -11,12 +11,11 @@ from fastai.callback import Callback
 from fastai_ext.callbacks.order import Order
 from fastai_ext.callbacks.running import RunningFit
 from fastai_ext.errors import InputError
+from fastai_ext.metrics.direction import guess_higher_is_better, stated_direction
 
 __all__ = ["History", "Mode", "Monitor"]
 
 Mode = Literal["auto", "min", "max"]
-_LOWER_IS_BETTER = r"loss|error|(?<![a-z])(err|mse|rmse|mae|msle|rmspe)(?![a-z])"
-_OWN_COSTS = ("mean_rank", "time", "data_time", "data_time_s")
 
 
 class _Padding(Callback):
@@ -36,7 +35,8 @@ class History(Callback):
 
     _order = Order.HISTORY
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, metrics: Any) -> None:
+        self._recorder, self._metrics, self._guessed = recorder, metrics, set[str]()
         self.columns = [*recorder.names[: -1 if recorder.add_time else None], "time"]
         self.rows: list[list[Any]] = []
 
@@ -44,10 +44,22 @@ class History(Callback):
     def of(cls, fit: RunningFit) -> "History":
         """Return the fit's history, adding it if there is none yet."""
         if (history := fit.find(cls)) is None:
-            history = fit.add(cls(recorder := fit.find(Recorder)))
+            recorder = fit.find(Recorder)
+            history = fit.add(cls(recorder, fit.handler.state_dict["metrics"]))
             added = vars(recorder).get("_added_met_names", [])
             fit.add(_Padding(len(history.columns) - len(added) - 3))  # epoch, train_loss, time
         return history
+
+    def mode_of(self, column: str) -> Literal["min", "max"]:
+        """Return the direction in which a column improves. Say so once if that is a guess."""
+        higher = stated_direction(column, self._recorder, self._metrics)
+        if higher is None:
+            higher = guess_higher_is_better(column)
+            if column not in self._guessed:
+                self._guessed.add(column)
+                way, other = ("Maximising", "min") if higher else ("Minimising", "max")
+                print(f"{way} {column}, going by its name. If that is wrong, pass mode={other!r}.")
+        return "max" if higher else "min"
 
     def on_epoch_begin(self, **kwargs: Any) -> None:
         self._start = perf_counter()
@@ -80,8 +92,7 @@ class Monitor:
         self.index, self.name = matches[0], columns[matches[0]]
         if learn.data.empty_val and 2 <= self.index <= 2 + len(learn.metrics):
             raise InputError(f"There is no validation set, so no {self.name}. Monitor train_loss.")
-        lower_is_better = self.name in _OWN_COSTS or re.search(_LOWER_IS_BETTER, self.name.lower())
-        self.mode = mode if mode != "auto" else "min" if lower_is_better else "max"
+        self.mode = history.mode_of(self.name) if mode == "auto" else mode
 
     def value(self, row: list[Any]) -> float | None:
         """Return the row's value, or None where it has none."""

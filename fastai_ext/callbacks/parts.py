@@ -28,6 +28,8 @@ class ObjectPartMetrics(LearnerMetrics):
     matrices are `.objects` and `.parts`.
     """
 
+    higher_is_better = True
+
     def __init__(self, learn: Learner, table: PartTable) -> None:
         super().__init__(learn, ["object-P.A.", "object-mIoU", "part-P.A.", "part-mIoU(bg)"])
         self.table = table

@@ -105,6 +105,8 @@ class SegmentationMetrics(LearnerMetrics):
     the last epoch are in `.iou`, and the others in `.cm`, a `ConfusionMatrix`.
     """
 
+    higher_is_better = True
+
     def __init__(
         self, learn: Learner, n_classes: int | None = None, *, ignore_index: int | None = 255
     ) -> None:

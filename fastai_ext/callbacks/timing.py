@@ -35,6 +35,8 @@ class DataTime(LearnerMetrics):
     With `unit="s"` the column is `data_time_s`, in seconds. Callbacks' time is left out.
     """
 
+    higher_is_better = False
+
     def __init__(self, learn: Learner, *, unit: Literal["min", "s"] = "min") -> None:
         if unit not in _COLUMNS:
             raise InputError(f"unit must be 'min' or 's', not {unit!r}.")
@@ -63,6 +65,8 @@ class DataTime(LearnerMetrics):
 
 class ImagesPerSecond(LearnerMetrics):
     """Add `images_per_s`: the speed of an epoch's training, over all ranks, waiting included."""
+
+    higher_is_better = True
 
     def __init__(self, learn: Learner) -> None:
         super().__init__(learn, "images_per_s")

@@ -10,12 +10,17 @@ from typing import Any
 from torch import Tensor
 
 from fastai_ext.compat.mend import Patch
+from fastai_ext.errors import InputError
 
 __all__ = ["MENDS"]
 
 
 def _is_kept(step: Any) -> bool:
     return getattr(type(step), "kept_on_export", False)
+
+
+def _kept_steps(data: Any) -> list[Any]:
+    return list(filter(_is_kept, getattr(vars(data).get("train_dl"), "tfms", ())))
 
 
 class _KeptSteps:
@@ -29,6 +34,7 @@ class _KeptSteps:
         self.keywords = {
             "dl_tfms": self.steps,
             "collate_fn": collate if _is_kept(collate) else None,
+            "do_y": getattr(self.stock, "keywords", {}).get("do_y", False),
         }
 
     def __call__(self, batch: Any) -> Any:
@@ -57,12 +63,38 @@ class _NormAttribute:
     def __get__(self, data: Any, owner: type) -> Any:
         if data is None:
             return self
-        if any(map(_is_kept, getattr(vars(data).get("train_dl"), "tfms", ()))):
+        if _kept_steps(data) and not vars(data).get("_is_normalising"):
             steps = _KeptSteps(data)
             return steps if self.name == "norm" else steps.inverse
         if self.name not in vars(data):
             raise AttributeError(self.name)
         return vars(data)[self.name]
+
+
+def _normalize_again(data: Any, mean: Tensor, std: Tensor, **options: bool) -> None:
+    from fastai.vision.data import normalize_funcs
+
+    data.norm, data.denorm = step, _ = normalize_funcs(mean, std, **options)
+    data.add_tfm(step)
+
+
+def _allow_normalize(vision_data: Any) -> None:
+    original = vision_data.ImageDataBunch.normalize
+
+    @wraps(original)
+    def normalize(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(getattr(step, "normalises", False) for step in _kept_steps(self)):
+            raise InputError(
+                "Can not call normalize twice: this DataBunch has a Preprocessing, which "
+                "normalises. For other statistics, give that one its mean and std."
+            )
+        vars(self)["_is_normalising"] = True  # so `norm` answers for fastai's own alone
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            del vars(self)["_is_normalising"]
+
+    vision_data.ImageDataBunch.normalize = normalize
 
 
 def _keep_transforms(data_block: Any) -> None:
@@ -81,8 +113,11 @@ def _keep_transforms(data_block: Any) -> None:
         finally:
             del self.normalize
         # Passing the adapter again to load_learner must not apply it twice.
-        if not any(map(_is_kept, data.train_dl.tfms)):
-            for step in exported["dl_tfms"]:
+        has_own = bool(_kept_steps(data))
+        for step in exported["dl_tfms"]:
+            if not _is_kept(step):
+                _normalize_again(data, **step.keywords)
+            elif not has_own:
                 data.add_tfm(step)
         return data
 
@@ -98,5 +133,15 @@ MENDS = [
         module="fastai.data_block",
         needed=lambda data_block: not hasattr(data_block.DataBunch, "denorm"),
         apply=_keep_transforms,
-    )
+    ),
+    Patch(
+        "normalize_after_adapter",
+        "With UperNetAdapter attached, normalize takes itself for the second call.",
+        module="fastai.vision.data",
+        needed=lambda data: not hasattr(data.ImageDataBunch.normalize, "__wrapped__"),
+        apply=_allow_normalize,
+    ),
 ]
+from fastai_ext.compat import interpretation, learners, predictions, showing, unet  # TEMPORARY
+
+MENDS += [*showing.MENDS, *interpretation.MENDS, *predictions.MENDS, *learners.MENDS, *unet.MENDS]

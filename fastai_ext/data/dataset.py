@@ -22,6 +22,7 @@ from fastai_ext.data.public import public_layout
 from fastai_ext.data.scan import Facts, scan_pairs
 from fastai_ext.errors import DataError, Fault, InputError, some
 from fastai_ext.files import PathLike
+from fastai_ext.notebooks import paragraph, swatch, table
 from fastai_ext.preprocessing import as_tensor
 from fastai_ext.rng import derive_seed
 
@@ -88,6 +89,21 @@ class SegmentationData:
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(it)} {name}" for name, it in self.splits.items())  # type: ignore[arg-type]
         return "\n".join([f"{self.root}: {len(self.classes)} classes; {sizes}", *self.notes])
+
+    def _repr_html_(self) -> str:
+        sizes = [[len(split) for split in self.splits.values()]]  # type: ignore[arg-type]
+        named = enumerate(zip(self.classes, self.palette, strict=True))
+        return "".join(
+            [
+                paragraph(f"{self.root} ({self.layout} layout) has these images:"),
+                table(self.splits, sizes),
+                paragraph(
+                    f"{len(self.classes)} classes:",
+                    *(swatch(colour, f"{label} {name}") for label, (name, colour) in named),
+                ),
+                *map(paragraph, self.notes),
+            ]
+        )
 
     @property
     def palette(self) -> Palette:

@@ -21,8 +21,13 @@ def mean_rank(scores: Tensor, target: Tensor) -> Tensor:
     return true_class_rank(scores, target).float().mean()
 
 
+vars(mean_rank)["higher_is_better"] = False
+
+
 class TopKAccuracy:
     """The share of targets among the `k` best classes, for `metrics=`: column `top<k>_accuracy`."""
+
+    higher_is_better = True
 
     def __init__(self, k: int = 5) -> None:
         if k < 1:

@@ -9,6 +9,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from fastai_ext.data.palette import Palette, default_palette
+from fastai_ext.metrics.direction import is_loss
 from fastai_ext.report.pictures import PANELS, Example, panels
 
 __all__ = ["plot_class_iou", "plot_confusion", "plot_history", "plot_predictions"]
@@ -28,7 +29,7 @@ def plot_history(
     """Plot the losses and metrics of `FitResult.history`, and the learning `rates` of its steps."""
     names = [name for name in history[0] if name not in ("epoch", "time")]
     groups = {
-        "loss": [it for it in names if "loss" in it],
+        "loss": [it for it in names if is_loss(it)],
         "scores": [it for it in names if it in _SCORES],
     }
     groups |= {it: [it] for it in names if it not in groups["loss"] + groups["scores"]}

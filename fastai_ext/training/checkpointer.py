@@ -1,5 +1,6 @@
 """Save a fit after every epoch, and continue it exactly."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -107,6 +108,8 @@ class Checkpointer(LearnerCallback):
                 self.files, resume=self.resume, start_epoch=self.start_epoch, can_load=bool(load)
             )
         )
+        if start.run and self.mode == "auto":
+            self._keep_direction(start.run["setup"]["monitor"])
         check_same_setup(self.learn, start, self._setup, may_lengthen=not self.resume)
         if start.checkpoint is not None:
             self._load_weights(start.checkpoint, start.path)
@@ -122,6 +125,17 @@ class Checkpointer(LearnerCallback):
         self._adopt(rows)
         on_main(lambda: tidy_files(self.files, start, load))
         return start
+
+    def _keep_direction(self, before: str) -> None:
+        """Go on as the run began, which chose its best model so, if "auto" has changed its mind."""
+        watched, other = self._watched, "min" if self._watched.mode == "max" else "max"
+        if before == f"{watched.name} ({other})":
+            warnings.warn(
+                f"The run began with mode={other!r} for {watched.name}, and goes on so. For "
+                f"{watched.mode!r}, start a run under another name, with load.",
+                stacklevel=2,
+            )
+            watched.mode, self._setup["monitor"] = other, before  # type: ignore[assignment]
 
     def _load_path(self) -> Path | None:
         if (load := self.load) is None:

@@ -2,13 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from fastai.basic_train import Learner
 from fastai.callback import Callback
+from fastai.callbacks import SaveModelCallback
 
 from fastai_ext.callbacks.batches import SeededBatches
 from fastai_ext.callbacks.gradients import GradientAccumulation, GradientNormClipping, OptimizerStep
@@ -24,23 +23,11 @@ from fastai_ext.training.acceleration import accelerated
 from fastai_ext.training.checkpointer import Checkpointer, Preparation
 from fastai_ext.training.failures import explained_failures
 from fastai_ext.training.logger import RunLogger
+from fastai_ext.training.result import FitResult
 from fastai_ext.training.retention import Keep
 from fastai_ext.training.stand_in import standing_in
 
 __all__ = ["FitResult", "fit_and_log"]
-
-
-@dataclass(frozen=True)
-class FitResult:
-    """A run so far. `history` has a dict for each epoch, with the CSV's columns as its keys."""
-
-    history: list[dict[str, Any]]
-    best_epoch: int | None
-    best_score: float | None
-    best_path: Path
-    csv_path: Path
-    log_path: Path
-    checkpoint_paths: list[Path]
 
 
 def fit_and_log(
@@ -84,7 +71,7 @@ def fit_and_log(
         lr: The peak rate: a number, a slice, or one for each layer group.
         load: A checkpoint's name or path, whose weights to start from.
         no_one_cycle: Train at a flat rate. Otherwise the rate rises for the share `pct_start`.
-        mode: "min" or "max". "auto" minimises losses and errors, and maximises the rest.
+        mode: "min" or "max". "auto" asks the metric, or else goes by the column's name.
         resume: Continue from the newest whole checkpoint, or start if there is none.
         keep: The checkpoints to keep: the last N, "every:N", "powers_of_two" or "all".
         seed: Seeds the generators, the shuffling and the augmentation.
@@ -143,6 +130,7 @@ def fit_and_log(
         if precision != "fp32":
             own.append(Autocast(learn, precision))
         given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
+        _warn_of_shared_name([*learn.callbacks, *given], save)
         learn.fit(epochs, lr, wd=wd, callbacks=[*given, *own])
 
     files, history = checkpointer.files, checkpointer.history
@@ -156,7 +144,18 @@ def fit_and_log(
         csv_path=files.csv,
         log_path=files.log,
         checkpoint_paths=[files.checkpoints[epoch] for epoch in sorted(files.checkpoints)],
+        monitor=checkpointer._watched.name,
+        mode=checkpointer._watched.mode,
     )
+
+
+def _warn_of_shared_name(callbacks: list[Callback], save: str) -> None:
+    if any(isinstance(it, SaveModelCallback) and it.name == save for it in callbacks):
+        warnings.warn(
+            f"SaveModelCallback and fit_and_log both write {save!r}, and overwrite each other's "
+            "files. Give one of them another name.",
+            stacklevel=3,
+        )
 
 
 def _check_arguments(learn: Learner, epochs: int, lr: Any, wd: float | None) -> None:

@@ -32,6 +32,8 @@ TRANSIENT = {
     *("Agreement", "History", "Preparation", "_Padding", "_Trigger", "_Trunk"),
     *("FiniteLossGuard", "OptimizerStep", "SeededBatches", "ValidateEvery"),
     *("ProgressBarCtx", "SegmentationLoss", "_AnyDeviceDDP"),
+    *("TermShares", "_AsBatchNorm", "_AsLayerNorm", "_LastBatch", "_Losses", "_View"),
+    *("_Synced1d", "_Synced2d", "_Synced3d", "_SyncedAct2d"),
 }
 # With fewer than 8 channels, oneDNN's strided 1x1 convolution corrupts memory under AVX2.
 SLIM = {"layers": (1, 1, 1, 1), "channels": (8, 8, 8, 8), "stem_type": "deep", "stem_width": 8}

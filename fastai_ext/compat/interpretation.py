@@ -1,0 +1,114 @@
+"""`SegmentationInterpretation` with unlabelled pixels, masks of any size, and losses by image."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastai_ext.bands import labels_at
+from fastai_ext.compat.mend import Patch, raises
+from fastai_ext.compat.showing import add_legend
+from fastai_ext.errors import InputError, suggestion
+from fastai_ext.ops import resize
+
+__all__ = ["MENDS"]
+
+
+def _init(self: Any, learn: Any, preds: Any, y_true: Any, losses: Any, ds_type: Any = None) -> None:
+    from fastai.train import DatasetType, Interpretation
+
+    Interpretation.__init__(self, learn, preds, y_true, losses, ds_type or DatasetType.Valid)
+    pairs = zip(preds, y_true, strict=True)
+    labels = [labels_at(scores.unsqueeze(0), mask.shape[-2:])[0] for scores, mask in pairs]
+    self.pred_class = torch.stack(labels) if isinstance(y_true, Tensor) else labels
+    self.i2c = dict(enumerate(self.data.classes))
+    self.c2i = {name: label for label, name in self.i2c.items()}
+
+
+def _top_losses(self: Any, sizes: Any = None, k: int | None = None, largest: bool = True) -> Any:
+    """Return the `k` largest losses of images, and their indices. `sizes` isn't needed."""
+    losses = self.losses.reshape(len(self.preds), -1).mean(1)
+    return losses.topk(len(losses) if k is None else k, largest=largest)
+
+
+def _generate_confusion(self: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return the shares of each true class's pixels by prediction: their mean, and each image's."""
+    n = len(self.i2c)
+    shares = torch.empty(len(self.preds), n, n)
+    for own, truth, predicted in zip(shares, self.y_true, self.pred_class, strict=True):
+        truth, predicted = truth.flatten().long(), predicted.flatten()
+        cells = (truth * n + predicted)[(truth >= 0) & (truth < n)]
+        counts = cells.bincount(minlength=n * n).view(n, n)
+        own.copy_(counts / counts.sum(1, keepdim=True))
+    self.mean_cm, self.single_img_cm = shares.nanmean(0).numpy(), shares.numpy()
+    return self.mean_cm, self.single_img_cm
+
+
+def _mask(self: Any, labels: Tensor, classes: Collection[str] | None) -> Any:
+    """Make a mask to show, in which all but `classes` are unlabelled."""
+    labels = labels.reshape(1, *labels.shape[-2:]).long()
+    if classes is not None:
+        for name in (name for name in classes if name not in self.c2i):
+            raise InputError(f"There is no class {name!r}. {suggestion(name, map(str, self.c2i))}")
+        labels = labels.where(
+            torch.isin(labels, torch.tensor([self.c2i[it] for it in classes])), -1
+        )
+    return self.data.valid_ds.y.reconstruct(labels)
+
+
+def _interp_show(
+    self: Any,
+    ims: Any,
+    classes: Collection[str] | None = None,
+    sz: int = 20,
+    cmap: str | None = None,
+    title_suffix: str | None = None,
+) -> None:
+    """Show one mask with its legend."""
+    from matplotlib import pyplot
+
+    mask, (figure, ax) = _mask(self, ims.data, classes), pyplot.subplots(figsize=(sz / 2, sz / 2))
+    mask.show(ax, title=title_suffix, alpha=1, **({"cmap": cmap} if cmap else {}))
+    add_legend(figure, [] if cmap else [mask])
+
+
+def _show_xyz(self: Any, i: int, classes: Collection[str] | None = None, sz: int = 10) -> None:
+    """Show image `i` beside its truth and its prediction, if given of `classes` alone."""
+    from matplotlib import pyplot
+
+    i = int(i)
+    masks = [_mask(self, labels[i], classes) for labels in (self.y_true, self.pred_class)]
+    photo = self.ds[i][0].data
+    photo = resize(photo / 255 if photo.dtype == torch.uint8 else photo, masks[0].size)
+    height = sz / 3 * photo.shape[1] / photo.shape[2] + 0.5
+    figure, axes = pyplot.subplots(1, 3, figsize=(sz, height))
+    self.ds.x.reconstruct(photo).show(axes[0], title=f"image {i}")
+    for ax, mask, title in zip(axes[1:], masks, ("truth", "prediction"), strict=True):
+        mask.show(ax, title=title, alpha=1)
+    add_legend(figure, masks)
+
+
+def _needs_losses_by_pixel(interpret: Any) -> bool:
+    probe = object.__new__(interpret.SegmentationInterpretation)
+    probe.preds = probe.losses = torch.zeros(3)
+    return raises(RuntimeError, lambda: probe.top_losses((2, 2)))
+
+
+def _interpret_any_masks(interpret: Any) -> None:
+    kind = interpret.SegmentationInterpretation
+    kind.__init__, kind.top_losses, kind.show_xyz = _init, _top_losses, _show_xyz
+    kind._generate_confusion, kind._interp_show = _generate_confusion, _interp_show
+
+
+MENDS = [
+    Patch(
+        "segmentation_interpretation",
+        "SegmentationInterpretation fails on unlabelled pixels, on masks of another size than the "
+        "logits, and on a loss for each image.",
+        module="fastai.vision.interpret",
+        needed=_needs_losses_by_pixel,
+        apply=_interpret_any_masks,
+    )
+]

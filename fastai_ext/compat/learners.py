@@ -1,0 +1,119 @@
+"""Mends for the Learner's tools: `summary`, saving and the trackers."""
+
+from functools import wraps
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fastai_ext.compat.mend import Patch, replace_everywhere
+from fastai_ext.metrics.direction import stated_direction
+
+__all__ = ["MENDS"]
+
+
+def _skips_weights(hooks: Any) -> bool:
+    model = nn.Sequential(nn.Identity())
+    model.weight = nn.Parameter(torch.zeros(1))
+    return hooks.layers_info(model)[-1].OutputSize is None
+
+
+def _count_every_weight(hooks: Any) -> None:
+    original = hooks.layers_info
+
+    @wraps(original)
+    def layers_info(m: Any) -> list[Any]:
+        rows, layers = (
+            original(m),
+            hooks.flatten_model(m.model if isinstance(m, hooks.Learner) else m),
+        )
+        pairs = list(zip(rows, layers, strict=True))
+        counted = {
+            it for row, layer in pairs if row.OutputSize is not None for it in layer.parameters()
+        }
+        for place, (row, layer) in enumerate(pairs):
+            # A parent may use a layer's weights without calling it.
+            if row.OutputSize is None and (weights := set(layer.parameters()) - counted):
+                counted |= weights
+                size, trains = (
+                    sum(it.numel() for it in weights),
+                    any(it.requires_grad for it in weights),
+                )
+                rows[place] = row._replace(OutputSize=(), Params=size, Trainable=trains)
+        return rows
+
+    replace_everywhere(hooks, "layers_info", layers_info)
+
+
+def _make_folders(basic_train: Any) -> None:
+    try_save, save = basic_train.try_save, basic_train.Learner.save
+
+    @wraps(try_save)
+    def try_save_anywhere(state: Any, path: Any = None, file: Any = None) -> None:
+        if basic_train.is_pathlike(file):
+            Path(path, file).parent.mkdir(parents=True, exist_ok=True)
+        try_save(state, path, file)
+
+    @wraps(save)
+    def save_anywhere(self: Any, file: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if basic_train.is_pathlike(file):
+            self._test_writeable_path()
+            Path(self.path, self.model_dir, file).parent.mkdir(parents=True, exist_ok=True)
+        return save(self, file, *args, **kwargs)
+
+    replace_everywhere(basic_train, "try_save", try_save_anywhere)
+    basic_train.Learner.save = save_anywhere
+
+
+def _ignores_directions(tracker: Any) -> bool:
+    recorder = SimpleNamespace(higher_is_better={"cost": False})
+    probe = object.__new__(tracker.TrackerCallback)
+    vars(probe).update(monitor="cost", mode="auto", operator=np.greater)
+    vars(probe)["_learn"] = lambda: SimpleNamespace(recorder=recorder)
+    probe.on_train_begin()
+    return probe.operator is np.greater
+
+
+def _follow_directions(tracker: Any) -> None:
+    original = tracker.TrackerCallback.on_train_begin
+
+    @wraps(original)
+    def on_train_begin(self: Any, **kwargs: Any) -> None:
+        if self.mode == "auto" and (recorder := vars(self.learn).get("recorder")):
+            higher = stated_direction(self.monitor, recorder, kwargs.get("metrics"))
+            if higher is not None and higher != (self.operator is np.greater):
+                self.operator = np.greater if higher else np.less
+                if "min_delta" in vars(self):  # fastai keeps the direction in its sign too
+                    self.min_delta = -self.min_delta
+        original(self, **kwargs)
+
+    tracker.TrackerCallback.on_train_begin = on_train_begin
+
+
+MENDS = [
+    Patch(
+        "summary_weights",
+        "learn.summary leaves out the weights of layers that aren't called, such as timm's norms.",
+        module="fastai.callbacks.hooks",
+        needed=_skips_weights,
+        apply=_count_every_weight,
+    ),
+    Patch(
+        "new_folders",
+        "learn.export and learn.save fail where their folder doesn't exist yet.",
+        module="fastai.basic_train",
+        # Trying it would touch files.
+        needed=lambda basic_train: not hasattr(basic_train.try_save, "__wrapped__"),
+        apply=_make_folders,
+    ),
+    Patch(
+        "tracker_directions",
+        "SaveModelCallback and the other trackers maximise a column that says lower is better.",
+        module="fastai.callbacks.tracker",
+        needed=_ignores_directions,
+        apply=_follow_directions,
+    ),
+]
