@@ -43,10 +43,8 @@ def assert_compiles(model, loss, n_targets, backend):
     found = torch.compile(step, backend=backend, fullgraph=True)(model)
     wanted = step(model)
     torch.testing.assert_close(found, wanted)
-    gradients = [
-        torch.autograd.grad(it, list(model.parameters()), materialize_grads=True)
-        for it in (found, wanted)
-    ]
+    weights = [it for it in model.parameters() if it.requires_grad]
+    gradients = [torch.autograd.grad(it, weights, materialize_grads=True) for it in (found, wanted)]
     torch.testing.assert_close(*gradients)
 
 
@@ -57,7 +55,10 @@ def test_a_model_and_its_loss_are_one_graph(task):
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="inductor needs a C++ compiler")
 def test_inductor_generates_the_same_step():
-    assert_compiles(*one_task(), "inductor")
+    model, loss, n_targets = one_task()
+    model.backbone.requires_grad_(False).eval()  # its code isn't ours, and is slow to build
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": True}):  # skips building its probes
+        assert_compiles(model, loss, n_targets, "inductor")
 
 
 def test_the_other_losses_are_one_graph():

@@ -11,7 +11,7 @@ from fastai import callbacks as stock
 from fastai.basic_data import DatasetType
 from fastai.basic_train import Learner, load_learner
 from fastai.layers import CrossEntropyFlat
-from fastai.vision import imagenet_stats, open_image, unet_learner
+from fastai.vision import imagenet_stats, open_image, open_mask, unet_learner
 from fastai.vision.interpret import SegmentationInterpretation
 from sklearn.metrics import confusion_matrix
 from torch import nn
@@ -158,6 +158,7 @@ def test_images_of_mixed_sizes_with_unlabelled_pixels_are_predicted_as_lists(tmp
     data = fx.segmentation_bunch(dataset, bs=2, num_workers=0, path=tmp_path)
     learn = Learner(data, nn.Conv2d(3, 6, 1))
     assert [it.shape for it in learn.get_preds()[0]] == [(6, 40 + i, 64) for i in range(5)]
+    assert data.train_ds.x[3].size == data.train_ds.y[3].size == (43, 64)
     assert_interprets(learn)
     with pytest.raises(fx.InputError, match="TTA needs images of one size"):
         learn.TTA()
@@ -196,6 +197,10 @@ def test_half_precision_trains_shows_and_exports(learn, photos):
     learn.to_fp16().fit(1)
     learn.show_results(rows=1)
     rough = learn.predict(open_image(photos[0]))[2]
+    learn.export("half.pkl")
+    assert torch.equal(
+        load_learner(learn.path, "half.pkl").predict(open_image(photos[0]))[2], rough
+    )
     learn.to_fp32().export()
     exact = load_learner(learn.path).predict(open_image(photos[0]))[2]
     torch.testing.assert_close(rough.float(), exact, atol=0.01, rtol=0)
@@ -209,14 +214,34 @@ def test_an_export_in_a_new_folder_predicts_one_image_and_a_test_set(learn, phot
     load_learner(learn.path / "new/folder").export("again.pkl")
     loaded = load_learner(learn.path / "new/folder", "again.pkl", test=photos, num_workers=0)
     learn.data.add_test(photos)
-    order = [photos.index(it) for it in sorted(photos)]
     for user in (learn, loaded):
-        torch.testing.assert_close(
-            user.get_preds(DatasetType.Test)[0], wanted[order], atol=2e-3, rtol=0
-        )
+        torch.testing.assert_close(user.get_preds(DatasetType.Test)[0], wanted, atol=2e-3, rtol=0)
         shown, _, _, scores = user.predict(open_image(photos[0]), return_x=True)
         torch.testing.assert_close(scores, wanted[0], atol=2e-3, rtol=0)
         assert (shown.data - fx.resize(open_image(photos[0]).data, shown.size)).abs().mean() < 0.03
+
+
+def test_a_test_set_shows_its_photos_and_predictions(learn, photos):
+    learn.data.add_test(photos)
+    learn.data.show_batch(rows=1, ds_type=DatasetType.Test)
+    assert len(plt.gcf().axes[0].images) == 1
+    learn.show_results(DatasetType.Test, rows=1)
+    assert assert_drawn_by_class(plt.gcf())
+
+
+def test_the_lists_give_each_file_photo_and_mask(data, photos):
+    assert list(data.valid_ds.items) == photos
+    assert torch.equal(data.valid_ds.x[2].data, open_image(photos[2]).data)
+    assert torch.equal(
+        data.valid_ds.y[2].data, open_mask(str(photos[2]).replace("images", "masks")).data
+    )
+
+
+def test_a_configs_own_loss_gives_probabilities_and_a_loss_for_each_image(tmp_path, scenes):
+    settings = [f"data.path={scenes}", "model.backbone=test_resnet", "model.pretrained=false"]
+    config = fx.load_config(None, [*settings, "loss.custom={target: 'torch.nn:CrossEntropyLoss'}"])
+    scores, masks, losses = fx.build_learner(config, tmp_path).get_preds(with_loss=True)
+    torch.testing.assert_close(losses, -scores.gather(1, masks).log().mean((1, 2, 3)))
 
 
 def test_normalize_is_refused_only_the_second_time(data):

@@ -3,6 +3,7 @@
 import inspect
 import pickle
 from dataclasses import replace
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from fastai.core import defaults
 from fastai.data_block import LabelList, LabelLists
 from fastai.vision.data import ImageDataBunch, SegmentationItemList, SegmentationLabelList
-from fastai.vision.image import Image
+from fastai.vision.image import Image, ImageSegment
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -30,12 +31,23 @@ from fastai_ext.preprocessing import IMAGENET, Preprocessing, as_tensor
 __all__ = ["pair_shapes", "segmentation_bunch", "typical_side"]
 
 
+def _as_image(photo: Tensor) -> Image:
+    return Image(photo / 255 if photo.dtype == torch.uint8 else photo)
+
+
+def _photo_at(pairs: Any, index: int) -> Image:
+    return _as_image(pairs[int(index)][0])
+
+
+def _mask_at(pairs: Any, index: int) -> ImageSegment:
+    return ImageSegment(pairs[int(index)][1].unsqueeze(0).float())
+
+
 class PhotoList(SegmentationItemList):
     """The inputs as fastai shows and exports them. Exported Learners refer to it by name."""
 
     def open(self, fn: Any) -> Image:
-        photo = as_tensor(read_image(fn))
-        return Image(photo / 255 if photo.dtype == torch.uint8 else photo)
+        return _as_image(as_tensor(read_image(fn)))
 
     def reconstruct(self, t: Tensor) -> Image:
         return Image(t.float().clamp(0, 1))
@@ -46,8 +58,17 @@ class _Pairs(LabelList):
 
     def __init__(self, pairs: Any, dataset: SegmentationData) -> None:
         self.pairs = pairs
-        x = PhotoList(range(len(pairs)), path=dataset.root, ignore_empty=True)
+        whole = pairs.pairs if isinstance(pairs, TrainingPairs) else pairs
+        whole = whole.split if isinstance(whole, CachedPairs) else whole
+        if isinstance(whole, Split):
+            x = PhotoList(
+                [pair.image for pair in whole.pairs], path=dataset.root, ignore_empty=True
+            )
+        else:
+            x = PhotoList(range(len(pairs)), path=dataset.root, ignore_empty=True)
+            x.open = partial(_photo_at, whole)  # type: ignore[method-assign, assignment]
         y = SegmentationLabelList(range(len(pairs)), classes=dataset.classes)
+        y.open = partial(_mask_at, whole)
         y.loss_func = CrossEntropyLoss(ignore_index=dataset.ignore_index)
         super().__init__(x, y)
         processor = y._processor(y)

@@ -68,6 +68,19 @@ def _make_folders(basic_train: Any) -> None:
     basic_train.Learner.save = save_anywhere
 
 
+def _halve_loaded_input(basic_train: Any) -> None:
+    original = basic_train.load_callback
+
+    @wraps(original)
+    def load_callback(class_func: type, state: Any, learn: Any) -> Any:
+        is_half = any(weight.dtype == torch.float16 for weight in learn.model.parameters())
+        if class_func.__name__ == "MixedPrecision" and is_half:
+            learn.data.add_tfm(basic_train.batch_to_half)
+        return original(class_func, state, learn)
+
+    basic_train.load_callback = load_callback
+
+
 def _ignores_directions(tracker: Any) -> bool:
     recorder = SimpleNamespace(higher_is_better={"cost": False})
     probe = object.__new__(tracker.TrackerCallback)
@@ -108,6 +121,14 @@ MENDS = [
         # Trying it would touch files.
         needed=lambda basic_train: not hasattr(basic_train.try_save, "__wrapped__"),
         apply=_make_folders,
+    ),
+    Patch(
+        "half_exports",
+        "A Learner that was exported after to_fp16 can't predict.",
+        module="fastai.basic_train",
+        # Trying it would take a whole Learner.
+        needed=lambda basic_train: not hasattr(basic_train.load_callback, "__wrapped__"),
+        apply=_halve_loaded_input,
     ),
     Patch(
         "tracker_directions",

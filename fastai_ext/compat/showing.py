@@ -39,8 +39,12 @@ def _key_of(mask: Any) -> _Key | None:
 
 
 def _keyed_masks(original: Callable[..., Any]) -> Callable[..., Any]:
+    from fastai.core import EmptyLabel
+
     @wraps(original)
     def reconstruct(self: Any, t: Any) -> Any:
+        if not t.ndim:  # a test set's stand-in for a label
+            return EmptyLabel()
         mask = original(self, t)
         if self.classes is not None and len(self.classes) and t.ndim == 3 and len(t) == 1:
             # The processor is what an export keeps of a list.
@@ -101,6 +105,17 @@ def _with_legend(original: Callable[..., Any]) -> Callable[..., Any]:
     return show
 
 
+def _predicting_masks(original: Callable[..., Any], mask_list: Any) -> Callable[..., Any]:
+    @wraps(original)
+    def add_test(self: Any, *args: Any, **options: Any) -> Any:
+        result, masks = original(self, *args, **options), self.valid.y
+        if isinstance(masks, mask_list):  # or `show_results` would draw the scores as a photo
+            vars(self.test.y).update(analyze_pred=masks.analyze_pred, reconstruct=masks.reconstruct)
+        return result
+
+    return add_test
+
+
 def _forgets_classes(data: Any) -> bool:
     labels = data.SegmentationLabelList([], classes=["a"], ignore_empty=True)
     return _key_of(labels.reconstruct(data.torch.zeros(1, 1, 1))) is None
@@ -108,6 +123,9 @@ def _forgets_classes(data: Any) -> bool:
 
 def _colour_by_class(data: Any) -> None:
     data.SegmentationLabelList.reconstruct = _keyed_masks(data.SegmentationLabelList.reconstruct)
+    data.LabelLists.add_test = _predicting_masks(
+        data.LabelLists.add_test, data.SegmentationLabelList
+    )
     data.ImageSegment.show = _in_class_colours(data.ImageSegment.show)
     data.ImageList.show_xys = _with_legend(data.ImageList.show_xys)
     data.ImageList.show_xyzs = _with_legend(data.ImageList.show_xyzs)

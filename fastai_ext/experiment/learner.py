@@ -86,6 +86,8 @@ def _class_weights(config: Config, dataset: SegmentationData) -> Tensor | None:
 class _Fitted(nn.Module):
     """Give a user's loss `(B,H,W)` labels, and logits of their size."""
 
+    axis = 1  # along which fastai's predict takes its softmax
+
     def __init__(self, func: Any) -> None:
         super().__init__()
         self.func = func  # the name under which fastai looks for a wrapped loss

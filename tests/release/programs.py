@@ -88,6 +88,8 @@ def use_export(name):
         objects = torch.arange(48 * 64).view(1, 48, 64) // 7 % 3
         logits = learn.model(image.data.unsqueeze(0))
         return [learn.loss_func(logits, objects, objects.flip(2)).item()]
+    if name == "custom":  # the first release took its softmax along the wrong axis
+        learn.loss_func.axis = -1
     scores = learn.predict(image)[2]
     learn.data = scenes_bunch()
     timers = (fx.DataTime, fx.ImagesPerSecond)
