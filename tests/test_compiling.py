@@ -57,8 +57,7 @@ def test_a_model_and_its_loss_are_one_graph(task):
 def test_inductor_generates_the_same_step():
     model, loss, n_targets = one_task()
     model.backbone.requires_grad_(False).eval()  # its code isn't ours, and is slow to build
-    with torch._inductor.config.patch({"cpp.vec_isa_ok": True}):  # skips building its probes
-        assert_compiles(model, loss, n_targets, "inductor")
+    assert_compiles(model, loss, n_targets, "inductor")
 
 
 def test_the_other_losses_are_one_graph():

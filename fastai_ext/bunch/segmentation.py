@@ -66,7 +66,7 @@ class _Pairs(LabelList):
             )
         else:
             x = PhotoList(range(len(pairs)), path=dataset.root, ignore_empty=True)
-            x.open = partial(_photo_at, whole)  # type: ignore[method-assign, assignment]
+            x.open = partial(_photo_at, whole)  # type: ignore[method-assign]
         y = SegmentationLabelList(range(len(pairs)), classes=dataset.classes)
         y.open = partial(_mask_at, whole)
         y.loss_func = CrossEntropyLoss(ignore_index=dataset.ignore_index)

@@ -142,6 +142,3 @@ MENDS = [
         apply=_allow_normalize,
     ),
 ]
-from fastai_ext.compat import interpretation, learners, predictions, showing, unet  # TEMPORARY
-
-MENDS += [*showing.MENDS, *interpretation.MENDS, *predictions.MENDS, *learners.MENDS, *unet.MENDS]
