@@ -2,6 +2,7 @@
 
 import py_compile
 import re
+from itertools import chain
 from pathlib import Path
 
 from setuptools import find_packages, setup
@@ -9,7 +10,8 @@ from setuptools.command.build_py import build_py
 
 HERE = Path(__file__).parent
 HOOK = "fastai_ext_compat.pth"
-EXTRAS = {"tensorboard": ["tensorboard"], "hdf5": ["h5py"]}
+EXTRAS = {"tensorboard": ["tensorboard"], "hdf5": ["h5py"], "text": ["spacy>=3.7"]}
+NOTEBOOKS = ["ipykernel", "ipython", "nbclient", "nbconvert", "nbformat"]
 TOOLS = ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "responses", "ruff"]
 PEERS = ["albumentations", "scikit-learn", "segmentation-models-pytorch>=0.6", "torchmetrics"]
 
@@ -45,7 +47,7 @@ setup(
     install_requires=[line.split("#")[0].strip() for line in read("requirements.txt").splitlines()],
     extras_require={
         **EXTRAS,
-        "dev": [*EXTRAS["tensorboard"], *EXTRAS["hdf5"], *TOOLS, *PEERS, "types-PyYAML"],
+        "dev": [*chain(*EXTRAS.values()), *NOTEBOOKS, *TOOLS, *PEERS, "types-PyYAML"],
     },
     entry_points={"console_scripts": ["fastai-ext = fastai_ext.cli:main"]},
     cmdclass={"build_py": BuildWithHook},
