@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastai_ext.compat.mend import LibraryView, Patch, raises, replace_everywhere
 
-__all__ = ["MENDS"]
+__all__ = ["MENDS", "lacks_old_names", "lend_old_numpy"]
 
 _RAGGED = [[0], [0, 1]]
 
@@ -57,12 +57,14 @@ def _mend_core(core: Any) -> None:
     replace_everywhere(core, "arrays_split", arrays_split)
 
 
-def _lacks_old_names(module: Any) -> bool:
+def lacks_old_names(module: Any) -> bool:
+    """Return whether the numpy that `module` sees refuses ragged input, or lacks `np.object`."""
     return raises(ValueError, partial(module.np.array, _RAGGED)) or "object" not in vars(module.np)
 
 
-def _lend_old_numpy(module: Any) -> None:
-    module.np = LibraryView(np, array=_lenient_array, object=object, int=int, float=float)
+def lend_old_numpy(module: Any, **more: Any) -> None:
+    """Show `module` a numpy with the removed names and ragged arrays, and with `more`."""
+    module.np = LibraryView(np, array=_lenient_array, object=object, int=int, float=float, **more)
 
 
 _USERS_OF_OLD_NUMPY = {
@@ -84,8 +86,8 @@ MENDS = [
             f"numpy_{name}",
             f"{symptom} on names that numpy has removed.",
             module=module,
-            needed=_lacks_old_names,
-            apply=_lend_old_numpy,
+            needed=lacks_old_names,
+            apply=lend_old_numpy,
         )
         for name, (module, symptom) in _USERS_OF_OLD_NUMPY.items()
     ),

@@ -14,7 +14,7 @@ from fastai_ext.compat.mend import LibraryView, Patch, raises
 from fastai_ext.files import load_tensors
 from fastai_ext.models.layers import regrouped_state
 
-__all__ = ["MENDS", "saved"]
+__all__ = ["MENDS", "allow_numpy_scalars", "rejects_numpy_scalars", "saved"]
 
 
 def saved(value: Any) -> io.BytesIO:
@@ -25,19 +25,21 @@ def saved(value: Any) -> io.BytesIO:
     return file
 
 
-def _rejects_numpy_scalars(basic_train: Any) -> bool:
-    return raises(UnpicklingError, lambda: basic_train.torch.load(saved(np.float64(1))))
+def rejects_numpy_scalars(module: Any) -> bool:
+    """Return whether the `torch.load` that `module` sees refuses numpy scalars."""
+    return raises(UnpicklingError, lambda: module.torch.load(saved(np.float64(1))))
 
 
-def _allow_numpy_scalars(basic_train: Any) -> None:
-    torch_before = basic_train.torch
+def allow_numpy_scalars(module: Any) -> None:
+    """Let `module` load numpy scalars as well as tensors, and still no other objects."""
+    torch_before = module.torch
 
     def load(file: Any, **options: Any) -> Any:
         if options.get("weights_only", True):
             return load_tensors(file, **options)
         return torch_before.load(file, **options)
 
-    basic_train.torch = LibraryView(torch_before, load=load)
+    module.torch = LibraryView(torch_before, load=load)
 
 
 def _drops_state_silently(callback: Any) -> bool:
@@ -82,8 +84,8 @@ MENDS = [
         "numpy_scalars",
         "learn.load fails after one-cycle, and with it lr_find and SaveModelCallback.",
         module="fastai.basic_train",
-        needed=_rejects_numpy_scalars,
-        apply=_allow_numpy_scalars,
+        needed=rejects_numpy_scalars,
+        apply=allow_numpy_scalars,
     ),
     Patch(
         "dropped_optimizer",

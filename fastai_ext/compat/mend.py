@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-__all__ = ["LibraryView", "Loan", "Patch", "raises", "replace_everywhere"]
+__all__ = ["LibraryView", "Loan", "Patch", "is_missing", "raises", "replace_everywhere"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Patch:
 
 @dataclass(frozen=True)
 class Loan:
-    """A stand-in for the module `lent`, importable only while fastai's `module` is imported."""
+    """A stand-in for the module `lent`, in its place only while fastai's `module` is imported."""
 
     name: str
     symptom: str
@@ -44,6 +45,11 @@ class LibraryView:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._library, name)
+
+
+def is_missing(package: str) -> bool:
+    """Return whether `package` can't be imported, without importing it."""
+    return sys.modules.get(package) is None and find_spec(package) is None
 
 
 def raises(error: type[Exception] | tuple[type[Exception], ...], probe: Callable[[], Any]) -> bool:

@@ -1,12 +1,14 @@
 """Mends for torch functions that were removed or changed their defaults."""
 
 import inspect
+from functools import wraps
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_ext.compat.mend import Patch, raises
+from fastai_ext.compat.mend import Patch, raises, replace_everywhere
 
 __all__ = ["MENDS"]
 
@@ -37,7 +39,36 @@ def _zero_grad(self: Any) -> None:
         self.opt.zero_grad()
 
 
+def _holds_double_arrays(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_double_arrays, value))
+    if isinstance(value, Tensor):
+        return value.dtype is torch.float64
+    return isinstance(value, np.ndarray) and value.dtype == np.float64
+
+
+def _read_scalars_as_floats(torch_core: Any) -> None:
+    original = torch_core.tensor
+
+    @wraps(original)
+    def tensor(x: Any, *rest: Any) -> Tensor:
+        result = original(x, *rest)
+        # torch 1.4 took np.float64 for a Python float. Only arrays and tensors kept their type.
+        if result.dtype is torch.float64 and not _holds_double_arrays((x, rest)):
+            return result.to(torch.get_default_dtype())
+        return result
+
+    replace_everywhere(torch_core, "tensor", tensor)
+
+
 MENDS = [
+    Patch(
+        "tensor_from_scalars",
+        "tensor() makes float64 from numpy scalars, which breaks warps, statistics and models.",
+        module="fastai.torch_core",
+        needed=lambda core: core.tensor([np.float64(1)]).dtype != core.tensor([1.0]).dtype,
+        apply=_read_scalars_as_floats,
+    ),
     Patch(
         "solve",
         "get_transforms() calls the removed torch.solve.",

@@ -1,0 +1,68 @@
+"""Parse a column of dates that come in several forms, with one order of day and month."""
+
+import re
+import warnings
+
+import pandas as pd
+
+from fastai_ext.errors import InputError
+
+__all__ = ["parse_dates"]
+
+# The lookarounds keep these off times, and off the tail of a longer number.
+_YEAR_LAST = re.compile(r"(?<![\d:./-])(\d\d?)([-/. ]+)(\d\d?)([-/., ]+(?:\d{4}|\d\d))(?![\d:])")
+_YEAR_FIRST = re.compile(r"(?<![\d:])\d{4}[-/. ]+(\d\d?)[-/. ]+\d\d?(?![\d:])")
+_SIX_DIGITS = re.compile(r"\s*\d{6}(?!\d)")
+
+
+def parse_dates(column: pd.Series) -> pd.Series:
+    """Return `column` as dates, with NaT for its gaps.
+
+    A date such as 03/04/2019 is read month first, unless another row can only be day first.
+    Then all such rows are read day first, with a warning.
+
+    Raises:
+        InputError: No one order fits all rows.
+    """
+    if pd.api.types.is_numeric_dtype(column):
+        return pd.to_datetime(column)
+    values = column.astype(object)
+    texts = [value for value in values.unique() if isinstance(value, str)]
+    remedy = f"Parse it first: df[{column.name!r}] = pd.to_datetime(df[{column.name!r}], format=…)"
+    if unclear := next(filter(_has_unclear_order, texts), None):
+        raise InputError(
+            f"Column {column.name!r} holds {unclear!r}, in which the order of year, month and day "
+            f"is unclear. {remedy}"
+        )
+    year_last = [
+        match
+        for text in texts
+        if not _YEAR_FIRST.search(text)
+        if (match := _YEAR_LAST.search(text))
+    ]
+    day_first = next((match.string for match in year_last if int(match[1]) > 12), None)
+    month_first = next((match.string for match in year_last if int(match[3]) > 12), None)
+    if day_first and month_first:
+        raise InputError(
+            f"Column {column.name!r} holds {day_first!r}, with the day first, and "
+            f"{month_first!r}, with the month first. Write all its dates in one order."
+        )
+    if day_first:
+        warnings.warn(
+            f"Column {column.name!r} is read day first, because it holds {day_first!r}. A table "
+            f"without such a date is read month first. {remedy}",
+            stacklevel=3,
+        )
+        # pandas' dayfirst would also turn round the dates that start with their year.
+        swapped = {m.string: _YEAR_LAST.sub(r"\3\2\1\4", m.string, count=1) for m in year_last}
+        values = values.map(lambda value: swapped.get(value, value))
+    return pd.to_datetime(values, format="mixed")
+
+
+def _has_unclear_order(text: str) -> bool:
+    """Return whether pandas would pick an order for this row alone."""
+    if match := _YEAR_FIRST.search(text):
+        return int(match[1]) > 12
+    if match := _YEAR_LAST.search(text):
+        return not all(1 <= int(number) <= 31 for number in match.group(1, 3))
+    return _SIX_DIGITS.match(text) is not None

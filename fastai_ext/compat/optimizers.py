@@ -1,0 +1,112 @@
+"""Complete the optimizers that wrap another and skip `Optimizer.__init__`, as Lookahead does."""
+
+from collections import defaultdict
+from functools import partial, wraps
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from fastai_ext.compat.mend import Patch, raises
+
+__all__ = ["MENDS"]
+
+_KEY = "fastai_ext_wrapper"
+
+
+class _Uninitialised(Optimizer):
+    def __init__(self) -> None:
+        self.param_groups = [{"params": [], "lr": 0.0, "weight_decay": 0.0}]
+
+
+def _cannot_step(callback: Any) -> bool:
+    # What torch puts around every step. Its other methods would import torch._dynamo.
+    step = Optimizer.profile_hook_step(lambda optimizer: None)
+    return raises(AttributeError, lambda: step(callback.OptimWrapper(_Uninitialised()).opt))
+
+
+def _wrapped_by(outer: Optimizer) -> Optimizer | None:
+    held = (value for value in vars(outer).values() if isinstance(value, Optimizer))
+    return next((inner for inner in held if inner.param_groups is outer.param_groups), None)
+
+
+def _complete(outer: Any) -> None:
+    if not isinstance(outer, Optimizer) or hasattr(outer, "_optimizer_state_dict_pre_hooks"):
+        return
+    inner = _wrapped_by(outer)
+    _complete(inner)
+    if not hasattr(outer, "defaults"):
+        outer.defaults = {} if inner is None else inner.defaults
+    if not hasattr(outer, "state"):
+        outer.state = defaultdict(dict) if inner is None else inner.state
+    Optimizer.__setstate__(outer, {})  # torch's own way to bring an old optimizer up to date
+    if inner is not None:
+        vars(outer).update(
+            state_dict=partial(_state_dict, outer, inner),
+            load_state_dict=partial(_load_state_dict, outer, inner),
+        )
+
+
+def _is_progress(value: Any) -> bool:
+    """Return whether an attribute is a counter, or copies of weights."""
+    if isinstance(value, list):
+        return all(map(_is_progress, value))
+    return isinstance(value, int | Tensor) and not isinstance(value, bool | nn.Parameter)
+
+
+def _saves_itself(outer: Optimizer) -> bool:
+    return type(outer).state_dict is not Optimizer.state_dict
+
+
+def _state_dict(outer: Optimizer, inner: Optimizer) -> dict[str, Any]:
+    """Return the wrapper's state dict, with all that it leaves out under one more key."""
+    rest: dict[str, Any] = {
+        "attributes": {name: value for name, value in vars(outer).items() if _is_progress(value)}
+    }
+    if outer.state is not inner.state:
+        # A wrapper's own method drops its slow weights, or files them under id(parameter), which
+        # torch no longer uses. torch's method knows nothing of the inner optimizer.
+        saved = Optimizer.state_dict(outer) if _saves_itself(outer) else inner.state_dict()
+        rest["state"] = saved["state"]
+    return {**type(outer).state_dict(outer), _KEY: rest}
+
+
+def _load_state_dict(outer: Optimizer, inner: Optimizer, state: dict[str, Any]) -> None:
+    """Undo `_state_dict`. A state that lacks its key loads as far as it goes."""
+    state, is_shared = dict(state), outer.state is inner.state
+    rest = state.pop(_KEY, {})
+    type(outer).load_state_dict(outer, state)
+    if not _saves_itself(outer):
+        inner.load_state_dict(state if is_shared else {**state, "state": rest.get("state", {})})
+    elif "state" in rest:
+        Optimizer.load_state_dict(outer, {**inner.state_dict(), "state": rest["state"]})
+    # Loading makes new groups, after which the schedule would no longer reach the inner optimizer.
+    vars(outer)["param_groups"] = inner.param_groups
+    if is_shared:
+        vars(outer)["state"] = inner.state
+    device = next(weight.device for group in inner.param_groups for weight in group["params"])
+    attributes = rest.get("attributes", {})
+    vars(outer).update(tree_map_only(Tensor, lambda saved: saved.to(device, copy=True), attributes))
+
+
+def _complete_when_wrapped(callback: Any) -> None:
+    original = callback.OptimWrapper.__init__
+
+    @wraps(original)
+    def init(self: Any, opt: Any, *args: Any, **kwargs: Any) -> None:
+        _complete(opt)
+        original(self, opt, *args, **kwargs)
+
+    callback.OptimWrapper.__init__ = init
+
+
+MENDS = [
+    Patch(
+        "wrapping_optimizers",
+        "An optimizer that wraps another, as Lookahead does, can't step, save or load.",
+        module="fastai.callback",
+        needed=_cannot_step,
+        apply=_complete_when_wrapped,
+    )
+]
