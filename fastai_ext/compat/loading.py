@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from _fastai_ext_hook import FastaiFinder
+from fastai_ext.compat.registry import mending
 
 __all__ = ["mending_spec"]
 
@@ -21,8 +22,6 @@ class _MendingLoader:
         return getattr(self.loader, name)
 
     def exec_module(self, module: Any) -> None:
-        from fastai_ext.compat.registry import mending  # imports torch, which finding must not
-
         module.__loader__ = module.__spec__.loader = self.loader
         with mending(module.__name__):
             self.loader.exec_module(module)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import _fastai_ext_hook
-from fastai_ext.compat.registry import MENDS, mend_states
+from fastai_ext.compat.registry import all_mends, mend_states
 from fastai_ext.devices import cuda_fault
 from fastai_ext.experiment.folder import versions
 
@@ -25,7 +25,7 @@ def describe_machine() -> dict[str, Any]:
         "cuda_fault": cuda_fault(),
         "mends": [
             {"name": mend.name, "state": states.get(mend.name, "off"), "symptom": mend.symptom}
-            for mend in MENDS
+            for mend in all_mends()
         ],
     }
 

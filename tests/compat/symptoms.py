@@ -3,9 +3,11 @@
 import importlib
 import io
 import os
+import shutil
 import sys
 import warnings
 from contextlib import redirect_stdout
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -41,6 +43,7 @@ def pkg_resources(folder, scenes):
 
 
 def distributed_without_spacy(folder, scenes):
+    sys.modules["spacy"] = None  # as if it weren't installed
     from fastai.distributed import DistributedTrainer
 
     assert DistributedTrainer._order == -20
@@ -140,7 +143,7 @@ def metrics_without_group(folder, scenes):
 
 
 def distributed_on_cpu(folder, scenes):
-    importlib.import_module("fastai.distributed")
+    assert importlib.import_module("fastai.distributed").TextLMDataBunch.create  # the real one
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     if not torch.distributed.is_initialized():
         address = f"tcp://127.0.0.1:{free_port()}"
@@ -259,3 +262,182 @@ def exported_adapter(folder, scenes):
     learn.export()
     image = learn.data.valid_ds.x[0]
     np.testing.assert_array_equal(load_learner(folder).predict(image)[2], learn.predict(image)[2])
+
+
+def tensor_from_scalars(folder, scenes):
+    from fastai.torch_core import tensor
+
+    one, doubles = np.float64(1), np.ones(2)
+    singles = [tensor(one), tensor(one, one), tensor([[one, 2]]), tensor(pd.Series(doubles))]
+    assert {made.dtype for made in singles} == {torch.float32}
+    kept = [tensor(doubles), tensor([doubles]), tensor(one, torch.tensor(1.0).double())]
+    assert {made.dtype for made in kept} == {torch.float64}
+    assert tensor([np.int64(1)]).dtype == torch.int64
+
+
+def wrapping_optimizers(folder, scenes):
+    from tests.compat.lookaheads import Listing
+
+    learn = _learner(folder, opt_func=Listing)
+    learn.fit(1)
+    assert learn.opt.state_dict()["state"][0]["step"] == 4
+
+
+def multi_top_losses(folder, scenes):
+    from fastai.vision import ClassificationInterpretation, Learner, plt
+
+    scores = torch.tensor([[0.25, 0.75]] * 3)
+    for labels, truth, losses in [
+        ("aba", [0, 1, 0], [1.0, 9, 2]),
+        ([["a"], ["a", "b"], ["a"]], [[1, 0], [1, 1], [1, 0]], [5.0, 1, 9, 9, 0, 2]),
+    ]:
+        lists = _images(scenes).train.split_by_idx([0, 1, 2])
+        data = lists.label_from_lists(list(labels), list(labels)).databunch(no_check=True)
+        learn = Learner(data, torch.nn.Identity(), path=folder)
+        found = ClassificationInterpretation(learn, scores, *map(torch.tensor, (truth, losses)))
+        wrong = found.plot_multi_top_losses(1, figsize=(1, 1), save_misclassified=True)
+        assert [image.data.sum() for image in wrong] == [
+            data.valid_ds.x[index].data.sum() for index in (2, 0)
+        ]
+        assert plt.gca().get_title("left").split() == [
+            *("Predicted:", "b", "Actual:", "--", "a", "Loss:", "2.0", "Probability:", "0.75")
+        ]
+
+
+def deferred_doc(folder, scenes):
+    for name in [name for name in sys.modules if name.startswith(("fastai.gen_", "fastai.basics"))]:
+        del sys.modules[name]
+    assert callable(importlib.import_module("fastai.basics").doc)
+    assert "fastai.gen_doc" not in sys.modules
+
+
+def show_doc(folder, scenes):
+    from fastai.basics import Learner, doc
+    from fastai.gen_doc.nbdoc import page, show_doc
+
+    assert "<code>fit</code>(**`epochs`**" in show_doc(Learner.fit, markdown=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(page, "page", (shown := []).append)  # only a notebook has a pager for HTML
+        doc(Learner.freeze)
+    assert "Show in docs" in shown[0]["text/html"]
+    assert sys.modules["IPython.core.display"] is sys.modules["IPython.core"].display
+
+
+def mlflow_tracker(folder, scenes):
+    """MLflow is no dependency, so this client stands for that of MLflow 3."""
+    params, values = {}, {}
+    client = SimpleNamespace(
+        get_experiment_by_name=lambda name: None,
+        create_experiment=lambda name: "7",
+        create_run=lambda experiment_id: SimpleNamespace(info=SimpleNamespace(run_id="run")),
+        log_param=lambda run_id, key, value: params.update({(run_id, key): value}),
+        log_metric=lambda run_id, key, value, step: values.update({(key, step): value}),
+        log_artifact=lambda run_id, local_path: None,
+        set_terminated=lambda run_id: None,
+    )
+    mlflow = ModuleType("mlflow")
+    mlflow.tracking = SimpleNamespace(MlflowClient=lambda uri: client)
+    sys.modules.update({"mlflow": mlflow, "mlflow.tracking": mlflow.tracking})
+    from fastai.callbacks.mlflow import MLFlowTracker
+
+    learn = _learner(folder)
+    learn.fit(1, callbacks=[MLFlowTracker(learn, "trial", {"bs": 4}, "", uri=str(folder))])
+    assert params == {("run", "bs"): 4}
+    assert values["valid_loss", 0] == learn.recorder.val_losses[0]
+
+
+def _texts():
+    return importlib.import_module("tests.compat.texts")
+
+
+def spacy_tokenizer(folder, scenes):
+    from fastai.text import Tokenizer
+
+    tokens = Tokenizer(n_cpus=1).process_all(["xxbos Don't row."])
+    assert tokens == [["xxbos", "xxmaj", "do", "n't", "row", "."]]
+
+
+def text_arrays(folder, scenes):
+    from fastai.text import OpenFileProcessor, SortishSampler, TextList
+
+    (folder / "texts").mkdir(exist_ok=True)
+    (folder / "texts" / "a.txt").write_text("two\nlines")
+    files = TextList.from_folder(folder / "texts", processor=OpenFileProcessor())
+    assert files.process().items.tolist() == ["two\nlines"]
+    order = list(SortishSampler(range(11), key=int, bs=4))
+    assert (order[:4], sorted(order)) == ([10, 9, 8, 7], list(range(11)))
+    given, wanted = _texts().language_data(folder).one_batch()
+    assert torch.equal(given[:, 1:], wanted[:, :-1])
+
+
+def sentencepiece_paths(folder, scenes):
+    """SentencePiece is no dependency. This trainer splits its options as the real one does."""
+    from fastai.text.data import train_sentencepiece
+
+    def train(line):
+        options = dict(option.split("=") for option in line.split(" "))
+        shutil.copy(options["--input"], options["--model_prefix"] + ".model")
+
+    trainer = SimpleNamespace(Train=train)
+    sys.modules["sentencepiece"] = SimpleNamespace(SentencePieceTrainer=trainer)
+    assert train_sentencepiece(["red"], folder / "my texts") == folder / "my texts" / "tmp"
+    assert (folder / "my texts" / "tmp" / "spm.model").read_text() == "red"
+
+
+def transformer_masks(folder, scenes):
+    for arch in ("Transformer", "TransformerXL"):
+        model = _texts().language_learner(folder, arch).model.eval()
+        logits = model(torch.tensor([[2, 9, 10], [2, 9, 11]]))[0]
+        assert (logits[0] == logits[1]).all(1).tolist() == [True, True, False]  # no look ahead
+
+
+def intrinsic_attention(folder, scenes):
+    from fastai.text import TextClassificationInterpretation
+
+    found = TextClassificationInterpretation.from_learner(_texts().classifier(folder, "lstm"))
+    tokens, weights = found.intrinsic_attention("one two")
+    assert (tokens.text, weights.shape, weights.max()) == ("xxbos one two", (3,), 1)
+
+
+def pretrained_text(folder, scenes):
+    source = _texts().language_learner(folder, "lstm")
+    source.fit_one_cycle(1)
+    source.save("weights")
+    source.data.vocab.save(folder / "models" / "words.pkl")
+    target = _texts().language_learner(folder, "lstm", pretrained_fnames=["weights", "words"])
+    words = torch.tensor([[2, 9, 10]])
+    assert torch.equal(*(learn.model.eval()[0](words)[1][-1] for learn in (target, source)))
+
+
+def beam_search_on_gpu(folder, scenes):
+    """The meta device stands for a GPU. It has no values, so the search stops after one word."""
+
+    def stop(beams):
+        raise InterruptedError(beams.device.type)
+
+    learn = _texts().language_learner(folder, "Transformer")
+    batch = [part.to("meta") for part in learn.data.one_item("one")]
+    learn.data.device, learn.data.one_item = torch.device("meta"), lambda text: batch
+    learn.model.to("meta")[0].select_hidden = stop
+    with pytest.raises(InterruptedError, match="meta"):
+        learn.beam_search("one", 1, top_k=2)
+
+
+def qrnn_kernels(folder, scenes):
+    """The GPU is pretended, and there is no compiler."""
+    importlib.import_module("fastai.text")
+    sys.modules.pop("fastai.text.models.qrnn", None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", "")
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        layer = importlib.import_module("fastai.text.models.qrnn").QRNNLayer(2)
+    assert layer(torch.ones(1, 3, 2))[0].shape == (1, 3, 2)
+    assert importlib.import_module("torch.utils.cpp_extension").__file__
+
+
+def qrnn_layers(folder, scenes):
+    from fastai.text.models.qrnn import QRNN
+
+    assert torch.autograd.gradcheck(
+        QRNN(2, 2, bidirectional=True).double(), torch.rand(1, 3, 2).double().requires_grad_()
+    )

@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -6,24 +7,27 @@ from fastai_ext.compat import registry
 from tests.compat import symptoms
 from tests.processes import ROOT, Child, output_of, python
 
-NAMES = [mend.name for mend in registry.MENDS]
+NAMES = [mend.name for mend in registry.all_mends()]
 
 
 def broken_then_mended(name, folder, scenes):
     assert "fastai" not in sys.modules
-    place = NAMES.index(name)
-    mend, use = registry.MENDS.pop(place), getattr(symptoms, name)
+    gc.freeze()  # or every collection would copy the pages of the preloaded libraries
+    mend, use = registry.all_mends()[NAMES.index(name)], getattr(symptoms, name)
+    sources = (module for key, module in sys.modules.items() if key.startswith("fastai_ext.compat"))
+    [listed] = [source.MENDS for source in sources if mend in getattr(source, "MENDS", ())]
+    listed.pop(place := listed.index(mend))
     try:
         use(folder, scenes)
         was_broken = False
     except Exception:
         was_broken = True
-    registry.MENDS.insert(place, mend)
+    listed.insert(place, mend)
     for _ in range(2):
         registry.mend_imported_modules()
         use(folder, scenes)
     # On older libraries a symptom may be absent, and then its probe must say so.
-    assert registry.mend_states()[name] == ("applied" if was_broken else "not needed")
+    assert (name in registry._applied) == was_broken
     if hasattr(mend, "apply"):
         assert not mend.needed(sys.modules[mend.module])
 
@@ -31,6 +35,22 @@ def broken_then_mended(name, folder, scenes):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_mend_is_applied_just_where_its_symptom_shows(tmp_path, scenes, name):
     Child(tmp_path / "out.txt", broken_then_mended, name, tmp_path, scenes).succeeds()
+
+
+def without_optional_packages():
+    sys.modules.update(spacy=None, nbconvert=None, mlflow=None)
+    states = registry.mend_states()
+    assert [states[name] for name in ("solve", "qrnn_layers", "show_doc", "mlflow_tracker")] == [
+        *("applied", "no spacy", "no nbconvert", "no mlflow")
+    ]
+
+
+def test_a_state_names_the_package_that_is_missing(tmp_path):
+    assert Child(tmp_path / "out.txt", without_optional_packages).succeeds().output == ""
+
+
+def test_every_mend_is_loaded_with_the_module_that_it_mends():
+    assert all(mend in registry._mends_of_module(mend.module) for mend in registry.all_mends())
 
 
 def test_the_manual_lists_every_mend():
@@ -46,6 +66,8 @@ from fastai.vision import *
 
 if __name__ == "__main__":
     assert states() == before and torch.load is load and np is numpy and not hasattr(np, "float")
+    unused = {f"fastai_ext.compat.{name}" for name in ("dates", "text_data", "qrnn", "notebooks")}
+    assert not sys.modules.keys() & {*unused, "spacy", "nbconvert"} and callable(doc)
     root = Path(sys.argv[1])
     data = (ImageList.from_folder(root / "images").split_by_folder("train", "val").label_const("a")
             .transform(get_transforms(), size=8)
