@@ -57,7 +57,7 @@ def machine_table(machine: dict[str, Any], *, with_mends: bool) -> str:
     if with_mends:
         lines += [
             "",
-            *(f"{it['name']:<27}{it['state']:<14}{it['symptom']}" for it in machine["mends"]),
+            *(f"{it['name']:<29}{it['state']:<14}{it['symptom']}" for it in machine["mends"]),
         ]
     return "\n".join(lines)
 

@@ -70,7 +70,6 @@ def lend_old_numpy(module: Any, **more: Any) -> None:
 _USERS_OF_OLD_NUMPY = {
     "labels": ("fastai.data_block", "Multi-label data from a DataFrame fails"),
     "boxes": ("fastai.vision.image", "Bounding boxes fail"),
-    "interpretation": ("fastai.vision.interpret", "SegmentationInterpretation.show_xyz fails"),
 }
 
 MENDS = [

@@ -13,9 +13,9 @@ __all__ = ["all_mends", "mend_imported_modules", "mend_states", "mending"]
 _SOURCES = {
     "fastai": (
         *("imports", "tensors", "checkpoints", "optimizers", "pickles", "loaders"),
-        *("processes", "arrays", "bars", "exports"),
+        *("processes", "arrays", "bars", "exports", "learners", "predictions"),
     ),
-    "fastai.vision": ("top_losses",),
+    "fastai.vision": ("top_losses", "showing", "interpretation", "unet"),
     "fastai.tabular": ("tabular", "dates"),
     "fastai.text": ("text_data", "text_models"),
     "fastai.text.models.qrnn": ("qrnn",),

@@ -124,7 +124,13 @@ def loader_options(folder, scenes):
 
 
 def tta_workers(folder, scenes):
-    learn = _stock_learner(folder, scenes, num_workers=1, persistent_workers=True)
+    from fastai.vision import ImageList, Learner, get_transforms, simple_cnn
+
+    photos = ImageList.from_folder(scenes / "images").split_by_folder("train", "val")
+    labelled = photos.label_from_func(lambda it: int(it.stem[-1]) % 2)
+    labelled = labelled.transform(get_transforms(), size=16)
+    data = labelled.databunch(path=folder, bs=4, num_workers=1, persistent_workers=True)
+    learn = Learner(data, simple_cnn((3, 4, 2)))
     plain = learn.get_preds()[0]
     assert not any(torch.equal(plain, varied) for varied in learn.tta_only())
     assert torch.equal(plain, learn.get_preds()[0])
@@ -187,13 +193,86 @@ def numpy_boxes(folder, scenes):
         assert batch[1][0][:, -1].tolist() == [[-1, -1, 0, 0]] * 2
 
 
-def numpy_interpretation(folder, scenes):
-    from fastai.vision.interpret import SegmentationInterpretation, plt
+def segmentation_interpretation(folder, scenes):
+    from fastai.vision.interpret import SegmentationInterpretation
 
-    SegmentationInterpretation.from_learner(_stock_learner(folder, scenes)).show_xyz(
-        0, classes=["road"]
+    from fastai_ext import DiceLoss
+
+    learn = _stock_learner(folder, scenes)
+    learn.loss_func = DiceLoss()
+    assert len(SegmentationInterpretation.from_learner(learn).top_losses((16, 16))[0]) == 5
+
+
+def class_colours(folder, scenes):
+    from matplotlib import pyplot
+
+    _stock_learner(folder, scenes).data.show_batch(rows=1)
+    assert "road" in [it.get_text() for it in pyplot.gcf().legends[0].get_texts()]
+
+
+def mixed_sizes(folder, scenes):
+    learn = _learner(folder, plain=True)
+    pairs = [(torch.rand(3, side, 4), torch.zeros(1, side, 4)) for side in (4, 5)]
+    learn.data.valid_dl.dl = torch.utils.data.DataLoader(pairs)
+    assert [it.shape[1] for it in learn.get_preds()[0]] == [4, 5]
+
+
+def tta_masks(folder, scenes):
+    learn = _stock_learner(folder, scenes)
+    torch.testing.assert_close(learn.TTA(scale=1)[0], learn.get_preds()[0])
+
+
+def unet_sizes(folder, scenes):
+    from fastai.vision.models.unet import DynamicUnet
+
+    encoder = torch.nn.Sequential(*(torch.nn.Conv2d(3, 3, 3, 2, 1) for _ in range(2)))
+    assert DynamicUnet(encoder, 2, img_size=(8, 8))(torch.rand(2, 3, 9, 11)).shape[2:] == (9, 11)
+
+
+def summary_weights(folder, scenes):
+    importlib.import_module("fastai.callbacks.hooks")
+    learn = _stock_learner(folder, scenes)
+    learn.model = torch.nn.Sequential(learn.model)
+    learn.model.scale = torch.nn.Parameter(torch.ones(1000))
+    assert "Total params: 1,024" in str(learn.summary())
+
+
+def new_folders(folder, scenes):
+    learn, new = _stock_learner(folder, scenes), f"new{len(list(folder.iterdir()))}"
+    learn.export(f"{new}/export.pkl")
+    assert learn.save(f"{new}/weights", return_path=True).exists()
+
+
+def half_exports(folder, scenes):
+    from fastai.basic_train import load_learner
+
+    learn = _stock_learner(folder, scenes).to_fp16()
+    learn.export()
+    assert load_learner(folder).predict(learn.data.valid_ds.x[0])[2].shape == (6, 16, 16)
+
+
+def tracker_directions(folder, scenes):
+    from fastai.callbacks import EarlyStoppingCallback
+
+    from tests.learners import Scripted
+
+    column = Scripted(learn := _learner(folder), [3, 2, 1.9, 0], "cost")
+    column.higher_is_better = False
+    learn.fit(4, callbacks=[column, EarlyStoppingCallback(learn, "cost", min_delta=0.5)])
+    assert len(learn.recorder.val_losses) == 3
+
+
+def normalize_after_adapter(folder, scenes):
+    from fastai.vision import DatasetType
+
+    from fastai_ext import UperNetAdapter
+
+    data = _stock_learner(folder, scenes, dl_tfms=[UperNetAdapter(resize="never")]).data
+    adapted = data.one_batch(DatasetType.Valid, denorm=False)[0]
+    data.normalize(([1.0] * 3, [2.0] * 3))
+    torch.testing.assert_close(
+        data.one_batch(DatasetType.Valid, denorm=False)[0], (adapted - 1) / 2
     )
-    assert plt.get_fignums()
 
 
 def categorify(folder, scenes):
