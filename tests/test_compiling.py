@@ -55,9 +55,8 @@ def test_a_model_and_its_loss_are_one_graph(task):
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="inductor needs a C++ compiler")
 def test_inductor_generates_the_same_step():
-    model, loss, n_targets = one_task()
-    model.backbone.requires_grad_(False).eval()  # its code isn't ours, and is slow to build
-    assert_compiles(model, loss, n_targets, "inductor")
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):  # builds faster
+        assert_compiles(*one_task(), "inductor")
 
 
 def test_the_other_losses_are_one_graph():
