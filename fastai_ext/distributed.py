@@ -39,6 +39,7 @@ __all__ = [
 T = TypeVar("T")
 _ANNOUNCE_SECONDS, _EXIT_SECONDS = 10, 30
 _host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_newest_host_group: list[Any] = []
 _joins = itertools.count()
 _abandoned = threading.Event()
 
@@ -160,6 +161,8 @@ def _host_group() -> Any:
     if dist.group.WORLD not in _host_groups:
         with _connecting():
             _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+        # Freed right after its last exchange, a group of torch 2.6 can deadlock with its thread.
+        _newest_host_group[:] = [_host_groups[dist.group.WORLD]]
     return _host_groups[dist.group.WORLD]
 
 

@@ -27,7 +27,8 @@ def resize(x: Tensor, size: int | Sequence[int]) -> Tensor:
 
     Floats are interpolated bilinearly. Integers and booleans take the nearest value, exactly.
     """
-    shape = tuple(map(int, (size, size) if isinstance(size, int | np.integer) else size))
+    is_side = isinstance(size, (int, np.integer))  # torch 2.6 can't compile a union of types
+    shape = tuple(map(int, (size, size) if is_side else size))  # type: ignore[arg-type]
     if not 2 <= x.ndim <= 4 or len(shape) != 2 or min(shape) < 1:
         raise InputError(
             f"resize got a tensor of shape {tuple(x.shape)} and the size {size}. It needs 2 to 4 "

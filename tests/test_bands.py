@@ -42,7 +42,8 @@ def _narrow_bands():
 def test_the_bands_are_torchs_resized_scores(source, size):
     scores = torch.randn(2, 4, *source)
     joined = torch.cat([band for _, band in bands.resized_bands(scores, size)], 2)
-    torch.testing.assert_close(joined, F.interpolate(scores, size, mode="bilinear"))
+    wanted = F.interpolate(scores, size, mode="bilinear")
+    torch.testing.assert_close(joined, wanted, atol=1e-4, rtol=0)  # its kernels round differently
 
 
 @pytest.mark.parametrize("source", [(5, 6), (10, 12), (23, 17)])

@@ -121,8 +121,11 @@ class MultiTaskUPerNet(_Trunk):
             )
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        features = self.decoder(self.backbone(images))._asdict()
-        logits = {task: head(features[_FEATURE_OF_HEAD[task]]) for task, head in self.heads.items()}
+        features = self.decoder(self.backbone(images))
+        logits = {
+            task: head(getattr(features, _FEATURE_OF_HEAD[task]))
+            for task, head in self.heads.items()
+        }
         return {
             task: x.flatten(1) if task == "scene" else x.contiguous() for task, x in logits.items()
         }

@@ -81,6 +81,9 @@ def test_a_fit_resumes_to_the_same_weights(expected, capsys):
     found = programs.fit("fit")
     assert "at epoch 2" in capsys.readouterr().out
     assert_same_losses(found["losses"], expected["fit"]["losses"])
+    [start] = json.loads(Path("finished/run.json").read_text())["starts"]
+    if start["versions"]["torch"].split(".")[:2] != torch.__version__.split(".")[:2]:
+        pytest.skip("another torch may drop other units from the same seed")
     assert found["weights"] == pytest.approx(expected["fit"]["weights"], abs=1e-3)
 
 

@@ -122,6 +122,11 @@ def resumable(path, dies=False):
     fx.fit_and_log(learn, "valid_loss", "run", 3, resume=True, seed=0, callbacks=[killer])
 
 
+def many_fits(path):
+    for number in range(15):
+        fx.fit_and_log(tiny_learner(path / str(number), n_train=12), "valid_loss", epochs=1)
+
+
 def decided_together(path):
     """The group is the user's and every error is caught, so no exit can free a waiting rank."""
     dist.init_process_group("gloo")

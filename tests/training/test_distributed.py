@@ -81,6 +81,11 @@ def test_a_killed_rank_resumes_to_identical_weights_and_another_count_says_so(tm
     assert len(read_rows(tmp_path / "broken" / "run.csv")) == 3
 
 
+def test_groups_are_joined_and_left_again_and_again(tmp_path):
+    run_ranks(tmp_path, 3, ranks.many_fits, tmp_path)
+    assert len(list(tmp_path.glob("*/bestmodel.csv"))) == 15
+
+
 def test_stops_and_failures_are_decided_together(tmp_path):
     run_ranks(tmp_path, 2, ranks.decided_together, tmp_path)
     assert len(read_rows(tmp_path / "nan" / "run.csv")) == 1
