@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from fastai import callbacks as stock
 from fastai.basic_data import DatasetType
-from fastai.basic_train import Learner, load_learner
+from fastai.basic_train import Learner, get_preds, load_learner
 from fastai.layers import CrossEntropyFlat
 from fastai.vision import imagenet_stats, open_image, open_mask, unet_learner
 from fastai.vision.interpret import SegmentationInterpretation
@@ -164,6 +164,36 @@ def test_images_of_mixed_sizes_with_unlabelled_pixels_are_predicted_as_lists(tmp
         learn.TTA()
 
 
+@pytest.mark.parametrize("split", [DatasetType.Train, DatasetType.Fix])
+def test_the_interpretation_of_another_split_shows_its_own_photos(data, split):
+    learn = Learner(data, nn.Conv2d(3, 6, 1), loss_func=fx.CrossEntropyLoss())
+    SegmentationInterpretation.from_learner(learn, split).show_xyz(7)
+    photo, truth, _ = (ax.images[0].get_array() for ax in plt.gcf().axes)
+    np.testing.assert_allclose(photo, data.train_ds.x[7].data.permute(1, 2, 0), atol=1e-6)
+    np.testing.assert_array_equal(truth, data.train_ds.y[7].data[0])
+
+
+def test_the_interpretation_of_masks_with_a_channel_for_each_class(data):
+    labels = torch.randint(6, (5, 48, 64))
+    masks = F.one_hot(labels).permute(0, 3, 1, 2).float()
+    found = SegmentationInterpretation(Learner(data, nn.Conv2d(3, 6, 1)), masks, masks, masks)
+    found.show_xyz(0)
+    np.testing.assert_array_equal(plt.gcf().axes[1].images[0].get_array(), labels[0])
+    np.testing.assert_array_equal(found._generate_confusion()[0], np.eye(6))
+
+
+def test_batches_of_several_rows_are_still_joined():
+    rows = [(torch.rand(count, 3), torch.zeros(count, dtype=torch.long)) for count in (1, 2, 3)]
+    loader = torch.utils.data.DataLoader(rows, collate_fn=lambda samples: samples[0])
+    assert [it.shape for it in get_preds(nn.Linear(3, 2), loader)] == [(6, 2), (6,)]
+
+
+def test_tta_keeps_sides_that_a_strided_model_can_take(tmp_path, scenes):
+    model = nn.Sequential(nn.PixelUnshuffle(16), nn.PixelShuffle(16), nn.Conv2d(3, 6, 1))
+    learn = Learner(stock_lists(scenes).databunch(tmp_path, 4, num_workers=0), model)
+    assert learn.TTA()[0].shape == (5, 6, 48, 64)
+
+
 def test_tta_turns_each_view_back(data):
     learn = Learner(data, nn.Conv2d(3, 6, 1))  # which gives every view the same answer
     torch.testing.assert_close(learn.TTA(scale=1)[0], plain := learn.get_preds()[0])
@@ -200,6 +230,11 @@ def test_half_precision_trains_shows_and_exports(learn, photos):
     learn.export("half.pkl")
     assert torch.equal(
         load_learner(learn.path, "half.pkl").predict(open_image(photos[0]))[2], rough
+    )
+    served = load_learner(learn.path, "half.pkl")
+    served.model.float()
+    torch.testing.assert_close(
+        served.predict(open_image(photos[0]))[2], rough.float(), atol=0.01, rtol=0
     )
     learn.to_fp32().export()
     exact = load_learner(learn.path).predict(open_image(photos[0]))[2]

@@ -27,6 +27,22 @@ def _init(self: Any, learn: Any, preds: Any, y_true: Any, losses: Any, ds_type: 
     self.c2i = {name: label for label, name in self.i2c.items()}
 
 
+def _from_learner(cls: type, learn: Any, ds_type: Any = None, activ: Any = None) -> Any:
+    """Interpret a split. The training set is taken in its own order, and without augmentation."""
+    from fastai.basic_data import DatasetType
+
+    ds_type = {None: DatasetType.Valid, DatasetType.Train: DatasetType.Fix}.get(ds_type, ds_type)
+    found = cls(learn, *learn.get_preds(ds_type=ds_type, activ=activ, with_loss=True))
+    found.ds_type, found.ds = ds_type, learn.data.dl(ds_type).dataset
+    return found
+
+
+def _labels(mask: Tensor) -> Tensor:
+    """Return `(H,W)` labels. Of a channel for each class, the first that is set wins."""
+    mask = mask.reshape(-1, *mask.shape[-2:]).long()
+    return mask[0] if len(mask) == 1 else mask.argmax(0).where(mask.any(0), -1)
+
+
 def _top_losses(self: Any, sizes: Any = None, k: int | None = None, largest: bool = True) -> Any:
     """Return the `k` largest losses of images, and their indices. `sizes` isn't needed."""
     losses = self.losses.reshape(len(self.preds), -1).mean(1)
@@ -38,7 +54,7 @@ def _generate_confusion(self: Any) -> tuple[np.ndarray, np.ndarray]:
     n = len(self.i2c)
     shares = torch.empty(len(self.preds), n, n)
     for own, truth, predicted in zip(shares, self.y_true, self.pred_class, strict=True):
-        truth, predicted = truth.flatten().long(), predicted.flatten()
+        truth, predicted = _labels(truth).flatten(), predicted.flatten()
         cells = (truth * n + predicted)[(truth >= 0) & (truth < n)]
         counts = cells.bincount(minlength=n * n).view(n, n)
         own.copy_(counts / counts.sum(1, keepdim=True))
@@ -48,7 +64,7 @@ def _generate_confusion(self: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def _mask(self: Any, labels: Tensor, classes: Collection[str] | None) -> Any:
     """Make a mask to show, in which all but `classes` are unlabelled."""
-    labels = labels.reshape(1, *labels.shape[-2:]).long()
+    labels = _labels(labels).unsqueeze(0)
     if classes is not None:
         for name in (name for name in classes if name not in self.c2i):
             raise InputError(f"There is no class {name!r}. {suggestion(name, map(str, self.c2i))}")
@@ -99,6 +115,7 @@ def _needs_losses_by_pixel(interpret: Any) -> bool:
 def _interpret_any_masks(interpret: Any) -> None:
     kind = interpret.SegmentationInterpretation
     kind.__init__, kind.top_losses, kind.show_xyz = _init, _top_losses, _show_xyz
+    kind.from_learner = classmethod(_from_learner)
     kind._generate_confusion, kind._interp_show = _generate_confusion, _interp_show
 
 

@@ -1,6 +1,6 @@
 """Mends for the Learner's tools: `summary`, saving and the trackers."""
 
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -68,14 +68,21 @@ def _make_folders(basic_train: Any) -> None:
     basic_train.Learner.save = save_anywhere
 
 
+def _half_if_the_model_is(model: nn.Module, batch: Any) -> Any:
+    """Ask at each batch, since a program may call `model.float()` after loading."""
+    from fastai.torch_core import batch_to_half
+
+    is_half = any(weight.dtype == torch.float16 for weight in model.parameters())
+    return batch_to_half(batch) if is_half else batch
+
+
 def _halve_loaded_input(basic_train: Any) -> None:
     original = basic_train.load_callback
 
     @wraps(original)
     def load_callback(class_func: type, state: Any, learn: Any) -> Any:
-        is_half = any(weight.dtype == torch.float16 for weight in learn.model.parameters())
-        if class_func.__name__ == "MixedPrecision" and is_half:
-            learn.data.add_tfm(basic_train.batch_to_half)
+        if class_func.__name__ == "MixedPrecision":
+            learn.data.add_tfm(partial(_half_if_the_model_is, learn.model))
         return original(class_func, state, learn)
 
     basic_train.load_callback = load_callback

@@ -1,5 +1,6 @@
 """`get_preds` and `TTA` for masks, which differ in size and move with their image."""
 
+import math
 from collections.abc import Iterator
 from functools import wraps
 from typing import Any
@@ -40,7 +41,8 @@ def _allow_mixed_sizes(basic_train: Any) -> None:
         if getattr(dl, "batch_size", None) != 1:  # larger batches have one size already
             return original(model, dl, pbar, cb_handler, activ, loss_func, n_batch)
         batches = basic_train.validate(model, dl, None, cb_handler, pbar, False, n_batch)
-        is_mixed = len({(scores.shape, target.shape) for scores, target in batches}) > 1
+        shapes = {(scores.shape, target.shape) for scores, target in batches}
+        is_mixed = len(shapes) > 1 and all(shape[0] == 1 for pair in shapes for shape in pair)
         if not is_mixed:
             batches = [tuple(map(torch.cat, zip(*batches, strict=True)))]
         batches = [basic_train.to_float([part.cpu() for part in batch]) for batch in batches]
@@ -58,6 +60,12 @@ def _allow_mixed_sizes(basic_train: Any) -> None:
     replace_everywhere(basic_train, "get_preds", get_preds)
 
 
+def _zoomed(side: int, zoom: float) -> int:
+    """Keep a side a multiple of the stride that it is a multiple of, which a U-Net may need."""
+    stride = math.gcd(side, 32)
+    return max(round(side * zoom / stride), 1) * stride
+
+
 class _View(nn.Module):
     """Show `model` the images zoomed or mirrored, and turn its logits back."""
 
@@ -66,7 +74,7 @@ class _View(nn.Module):
         self.model, self.zoom, self.flip = model, zoom, flip
 
     def forward(self, images: Tensor) -> Tensor:
-        images = resize(images, [round(side * self.zoom) for side in images.shape[-2:]])
+        images = resize(images, [_zoomed(side, self.zoom) for side in images.shape[-2:]])
         return self.model(images.flip(-1)).flip(-1) if self.flip else self.model(images)
 
 

@@ -46,7 +46,8 @@ def _keyed_masks(original: Callable[..., Any]) -> Callable[..., Any]:
         if not t.ndim:  # a test set's stand-in for a label
             return EmptyLabel()
         mask = original(self, t)
-        if self.classes is not None and len(self.classes) and t.ndim == 3 and len(t) == 1:
+        # A single class names a binary mask's object, which isn't label 0.
+        if self.classes is not None and len(self.classes) > 1 and t.ndim == 3 and len(t) == 1:
             # The processor is what an export keeps of a list.
             own = [vars(it).get("palette") for it in np.ravel(self.processor or [])]
             palette = next(filter(None, own), None) or default_palette(len(self.classes))
@@ -117,7 +118,7 @@ def _predicting_masks(original: Callable[..., Any], mask_list: Any) -> Callable[
 
 
 def _forgets_classes(data: Any) -> bool:
-    labels = data.SegmentationLabelList([], classes=["a"], ignore_empty=True)
+    labels = data.SegmentationLabelList([], classes=["a", "b"], ignore_empty=True)
     return _key_of(labels.reconstruct(data.torch.zeros(1, 1, 1))) is None
 
 

@@ -22,8 +22,8 @@ def _words(name: str) -> list[str]:
 
 
 def is_loss(name: str) -> bool:
-    """Recognise `part_loss`, `DiceLoss` and `logloss`, and not `blossom` or `gloss`."""
-    return any(re.fullmatch(r"(log|.*(?<![fg]))loss(es)?", word) for word in _words(name))
+    """Recognise `part_loss`, `DiceLoss` and `segloss`, and not `blossom` or `gloss`."""
+    return any(re.fullmatch(r"(?![fg]loss).*loss(es)?", word) for word in _words(name))
 
 
 def guess_higher_is_better(name: str) -> bool:

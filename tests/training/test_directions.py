@@ -9,7 +9,18 @@ from tests.learners import FailAt, Preempted, Scripted, first_logit, tiny_learne
 
 @pytest.mark.parametrize(
     "name",
-    ["part_loss", "DiceLoss", "l1loss", "logloss", "error_rate", "RMSE", "top5-err", "valMAE"],
+    [
+        "part_loss",
+        "DiceLoss",
+        "l1loss",
+        "logloss",
+        "segloss",
+        "confloss",
+        "error_rate",
+        "RMSE",
+        "top5-err",
+        "valMAE",
+    ],
 )
 def test_a_loss_or_an_error_is_minimised(name):
     assert not guess_higher_is_better(name)
