@@ -25,5 +25,5 @@ def histogram(slots: Tensor, n_slots: int, amounts: Tensor | None = None) -> Ten
     copies = max(min(cells // n_slots, _MOST_COPIES), 1)
     lanes = torch.arange(slots.shape[-1], dtype=slots.dtype, device=slots.device) % copies
     places = torch.add(lanes, slots, alpha=copies).flatten()
-    counts = amounts.new_zeros(n_slots * copies).index_add(0, places, amounts.flatten())
+    counts = amounts.new_zeros(n_slots * copies).index_add_(0, places, amounts.flatten())
     return counts.view(n_slots, copies).sum(1)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastai_ext.compat.mend import Patch
+from fastai_ext.compat.mend import Patch, is_wrapped
 from fastai_ext.errors import InputError
 
 __all__ = ["MENDS"]
@@ -138,7 +138,7 @@ MENDS = [
         "normalize_after_adapter",
         "With UperNetAdapter attached, normalize takes itself for the second call.",
         module="fastai.vision.data",
-        needed=lambda data: not hasattr(data.ImageDataBunch.normalize, "__wrapped__"),
+        needed=lambda data: not is_wrapped(data.ImageDataBunch.normalize),
         apply=_allow_normalize,
     ),
 ]

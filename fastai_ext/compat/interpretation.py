@@ -11,6 +11,7 @@ from fastai_ext.bands import labels_at
 from fastai_ext.compat.mend import Patch, raises
 from fastai_ext.compat.showing import add_legend
 from fastai_ext.errors import InputError, suggestion
+from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.ops import resize
 
 __all__ = ["MENDS"]
@@ -54,9 +55,9 @@ def _generate_confusion(self: Any) -> tuple[np.ndarray, np.ndarray]:
     n = len(self.i2c)
     shares = torch.empty(len(self.preds), n, n)
     for own, truth, predicted in zip(shares, self.y_true, self.pred_class, strict=True):
-        truth, predicted = _labels(truth).flatten(), predicted.flatten()
-        cells = (truth * n + predicted)[(truth >= 0) & (truth < n)]
-        counts = cells.bincount(minlength=n * n).view(n, n)
+        truth, confusion = _labels(truth), ConfusionMatrix(n, ignore_index=-1)
+        confusion.update(predicted, truth.where((truth >= 0) & (truth < n), -1))
+        counts = torch.from_numpy(confusion.matrix)
         own.copy_(counts / counts.sum(1, keepdim=True))
     self.mean_cm, self.single_img_cm = shares.nanmean(0).numpy(), shares.numpy()
     return self.mean_cm, self.single_img_cm

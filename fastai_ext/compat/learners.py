@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fastai_ext.compat.mend import Patch, replace_everywhere
+from fastai_ext.compat.mend import Patch, is_wrapped, replace_everywhere
 from fastai_ext.metrics.direction import stated_direction
 
 __all__ = ["MENDS"]
@@ -126,7 +126,7 @@ MENDS = [
         "learn.export and learn.save fail where their folder doesn't exist yet.",
         module="fastai.basic_train",
         # Trying it would touch files.
-        needed=lambda basic_train: not hasattr(basic_train.try_save, "__wrapped__"),
+        needed=lambda basic_train: not is_wrapped(basic_train.try_save),
         apply=_make_folders,
     ),
     Patch(
@@ -134,7 +134,7 @@ MENDS = [
         "A Learner that was exported after to_fp16 can't predict.",
         module="fastai.basic_train",
         # Trying it would take a whole Learner.
-        needed=lambda basic_train: not hasattr(basic_train.load_callback, "__wrapped__"),
+        needed=lambda basic_train: not is_wrapped(basic_train.load_callback),
         apply=_halve_loaded_input,
     ),
     Patch(

@@ -7,7 +7,15 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-__all__ = ["LibraryView", "Loan", "Patch", "is_missing", "raises", "replace_everywhere"]
+__all__ = [
+    "LibraryView",
+    "Loan",
+    "Patch",
+    "is_missing",
+    "is_wrapped",
+    "raises",
+    "replace_everywhere",
+]
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,11 @@ class LibraryView:
 def is_missing(package: str) -> bool:
     """Return whether `package` can't be imported, without importing it."""
     return sys.modules.get(package) is None and find_spec(package) is None
+
+
+def is_wrapped(function: Callable[..., Any]) -> bool:
+    """Return whether a mend has wrapped `function`, for a symptom that a probe can't try."""
+    return hasattr(function, "__wrapped__")
 
 
 def raises(error: type[Exception] | tuple[type[Exception], ...], probe: Callable[[], Any]) -> bool:

@@ -8,16 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastai_ext.compat.mend import Patch, replace_everywhere
+from fastai_ext.compat.mend import Patch, is_wrapped, replace_everywhere
 from fastai_ext.errors import InputError
 from fastai_ext.ops import resize
 
 __all__ = ["MENDS"]
-
-
-def _is_marked(function: Any, mark: str) -> bool:
-    """A mark survives `wraps`, so it shows through the wrappers of other mends."""
-    return vars(function).get(mark, False)
 
 
 def _has_masks(dataset: Any) -> bool:
@@ -56,7 +51,6 @@ def _allow_mixed_sizes(basic_train: Any) -> None:
             result.append(torch.stack([it.mean() for it in losses]) if is_mixed else losses[0])
         return result
 
-    vars(get_preds)["takes_mixed_sizes"] = True
     replace_everywhere(basic_train, "get_preds", get_preds)
 
 
@@ -104,7 +98,7 @@ def _align_masks(tta: Any) -> None:
             return _aligned_views(tta, learn, ds_type, activ, scale)
         return original(learn, ds_type, activ, scale)
 
-    vars(tta_only)["aligns_masks"] = True
+    vars(tta_only)["aligns_masks"] = True  # another mend wraps it too
     tta.Learner.tta_only = tta_only
 
 
@@ -113,14 +107,14 @@ MENDS = [
         "mixed_sizes",
         "get_preds fails on images that differ in size.",
         module="fastai.basic_train",
-        needed=lambda basic_train: not _is_marked(basic_train.get_preds, "takes_mixed_sizes"),
+        needed=lambda basic_train: not is_wrapped(basic_train.get_preds),
         apply=_allow_mixed_sizes,
     ),
     Patch(
         "tta_masks",
         "TTA averages masks of mirrored and cropped images without turning them back.",
         module="fastai.vision.tta",
-        needed=lambda tta: not _is_marked(tta.Learner.tta_only, "aligns_masks"),
+        needed=lambda tta: not hasattr(tta.Learner.tta_only, "aligns_masks"),
         apply=_align_masks,
     ),
 ]

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fastai_ext.compat.mend import Patch, raises, replace_everywhere
+from fastai_ext.compat.mend import Patch, is_wrapped, raises, replace_everywhere
 from fastai_ext.distributed import get_world_size, is_dist_avail_and_initialized, is_shared_failure
 
 __all__ = ["MENDS"]
@@ -98,7 +98,7 @@ MENDS = [
         "Under torchrun, every process builds its Learner on GPU 0.",
         module="fastai.basic_data",
         # Trying it would start CUDA.
-        needed=lambda basic_data: not hasattr(basic_data.DataBunch.__init__, "__wrapped__"),
+        needed=lambda basic_data: not is_wrapped(basic_data.DataBunch.__init__),
         apply=_start_on_own_gpu,
     ),
     Patch(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastai_ext.compat.mend import Patch
-from fastai_ext.data.palette import Palette, default_palette
+from fastai_ext.data.palette import Palette, default_palette, paint
 from fastai_ext.ops import resize
 
 __all__ = ["MENDS", "add_legend"]
@@ -31,7 +31,7 @@ class _Key(NamedTuple):
 
     @property
     def colours(self) -> np.ndarray:
-        return np.array([*self.palette, (0, 0, 0)]) / 255
+        return paint(np.arange(len(self.palette) + 1), self.palette) / 255
 
 
 def _key_of(mask: Any) -> _Key | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastai_ext.compat.checkpoints import allow_numpy_scalars, rejects_numpy_scalars
-from fastai_ext.compat.mend import LibraryView, Patch, raises, replace_everywhere
+from fastai_ext.compat.mend import LibraryView, Patch, is_wrapped, raises, replace_everywhere
 
 __all__ = ["MENDS"]
 
@@ -101,7 +101,7 @@ MENDS = [
         "beam_search indexes a CPU tensor with one on the GPU, which torch refuses.",
         module="fastai.text.learner",
         # Trying it would start CUDA.
-        needed=lambda learner: not hasattr(learner.LanguageLearner.beam_search, "__wrapped__"),
+        needed=lambda learner: not is_wrapped(learner.LanguageLearner.beam_search),
         apply=_number_beams_on_device,
     ),
 ]

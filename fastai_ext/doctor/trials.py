@@ -42,7 +42,7 @@ _SETTINGS = (
     *("data.batch_size=8", "data.workers=0", "augmentation.crop=64", "optimizer.lr=2e-2"),
     *("keep=1", "callbacks=[{target: 'fastai_ext:ImagesPerSecond'}]"),
 )
-_LEAST_ACCURACY = 0.6  # the commonest class has about a third of the pixels
+_LEAST_ACCURACY = 0.6  # the commonest class has about a quarter of the pixels
 _RANK_SECONDS = 300
 
 

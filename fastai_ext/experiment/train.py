@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from fastai_ext.data.dataset import SegmentationData, Split
-from fastai_ext.devices import select_device
 from fastai_ext.distributed import get_world_size, is_main_process, on_main, process_group
 from fastai_ext.errors import InputError
 from fastai_ext.experiment.components import choose_device, open_data
@@ -34,9 +33,9 @@ _EXAMPLES = 4
 
 def train(config: Config, out: Path) -> Evaluation | None:
     """Start or resume the run in `out`. On rank 0, return the scores, unless it had finished."""
-    folder, device = RunFolder(out), select_device(choose_device(config.device))
+    folder = RunFolder(out)
     with ExitStack() as held:
-        with process_group(device), ProgressBarCtx(show=is_main_process()):
+        with process_group(choose_device(config.device)), ProgressBarCtx(show=is_main_process()):
             settings, config = given_settings(config), on_main(lambda: folder.continuing(config))
             is_main, dataset = is_main_process(), open_data(config)
             if not len(dataset["val"]):  # type: ignore[arg-type]

@@ -11,20 +11,21 @@ from fastai_ext.counting import histogram
 from fastai_ext.errors import InputError
 from fastai_ext.ops import drop_channel_axis, resize
 
-__all__ = ["Band", "Pixels", "check_labels"]
+__all__ = ["Band", "Pixels", "check_labels", "labels_and_known"]
 
 
-def _labels_and_known(target: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
-    labels = target.flatten(1).long()
+def labels_and_known(target: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
+    """Return int64 labels, with 0 for the ignored ones, and which of them aren't ignored."""
+    labels = target.long()
     known = labels != (-100 if ignore_index is None else ignore_index)
     return labels * known, known
 
 
-def check_labels(target: Tensor, n_classes: int, ignore_index: int | None) -> None:
+def check_labels(labels: Tensor, n_classes: int) -> None:
     """Name a label that is no class. On a GPU that would stall it, so there the kernels check."""
-    if torch.compiler.is_compiling() or target.device.type != "cpu" or not target.numel():
+    if torch.compiler.is_compiling() or labels.device.type != "cpu" or not labels.numel():
         return
-    for label in map(int, _labels_and_known(target, ignore_index)[0].aminmax()):
+    for label in map(int, labels.aminmax()):
         if not 0 <= label < n_classes:
             raise InputError(
                 f"A target has the label {label}; expected 0 to {n_classes - 1}. "
@@ -78,8 +79,8 @@ class Pixels:
             )
         self.n_classes, self.device = logits.shape[1], logits.device
         self.dtype = torch.promote_types(logits.dtype, torch.float32)
-        check_labels(target, self.n_classes, ignore_index)
-        self.labels, self.known = _labels_and_known(target, ignore_index)
+        self.labels, self.known = labels_and_known(target.flatten(1), ignore_index)
+        check_labels(self.labels, self.n_classes)
         self._logits, self._size = logits, target.shape[-2:]
         is_whole = len(row_bands(logits, self._size)) == 1
         self._whole = list(self._new_bands()) if is_whole else []

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastai_ext.errors import InputError
-from fastai_ext.losses.batch import Band, Pixels
+from fastai_ext.losses.batch import Band, Pixels, labels_and_known
 
 __all__ = [
     "CrossEntropyLoss",
@@ -36,12 +36,9 @@ def by_image(
 
 def labelled_share(target: Tensor, ignore_index: int | None, weight: Tensor | None) -> Tensor:
     """Return the weight of a batch's labelled pixels, counted in whole images."""
-    known = target != (-100 if ignore_index is None else ignore_index)
-    if weight is not None:
-        return (weight.to(target.device).take(target.long() * known) * known).float().mean() * len(
-            target
-        )
-    return known.float().mean() * len(target)
+    labels, known = labels_and_known(target, ignore_index)
+    weights = known if weight is None else weight.to(target.device).take(labels) * known
+    return weights.float().mean() * len(target)
 
 
 class SegmentationLoss(nn.Module):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastai_ext.callbacks.placement import KERNEL_OPTIONS, settle_optimizer
 from fastai_ext.callbacks.precision import replace_forward
-from fastai_ext.losses.batch import check_labels
+from fastai_ext.losses.batch import check_labels, labels_and_known
 from fastai_ext.losses.pixels import SegmentationLoss
 
 __all__ = ["accelerated"]
@@ -49,7 +49,8 @@ def _compiled_for_training(loss: SegmentationLoss) -> Callable[..., Tensor]:
     def forward(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
         if options or not logits.requires_grad:
             return eager(logits, target, **options)
-        check_labels(target, logits.shape[1], loss.ignore_index)
+        if target.is_cpu:
+            check_labels(labels_and_known(target, loss.ignore_index)[0], logits.shape[1])
         return compiled(logits, target)
 
     return forward
