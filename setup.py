@@ -13,6 +13,7 @@ HOOK = "fastai_ext_compat.pth"
 EXTRAS = {"tensorboard": ["tensorboard"], "hdf5": ["h5py"], "text": ["spacy>=3.7"]}
 NOTEBOOKS = ["ipykernel", "ipython", "nbclient", "nbconvert", "nbformat"]
 TOOLS = ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "responses", "ruff"]
+STUBS = ["types-PyYAML", "types-tabulate"]
 PEERS = ["albumentations", "scikit-learn", "segmentation-models-pytorch>=0.6", "torchmetrics"]
 
 
@@ -47,7 +48,7 @@ setup(
     install_requires=[line.split("#")[0].strip() for line in read("requirements.txt").splitlines()],
     extras_require={
         **EXTRAS,
-        "dev": [*chain(*EXTRAS.values()), *NOTEBOOKS, *TOOLS, *PEERS, "types-PyYAML"],
+        "dev": [*chain(*EXTRAS.values()), *NOTEBOOKS, *TOOLS, *STUBS, *PEERS],
     },
     entry_points={"console_scripts": ["fastai-ext = fastai_ext.cli:main"]},
     cmdclass={"build_py": BuildWithHook},

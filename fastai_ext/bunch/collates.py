@@ -12,8 +12,8 @@ from fastai.vision.image import Image, ImageSegment, ResizeMethod
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from fastai_ext.data.pipeline import single_thread_in_worker, stack_images
-from fastai_ext.data.workers import in_shared_memory
+from fastai_ext.data.loading.pipeline import single_thread_in_worker, stack_images
+from fastai_ext.data.loading.workers import in_shared_memory
 from fastai_ext.errors import InputError, some
 from fastai_ext.ops import resize, round2nearest_multiple
 from fastai_ext.preprocessing import Preprocessing, as_array, resize_labels, resize_pixels

@@ -16,15 +16,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from fastai_ext.bunch.collates import StackPairs, set_collates
-from fastai_ext.data.augment import Augmentation
-from fastai_ext.data.cache import CachedPairs
 from fastai_ext.data.dataset import SegmentationData, Split
-from fastai_ext.data.decoding import read_image
-from fastai_ext.data.pipeline import TrainingPairs, Transform
-from fastai_ext.data.sampling import EpochSampler
-from fastai_ext.data.workers import LastingLoader
+from fastai_ext.data.loading.augment import Augmentation
+from fastai_ext.data.loading.cache import CachedPairs
+from fastai_ext.data.loading.pipeline import TrainingPairs, Transform
+from fastai_ext.data.loading.sampling import EpochSampler
+from fastai_ext.data.loading.workers import LastingLoader
 from fastai_ext.errors import InputError
 from fastai_ext.files import PathLike
+from fastai_ext.images import read_image
 from fastai_ext.losses.pixels import CrossEntropyLoss
 from fastai_ext.preprocessing import IMAGENET, Preprocessing, as_tensor
 

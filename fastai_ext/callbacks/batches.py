@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from fastai_ext.callbacks.order import Order
 from fastai_ext.callbacks.running import RunningFit
-from fastai_ext.data.workers import LastingLoader, in_shared_memory, stop_workers
+from fastai_ext.data.loading.workers import LastingLoader, in_shared_memory, stop_workers
 from fastai_ext.distributed import get_rank, get_world_size, on_main
 from fastai_ext.errors import InputError, ResourceError
 from fastai_ext.rng import derive_seed, draw_seed, seed_everything, seeded

@@ -16,17 +16,18 @@ from fastai_ext.cli.tables import (
     machine_table,
     score_table,
 )
-from fastai_ext.data.summary import describe, summarise
 from fastai_ext.data.synthetic import write_scenes
 from fastai_ext.devices import cuda_fault
 from fastai_ext.doctor.machine import describe_machine
 from fastai_ext.errors import ConfigError, DataError, InputError
-from fastai_ext.experiment.components import choose_device, open_data
+from fastai_ext.experiment.components import choose_device
 from fastai_ext.experiment.config import load_config
+from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.experiment.schema import Config
 from fastai_ext.experiment.scoring import compare_runs, evaluate_run
 from fastai_ext.inference.batch import plan_outputs, predict_files
+from fastai_ext.report.dataset import describe, summarise
 from fastai_ext.report.pictures import write_overlay_sheet
 
 __all__ = ["check", "compare", "demo", "doctor", "evaluate", "export", "predict", "train"]

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastai_ext.compat.mend import Patch
-from fastai_ext.data.palette import Palette, default_palette, paint
 from fastai_ext.ops import resize
+from fastai_ext.palette import Palette, default_palette, paint
 
 __all__ = ["MENDS", "add_legend"]
 

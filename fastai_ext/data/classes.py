@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from fastai_ext.data.text import Row, read_lines, read_text, split_rows
 from fastai_ext.errors import DataError, Fault
+from fastai_ext.tables import Row, read_lines, read_text, split_rows
 
 __all__ = ["ClassTable", "find_class_file", "read_class_table"]
 

@@ -12,17 +12,17 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fastai_ext.data.classes import ClassTable, find_class_file, read_class_table
-from fastai_ext.data.decoding import read_image, read_mask
 from fastai_ext.data.labels import LabelOptions, LabelReader, decide_labels
 from fastai_ext.data.layouts import Layout, children, folder_layout, split_name
 from fastai_ext.data.lists import list_layout, with_listed_splits
 from fastai_ext.data.pairing import Pair, list_images
-from fastai_ext.data.palette import Palette, default_palette
 from fastai_ext.data.public import public_layout
 from fastai_ext.data.scan import Facts, scan_pairs
 from fastai_ext.errors import DataError, Fault, InputError, some
 from fastai_ext.files import PathLike
+from fastai_ext.images import read_image, read_mask
 from fastai_ext.notebooks import paragraph, swatch, table
+from fastai_ext.palette import Palette, default_palette
 from fastai_ext.preprocessing import as_tensor
 from fastai_ext.rng import derive_seed
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from fastai_ext.data.classes import ClassTable
-from fastai_ext.data.decoding import unpack
 from fastai_ext.data.pairing import Pair
 from fastai_ext.data.scan import Facts
 from fastai_ext.errors import Fault
+from fastai_ext.images import unpack
 
 __all__ = ["GREY", "ids_in", "kinds_read_by_colour", "palette_faults"]
 

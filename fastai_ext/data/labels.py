@@ -7,11 +7,11 @@ import cv2
 import numpy as np
 
 from fastai_ext.data.classes import ClassTable
-from fastai_ext.data.decoding import RawMask, pack, unpack
 from fastai_ext.data.encodings import GREY, ids_in, kinds_read_by_colour, palette_faults
 from fastai_ext.data.pairing import Pair
 from fastai_ext.data.scan import Facts
 from fastai_ext.errors import DataError, Fault, InputError, some
+from fastai_ext.images import RawMask, pack, unpack
 
 __all__ = ["LabelOptions", "LabelReader", "decide_labels"]
 

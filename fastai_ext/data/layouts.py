@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fastai_ext.data.classes import ClassTable
-from fastai_ext.data.decoding import IMAGE_SUFFIXES
 from fastai_ext.data.pairing import Pairing, is_hidden, list_images, pair_files
 from fastai_ext.errors import DataError, Fault
+from fastai_ext.images import IMAGE_SUFFIXES
 
 __all__ = ["Layout", "children", "folder_layout", "split_name"]
 

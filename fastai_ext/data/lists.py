@@ -6,11 +6,11 @@ import unicodedata
 from collections.abc import Container
 from pathlib import Path
 
-from fastai_ext.data.decoding import IMAGE_SUFFIXES
 from fastai_ext.data.layouts import Layout, split_name
 from fastai_ext.data.pairing import Pair, Pairing
-from fastai_ext.data.text import read_lines, split_rows
 from fastai_ext.errors import Fault
+from fastai_ext.images import IMAGE_SUFFIXES
+from fastai_ext.tables import read_lines, split_rows
 
 __all__ = ["list_layout", "split_by_lists", "with_listed_splits"]
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from fastai_ext.data.decoding import IMAGE_SUFFIXES
 from fastai_ext.errors import Fault
+from fastai_ext.images import IMAGE_SUFFIXES
 
 __all__ = ["Pair", "Pairing", "is_hidden", "list_images", "pair_files"]
 

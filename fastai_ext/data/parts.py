@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fastai_ext.bands import resized_bands
-from fastai_ext.data.text import read_lines, split_rows
 from fastai_ext.errors import InputError
 from fastai_ext.files import PathLike
 from fastai_ext.ops import drop_channel_axis
+from fastai_ext.tables import read_lines, split_rows
 
 __all__ = ["PartTable"]
 

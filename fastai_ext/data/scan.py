@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastai_ext.data.decoding import read_image, read_mask
 from fastai_ext.data.pairing import Pair
 from fastai_ext.errors import DataError, Fault
 from fastai_ext.files import write_text
+from fastai_ext.images import read_image, read_mask
 from fastai_ext.progress import track
 
 __all__ = ["Facts", "cache_folder", "scan_pairs"]

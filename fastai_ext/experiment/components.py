@@ -1,4 +1,4 @@
-"""The data, the model and the device that a config names. Prediction needs no more than these."""
+"""The model and the device that a config names. Prediction needs no more than these."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastai_ext.data.dataset import SegmentationData, open_dataset
 from fastai_ext.devices import cuda_fault, default_device, local_device
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.imports import call_import
@@ -16,12 +15,7 @@ from fastai_ext.experiment.schema import DEVICE_NAMES, Config
 from fastai_ext.models.upernet import UPerNet
 from fastai_ext.preprocessing import IMAGENET, Preprocessing
 
-__all__ = ["build_model", "choose_device", "open_data", "preprocessing_of"]
-
-_READING_KEYS = (
-    *("classes", "ignore_index", "label_map", "first_label", "threshold"),
-    *("mask_suffix", "skip_unpaired", "val_share"),
-)
+__all__ = ["build_model", "choose_device", "preprocessing_of"]
 
 
 def choose_device(name: str) -> torch.device:
@@ -34,27 +28,6 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise ConfigError(f"device is {name}, but torch finds {count} GPU(s). Set device=auto.")
     return local_device(device)
-
-
-def open_data(config: Config, **changes: Any) -> SegmentationData:
-    """Open the config's data set. `changes` replace arguments of `open_dataset`."""
-    if config.data.custom is not None and "root" not in changes:
-        dataset = call_import(config.data.custom, "data.custom", root=config.data.path)
-        if not isinstance(dataset, SegmentationData):
-            raise ConfigError(
-                f"data.custom returned a {type(dataset).__name__}. Return "
-                'SegmentationData({"train": ..., "val": ...}, classes).'
-            )
-        return dataset
-    # The split stays the same under another `seed`, so that such runs can be compared.
-    options: dict[str, Any] = (
-        {"root": config.data.path}
-        | {key: getattr(config.data, key) for key in _READING_KEYS}
-        | changes
-    )
-    if options["root"] is None:
-        raise ConfigError("No data was named. Pass --data DIR, or set data.path in the config.")
-    return open_dataset(**options)
 
 
 def build_model(config: Config, n_classes: int, *, download: bool = True) -> nn.Module:

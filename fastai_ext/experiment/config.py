@@ -10,11 +10,11 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
-from fastai_ext.data.text import read_text
 from fastai_ext.errors import ConfigError, suggestion
 from fastai_ext.experiment.imports import anchored_target
 from fastai_ext.experiment.schema import LATER_KEYS, Config, Section
 from fastai_ext.files import PathLike
+from fastai_ext.tables import read_text
 
 __all__ = ["differences", "given_settings", "load_config", "to_yaml", "with_run_values"]
 

@@ -1,6 +1,5 @@
 """Build a Learner, and the arguments of `fit_and_log`, from a config."""
 
-import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,18 +10,16 @@ from fastai.callback import Callback
 from fastai.torch_core import flatten_model
 from torch import Tensor, nn
 
-from fastai_ext.bunch.segmentation import pair_shapes, segmentation_bunch, typical_side
 from fastai_ext.callbacks.segmentation import SegmentationMetrics
 from fastai_ext.callbacks.timing import DataTime
-from fastai_ext.data.augment import Augmentation
-from fastai_ext.data.cache import free_shared_memory
 from fastai_ext.data.dataset import SegmentationData
-from fastai_ext.data.statistics import class_pixels
 from fastai_ext.devices import select_device
 from fastai_ext.errors import ConfigError
-from fastai_ext.experiment.components import build_model, choose_device, open_data, preprocessing_of
+from fastai_ext.experiment.components import build_model, choose_device
+from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config, Import
+from fastai_ext.experiment.training_data import build_bunch, class_weights_for, resolved
 from fastai_ext.files import PathLike
 from fastai_ext.losses.lovasz import LovaszLoss
 from fastai_ext.losses.pixels import (
@@ -33,54 +30,15 @@ from fastai_ext.losses.pixels import (
     WeightedSum,
     by_image,
 )
-from fastai_ext.losses.weights import class_weights, read_class_weights
 from fastai_ext.models.layers import with_norms_marked
 from fastai_ext.models.weights import load_weights, read_weights
 from fastai_ext.ops import drop_channel_axis, resize
 from fastai_ext.rng import seed_everything
 from fastai_ext.schedules import Flat, FlatCosine, OneCycle, Polynomial, Schedule
 
-__all__ = ["build_learner", "build_schedule", "fit_options", "resolved"]
+__all__ = ["build_learner", "build_schedule", "fit_options"]
 
 _LOVASZ_BINS = 1024
-_LARGEST_AUTO_SIZE = 512
-_LARGEST_AUTO_CACHE_MB = 2048
-
-
-def resolved(config: Config, dataset: SegmentationData) -> Config:
-    """Settle the defaults that depend on the data, so that the saved config leaves nothing open."""
-    size, side = config.data.size, typical_side(pair_shapes(dataset["train"]))
-    if size == "auto":
-        size = min(side, _LARGEST_AUTO_SIZE)
-    crop = Augmentation(crop=config.augmentation.crop).crop_shape(
-        side if size == "native" else size
-    )
-    frozen = config.model.frozen_stages
-    if frozen == "auto":  # freezing random weights would only cripple the model
-        frozen = int(config.model.pretrained and not (config.model.custom or config.model.weights))
-    momentum = config.model.bn_momentum
-    if momentum == "auto":  # small batches give noisy statistics, and a long run can average more
-        steps = config.epochs * max(len(dataset["train"]) // config.data.batch_size, 1)  # type: ignore[arg-type]
-        momentum = round(min(max(20 / steps, 0.02), 0.1), 3)
-    changes = {
-        "data": {"size": size},
-        "augmentation": {"crop": crop},
-        "model": {"frozen_stages": frozen, "bn_momentum": momentum},
-    }
-    sections = {name: getattr(config, name).model_copy(update=it) for name, it in changes.items()}
-    return config.model_copy(update=sections)
-
-
-def _class_weights(config: Config, dataset: SegmentationData) -> Tensor | None:
-    weights, n_classes = config.loss.class_weights, len(dataset.classes)
-    if weights == "auto":
-        pixels = class_pixels(dataset["train"], n_classes, ignore_index=dataset.ignore_index)
-        return class_weights(pixels, power=config.loss.class_weight_power)
-    if isinstance(weights, Path):
-        return read_class_weights(weights, dataset.classes)
-    if isinstance(weights, list) and len(weights) != n_classes:
-        raise ConfigError(f"loss.class_weights has {len(weights)} values, for {n_classes} classes.")
-    return torch.tensor(weights) if isinstance(weights, list) else None
 
 
 class _Fitted(nn.Module):
@@ -126,7 +84,7 @@ def _build_loss(config: Config, dataset: SegmentationData) -> Any:
         offered = {"ignore_index": void, "n_classes": len(dataset.classes)}
         return _Fitted(call_import(options.custom, "loss.custom", **offered))
     cross_entropy = CrossEntropyLoss(
-        weight=_class_weights(config, dataset),
+        weight=class_weights_for(config, dataset),
         label_smoothing=options.label_smoothing,
         hardest=options.hardest,
         ignore_index=void,
@@ -140,35 +98,6 @@ def _build_loss(config: Config, dataset: SegmentationData) -> Any:
     if not any(factor for factor, _ in terms):
         raise ConfigError("Every loss has the weight 0. Set loss.cross_entropy=1, for one.")
     return WeightedSum(*(term for term in terms if term[0]))
-
-
-def _build_data(
-    config: Config,
-    dataset: SegmentationData,
-    model: nn.Module,
-    device: torch.device,
-    path: PathLike,
-) -> Any:
-    options, custom = config.data, config.augmentation.custom
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    workers, cache_mb = options.workers, options.cache_mb
-    if workers == "auto":  # on the CPU, workers would only compete with the model
-        workers = min((os.cpu_count() or 1) // ranks_here, 8) if device.type == "cuda" else 0
-    if cache_mb == "auto":
-        cache_mb = int(min(free_shared_memory() / 2**20 / 4, _LARGEST_AUTO_CACHE_MB) / ranks_here)
-    return segmentation_bunch(
-        dataset,
-        bs=options.batch_size,
-        augmentation=Augmentation(**config.augmentation.model_dump(exclude={"custom"})),
-        transform=None if custom is None else call_import(custom, "augmentation.custom"),
-        preprocessing=preprocessing_of(config, model),
-        group_by_orientation=options.group_by_orientation,
-        cache_mb=cache_mb,
-        num_workers=workers,
-        seed=config.seed,
-        device=device,
-        path=path,
-    )
 
 
 def build_learner(
@@ -196,7 +125,7 @@ def build_learner(
             layer.momentum = float(config.model.bn_momentum)
     is_adamw = config.optimizer.name == "adamw"
     learn = Learner(
-        _build_data(config, dataset, model, device, path),
+        build_bunch(config, dataset, model, device, path),
         model,
         opt_func=(
             partial(torch.optim.Adam, betas=(0.9, 0.99), fused=True)

@@ -8,8 +8,8 @@ from typing import Any
 from fastai_ext.data.classes import find_class_file
 from fastai_ext.data.dataset import SegmentationData
 from fastai_ext.errors import InputError, some
-from fastai_ext.experiment.components import open_data
 from fastai_ext.experiment.config import load_config
+from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.inference.evaluation import Evaluation, evaluate
 from fastai_ext.metrics.bootstrap import paired_interval

@@ -11,11 +11,13 @@ import numpy as np
 from fastai_ext.data.dataset import SegmentationData, Split
 from fastai_ext.distributed import get_world_size, is_main_process, on_main, process_group
 from fastai_ext.errors import InputError
-from fastai_ext.experiment.components import choose_device, open_data
+from fastai_ext.experiment.components import choose_device
 from fastai_ext.experiment.config import given_settings
+from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.folder import RunFolder
-from fastai_ext.experiment.learner import build_learner, build_schedule, fit_options, resolved
+from fastai_ext.experiment.learner import build_learner, build_schedule, fit_options
 from fastai_ext.experiment.schema import Config
+from fastai_ext.experiment.training_data import resolved
 from fastai_ext.files import atomic_write, write_csv, write_text
 from fastai_ext.inference.evaluation import Evaluation, evaluate
 from fastai_ext.inference.predictor import Predictor

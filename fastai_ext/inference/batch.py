@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from fastai_ext.data.decoding import read_image
 from fastai_ext.data.pairing import list_images
-from fastai_ext.data.palette import Palette, overlay
 from fastai_ext.errors import DataError, Fault, InputError
 from fastai_ext.files import atomic_write
+from fastai_ext.images import read_image
 from fastai_ext.inference.predictor import Predictor
+from fastai_ext.palette import Palette, overlay
 from fastai_ext.progress import track
 
 __all__ = ["plan_outputs", "predict_files"]

@@ -17,15 +17,15 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from fastai_ext.data.decoding import read_image, rgb_pixels
-from fastai_ext.data.palette import Palette, default_palette
 from fastai_ext.devices import default_device, explained_out_of_memory
 from fastai_ext.errors import CheckpointError, InputError, MissingFileError
 from fastai_ext.files import PathLike, atomic_write
+from fastai_ext.images import read_image, rgb_pixels
 from fastai_ext.inference.windows import blended_rows, fill_mask
 from fastai_ext.models.upernet import UPerNet
 from fastai_ext.models.weights import load_weights
 from fastai_ext.ops import resize
+from fastai_ext.palette import Palette, default_palette
 from fastai_ext.preprocessing import IMAGENET, Preprocessing, as_tensor
 
 __all__ = ["Predictor"]

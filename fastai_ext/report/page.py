@@ -13,8 +13,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from fastai_ext.data.palette import Palette
 from fastai_ext.inference.evaluation import Evaluation, percent
+from fastai_ext.palette import Palette
 from fastai_ext.report.pictures import PANELS, Example, panels
 from fastai_ext.report.plots import plot_class_iou, plot_confusion, plot_history
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fastai_ext.data.palette import Palette, as_bytes, overlay, paint
 from fastai_ext.files import atomic_write
 from fastai_ext.ops import resize
+from fastai_ext.palette import Palette, as_bytes, overlay, paint
 from fastai_ext.preprocessing import Preprocessing, as_array
 
 __all__ = ["PANELS", "Example", "panels", "write_overlay_sheet"]

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from fastai_ext.data.palette import Palette, default_palette
 from fastai_ext.metrics.direction import is_loss
+from fastai_ext.palette import Palette, default_palette
 from fastai_ext.report.pictures import PANELS, Example, panels
 
 __all__ = ["plot_class_iou", "plot_confusion", "plot_history", "plot_predictions"]

@@ -10,7 +10,7 @@ from fastai.callback import Callback
 from fastai.core import first_el
 
 from fastai_ext.callbacks.order import Order
-from fastai_ext.data.workers import shared_memory_error
+from fastai_ext.data.loading.workers import shared_memory_error
 from fastai_ext.devices import explained_out_of_memory
 from fastai_ext.distributed import explained_loss_of_rank
 from fastai_ext.errors import ResourceError, cause_of

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastai_ext as fx
-from fastai_ext.data.cache import CachedPairs
+from fastai_ext.data.loading.cache import CachedPairs
 
 sides = st.tuples(st.integers(24, 90), st.integers(24, 90))
 geometries = st.builds(

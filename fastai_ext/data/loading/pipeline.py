@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 from torchvision import tv_tensors
 
-from fastai_ext.data.augment import Augmentation
+from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.errors import InputError
 from fastai_ext.preprocessing import Preprocessing, as_array, as_tensor, resize_labels
 from fastai_ext.rng import draw_seed, seeded

@@ -1,0 +1,1 @@
+"""From decoded pairs to batches: augmentation, sampling, the cache and the workers."""

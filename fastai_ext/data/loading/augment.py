@@ -1,0 +1,155 @@
+"""Random scale, crop, flip, rotation and colour, in one warp and one colour matrix."""
+
+import math
+import operator
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from fastai_ext.errors import InputError
+
+__all__ = ["Augmentation"]
+
+_LARGEST_USUAL_CROP = 512
+_FOCUS_GRID = 48  # samples along the shorter side, in which to look for classes
+_LUMA = (0.299, 0.587, 0.114)
+_NEAREST, _BILINEAR = (cv2.WARP_INVERSE_MAP | it for it in (cv2.INTER_NEAREST, cv2.INTER_LINEAR))
+
+
+def _needed_part(
+    source: np.ndarray, to_source: np.ndarray, shape: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the box of `source` that a warp reads, and the matrix that leads into that box."""
+    spans, rows = [], []
+    for (a, b, offset), side in zip(to_source.tolist(), source.shape[1::-1], strict=True):
+        across, down = a * shape[1], b * shape[0]
+        first = min(max(math.floor(offset + min(across, 0) + min(down, 0)) - 1, 0), side - 1)
+        last = max(math.ceil(offset + max(across, 0) + max(down, 0)) + 1, first)
+        spans.append(slice(first, last + 1))
+        rows.append([a, b, offset - first])
+    return source[spans[1], spans[0]], np.array(rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """How training pairs are varied.
+
+    Args:
+        crop: The `(height, width)` of the result, or one side. None takes a square of two thirds
+            of the model's size, up to 512.
+        scale: The range of zooms, relative to the size at which the model is validated.
+        focus: The chance that a crop is aimed at a class, each of the image's being as likely.
+            Otherwise it is aimed at any pixel.
+        flip, flip_vertical: The chance of each mirroring.
+        rotate: The largest rotation, in degrees.
+        brightness, contrast, saturation: How far each factor may stray from 1.
+    """
+
+    crop: int | tuple[int, int] | None = None
+    scale: tuple[float, float] = (0.75, 1.33)
+    focus: float = 0.5
+    flip: float = 0.5
+    flip_vertical: float = 0.0
+    rotate: float = 0.0
+    brightness: float = 0.25
+    contrast: float = 0.2
+    saturation: float = 0.2
+
+    def __post_init__(self) -> None:
+        for name in ("focus", "flip", "flip_vertical", "brightness", "contrast", "saturation"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise InputError(f"{name} must be from 0 to 1, not {getattr(self, name)}.")
+        if not 0 < self.scale[0] <= self.scale[1]:
+            raise InputError(f"scale must be (smallest, largest), above 0, not {self.scale}.")
+        if self.crop is not None and np.min(self.crop) < 1:
+            raise InputError(f"crop must be 1 pixel or more a side, not {self.crop}.")
+
+    def crop_shape(self, model_size: int) -> tuple[int, int]:
+        """Return the result's height and width, for a model that sees sides of `model_size`."""
+        usual = min(max(round(model_size * 2 / 3 / 32), 2) * 32, model_size, _LARGEST_USUAL_CROP)
+        crop = self.crop or usual
+        return (crop, crop) if isinstance(crop, int) else crop
+
+    def apply(
+        self,
+        image: np.ndarray,
+        mask: np.ndarray,
+        rng: np.random.Generator,
+        *,
+        shape: tuple[int, int],
+        base_scale: float = 1.0,
+        ignore_index: int = 255,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return a varied `(H,W,3)` image and `(H,W)` mask of `shape`, in their own dtypes.
+
+        Outside the source, the image is dark and the mask is `ignore_index`.
+        """
+        zoom = base_scale * math.exp(rng.uniform(math.log(self.scale[0]), math.log(self.scale[1])))
+        aim = self._aim(mask, ignore_index, rng)
+        to_source = self._inverse_warp(mask.shape, shape, zoom, aim, rng)
+        # A warp reads out of order, which is slow from main memory. Copying the part that it needs
+        # brings that into the processor's cache.
+        part, to_part = _needed_part(mask, to_source, shape)
+        mask = cv2.warpAffine(
+            part.copy(), to_part, shape[::-1], flags=_NEAREST, borderValue=(ignore_index,)
+        )
+        while zoom <= 0.5:  # bilinear sampling would skip pixels
+            image, to_source, zoom = cv2.pyrDown(image), to_source / 2, zoom * 2
+        part, to_part = _needed_part(image, to_source, shape)
+        padded = cv2.cvtColor(part, cv2.COLOR_RGB2RGBA)  # four channels warp faster than three
+        warped = cv2.warpAffine(padded, to_part, shape[::-1], flags=_BILINEAR)
+        image = cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB)
+        return self._recoloured(image, rng), mask
+
+    def _aim(self, mask: np.ndarray, ignore_index: int, rng: np.random.Generator) -> list[float]:
+        """Return the row and the column that the crop should hold."""
+        chance, row, column = rng.random(3).tolist()
+        if chance < self.focus:
+            step = max(min(mask.shape) // _FOCUS_GRID, 1)
+            grid = mask[::step, ::step]
+            if classes := [it for it in np.unique(grid).tolist() if it != ignore_index]:
+                places = np.flatnonzero(grid == classes[int(row * len(classes))])
+                return [
+                    step * it
+                    for it in divmod(int(places[int(column * len(places))]), grid.shape[1])
+                ]
+        return [row * mask.shape[0], column * mask.shape[1]]
+
+    def _inverse_warp(
+        self,
+        source: tuple[int, ...],
+        shape: tuple[int, int],
+        zoom: float,
+        aim: list[float],
+        rng: np.random.Generator,
+    ) -> np.ndarray:
+        """Return the 2x3 matrix from the result's `(x, y)` to the source's."""
+        # In plain floats: on so few numbers, numpy would take a fifth as long as the warp.
+        turn, flip_x, flip_y, *shifts = rng.random(5).tolist()
+        angle = math.radians(self.rotate * (2 * turn - 1))
+        cos, sin = math.cos(angle) / zoom, math.sin(angle) / zoom
+        x, y = -1 if flip_x < self.flip else 1, -1 if flip_y < self.flip_vertical else 1
+        rows = []
+        for axis, (a, b) in ((1, (cos * x, -sin * y)), (0, (sin * x, cos * y))):
+            extent, shift = shape[axis] / zoom, shifts[axis] - 0.5
+            if (room := source[axis] - extent) > 0:
+                # Pushed back inside, crops reach the borders. Drawn inside, they hardly ever do.
+                wanted = aim[axis] + shift * extent / 2 - source[axis] / 2
+                shift = min(max(wanted / room, -0.5), 0.5)
+            centre = (source[axis] - 1) / 2 + shift * room
+            rows.append([a, b, centre - (a * (shape[1] - 1) + b * (shape[0] - 1)) / 2])
+        return np.array(rows)
+
+    def _recoloured(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        spreads = self.brightness, self.contrast, self.saturation
+        if not any(spreads):
+            return image
+        brightness, contrast, saturation = (1 + it * (2 * rng.random() - 1) for it in spreads)
+        mean_grey = sum(map(operator.mul, cv2.mean(image[::16]), _LUMA))
+        gain = brightness * contrast
+        to_grey = [gain * (1 - saturation) * weight for weight in _LUMA]
+        matrix = np.array([[*to_grey, (brightness - gain) * mean_grey]] * 3)
+        matrix[range(3), range(3)] += gain * saturation
+        image = cv2.transform(image, matrix)
+        return image if image.dtype == np.uint8 else image.clip(0, 1)

@@ -1,0 +1,93 @@
+"""Choose which samples come next."""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Sampler, get_worker_info
+
+from fastai_ext.errors import InputError
+from fastai_ext.rng import derive_seed, draw_seed
+
+__all__ = ["BalancingSampler", "Draw", "EpochSampler"]
+
+
+class BalancingSampler:
+    """Draw one of `n` classes, favouring those that were drawn least.
+
+    Without a `seed` it follows torch's generator. Each DataLoader worker draws its own sequence,
+    and keeps its own counts.
+    """
+
+    def __init__(self, n: int, *, seed: int | None = None) -> None:
+        self.n, self.seed = n, seed
+        self.reset()
+
+    def reset(self) -> None:
+        """Set every count back to one, and start a seeded sequence again."""
+        self.count = np.ones(self.n, np.int64)
+        self._draws = 0
+
+    def sample(self, candidates: Sequence[int] | np.ndarray | Tensor) -> int:
+        """Draw one of `candidates` with weight `1 / count`, and count it."""
+        choices = [int(candidate) for candidate in candidates]
+        if not choices or not all(0 <= choice < self.n for choice in choices):
+            raise InputError(f"sample needs candidates from 0 to {self.n - 1}, not {choices}.")
+        worker, self._draws = get_worker_info(), self._draws + 1
+        if self.seed is None:
+            seed = draw_seed()
+        else:
+            seed = derive_seed(self.seed, self._draws, torch.initial_seed() if worker else 0)
+        [choice] = random.Random(seed).choices(choices, 1 / self.count[choices])  # type: ignore[arg-type]
+        self.count[choice] += 1
+        return choice
+
+
+class Draw(int):
+    """An index that carries its sample's seed, and its batch's orientation, to the worker."""
+
+    seed: int
+    portrait: bool
+
+    @classmethod
+    def of(cls, index: int, seed: int, portrait: bool = False) -> Self:
+        draw = cls(index)
+        draw.seed, draw.portrait = seed, portrait
+        return draw
+
+
+class EpochSampler(Sampler[int]):
+    """Shuffle `n` indices anew at each pass. Order and seeds follow from `seed` and the epoch.
+
+    Without a seed, each pass draws one from torch's generator.
+    With `portrait` flags, each run of `bs` indices has one orientation.
+    """
+
+    def __init__(
+        self, n: int, seed: int | None, portrait: Sequence[bool] | None = None, bs: int = 1
+    ) -> None:
+        self.n, self.seed, self.portrait, self.bs, self.epoch = n, seed, portrait, bs, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass. Otherwise, each pass follows the one before."""
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.n
+
+    def __iter__(self) -> Iterator[int]:
+        seed = draw_seed() if self.seed is None else derive_seed(self.seed, self.epoch)
+        self.epoch += 1
+        rng = np.random.default_rng(seed)
+        order, flags = rng.permutation(self.n).tolist(), self.portrait or [False] * self.n
+        order.sort(key=flags.__getitem__)
+        runs = [order[start : start + self.bs] for start in range(0, self.n, self.bs)]
+        if self.portrait:
+            whole = self.n // self.bs
+            runs[:whole] = [runs[place] for place in rng.permutation(whole)]
+        for run in runs:
+            # The one run in which the orientations meet follows its first image.
+            yield from (Draw.of(it, derive_seed(seed, it), flags[run[0]]) for it in run)

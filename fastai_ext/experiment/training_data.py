@@ -1,0 +1,90 @@
+"""What a run takes from its data: open defaults, class weights and the DataBunch."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastai_ext.bunch.segmentation import pair_shapes, segmentation_bunch, typical_side
+from fastai_ext.data.dataset import SegmentationData
+from fastai_ext.data.loading.augment import Augmentation
+from fastai_ext.data.loading.cache import free_shared_memory
+from fastai_ext.data.statistics import class_pixels
+from fastai_ext.errors import ConfigError
+from fastai_ext.experiment.components import preprocessing_of
+from fastai_ext.experiment.imports import call_import
+from fastai_ext.experiment.schema import Config
+from fastai_ext.files import PathLike
+from fastai_ext.losses.weights import class_weights, read_class_weights
+
+__all__ = ["build_bunch", "class_weights_for", "resolved"]
+
+_LARGEST_AUTO_SIZE = 512
+_LARGEST_AUTO_CACHE_MB = 2048
+
+
+def resolved(config: Config, dataset: SegmentationData) -> Config:
+    """Settle the defaults that depend on the data, so that the saved config leaves nothing open."""
+    size, side = config.data.size, typical_side(pair_shapes(dataset["train"]))
+    if size == "auto":
+        size = min(side, _LARGEST_AUTO_SIZE)
+    crop = Augmentation(crop=config.augmentation.crop).crop_shape(
+        side if size == "native" else size
+    )
+    frozen = config.model.frozen_stages
+    if frozen == "auto":  # freezing random weights would only cripple the model
+        frozen = int(config.model.pretrained and not (config.model.custom or config.model.weights))
+    momentum = config.model.bn_momentum
+    if momentum == "auto":  # small batches give noisy statistics, and a long run can average more
+        steps = config.epochs * max(len(dataset["train"]) // config.data.batch_size, 1)  # type: ignore[arg-type]
+        momentum = round(min(max(20 / steps, 0.02), 0.1), 3)
+    changes = {
+        "data": {"size": size},
+        "augmentation": {"crop": crop},
+        "model": {"frozen_stages": frozen, "bn_momentum": momentum},
+    }
+    sections = {name: getattr(config, name).model_copy(update=it) for name, it in changes.items()}
+    return config.model_copy(update=sections)
+
+
+def class_weights_for(config: Config, dataset: SegmentationData) -> Tensor | None:
+    weights, n_classes = config.loss.class_weights, len(dataset.classes)
+    if weights == "auto":
+        pixels = class_pixels(dataset["train"], n_classes, ignore_index=dataset.ignore_index)
+        return class_weights(pixels, power=config.loss.class_weight_power)
+    if isinstance(weights, Path):
+        return read_class_weights(weights, dataset.classes)
+    if isinstance(weights, list) and len(weights) != n_classes:
+        raise ConfigError(f"loss.class_weights has {len(weights)} values, for {n_classes} classes.")
+    return torch.tensor(weights) if isinstance(weights, list) else None
+
+
+def build_bunch(
+    config: Config,
+    dataset: SegmentationData,
+    model: nn.Module,
+    device: torch.device,
+    path: PathLike,
+) -> Any:
+    options, custom = config.data, config.augmentation.custom
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    workers, cache_mb = options.workers, options.cache_mb
+    if workers == "auto":  # on the CPU, workers would only compete with the model
+        workers = min((os.cpu_count() or 1) // ranks_here, 8) if device.type == "cuda" else 0
+    if cache_mb == "auto":
+        cache_mb = int(min(free_shared_memory() / 2**20 / 4, _LARGEST_AUTO_CACHE_MB) / ranks_here)
+    return segmentation_bunch(
+        dataset,
+        bs=options.batch_size,
+        augmentation=Augmentation(**config.augmentation.model_dump(exclude={"custom"})),
+        transform=None if custom is None else call_import(custom, "augmentation.custom"),
+        preprocessing=preprocessing_of(config, model),
+        group_by_orientation=options.group_by_orientation,
+        cache_mb=cache_mb,
+        num_workers=workers,
+        seed=config.seed,
+        device=device,
+        path=path,
+    )
