@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fastai_ext as fx
 from benchmarks.measure import Setting, report, seconds_of
-from fastai_ext.callbacks.order import Order
+from fastai_ext.loop.order import Order
 
 EPOCHS, BS, N_CLASSES, LR = 16, 4, 12, 1e-4
 
@@ -23,7 +23,7 @@ EPOCHS, BS, N_CLASSES, LR = 16, 4, 12, 1e-4
 class BareLoop(Callback):
     """Train a twin of the model by hand after each epoch, so that both meet the same noise."""
 
-    _order = Order.LAST
+    _order = Order.LOG + 1
 
     def __init__(self, model: nn.Module, loaders: list[DataLoader], device: torch.device) -> None:
         self.model, self.loaders, self.device = model, loaders, device

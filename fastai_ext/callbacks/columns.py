@@ -7,23 +7,32 @@ from typing import Any
 from fastai.basic_train import Learner, LearnerCallback
 from fastai.core import camel2snake
 
-from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.running import is_fit, is_prediction
 from fastai_ext.errors import InputError
+from fastai_ext.loop.columns import add_columns, added_columns, state_directions
+from fastai_ext.loop.fit import Kind, current_kind
+from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.order import Order
+from fastai_ext.loop.state_ids import stateless
 
 __all__ = ["LearnerMetrics"]
 
 Hook = Callable[..., Any]
 
 
-class LearnerMetrics(LearnerCallback):
-    """Add the columns `metrics_names` to every epoch's row.
+@stateless
+class LearnerMetrics(FitCallback, LearnerCallback):
+    """The base class of callbacks that add columns to every epoch's row.
 
     A subclass defines `_reset`, which runs as each epoch starts, `on_batch_end`, and an
     `on_epoch_end` that returns `add_metrics(last_metrics, values)`. Under torchrun, pass its sums
     through `all_reduce_sum` before dividing them.
 
-    `higher_is_better` tells `mode="auto"` the columns' direction: one flag, or a dict by column.
+    Args:
+        learn: The Learner.
+        metrics_names: The name of each column.
+
+    Attributes:
+        higher_is_better: The direction for `mode="auto"`: one flag, or a dict by column.
     """
 
     higher_is_better: bool | Mapping[str, bool] | None = None
@@ -44,23 +53,20 @@ class LearnerMetrics(LearnerCallback):
         """Clear the sums of the last epoch."""
 
     def on_train_begin(self, **kwargs: Any) -> None:
-        if is_fit(kwargs) and (stated := self.higher_is_better) is not None:
-            own = (
-                stated if isinstance(stated, Mapping) else dict.fromkeys(self.metric_names, stated)
-            )
-            vars(self.learn.recorder).setdefault("higher_is_better", {}).update(own)
+        trains, stated = current_kind(kwargs).trains, self.higher_is_better
+        if trains and stated is not None:
+            if not isinstance(stated, Mapping):
+                stated = dict.fromkeys(self.metric_names, stated)
+            state_directions(self.learn.recorder, stated)
         # The Recorder starts its header from this very list, after the names of `metrics=`.
         names = kwargs.get("metrics_names", [])
         if any(metric is self for metric in kwargs.get("metrics") or ()):
-            place = names.index(camel2snake(type(self).__name__))
-            names[place : place + 1] = self.metric_names
-            self._values_before = 1 + place
-        elif is_fit(kwargs):
-            recorder = self.learn.recorder
-            added = vars(recorder).get("_added_met_names", [])
-            self._values_before = 1 + len(names) + len(added)
-            # A new list: the one that is there may belong to another callback.
-            recorder._added_met_names = [*added, *self.metric_names]
+            index = names.index(camel2snake(type(self).__name__))
+            names[index : index + 1] = self.metric_names
+            self._values_before = 1 + index
+        elif trains:
+            self._values_before = 1 + len(names) + len(added_columns(self.learn.recorder))
+            add_columns(self.learn.recorder, self.metric_names)
         else:
             self._values_before = 0
 
@@ -76,7 +82,7 @@ class LearnerMetrics(LearnerCallback):
 def _not_in_prediction(hook: Hook) -> Hook:
     @wraps(hook)
     def on_batch_end(self: LearnerMetrics, *args: Any, **state: Any) -> Any:
-        if is_prediction(state):
+        if current_kind(state) is Kind.PREDICTION:
             return None
         if self._holds_other_sums:
             LearnerMetrics.on_epoch_begin(self)
@@ -96,7 +102,7 @@ def _aligned(hook: Hook) -> Hook:
         before = list(state["last_metrics"] or [])
         before += [None] * (self._values_before - len(before))
         update = hook(self, *args, **{**state, "last_metrics": list(before)})
-        self._holds_other_sums = not is_fit(state)
+        self._holds_other_sums = not current_kind(state).trains
         count = len((update or {}).get("last_metrics", before)) - len(before)
         if count != len(self.metric_names):
             raise InputError(

@@ -1,4 +1,4 @@
-"""Callbacks that accumulate, clip and apply gradients."""
+"""Callbacks that accumulate and clip gradients."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -11,15 +11,17 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastai_ext.callbacks.columns import LearnerMetrics
-from fastai_ext.callbacks.look_ahead import TermShares
-from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.placement import settle_optimizer
-from fastai_ext.callbacks.running import RunningFit, is_fit, is_prediction, refuse_to_fp16
+from fastai_ext.callbacks.stock_fp16 import refuse_to_fp16
 from fastai_ext.distributed import get_world_size
 from fastai_ext.errors import InputError
+from fastai_ext.loop.fit import Fit, Kind, current_fit, current_kind
+from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.look_ahead import LookAhead
+from fastai_ext.loop.order import Order
+from fastai_ext.loop.state_ids import stateless
 from fastai_ext.losses.pixels import SegmentationLoss, WeightedSum, labelled_share
 
-__all__ = ["GradientAccumulation", "GradientNormClipping", "OptimizerStep"]
+__all__ = ["GradientAccumulation", "GradientNormClipping"]
 
 
 def _gradients(model: nn.Module) -> dict[str, Tensor]:
@@ -40,12 +42,17 @@ def _denominator(loss_func: Any, target: Any) -> Tensor | None:
     return torch.full((), len(labels), dtype=torch.float32, device=labels.device)
 
 
-class GradientAccumulation(LearnerCallback):
+@stateless
+class GradientAccumulation(FitCallback, LearnerCallback):
     """Step once in `n_batches`, with the gradient that they would give as one batch.
 
     Batches are weighed by their samples, or for cross-entropy and the focal loss by their labelled
     pixels; in a `WeightedSum`, each term in its own way. An epoch's last step may have fewer
     batches. Processes exchange gradients only when they step.
+
+    Args:
+        learn: The Learner. It must not use `to_fp16()`; `Autocast` works.
+        n_batches: The number of batches in one optimizer step.
     """
 
     _order = Order.ACCUMULATION
@@ -59,31 +66,35 @@ class GradientAccumulation(LearnerCallback):
         self._unsynced = ExitStack()
         self.exclude += ["_unsynced", "_total"]
 
+    def _join(self, fit: Fit) -> None:
+        fit.batches_per_step = self.n_batches
+
     def on_train_begin(self, **kwargs: Any) -> None:
         refuse_to_fp16(self)
         loss = getattr(self.learn.loss_func, "func", self.learn.loss_func)
-        if is_fit(kwargs) and isinstance(loss, WeightedSum):
-            RunningFit.current().add(TermShares(self.learn, loss._terms(), self.n_batches))
+        if current_kind(kwargs).trains and isinstance(loss, WeightedSum):
+            LookAhead(current_fit(), self.learn, loss._terms(), self.n_batches)
 
     def on_epoch_begin(self, **kwargs: Any) -> None:
-        if self._total is not None:  # the last epoch was stopped between two steps
+        # Gradients are left over if the last epoch was stopped between two steps.
+        if self._total is not None and current_kind(kwargs).trains:
             self.learn.opt.zero_grad()
             self._total = None
 
     def on_batch_begin(self, train: bool, num_batch: int, **kwargs: Any) -> None:
-        if train and not is_prediction(kwargs):
+        if train and current_kind(kwargs) is not Kind.PREDICTION:
             done = num_batch + 1
             self._steps = done % self.n_batches == 0 or done == len(self.learn.data.train_dl)
             if not self._steps and isinstance(self.learn.model, DistributedDataParallel):
                 self._unsynced.enter_context(self.learn.model.no_sync())
 
     def on_backward_begin(self, last_loss: Tensor, last_target: Any, **kwargs: Any) -> None:
-        share = _denominator(self.learn.loss_func, last_target)
-        if share is not None:
-            share = share / self.n_batches
-            self._total = share if self._total is None else self._total + share
+        weight = _denominator(self.learn.loss_func, last_target)
+        if weight is not None:
+            weight = weight / self.n_batches
+            self._total = weight if self._total is None else self._total + weight
             # Scaling the gradient leaves the loss that other callbacks read as it is.
-            last_loss.register_hook(lambda grad: grad * share.to(grad.dtype))
+            last_loss.register_hook(lambda grad: grad * weight.to(grad.dtype))
 
     def on_backward_end(self, **kwargs: Any) -> dict[str, bool] | None:
         self._unsynced.close()
@@ -98,10 +109,15 @@ class GradientAccumulation(LearnerCallback):
         return None
 
 
+@stateless
 class GradientNormClipping(LearnerMetrics):
     """Clip the gradients to the total norm `max_norm`, and add the column `grad_norm`.
 
-    That is the epoch's mean norm before clipping. With `max_norm=math.inf` it only measures.
+    The column is the epoch's mean norm before clipping.
+
+    Args:
+        learn: The Learner. It must not use `to_fp16()`; `Autocast` works.
+        max_norm: The largest L2 norm of all gradients together. `math.inf` only measures.
     """
 
     higher_is_better = False
@@ -135,50 +151,19 @@ class GradientNormClipping(LearnerMetrics):
         self._count = self._count + norm.isfinite().long()
 
     def largest(self, k: int = 5) -> list[tuple[str, float]]:
-        """Return the names and norms of the last step's `k` largest gradients, before clipping."""
-        norms, places = self._norms.topk(min(k, len(self._names)))
+        """Find the parameters that had the largest gradients in the last step.
+
+        Args:
+            k: How many to return.
+
+        Returns:
+            Each parameter's name and its gradient's norm before clipping, largest first.
+        """
+        norms, indices = self._norms.topk(min(k, len(self._names)))
         return [
-            (self._names[i], norm) for i, norm in zip(places.tolist(), norms.tolist(), strict=True)
+            (self._names[i], norm) for i, norm in zip(indices.tolist(), norms.tolist(), strict=True)
         ]
 
     def on_epoch_end(self, last_metrics: list, **kwargs: Any) -> dict[str, Any]:
         count = int(self._count)
         return add_metrics(last_metrics, float(self._sum) / count if count else float("nan"))
-
-
-class OptimizerStep(LearnerCallback):
-    """Step in fastai's place: decay all trainable weights at once, and go through `scaler`."""
-
-    _order = Order.STEP
-
-    def __init__(self, learn: Learner) -> None:
-        super().__init__(learn)
-        self.scaler: torch.amp.GradScaler | None = None
-        self._settled: list[dict[str, Any]] | None = None
-
-    def on_backward_end(self, skip_step: bool, **kwargs: Any) -> dict[str, bool] | None:
-        if skip_step:
-            return None
-        wrapper = self.learn.opt
-        if wrapper.opt.param_groups is not self._settled:  # `learn.load` replaces the list
-            settle_optimizer(self.learn)
-            self._settled = wrapper.opt.param_groups
-        if wrapper.true_wd:
-            self._decay(wrapper)
-        if self.scaler is None:
-            wrapper.opt.step()
-        else:
-            self.scaler.step(wrapper.opt)
-            self.scaler.update()
-        return {"skip_step": True}
-
-    @staticmethod
-    @torch.no_grad()
-    def _decay(wrapper: Any) -> None:
-        # A layer group is two parameter groups: its weights, then its norms and biases.
-        for index, group in enumerate(wrapper.opt.param_groups):
-            group["weight_decay"] = 0
-            rate = float(wrapper._lr[index // 2] * wrapper._wd[index // 2])
-            trainable = [parameter for parameter in group["params"] if parameter.requires_grad]
-            if rate and trainable and (wrapper.bn_wd or index % 2 == 0):
-                torch._foreach_mul_(trainable, 1 - rate)

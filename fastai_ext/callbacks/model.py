@@ -9,18 +9,22 @@ from fastai.callback import Callback
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.running import is_fit
 from fastai_ext.errors import InputError
+from fastai_ext.loop.fit import current_kind
+from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.order import Order
+from fastai_ext.loop.state_ids import stateless
 
 __all__ = ["AddTargetClbk", "BnFreeze"]
 
 
-class BnFreeze(Callback):
+@stateless
+class BnFreeze(FitCallback):
     """Keep the running statistics of the batch norms that have nothing to train.
 
-    `model` is a module, a part of one, or a Learner. `all_layers=True` keeps those of every batch
-    norm in it; their weights go on training.
+    Args:
+        model: A module, a part of one, or a Learner.
+        all_layers: Keep the statistics of every batch norm. Their weights go on training.
     """
 
     def __init__(self, model: nn.Module | Learner, *, all_layers: bool = False) -> None:
@@ -39,11 +43,11 @@ class BnFreeze(Callback):
             layer
             for layer in self.model.modules()
             if isinstance(layer, _BatchNorm)
-            and (self.all_layers or not any(it.requires_grad for it in layer.parameters()))
+            and (self.all_layers or not any(weight.requires_grad for weight in layer.parameters()))
         ]
 
     def on_train_begin(self, **kwargs: Any) -> None:
-        if is_fit(kwargs) and not self._frozen_norms():
+        if current_kind(kwargs).trains and not self._frozen_norms():
             warnings.warn(
                 "BnFreeze froze nothing: there is no batch norm without trainable weights. fastai "
                 "keeps them trainable unless train_bn=False. To freeze them all, pass "
@@ -59,6 +63,7 @@ class BnFreeze(Callback):
         return {"model": self.model, "all_layers": self.all_layers}
 
 
+@stateless
 class AddTargetClbk(Callback):
     """Pass the target to the model in training only, for a `forward(img, gt=None)`.
 

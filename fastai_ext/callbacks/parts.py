@@ -12,20 +12,26 @@ from torch import Tensor
 
 from fastai_ext.bands import labels_at
 from fastai_ext.callbacks.columns import LearnerMetrics
-from fastai_ext.callbacks.running import is_fit
 from fastai_ext.data.parts import PartTable
+from fastai_ext.loop.fit import current_kind
+from fastai_ext.loop.state_ids import stateless
 from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.ops import best_labels
 
 __all__ = ["ObjectPartMetrics"]
 
 
+@stateless
 class ObjectPartMetrics(LearnerMetrics):
     """Add `object-P.A.`, `object-mIoU`, `part-P.A.` and `part-mIoU(bg)`, on validation.
 
     The first two targets are the object mask and the part mask. Parts are scored within their true
     object, where its parts are labelled, and each object's background is a class. The confusion
     matrices are `.objects` and `.parts`.
+
+    Args:
+        learn: A Learner whose model returns a dict with "object" and "part" logits.
+        table: Which parts each object has.
     """
 
     higher_is_better = True
@@ -55,7 +61,7 @@ class ObjectPartMetrics(LearnerMetrics):
             self.parts.update(band.first_channel + best_labels(band.logits), truth)
 
     def on_epoch_end(self, last_metrics: list, **kwargs: Any) -> dict[str, Any]:
-        if is_fit(kwargs):
+        if current_kind(kwargs).trains:
             self.objects.sum_over_ranks()
             self.parts.sum_over_ranks()
         iou = self.objects.iou[1:]  # "unlabelled" is a wrong prediction, but no class

@@ -9,10 +9,13 @@ from fastai.torch_core import get_model
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from fastai_ext.callbacks.gradients import OptimizerStep
-from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.running import RunningFit, is_fit, refuse_to_fp16
+from fastai_ext.callbacks.stock_fp16 import refuse_to_fp16
 from fastai_ext.errors import InputError
+from fastai_ext.loop.fit import current_fit, current_kind
+from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.order import Order
+from fastai_ext.loop.state_ids import saved_as
+from fastai_ext.loop.step import take_over_step
 
 __all__ = ["Autocast", "replace_forward"]
 
@@ -20,7 +23,7 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def replace_forward(model: nn.Module, forward: Callable[..., Any]) -> Callable[[], None]:
-    """Give one module another `forward`, which keeps its state dict's keys. Return the undoing."""
+    """Replace one module's `forward` in place, and return a function that puts it back."""
     own = vars(model).get("forward")
     vars(model)["forward"] = forward
 
@@ -36,10 +39,15 @@ def _in_float32(x: Tensor) -> Tensor:
     return x.float() if x.dtype in _DTYPES.values() else x
 
 
-class Autocast(LearnerCallback):
+@saved_as("gradient_scaler")
+class Autocast(FitCallback, LearnerCallback):
     """Run the forward pass in "bf16" or "fp16". Weights, outputs and the loss stay in float32.
 
     For fp16 the gradients are scaled, and unscaled before any callback clips them.
+
+    Args:
+        learn: The Learner. It must not use `to_fp16()`.
+        precision: The type in which torch's autocast runs convolutions and matrix products.
     """
 
     _order = Order.PRECISION
@@ -54,10 +62,12 @@ class Autocast(LearnerCallback):
 
     def on_train_begin(self, **kwargs: Any) -> None:
         refuse_to_fp16(self)
-        if self.precision == "fp16" and is_fit(kwargs):
-            fit = RunningFit.current()
-            self.scaler = torch.amp.GradScaler(torch.device(self.learn.data.device).type)
-            (fit.find(OptimizerStep) or fit.add(OptimizerStep(self.learn))).scaler = self.scaler
+        if self.precision == "fp16" and current_kind(kwargs).trains:
+            fit = current_fit()
+            fit.scaler = self.scaler = torch.amp.GradScaler(
+                torch.device(self.learn.data.device).type
+            )
+            take_over_step(fit, self.learn)
 
     def on_batch_begin(self, **kwargs: Any) -> None:
         model = get_model(self.learn.model)
@@ -81,8 +91,10 @@ class Autocast(LearnerCallback):
             self.scaler.unscale_(self.learn.opt.opt)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of the gradient scaler, which is empty for bf16."""
         return {} if self.scaler is None else self.scaler.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the `state` that `state_dict` returned."""
         if self.scaler is not None and state:
             self.scaler.load_state_dict(state)

@@ -8,15 +8,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from fastai.basic_train import Learner, LearnerCallback, Recorder
+from fastai.basic_train import Learner, LearnerCallback
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from fastai_ext.callbacks.batches import SeededBatches
-from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.placement import move_learner
-from fastai_ext.callbacks.pooling import Agreement
-from fastai_ext.callbacks.running import RunningFit, is_fit
 from fastai_ext.devices import local_device
 from fastai_ext.distributed import (
     get_world_size,
@@ -26,6 +21,13 @@ from fastai_ext.distributed import (
     setup_for_distributed,
 )
 from fastai_ext.errors import InputError
+from fastai_ext.loop.fit import Fit, current_fit, current_kind
+from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.order import Order
+from fastai_ext.loop.placement import move_learner
+from fastai_ext.loop.rank_sync import RankSync
+from fastai_ext.loop.seeding import seed_batches
+from fastai_ext.loop.state_ids import stateless
 from fastai_ext.progress import ProgressBarCtx
 
 __all__ = ["DistributedTraining"]
@@ -54,12 +56,19 @@ def _no_buffer_sync() -> dict[str, Any]:
     return {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
 
 
-class DistributedTraining(LearnerCallback):
-    """Under torchrun, share each fit among the processes, with exact metrics. Alone, do nothing.
+@stateless
+class DistributedTraining(FitCallback, LearnerCallback):
+    """Under torchrun, split each fit among the processes, with exact metrics. Alone, do nothing.
 
     It joins the process group unless there is one, and undoes all its changes after the fit.
-    `sync_bn` pools batch-norm statistics across GPUs. `find_unused_parameters` is for models
-    whose forward pass leaves some parameters out.
+
+    Args:
+        learn: The Learner. Its batch size is that of each process.
+        sync_bn: Compute batch-norm statistics across all GPUs.
+        find_unused_parameters: Allow a forward pass that leaves some parameters out.
+
+    Raises:
+        RankError: During the fit, if another process fails or is lost.
     """
 
     _order = Order.PROCESSES
@@ -72,11 +81,11 @@ class DistributedTraining(LearnerCallback):
         self._trainable: list[bool] | None = None
 
     def on_train_begin(self, **kwargs: Any) -> None:
-        self._trainable = None
-        if not is_fit(kwargs):
+        if not current_kind(kwargs).trains:
             return
-        fit, device = RunningFit.current(), torch.device(self.learn.data.device)
-        if fit.find(DistributedTraining) is not self:  # the user's own, beside `fit_and_log`'s
+        self._trainable = None
+        fit, device = current_fit(), torch.device(self.learn.data.device)
+        if fit.is_distributed:  # the user's own, beside `fit_and_log`'s
             return
         # Whoever made their own group and chose a GPU keeps it.
         if device.index is None or not is_dist_avail_and_initialized():
@@ -84,17 +93,17 @@ class DistributedTraining(LearnerCallback):
         fit.enter(process_group(device))
         if get_world_size() == 1:
             return
-        with fit.ending_on_error():
-            fit.enter(self._quiet_unless_main(fit))
-            fit.enter(self._on(device))
-            self._wrap_model(fit, device)
-            batches = fit.find(SeededBatches) or fit.add(SeededBatches(self.learn))
-            fit.add(Agreement(self.learn, fit, batches))
+        fit.is_distributed = True
+        fit.enter(self._quiet_unless_main(fit))
+        fit.enter(self._moved_to(device))
+        self._wrap_model(fit, device)
+        RankSync(fit, self.learn)
+        seed_batches(fit, self.learn)
 
     @contextmanager
-    def _quiet_unless_main(self, fit: RunningFit) -> Iterator[None]:
-        if (recorder := fit.find(Recorder)) and not is_main_process():
-            recorder.silent = True
+    def _quiet_unless_main(self, fit: Fit) -> Iterator[None]:
+        if fit.recorder is not None and not is_main_process():
+            fit.recorder.silent = True
         undo = setup_for_distributed(is_main_process())
         try:
             with ProgressBarCtx(show=is_main_process()), warnings.catch_warnings():
@@ -105,15 +114,15 @@ class DistributedTraining(LearnerCallback):
             undo()
 
     @contextmanager
-    def _on(self, device: torch.device) -> Iterator[None]:
-        home = self.learn.data.device
+    def _moved_to(self, device: torch.device) -> Iterator[None]:
+        original = self.learn.data.device
         move_learner(self.learn, device)
         try:
             yield
         finally:
-            move_learner(self.learn, home)
+            move_learner(self.learn, original)
 
-    def _wrap_model(self, fit: RunningFit, device: torch.device) -> None:
+    def _wrap_model(self, fit: Fit, device: torch.device) -> None:
         model = self.learn.model
         if self.sync_bn:
             if device.type == "cpu":
@@ -126,7 +135,7 @@ class DistributedTraining(LearnerCallback):
                 model,
                 device_ids=None if device.type == "cpu" else [device],
                 find_unused_parameters=self.find_unused_parameters,
-                **_no_buffer_sync(),  # `Agreement` does it once an epoch
+                **_no_buffer_sync(),  # `RankSync` does it once an epoch
             )
             if device.type == "cpu" and get_world_size() > 2:
                 model.register_comm_hook(None, _mean_in_rank_order)

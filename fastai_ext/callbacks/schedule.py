@@ -1,23 +1,30 @@
 """Callbacks that follow a plan over the steps or the epochs of a fit."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from fastai.basic_train import Learner, LearnerCallback
 from fastai.callback import Callback
 
-from fastai_ext.callbacks.gradients import GradientAccumulation
-from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.running import RunningFit, is_fit, is_prediction
 from fastai_ext.errors import InputError
+from fastai_ext.loop.fit import Fit, current_fit, current_kind
+from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.order import Order
+from fastai_ext.loop.state_ids import stateless
 from fastai_ext.schedules import Schedule
 
 __all__ = ["ScheduleLR", "ValidateEvery"]
 
 
-class ScheduleLR(LearnerCallback):
-    """Scale the rates that `fit` was given by `schedule(step, total)`, before every step."""
+@stateless
+class ScheduleLR(FitCallback, LearnerCallback):
+    """Set the learning rates before every step, as a fraction of those that `fit` was given.
+
+    Args:
+        learn: The Learner.
+        schedule: Returns that fraction for `(step, total)`, such as `Polynomial()`. Steps are
+            those of the optimizer, counted from 0. `OneCycle` also sets the momentum.
+    """
 
     _order = Order.SCHEDULE
 
@@ -25,27 +32,29 @@ class ScheduleLR(LearnerCallback):
         super().__init__(learn)
         self.schedule = schedule
 
+    def _join(self, fit: Fit) -> None:
+        if fit.schedule is None:
+            fit.schedule = self.schedule
+
     def on_train_begin(self, **kwargs: Any) -> None:
-        if is_fit(kwargs):
+        if current_kind(kwargs).trains:
             self.peaks = [float(rate) for rate in self.learn.opt._lr]
-            accumulation = RunningFit.current().find(GradientAccumulation)
-            self.batches_per_step = accumulation.n_batches if accumulation else 1
 
-    def on_batch_begin(self, train: bool, epoch: int, num_batch: int, **kwargs: Any) -> None:
-        if not train or is_prediction(kwargs):
+    def on_batch_begin(self, train: bool, **kwargs: Any) -> None:
+        if not (train and current_kind(kwargs).trains):
             return
-        # The position follows from the epoch and the batch, so there is no state to resume.
-        per_epoch = math.ceil(len(self.learn.data.train_dl) / self.batches_per_step)
-        step = epoch * per_epoch + num_batch // self.batches_per_step
-        total = kwargs["n_epochs"] * per_epoch
+        # The step follows from the position, so there is no state to resume.
+        fit = current_fit()
+        (epoch, batch), per_epoch = fit.position, fit.steps_per_epoch(self.learn.data.train_dl)
+        step, total = epoch * per_epoch + batch // fit.batches_per_step, fit.epochs * per_epoch
         self.learn.opt.lr = [peak * self.schedule(step, total) for peak in self.peaks]
-        momentum = (
-            self.schedule.momentum(step, total) if isinstance(self.schedule, Schedule) else None
-        )
-        if momentum is not None:
-            self.learn.opt.mom = momentum
+        if isinstance(self.schedule, Schedule):  # a user's plain function has no momentum
+            momentum = self.schedule.momentum(step, total)
+            if momentum is not None:
+                self.learn.opt.mom = momentum
 
 
+@stateless
 class ValidateEvery(Callback):
     """Validate only after every `n_epochs` epochs, and after the last."""
 

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 from fastai.basic_train import Learner
-from fastai.callback import Callback
 from fastai.torch_core import add_metrics
 from torch import Tensor
 
 from fastai_ext.bands import labels_at
 from fastai_ext.callbacks.columns import LearnerMetrics
-from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.running import is_fit, is_prediction
 from fastai_ext.distributed import exchange
 from fastai_ext.errors import InputError
+from fastai_ext.loop.fit import Kind, current_kind
+from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.order import Order
+from fastai_ext.loop.state_ids import stateless
 from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.ops import best_labels
 
@@ -23,12 +24,21 @@ __all__ = ["ConfusionMatrixClbk", "SegmentationMetrics", "cm_pred_func", "cm_tar
 
 
 def cm_target_func(last_target: Any) -> Tensor:
-    """Return the first of several targets, or the only one."""
+    """Return the first of several targets, or the only one.
+
+    Args:
+        last_target: A batch's target: a tensor, or a list or tuple of them.
+    """
     return last_target[0] if isinstance(last_target, list | tuple) else last_target
 
 
 def cm_pred_func(func: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Tensor]:
-    """Make a `pred_func` that returns `func(last_output, size of the first target)[0]`."""
+    """Make a `pred_func` for `ConfusionMatrixClbk`, from a function that takes a size.
+
+    Args:
+        func: Takes the model's output and the first target's `(H, W)`, and returns a sequence
+            whose first item is the predicted labels.
+    """
     return partial(_first_prediction, func)
 
 
@@ -48,12 +58,17 @@ def _labels_for(target: Tensor, logits: Any) -> Tensor:
     return labels_at(logits, target.shape[-2:]) if is_map else best_labels(logits.detach())
 
 
-class ConfusionMatrixClbk(Callback):
+@stateless
+class ConfusionMatrixClbk(FitCallback):
     """Count each epoch's validation batches into `.cm`, a `ConfusionMatrix`, and `.matrix`.
 
-    `pred_func(last_output, last_target)` gives the labels: by default the best class, after
-    resizing the logits to the target. `target_func(last_target)` gives the truth.
-    `include_train=True` counts the training batches too.
+    Args:
+        n_classes: The number of classes.
+        pred_func: Returns the predicted labels for `(last_output, last_target)`. By default they
+            are the best class, after the logits are resized to the target.
+        target_func: Returns the true labels for `last_target`. By default, the first target.
+        ignore_index: The label of pixels that aren't counted.
+        include_train: Count the training batches too.
     """
 
     _order = Order.COUNTS
@@ -82,7 +97,7 @@ class ConfusionMatrixClbk(Callback):
         self._holds_other_counts = False
 
     def on_batch_end(self, last_output: Any, last_target: Any, train: bool, **kwargs: Any) -> None:
-        if is_prediction(kwargs) or (train and not self.include_train):
+        if current_kind(kwargs) is Kind.PREDICTION or (train and not self.include_train):
             return
         if self._holds_other_counts:
             self.on_epoch_begin()
@@ -93,16 +108,24 @@ class ConfusionMatrixClbk(Callback):
             self.cm.update(self.pred_func(last_output, last_target), target)
 
     def on_epoch_end(self, **kwargs: Any) -> None:
-        self._holds_other_counts = not is_fit(kwargs)
-        if is_fit(kwargs):  # `validate` is never sharded, and one rank may call it alone
+        self._holds_other_counts = not current_kind(kwargs).trains
+        if current_kind(
+            kwargs
+        ).trains:  # `validate` is never sharded, and one rank may call it alone
             self.cm.sum_over_ranks()
 
 
+@stateless
 class SegmentationMetrics(LearnerMetrics):
     """Add the validation columns `miou`, `pixel_acc` and `mean_acc`.
 
-    `n_classes` defaults to the number of channels in the logits. Per-class results of
-    the last epoch are in `.iou`, and the others in `.cm`, a `ConfusionMatrix`.
+    The last epoch's IoU of each class is in `.iou`, and its other results are in `.cm`, a
+    `ConfusionMatrix`.
+
+    Args:
+        learn: A Learner whose model returns `(B,C,h,w)` logits. They are resized to the masks.
+        n_classes: The number of classes. By default, the number of channels in the logits.
+        ignore_index: The label of pixels that aren't scored.
     """
 
     higher_is_better = True
@@ -134,7 +157,7 @@ class SegmentationMetrics(LearnerMetrics):
             self.cm = ConfusionMatrix(n_classes, ignore_index=self.ignore_index)
 
     def on_epoch_end(self, last_metrics: list, **kwargs: Any) -> dict[str, Any]:
-        if is_fit(kwargs):
+        if current_kind(kwargs).trains:
             self._grow_to(max(exchange(self.cm.n_classes)))  # a rank may have seen no batch
             self.cm.sum_over_ranks()
         return add_metrics(

@@ -7,16 +7,28 @@ from fastai.basic_train import Learner, LearnerCallback
 from fastai.callback import Callback
 from torch import Tensor
 
-from fastai_ext.callbacks.history import History, Mode, Monitor
-from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.running import RunningFit, is_fit
 from fastai_ext.errors import InputError, NonFiniteError
+from fastai_ext.loop.fit import current_fit, current_kind
+from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.monitor import Mode, Monitor
+from fastai_ext.loop.order import Order
+from fastai_ext.loop.state_ids import stateless
 
 __all__ = ["EarlyStopping", "FiniteLossGuard"]
 
 
-class EarlyStopping(LearnerCallback):
-    """Stop once `monitor` has gone `patience` scored epochs without improving by `min_delta`."""
+@stateless
+class EarlyStopping(FitCallback, LearnerCallback):
+    """End the fit once a column has stopped improving.
+
+    Args:
+        learn: The Learner.
+        monitor: The column to watch. Case and punctuation may differ.
+        patience: How many epochs without an improvement end the fit. Those without a value, as
+            when validation is skipped, don't count.
+        min_delta: The margin by which a value must beat the best so far.
+        mode: "min" or "max". "auto" asks the metric, or else goes by the column's name.
+    """
 
     _order = Order.STOPPING
 
@@ -36,12 +48,12 @@ class EarlyStopping(LearnerCallback):
         self.exclude += ["_history", "_watched"]
 
     def on_train_begin(self, **kwargs: Any) -> None:
-        if is_fit(kwargs):
-            self._history = History.of(RunningFit.current())
+        if current_kind(kwargs).trains:
+            self._history = current_fit().history
             self._watched = Monitor(self.monitor, self.mode, self._history, self.learn)
 
     def on_epoch_end(self, **kwargs: Any) -> dict[str, bool] | None:
-        if not is_fit(kwargs):
+        if not current_kind(kwargs).trains:
             return None
         best, waited = None, 0  # read from the history, so a resumed run needs no more state
         for value in map(self._watched.value, self._history.rows):
@@ -55,6 +67,7 @@ class EarlyStopping(LearnerCallback):
         return {"stop_training": True}
 
 
+@stateless
 class FiniteLossGuard(Callback):
     """Raise on a NaN or infinite loss. It reads only values that fastai has brought to the host."""
 

@@ -1,38 +1,33 @@
 """Columns that say where an epoch's time went."""
 
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Literal
 
 from fastai.basic_train import Learner
-from fastai.callback import Callback
 from fastai.core import first_el
 from fastai.torch_core import add_metrics
 
 from fastai_ext.callbacks.columns import LearnerMetrics
-from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.running import RunningFit, is_fit
 from fastai_ext.distributed import all_reduce_sum
 from fastai_ext.errors import InputError
+from fastai_ext.loop.events import Event
+from fastai_ext.loop.fit import current_fit, current_kind
+from fastai_ext.loop.state_ids import stateless
 
 __all__ = ["DataTime", "ImagesPerSecond"]
 
 _COLUMNS = {"min": "data_time", "s": "data_time_s"}
 
 
-class _Trigger(Callback):
-    """Call `action` at some events, at a place of its own in the order."""
-
-    def __init__(self, order: Order, action: Callable[[], None], *events: str) -> None:
-        self._order = order
-        for event in events:
-            setattr(self, event, lambda **state: action())
-
-
+@stateless
 class DataTime(LearnerMetrics):
-    """Add `data_time`: the minutes that an epoch waited for training and validation batches.
+    """Add a column: how long an epoch waited for its training and validation batches.
 
-    With `unit="s"` the column is `data_time_s`, in seconds. Callbacks' time is left out.
+    The time that callbacks take is left out.
+
+    Args:
+        learn: The Learner.
+        unit: "min" adds `data_time`, in minutes, and "s" adds `data_time_s`, in seconds.
     """
 
     higher_is_better = False
@@ -48,10 +43,9 @@ class DataTime(LearnerMetrics):
 
     def on_train_begin(self, **kwargs: Any) -> None:
         super().on_train_begin(**kwargs)
-        # The wait runs from after the last callback of one batch to before the first of the next.
-        fit = RunningFit.current()
-        fit.add(_Trigger(Order.LAST, self._start, "on_epoch_begin", "on_batch_end"))
-        fit.add(_Trigger(Order.FIRST, self._stop, "on_batch_begin"))
+        fit = current_fit()
+        fit.on(Event.BATCH_REQUESTED, self._start)
+        fit.on(Event.BATCH_LOADED, self._stop)
 
     def _start(self) -> None:
         self._since = perf_counter()
@@ -63,8 +57,13 @@ class DataTime(LearnerMetrics):
         return add_metrics(last_metrics, self.seconds / (60 if self.unit == "min" else 1))
 
 
+@stateless
 class ImagesPerSecond(LearnerMetrics):
-    """Add `images_per_s`: the speed of an epoch's training, over all ranks, waiting included."""
+    """Add `images_per_s`: the speed of an epoch's training, over all ranks, waiting included.
+
+    Args:
+        learn: The Learner.
+    """
 
     higher_is_better = True
 
@@ -80,4 +79,6 @@ class ImagesPerSecond(LearnerMetrics):
             self.rate = self.images / (perf_counter() - self._start)
 
     def on_epoch_end(self, last_metrics: list, **kwargs: Any) -> dict[str, Any]:
-        return add_metrics(last_metrics, all_reduce_sum(self.rate) if is_fit(kwargs) else self.rate)
+        return add_metrics(
+            last_metrics, all_reduce_sum(self.rate) if current_kind(kwargs).trains else self.rate
+        )

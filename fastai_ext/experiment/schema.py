@@ -16,8 +16,8 @@ from pydantic import (
     field_validator,
 )
 
+from fastai_ext.checkpoints.retention import Keep, kept_epochs
 from fastai_ext.data.loading.augment import Augmentation
-from fastai_ext.training.retention import Keep, kept_epochs
 
 __all__ = ["DEVICE_NAMES", "LATER_KEYS", "Config", "Import", "Section"]
 

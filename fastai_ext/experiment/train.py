@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fastai_ext.checkpoints.store import run_lock
 from fastai_ext.data.dataset import SegmentationData, Split
 from fastai_ext.distributed import get_world_size, is_main_process, on_main, process_group
 from fastai_ext.errors import InputError
@@ -26,7 +27,6 @@ from fastai_ext.report.page import render_report
 from fastai_ext.report.pictures import Example
 from fastai_ext.report.plots import plot_predictions
 from fastai_ext.training.driver import FitResult, fit_and_log
-from fastai_ext.training.store import run_lock
 
 __all__ = ["train"]
 

@@ -11,8 +11,8 @@ from fastai.basic_train import Learner
 from fastai.torch_core import get_model
 from torch import Tensor
 
-from fastai_ext.callbacks.placement import KERNEL_OPTIONS, settle_optimizer
 from fastai_ext.callbacks.precision import replace_forward
+from fastai_ext.loop.placement import KERNEL_OPTIONS, settle_optimizer
 from fastai_ext.losses.batch import check_labels, labels_and_known
 from fastai_ext.losses.pixels import SegmentationLoss
 

@@ -2,38 +2,59 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fastai.basic_train import Learner, LearnerCallback
-from fastai.callback import Callback
 from fastai.torch_core import get_model
 
-from fastai_ext.callbacks.history import History, Mode, Monitor
-from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.running import RunningFit, is_saved_fit, refuse_to_fp16
+from fastai_ext.callbacks.stock_fp16 import refuse_to_fp16
+from fastai_ext.checkpoints.format import Checkpoint, serialise
+from fastai_ext.checkpoints.resume import check_can_continue
+from fastai_ext.checkpoints.retention import Keep, kept_epochs
+from fastai_ext.checkpoints.start import Start, find_start, old_rows, tidy_files
+from fastai_ext.checkpoints.state import Best, RankState, RunState, Weights
+from fastai_ext.checkpoints.store import RunFiles
 from fastai_ext.distributed import exchange, get_rank, get_world_size, is_main_process, on_main
 from fastai_ext.errors import CheckpointError, InputError, MissingFileError, NonFiniteError, some
 from fastai_ext.files import PathLike
+from fastai_ext.loop.events import Event
+from fastai_ext.loop.fit import Fit, Kind, current_fit, current_kind
+from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.monitor import Mode, Monitor
+from fastai_ext.loop.order import Order
+from fastai_ext.loop.seeding import resume_seed
+from fastai_ext.loop.state_ids import stateless
 from fastai_ext.models.weights import load_weights, read_weights
 from fastai_ext.rng import derive_seed, get_rng_state, seed_everything, set_rng_state
 from fastai_ext.training import learner_state
 from fastai_ext.training.callback_state import CallbackStates
-from fastai_ext.training.format import serialise
+from fastai_ext.training.fit_setup import describe_setup, trainable_norms
 from fastai_ext.training.interruption import explained_interruption
-from fastai_ext.training.retention import Keep, kept_epochs
-from fastai_ext.training.setup import check_same_setup, describe_setup
-from fastai_ext.training.start import Start, find_start, old_rows, tidy_files
-from fastai_ext.training.store import RunFiles
 
-__all__ = ["Checkpointer", "Preparation"]
+__all__ = ["Checkpointer"]
 
 
-class Checkpointer(LearnerCallback):
+@stateless
+class Checkpointer(FitCallback, LearnerCallback):
     """Write `<save>_<epoch>.pth` after each epoch, and keep the best by `monitor` as `<save>.pth`.
 
-    The arguments are those of `fit_and_log`. A checkpoint holds the whole run, the history and the
-    best weights included, so the other files can always be made to agree with it.
+    A checkpoint holds the whole run, the history and the best weights included, so the other files
+    can always be made to agree with it.
+
+    Args:
+        learn: The Learner. The files go into its `model_dir`.
+        monitor: The column that decides the best epoch. Case and punctuation may differ.
+        save: The run's name. Earlier files of that name are moved aside, unless it continues.
+        mode: "min" or "max". "auto" asks the metric, or else goes by the column's name.
+        keep: The checkpoints to keep: the last N, "every:N", "powers_of_two" or "all".
+        resume: Continue from the newest whole checkpoint, or start if there is none.
+        start_epoch: Continue from `<save>_<start_epoch - 1>`, or else from `load`.
+        load: A checkpoint's name or path, whose weights to start from.
+
+    Raises:
+        CheckpointError: During the fit, if the run can't be continued or can't be saved.
     """
 
     _order = Order.CHECKPOINT
@@ -56,63 +77,74 @@ class Checkpointer(LearnerCallback):
         self.resume, self.start_epoch, self.load = resume, start_epoch, load
         self.best_epoch: int | None = None
         self.best_score: float | None = None
-        self._best_weights: dict[str, Any] | None = None
+        self._best_weights: Weights | None = None
         self._start: Start | None = None
-        self.exclude += ["files", "history", "_fit", "_watched", "_states", "_start"]
-        self.exclude += ["_best_weights"]
+        self._loaded: Path | None = None
+        self.exclude += ["files", "history", "watched", "_settings", "_states", "_start"]
+        self.exclude += ["_best_weights", "_loaded"]
+
+    def _join(self, fit: Fit) -> None:
+        if fit.kind is Kind.FIT:  # early, before other callbacks open files or copy the model
+            fit.on(Event.COLUMNS_KNOWN, self.prepare)
 
     def prepare(self) -> None:
-        """Check `monitor`, and take the weights of `load` if that file is there."""
-        self._fit = RunningFit.current()
-        self.history = History.of(self._fit)
-        self._watched = Monitor(self.monitor, self.mode, self.history, self.learn)
-        if (path := self._load_path()) and on_main(path.is_file):  # a resumed run doesn't need it
+        """Check the arguments against the fit, and take the weights of `load` if it is there."""
+        fit = current_fit()
+        refuse_to_fp16(self)
+        if not 0 <= self.start_epoch <= fit.epochs:
+            raise InputError(
+                f"start_epoch={self.start_epoch} must be from 0 to epochs={fit.epochs}."
+            )
+        self.history = fit.history
+        self.watched = Monitor(self.monitor, self.mode, self.history, self.learn)
+        path = self._load_path()
+        if path and path != self._loaded and on_main(path.is_file):  # a resumed run can do without
             self._load_weights(on_main(lambda: read_weights(path)), path)
+            fit.set(self, "_loaded", path)
 
     def on_train_begin(self, n_epochs: int, **kwargs: Any) -> dict[str, int] | None:
-        if not is_saved_fit(kwargs):
+        if (fit := current_fit()).kind is not Kind.FIT:
             return None
-        self._fit = fit = RunningFit.current()
-        with fit.ending_on_error():
-            refuse_to_fp16(self)
-            if not 0 <= self.start_epoch <= n_epochs:
-                raise InputError(
-                    f"start_epoch={self.start_epoch} must be from 0 to epochs={n_epochs}."
-                )
-            self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
-            if getattr(fit.find(Preparation), "checkpointer", None) is not self:
-                self.prepare()
-            self._setup = describe_setup(self.learn, fit, self._watched, n_epochs)
-            self.best_epoch = self.best_score = self._best_weights = None
-            self._start = start = self._begin()
-            self._states = CallbackStates(self.learn, fit.handler.callbacks)
-            self._saved_epochs = start.epoch
-            fit.enter(explained_interruption(self._advice))
+        self.prepare()  # again, for a subclass that has changed its arguments since
+        self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
+        self._settings = describe_setup(self.learn, fit, self.watched)
+        self.best_epoch = self.best_score = self._best_weights = None
+        self._start = start = self._begin(fit)
+        self._states = CallbackStates(self.learn, fit.callbacks)
+        self._saved_epochs = start.epoch
+        fit.checkpointed_runs.add(self.save)
+        fit.enter(explained_interruption(self._advice))
 
-        if start.epoch >= n_epochs or (self.resume and start.run and start.run["stopped"]):
+        if start.epoch >= n_epochs or (self.resume and start.run and start.run.stopped):
             print(f"The run {self.save!r} is finished, after {start.epoch} epoch(s).")
             if start.epoch < n_epochs:
                 print(f"A callback ended it. To go on, swap resume for start_epoch={start.epoch}.")
-            kwargs["pbar"].main_bar.gen = ()
+            fit.skip_all_epochs()
         elif start.epoch:
             print(f"Continuing {self.save!r} at epoch {start.epoch}.")
         return {"epoch": start.epoch} if start.epoch else None
 
-    def _begin(self) -> Start:
-        """Everything that can be refused is, before any file is touched."""
+    def _begin(self, fit: Fit) -> Start:
+        """Find where to start. Whatever can be refused is, before any file is touched."""
         if is_main_process():
-            self._fit.enter(self.files.claimed())
+            fit.enter(self.files.claimed())
         load = self._load_path()
         start = on_main(
             lambda: find_start(
                 self.files, resume=self.resume, start_epoch=self.start_epoch, can_load=bool(load)
             )
         )
-        if start.run and self.mode == "auto":
-            self._keep_direction(start.run["setup"]["monitor"])
-        check_same_setup(self.learn, start, self._setup, may_lengthen=not self.resume)
+        if start.run and start.path:
+            self._keep_direction(start.run)
+            check_can_continue(
+                start.path,
+                start.run,
+                self._settings,
+                lengthened=not self.resume,
+                trainable_norms=trainable_norms(self.learn),
+            )
         if start.checkpoint is not None:
-            self._load_weights(start.checkpoint, start.path)
+            self._load_weights(start.checkpoint.weights, start.path)
         elif load:
             if not on_main(load.is_file):
                 raise MissingFileError(
@@ -126,16 +158,17 @@ class Checkpointer(LearnerCallback):
         on_main(lambda: tidy_files(self.files, start, load))
         return start
 
-    def _keep_direction(self, before: str) -> None:
-        """Go on as the run began, which chose its best model so, if "auto" has changed its mind."""
-        watched, other = self._watched, "min" if self._watched.mode == "max" else "max"
-        if before == f"{watched.name} ({other})":
+    def _keep_direction(self, run: RunState) -> None:
+        """Keep the direction that chose the run's best model, if "auto" now gives the other."""
+        watched, before = self.watched, run.setup
+        if self.mode == "auto" and before.monitor == watched.name and before.mode != watched.mode:
             warnings.warn(
-                f"The run began with mode={other!r} for {watched.name}, and goes on so. For "
+                f"The run began with mode={before.mode!r} for {watched.name}, and goes on so. For "
                 f"{watched.mode!r}, start a run under another name, with load.",
                 stacklevel=2,
             )
-            watched.mode, self._setup["monitor"] = other, before  # type: ignore[assignment]
+            watched.mode = before.mode
+            self._settings = replace(self._settings, mode=before.mode)
 
     def _load_path(self) -> Path | None:
         if (load := self.load) is None:
@@ -154,7 +187,7 @@ class Checkpointer(LearnerCallback):
         self.history.rows[:] = rows
         if on_main(self.files.best.exists):
             for row in rows:
-                if self._watched.improves(value := self._watched.value(row), self.best_score):
+                if self.watched.improves(value := self.watched.value(row), self.best_score):
                     self.best_epoch, self.best_score = row[0], value
         if self.best_epoch is not None and is_main_process():
             self._best_weights = read_weights(self.files.best)
@@ -164,72 +197,78 @@ class Checkpointer(LearnerCallback):
         start, self._start = self._start, None
         if start is None or start.checkpoint is None:
             return
-        with self._fit.ending_on_error():
-            self._load_weights(start.checkpoint, start.path)
-            if start.run:
-                self._restore(start.checkpoint, start.run)
-            elif "opt" in start.checkpoint:
-                rates = self.learn.opt._lr
-                learner_state.restore_optimizer(self.learn, start.checkpoint["opt"], None)
-                self.learn.opt.lr = rates
-
-    def _restore(self, checkpoint: dict[str, Any], run: dict[str, Any]) -> None:
-        learner_state.restore_optimizer(self.learn, checkpoint["opt"], run["gradients"])
-        self.history.rows[:] = run["rows"]
-        if best := run["best"]:
-            self.best_epoch, self.best_score = best["epoch"], best["score"]
-            self._best_weights = best["weights"] or checkpoint["model"]
-        handler = self._fit.handler
-        vars(handler.smoothener).update(run["smoother"])
-        handler.state_dict["iteration"] = run["iteration"]
-        same_ranks = len(run["ranks"]) == get_world_size()
-        own = run["ranks"][get_rank() if same_ranks else 0]
-        self._states.load_state_dict(own["callbacks"])
-        if same_ranks:
-            set_rng_state(own["rng"], self.learn.data.device)
+        self._load_weights(start.checkpoint.weights, start.path)
+        if (optimizer := start.checkpoint.optimizer) is None:
+            return
+        if start.run is None:  # fastai's own file, whose rates aren't this fit's
+            rates = self.learn.opt._lr
+            learner_state.restore_optimizer(self.learn, optimizer, None)
+            self.learn.opt.lr = rates
         else:
-            seed_everything(derive_seed(run["iteration"], get_rank()))
+            learner_state.restore_optimizer(self.learn, optimizer, start.run.gradients)
+            self._best_weights = start.checkpoint.best_weights
+            self._restore(current_fit(), start.run)
+
+    def _restore(self, fit: Fit, run: RunState) -> None:
+        self.history.rows[:] = run.rows
+        if run.best:
+            self.best_epoch, self.best_score = run.best.epoch, run.best.score
+        fit.restore(run.iteration, run.smoother)
+        resume_seed(fit, run.seed)
+        same_ranks = len(run.ranks) == get_world_size()
+        own = run.ranks[get_rank() if same_ranks else 0]
+        self._states.load_state_dict(own.callbacks)
+        if same_ranks:
+            set_rng_state(own.rng, self.learn.data.device)
+        else:
+            seed_everything(derive_seed(run.iteration, get_rank()))
         if is_main_process():
             self.files.prune(self.keep)  # a kill may have come before it
 
     def on_epoch_end(self, epoch: int, **state: Any) -> None:
-        if not is_saved_fit(state):
+        if current_kind(state) is not Kind.FIT:
             return
         if broken := learner_state.non_finite_weights(self.learn):
             raise NonFiniteError(
                 f"After epoch {epoch}, batch {state['num_batch'] - 1}, there is a NaN or an "
                 f"infinity in {some(broken, 3)}. That epoch was not saved. Lower lr or set clip."
             )
-        rng = get_rng_state(self.learn.data.device)
-        ranks = exchange({"rng": rng, "callbacks": self._states.state_dict()})
-        score = exchange(self._watched.value(self.history.rows[-1]))[0]
-        if self._watched.improves(score, self.best_score):
-            self.best_epoch, self.best_score = epoch, score
-        on_main(lambda: self._write(epoch, ranks, state))
+        ranks = exchange(
+            RankState(get_rng_state(self.learn.data.device), self._states.state_dict())
+        )
+        own_score = self.watched.value(self.history.rows[-1])
+        scores, stops = zip(*exchange((own_score, bool(state["stop_training"]))), strict=True)
+        if self.watched.improves(scores[0], self.best_score):
+            self.best_epoch, self.best_score = epoch, scores[0]
+        on_main(lambda: self._write(self._run_state(epoch, state["iteration"], any(stops), ranks)))
 
-    def _write(self, epoch: int, ranks: list[dict[str, Any]], state: dict[str, Any]) -> None:
-        weights, is_best = learner_state.weights(self.learn), self.best_epoch == epoch
-        best = {
-            "epoch": self.best_epoch,
-            "score": self.best_score,
-            "weights": None if is_best else self._best_weights,
-        }
-        run = {
-            "name": self.files.name,
-            "epoch": epoch,
-            "iteration": state["iteration"],
-            "stopped": bool(state["stop_training"]),
-            "setup": self._setup,
-            "rows": self.history.rows,
-            "best": None if self.best_epoch is None else best,
-            "smoother": vars(self._fit.handler.smoothener),
-            "gradients": learner_state.gradient_state(self.learn),
-            "ranks": ranks,
-        }
-        content = serialise(weights, learner_state.optimizer_state(self.learn), run)
-        self.files.add_checkpoint(epoch, content)  # the commit point
-        self._saved_epochs = epoch + 1
-        if is_best:
+    def _run_state(
+        self, epoch: int, iteration: int, stopped: bool, ranks: list[RankState]
+    ) -> RunState:
+        fit, best = current_fit(), None
+        if self.best_epoch is not None and self.best_score is not None:
+            weights = None if self.best_epoch == epoch else self._best_weights
+            best = Best(self.best_epoch, self.best_score, weights)
+        return RunState(
+            name=self.files.name,
+            epoch=epoch,
+            iteration=iteration,
+            stopped=stopped,
+            setup=self._settings,
+            rows=self.history.rows,
+            best=best,
+            smoother=fit.smoother_state,
+            gradients=learner_state.gradient_state(self.learn),
+            seed=fit.seed,
+            ranks=ranks,
+        )
+
+    def _write(self, run: RunState) -> None:
+        weights = learner_state.weights(self.learn)
+        content = serialise(Checkpoint(weights, learner_state.optimizer_state(self.learn), run))
+        self.files.add_checkpoint(run.epoch, content)  # the commit point
+        self._saved_epochs = run.epoch + 1
+        if self.best_epoch == run.epoch:
             self._best_weights = weights
             self.files.write(self.files.best, content)
         self.files.prune(self.keep)
@@ -242,16 +281,3 @@ class Checkpointer(LearnerCallback):
 
     def on_train_end(self, exception: Any, **kwargs: Any) -> None:
         self._best_weights = None
-
-
-class Preparation(Callback):
-    """Prepare a Checkpointer before other callbacks open files or copy the model."""
-
-    _order = Order.PREPARATION
-
-    def __init__(self, checkpointer: Checkpointer) -> None:
-        self.checkpointer = checkpointer
-
-    def on_train_begin(self, **kwargs: Any) -> None:
-        if is_saved_fit(kwargs):
-            self.checkpointer.prepare()

@@ -9,23 +9,23 @@ from fastai.basic_train import Learner
 from fastai.callback import Callback
 from fastai.callbacks import SaveModelCallback
 
-from fastai_ext.callbacks.batches import SeededBatches
-from fastai_ext.callbacks.gradients import GradientAccumulation, GradientNormClipping, OptimizerStep
-from fastai_ext.callbacks.history import Mode
+from fastai_ext.callbacks.gradients import GradientAccumulation, GradientNormClipping
 from fastai_ext.callbacks.precision import Autocast
 from fastai_ext.callbacks.processes import DistributedTraining
 from fastai_ext.callbacks.schedule import ScheduleLR, ValidateEvery
 from fastai_ext.callbacks.stopping import EarlyStopping, FiniteLossGuard
+from fastai_ext.checkpoints.retention import Keep
 from fastai_ext.errors import InputError
 from fastai_ext.files import PathLike
+from fastai_ext.loop.monitor import Mode
 from fastai_ext.schedules import Flat, OneCycle
 from fastai_ext.training.acceleration import accelerated
-from fastai_ext.training.checkpointer import Checkpointer, Preparation
+from fastai_ext.training.checkpointer import Checkpointer
 from fastai_ext.training.failures import explained_failures
 from fastai_ext.training.logger import RunLogger
 from fastai_ext.training.result import FitResult
-from fastai_ext.training.retention import Keep
-from fastai_ext.training.stand_in import standing_in
+from fastai_ext.training.stock_callbacks import stock_callbacks_suspended
+from fastai_ext.training.supervisor import Supervisor
 
 __all__ = ["FitResult", "fit_and_log"]
 
@@ -64,37 +64,55 @@ def fit_and_log(
     The Learner is left with the last epoch's weights, and none of the driver's callbacks.
 
     Args:
+        learn: The Learner. Its `path` and `model_dir` say where the files go.
         monitor: The column that decides the best epoch. Case and punctuation may differ.
         save: The run's name. Earlier files of that name are moved aside, unless it continues.
         epochs: The total, counted from 0.
         start_epoch: Continue from `<save>_<start_epoch - 1>`, or else from `load`.
         lr: The peak rate: a number, a slice, or one for each layer group.
+        wd: The weight decay, if not the Learner's.
         load: A checkpoint's name or path, whose weights to start from.
-        no_one_cycle: Train at a flat rate. Otherwise the rate rises for the share `pct_start`.
+        no_one_cycle: Train at a flat rate.
+        pct_start: The fraction of one-cycle's steps in which the rate rises.
         mode: "min" or "max". "auto" asks the metric, or else goes by the column's name.
         resume: Continue from the newest whole checkpoint, or start if there is none.
         keep: The checkpoints to keep: the last N, "every:N", "powers_of_two" or "all".
         seed: Seeds the generators, the shuffling and the augmentation.
+        callbacks: More callbacks, for this fit only.
         schedule: A function of `(step, total)` that replaces one-cycle, such as `Polynomial()`.
         accumulate: The number of batches in one optimizer step.
         clip: The largest gradient norm. It adds the column `grad_norm`.
         patience: Stop after this many scored epochs without a better `monitor`.
         validate_every: Validate after every so many epochs, and after the last.
-        precision, channels_last, compile: Autocast, the NHWC layout, and `torch.compile`.
-        sync_bn, find_unused_parameters: See `DistributedTraining`.
+        precision: "bf16" or "fp16" runs the forward pass under torch's autocast.
+        channels_last: Keep the weights in the NHWC layout during the fit.
+        compile: Run the model, and the pack's losses, through `torch.compile`.
+        sync_bn: Under torchrun, compute batch-norm statistics across all GPUs.
+        find_unused_parameters: Under torchrun, allow a pass that leaves some parameters out.
+        tensorboard: Write TensorBoard events too.
+
+    Returns:
+        The whole run's table, its best epoch, and the paths of its files.
+
+    Raises:
+        InputError: An argument is wrong.
+        CheckpointError: The run can't be continued with these settings, or can't be saved.
+        NonFiniteError: A loss or a weight became NaN or infinite.
+        ResourceError: Memory ran out, or a data worker died.
+        RankError: Another process failed or was lost.
     """
     _check_arguments(learn, epochs, lr, wd)
     if schedule is None:
         schedule = Flat() if no_one_cycle else OneCycle(pct_start=pct_start)
     own: list[Callback] = []
     with (
-        explained_failures(learn) as last_batch,
-        standing_in(learn, own) as halving,
+        explained_failures(learn) as batch_sizes,
+        stock_callbacks_suspended(learn, own) as stock_fp16,
         accelerated(learn, channels_last=channels_last, compile=compile),
     ):
-        if halving is not None:
+        if stock_fp16 is not None:
             precision = "fp16" if precision == "fp32" else precision
-            clip = halving.clip if clip is None else clip
+            clip = stock_fp16.clip if clip is None else clip
         checkpointer = Checkpointer(
             learn,
             monitor,
@@ -109,11 +127,8 @@ def fit_and_log(
             DistributedTraining(
                 learn, sync_bn=sync_bn, find_unused_parameters=find_unused_parameters
             ),
-            SeededBatches(learn, seed),
-            last_batch,
+            Supervisor(learn, seed, batch_sizes),
             FiniteLossGuard(),
-            OptimizerStep(learn),
-            Preparation(checkpointer),
             checkpointer,
             RunLogger(learn, save, tensorboard=tensorboard),
         ]
@@ -144,13 +159,14 @@ def fit_and_log(
         csv_path=files.csv,
         log_path=files.log,
         checkpoint_paths=[files.checkpoints[epoch] for epoch in sorted(files.checkpoints)],
-        monitor=checkpointer._watched.name,
-        mode=checkpointer._watched.mode,
+        monitor=checkpointer.watched.name,
+        mode=checkpointer.watched.mode,
     )
 
 
 def _warn_of_shared_name(callbacks: list[Callback], save: str) -> None:
-    if any(isinstance(it, SaveModelCallback) and it.name == save for it in callbacks):
+    savers = [callback for callback in callbacks if isinstance(callback, SaveModelCallback)]
+    if any(saver.name == save for saver in savers):
         warnings.warn(
             f"SaveModelCallback and fit_and_log both write {save!r}, and overwrite each other's "
             "files. Give one of them another name.",

@@ -6,26 +6,23 @@ from contextlib import contextmanager
 from typing import Any
 
 from fastai.basic_train import Learner
-from fastai.callback import Callback
 from fastai.core import first_el
 
-from fastai_ext.callbacks.order import Order
 from fastai_ext.data.loading.workers import shared_memory_error
 from fastai_ext.devices import explained_out_of_memory
 from fastai_ext.distributed import explained_loss_of_rank
 from fastai_ext.errors import ResourceError, cause_of
+from fastai_ext.loop.fit import Batch
 
-__all__ = ["explained_failures"]
+__all__ = ["BatchSizes", "explained_failures"]
 
 
 def _size_of(batch: Any) -> str:
     return "x".join(map(str, getattr(first_el(batch), "shape", ())[2:]))
 
 
-class _LastBatch(Callback):
+class BatchSizes:
     """Remembers the sizes of the batch that is being worked on, and not its tensors."""
-
-    _order = Order.FIRST
 
     def __init__(self, learn: Learner) -> None:
         self.learn, self.train, self.masks = learn, True, ""
@@ -33,10 +30,16 @@ class _LastBatch(Callback):
         pairs = getattr(learn.data.train_ds, "__dict__", {}).get("pairs")
         self.images = "x".join(map(str, getattr(pairs, "shape", ())))
 
-    def on_batch_begin(self, last_input: Any, last_target: Any, train: bool, **kwargs: Any) -> None:
-        self.train, self.images, self.masks = train, _size_of(last_input), _size_of(last_target)
+    def note(self, batch: Batch) -> None:
+        """Remember the sizes of `batch`."""
+        self.train, self.images, self.masks = (
+            batch.train,
+            _size_of(batch.input),
+            _size_of(batch.target),
+        )
 
     def advice(self) -> str:
+        """Say what ran out of memory, and what to lower."""
         data = self.learn.data
         if self.train:
             crop = f" and a crop of {self.images}" if self.images else ""
@@ -54,12 +57,12 @@ class _LastBatch(Callback):
 
 
 @contextmanager
-def explained_failures(learn: Learner) -> Iterator[Callback]:
-    """Turn torch's errors into `ResourceError`s. The fit must be given the yielded callback."""
-    last_batch = _LastBatch(learn)
+def explained_failures(learn: Learner) -> Iterator[BatchSizes]:
+    """Turn torch's errors into `ResourceError`s. Tell the yielded object of each batch."""
+    sizes = BatchSizes(learn)
     try:
-        with explained_loss_of_rank(), explained_out_of_memory(last_batch.advice):
-            yield last_batch
+        with explained_loss_of_rank(), explained_out_of_memory(sizes.advice):
+            yield sizes
     except RuntimeError as error:
         if not isinstance(error, ResourceError) and "</torch_" in str(error):
             raise shared_memory_error(cause_of(error)) from error  # torch's collate names its file

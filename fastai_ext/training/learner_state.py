@@ -9,7 +9,8 @@ from fastai.torch_core import get_model
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fastai_ext.callbacks.placement import KERNEL_OPTIONS, settle_optimizer
+from fastai_ext.checkpoints.state import Gradients
+from fastai_ext.loop.placement import KERNEL_OPTIONS, settle_optimizer
 from fastai_ext.models.layers import regrouped_state
 
 __all__ = [
@@ -33,10 +34,9 @@ def weights(learn: Learner) -> dict[str, Tensor]:
 def non_finite_weights(learn: Learner) -> list[str]:
     """Name the parameters and running statistics that hold a NaN or an infinity."""
     model = get_model(learn.model)
-    statistics = [(name, it) for name, it in model.named_buffers() if "running_" in name]
-    return [
-        name for name, it in [*model.named_parameters(), *statistics] if not it.isfinite().all()
-    ]
+    statistics = [(name, value) for name, value in model.named_buffers() if "running_" in name]
+    tensors = [*model.named_parameters(), *statistics]
+    return [name for name, tensor in tensors if not tensor.isfinite().all()]
 
 
 def optimizer_state(learn: Learner) -> dict[str, Any]:
@@ -48,29 +48,23 @@ def optimizer_state(learn: Learner) -> dict[str, Any]:
     return state
 
 
-def gradient_state(learn: Learner) -> dict[str, Any]:
-    """Return what else decides the next step.
-
-    A parameter whose gradient is zero still moves by its momentum, and one without a gradient
-    doesn't. A callback may also have unfrozen layers, or changed the weight decay.
-    """
+def gradient_state(learn: Learner) -> Gradients:
+    """Return what decides the next step, beside the optimizer's state."""
     parameters = list(learn.model.parameters())
-    return {
-        "trainable": [parameter.requires_grad for parameter in parameters],
-        "has_gradient": [parameter.grad is not None for parameter in parameters],
-        "wd": [float(wd) for wd in learn.opt._wd],
-    }
+    return Gradients(
+        trainable=[parameter.requires_grad for parameter in parameters],
+        has_gradient=[parameter.grad is not None for parameter in parameters],
+        wd=[float(wd) for wd in learn.opt._wd],
+    )
 
 
-def restore_optimizer(
-    learn: Learner, state: dict[str, Any], gradients: dict[str, Any] | None
-) -> None:
+def restore_optimizer(learn: Learner, state: dict[str, Any], gradients: Gradients | None) -> None:
     """Undo `optimizer_state` and `gradient_state`."""
-    wd = learn.opt._wd if gradients is None else gradients["wd"]
+    wd = learn.opt._wd if gradients is None else gradients.wd
     if gradients is not None:
         parameters = list(learn.model.parameters())
-        changed = gradients["trainable"] != [parameter.requires_grad for parameter in parameters]
-        flags = zip(parameters, gradients["trainable"], gradients["has_gradient"], strict=True)
+        changed = gradients.trainable != [parameter.requires_grad for parameter in parameters]
+        flags = zip(parameters, gradients.trainable, gradients.has_gradient, strict=True)
         for parameter, trainable, has_gradient in flags:
             parameter.requires_grad_(trainable)
             parameter.grad = torch.zeros_like(parameter) if has_gradient else None

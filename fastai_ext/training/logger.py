@@ -1,20 +1,20 @@
 """Write a fit's CSV, its plain-text log, and optionally TensorBoard events."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
 from fastai.basic_train import Learner, LearnerCallback
 
-from fastai_ext.callbacks.history import History
-from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.running import RunningFit, is_saved_fit
+from fastai_ext.checkpoints.store import RunFiles
 from fastai_ext.distributed import get_world_size, is_main_process
 from fastai_ext.errors import CheckpointError, InputError
 from fastai_ext.files import write_csv
-from fastai_ext.training.checkpointer import Checkpointer
-from fastai_ext.training.store import RunFiles
+from fastai_ext.loop.fit import Kind, current_fit, current_kind
+from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.order import Order
+from fastai_ext.loop.state_ids import stateless
 
 __all__ = ["RunLogger"]
 
@@ -29,11 +29,21 @@ def _summary_writer() -> Any:
     return SummaryWriter
 
 
-class RunLogger(LearnerCallback):
+def _writes(keywords: Mapping[str, Any]) -> bool:
+    return current_kind(keywords) is Kind.FIT and is_main_process()
+
+
+@stateless
+class RunLogger(FitCallback, LearnerCallback):
     """Keep `<save>.csv` and `<save>.log` in `learn.path`, and events in `<save>.tensorboard`.
 
     The CSV has a row for each epoch, at full precision, with `time` in seconds. It is replaced
     whole, so it is never torn. Only rank 0 writes.
+
+    Args:
+        learn: The Learner.
+        save: The run's name.
+        tensorboard: Write TensorBoard events too. It needs the `tensorboard` extra.
     """
 
     _order = Order.LOG
@@ -44,18 +54,16 @@ class RunLogger(LearnerCallback):
         if tensorboard:
             _summary_writer()
         super().__init__(learn)
-        self.save, self.tensorboard, self._writes = save, tensorboard, False
-        self.exclude += ["files", "_history", "_events", "_fit", "_writes"]
+        self.save, self.tensorboard = save, tensorboard
+        self.exclude += ["files", "_history", "_events"]
 
     def on_train_begin(self, epoch: int, n_epochs: int, **kwargs: Any) -> None:
-        self._fit = fit = RunningFit.current()
-        self._writes = is_saved_fit(kwargs) and is_main_process()
-        if not self._writes:
+        if not _writes(kwargs):
             return
+        fit = current_fit()
         self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
-        self._history = History.of(fit)
-        checkpointer = fit.find(Checkpointer)
-        is_tidy = checkpointer is not None and checkpointer.save == self.save
+        self._history = fit.history
+        is_tidy = self.save in fit.checkpointed_runs  # a Checkpointer has seen to the old files
         if not is_tidy and (folder := self.files.set_aside([self.files.csv])):
             print(f"The earlier {self.files.csv.name} was moved to {folder}")
         fit.enter(self._logged_run(epoch, n_epochs))
@@ -97,17 +105,16 @@ class RunLogger(LearnerCallback):
             write_csv(self.files.csv, [self._history.columns, *self._history.rows])
 
     def jump_to_epoch(self, epoch: int) -> None:
-        if self._writes:  # the history has just been restored
-            with self._fit.ending_on_error():
-                self._write_csv()
+        if _writes({}):  # the history has just been restored
+            self._write_csv()
 
     def on_epoch_end(self, epoch: int, **kwargs: Any) -> None:
-        if not self._writes:
+        if not _writes(kwargs):
             return
         self._write_csv()
         named = zip(self._history.columns[1:], self._history.rows[-1][1:], strict=True)
         values = {name: value for name, value in named if value is not None}
-        self._log(f"Epoch {epoch}: " + ", ".join(f"{k} {v:.6g}" for k, v in values.items()))
+        self._log(f"Epoch {epoch}: " + ", ".join(f"{name} {x:.6g}" for name, x in values.items()))
         if self.tensorboard:
             for name, value in {**values, "lr": self.learn.opt.lr}.items():
                 self._events.add_scalar(name, value, epoch)

@@ -10,7 +10,7 @@ from torch import optim
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fastai_ext as fx
-from fastai_ext.callbacks.placement import settle_optimizer
+from fastai_ext.loop.placement import settle_optimizer
 from fastai_ext.training import acceleration
 from tests.learners import assert_same_weights, tiny_learner
 

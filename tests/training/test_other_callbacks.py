@@ -118,7 +118,7 @@ def test_a_run_that_loads_its_own_name_survives_a_kill_in_its_first_epoch(tmp_pa
 
 def test_another_function_or_stock_one_cycle_is_refused(tmp_path):
     run(tiny_learner(tmp_path), schedule=lambda step, total: 1.0)
-    with pytest.raises(fx.CheckpointError, match="the schedule's shape was 1 1 1"):
+    with pytest.raises(fx.CheckpointError, match=r"the schedule's shape was \[1.0, 1.0, 1.0"):
         run(tiny_learner(tmp_path), schedule=lambda step, total: 1 - step / total)
 
     def one_cycle(pct_start):

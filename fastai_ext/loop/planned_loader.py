@@ -1,29 +1,32 @@
-"""Make every batch a function of the seed, the epoch and its place, and deal batches to ranks."""
+"""A loader whose every batch follows from the seed, the epoch and the batch's index."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
 from fastai.basic_data import DeviceDataLoader
-from fastai.basic_train import Learner, LearnerCallback
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from fastai_ext.callbacks.order import Order
-from fastai_ext.callbacks.running import RunningFit
 from fastai_ext.data.loading.workers import LastingLoader, in_shared_memory, stop_workers
-from fastai_ext.distributed import get_rank, get_world_size, on_main
-from fastai_ext.errors import InputError, ResourceError
-from fastai_ext.rng import derive_seed, draw_seed, seed_everything, seeded
+from fastai_ext.distributed import get_rank, get_world_size
+from fastai_ext.errors import ResourceError
+from fastai_ext.rng import derive_seed, seeded
 
-__all__ = ["SeededBatches"]
+__all__ = ["Pass", "PlannedLoader", "can_be_planned"]
 
 _WORKER_OPTIONS = (
     *("num_workers", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("prefetch_factor", "persistent_workers"),
 )
+
+
+class Pass(NamedTuple):
+    """What decides the batches of one pass over a loader."""
+
+    seed: int
+    epoch: int
+    shards_validation: bool
 
 
 class _Proxy:
@@ -69,15 +72,17 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-class _PlannedLoader(_Proxy):
+class PlannedLoader(_Proxy):
     """This rank's batches of a `DeviceDataLoader`, as one process would have formed them.
 
-    Training deals them out a round at a time, and drops a last round that is short. Validation
-    deals out all of them, so every sample counts once, in the batch that it would be in anyway.
+    Training shards whole batches, and drops those of a last step that some ranks would miss.
+    Validation shards all of them, so every sample counts once, in its usual batch.
     """
 
-    def __init__(self, loader: DeviceDataLoader, owner: "SeededBatches", train: bool) -> None:
-        self._target, self._owner, self._train = loader, owner, train
+    def __init__(
+        self, loader: DeviceDataLoader, current_pass: Callable[[], Pass], *, train: bool
+    ) -> None:
+        self._target, self._current_pass, self._train = loader, current_pass, train
         self._plans: list[_Plan] = []
         self._built_from: tuple = ()
         self._loader: Any = None
@@ -89,21 +94,21 @@ class _PlannedLoader(_Proxy):
             return BatchSampler(range(len(source.dataset)), source.batch_size, False)  # no repeats
         return source.batch_sampler
 
-    def _places(self, n_batches: int) -> range:
-        """Return which of the batches are this rank's."""
+    def _shard(self, n_batches: int) -> range:
+        """Return the indices of this rank's batches."""
         if self._train and isinstance(self._target.dl.sampler, DistributedSampler):
-            return range(n_batches)  # the user has dealt them already
-        if not (self._train or self._owner.shares_validation):
+            return range(n_batches)  # the user has sharded them already
+        if not (self._train or self._current_pass().shards_validation):
             return range(n_batches)
         dropped = n_batches % get_world_size() if self._train else 0
         return range(get_rank(), n_batches - dropped, get_world_size())
 
     def __len__(self) -> int:
-        return len(self._places(len(self._batches())))
+        return len(self._shard(len(self._batches())))
 
     def _plan(self) -> list[_Plan]:
-        source, epoch = self._target.dl, self._owner.epoch
-        seed = derive_seed(self._owner.seed, epoch, "train" if self._train else "valid")
+        source, (run_seed, epoch, _) = self._target.dl, self._current_pass()
+        seed = derive_seed(run_seed, epoch, "train" if self._train else "valid")
         for sampler in (source.sampler, source.batch_sampler):
             if hasattr(type(sampler), "set_epoch"):
                 sampler.set_epoch(epoch)
@@ -112,10 +117,10 @@ class _PlannedLoader(_Proxy):
         with seeded(seed):
             batches = [list(batch) for batch in self._batches()]
         plans = []
-        for step, place in enumerate(self._places(len(batches))):
-            number = step * get_world_size() + get_rank() if self._train else place
+        for step, index in enumerate(self._shard(len(batches))):
+            number = step * get_world_size() + get_rank() if self._train else index
             step_seed = derive_seed(seed, "step", step if self._train else number)
-            plans.append(_Plan(batches[place], derive_seed(seed, number), step_seed))
+            plans.append(_Plan(batches[index], derive_seed(seed, number), step_seed))
         return plans
 
     def __iter__(self) -> Iterator[Any]:
@@ -137,7 +142,7 @@ class _PlannedLoader(_Proxy):
             sampler=self._plans,
             collate_fn=_unchanged,
             pin_memory=source.pin_memory or torch.device(self._target.device).type == "cuda",
-            generator=torch.Generator().manual_seed(self._owner.seed + get_rank()),
+            generator=torch.Generator().manual_seed(self._current_pass().seed + get_rank()),
             **options,
         )
 
@@ -147,15 +152,17 @@ class _PlannedLoader(_Proxy):
                 raise batch
             yield self._target.proc_batch(batch)
 
-    def stop_workers(self) -> None:
-        """End the workers of the passes that were cut short, and those that wait for the next."""
+    def release(self) -> DeviceDataLoader:
+        """End all workers, those of unfinished passes too, and return the user's own loader."""
         for batches in list(self._passes):
             stop_workers(batches)
         if isinstance(self._loader, LastingLoader):
             self._loader.stop_workers()
+        return self._target
 
 
-def _can_be_planned(loader: Any) -> bool:
+def can_be_planned(loader: Any) -> bool:
+    """Return whether a user's loader forms its batches from indices, as torch's own does."""
     is_stock = type(loader).__iter__ is DeviceDataLoader.__iter__
     if not is_stock or type(loader.dl).__iter__ not in (
         DataLoader.__iter__,
@@ -165,70 +172,3 @@ def _can_be_planned(loader: Any) -> bool:
     return loader.dl.batch_sampler is not None and not isinstance(
         loader.dl.dataset, IterableDataset
     )
-
-
-class SeededBatches(LearnerCallback):
-    """For one fit, make the batches independent of workers, interruptions and ranks.
-
-    A `seed` also seeds the global generators. Without one, it is drawn from torch's.
-    """
-
-    _order = Order.BATCHES
-
-    def __init__(self, learn: Learner, seed: int | None = None) -> None:
-        super().__init__(learn)
-        self.requested, self.seed, self.epoch = None if seed is None else int(seed), 0, 0
-        # Only in the fit's own pass: a callback's `get_preds` or `validate` gets every batch.
-        self.shares_validation = False
-
-    def on_train_begin(self, **kwargs: Any) -> None:
-        self.seed = on_main(lambda: draw_seed() if self.requested is None else self.requested)
-        if self.requested is not None or get_world_size() > 1:
-            seed_everything(derive_seed(self.seed, get_rank()) if get_rank() else self.seed)
-        RunningFit.current().enter(self._planned_loaders())
-        if not len(self.learn.data.train_dl):
-            raise InputError(
-                f"The training set has fewer batches than the {get_world_size()} processes. "
-                "Lower the batch size, or start fewer processes."
-            )
-
-    @contextmanager
-    def _planned_loaders(self) -> Iterator[None]:
-        self._planned: list[tuple[Any, str]] = []
-        try:
-            self._plan_loaders()
-            yield
-        finally:
-            for data, name in self._planned:
-                if isinstance(loader := getattr(data, name), _PlannedLoader):
-                    setattr(data, name, loader._target)
-                    loader.stop_workers()
-            self._planned = []
-
-    def _plan_loaders(self) -> None:
-        data = self.learn.data
-        for name in ("train_dl",) if data.empty_val else ("train_dl", "valid_dl"):
-            loader = getattr(data, name)
-            if isinstance(loader, _PlannedLoader):
-                continue
-            if _can_be_planned(loader):
-                setattr(data, name, _PlannedLoader(loader, self, train=name == "train_dl"))
-                self._planned.append((data, name))
-            elif get_world_size() > 1:
-                raise InputError(
-                    f"{name} can't be shared among processes. Use torch's DataLoader, with a batch "
-                    "size, on a data set that has indices."
-                )
-
-    def on_epoch_begin(self, epoch: int, **kwargs: Any) -> None:
-        self.epoch = epoch
-        self._plan_loaders()  # progressive resizing replaces them
-
-    def state_dict(self) -> dict[str, int]:
-        return {"seed": self.seed}
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        if self.requested not in (None, state["seed"]):
-            message = f"The run goes on with its own seed {state['seed']}, not {self.requested}."
-            warnings.warn(message, stacklevel=2)
-        self.seed = state["seed"]

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from fastai_ext.checkpoints.format import Checkpoint, DamagedError, read_checkpoint, serialise
+from fastai_ext.checkpoints.state import Best, RunState, Weights
+from fastai_ext.checkpoints.store import RunFiles
 from fastai_ext.errors import MissingFileError, some
-from fastai_ext.training.format import DamagedError, read_checkpoint, run_state
-from fastai_ext.training.store import RunFiles
 
 __all__ = ["Start", "find_start", "old_rows", "tidy_files"]
 
@@ -22,12 +23,12 @@ class Start:
 
     epoch: int = 0
     path: Path | None = None
-    checkpoint: dict[str, Any] | None = None
+    checkpoint: Checkpoint | None = None
 
     @property
-    def run(self) -> dict[str, Any] | None:
+    def run(self) -> RunState | None:
         """The run's state, unless the checkpoint is one that fastai itself wrote."""
-        return run_state(self.checkpoint)
+        return None if self.checkpoint is None else self.checkpoint.run
 
 
 def find_start(files: RunFiles, *, resume: bool, start_epoch: int, can_load: bool) -> Start:
@@ -46,8 +47,8 @@ def find_start(files: RunFiles, *, resume: bool, start_epoch: int, can_load: boo
             except DamagedError as error:
                 warnings.warn(f"{error}. Falling back to what was saved before it.", stacklevel=2)
                 continue
-            if run := run_state(checkpoint):
-                return Start(run["epoch"] + 1, path, checkpoint)
+            if checkpoint.run is not None:
+                return Start(checkpoint.run.epoch + 1, path, checkpoint)
     if start_epoch - 1 in files.checkpoints:
         path = files.checkpoints[start_epoch - 1]
         return Start(start_epoch, path, read_checkpoint(path))
@@ -85,42 +86,39 @@ def _value(cell: str) -> float | None:
 
 def tidy_files(files: RunFiles, start: Start, load: Path | None) -> None:
     """Move aside whatever the run would overwrite, and make the best model agree with the start."""
-    later = [it for epoch, it in sorted(files.checkpoints.items()) if epoch >= start.epoch]
+    later = [path for epoch, path in sorted(files.checkpoints.items()) if epoch >= start.epoch]
     if not start.epoch:
         # A log alone is from an attempt that died in its first epoch.
         results = [*later, files.best, files.csv]
-        logs = [files.log, files.tensorboard] if any(it.exists() for it in results) else []
+        logs = [files.log, files.tensorboard] if any(path.exists() for path in results) else []
         # Until an epoch is saved, the same command needs its starting weights where they are.
         needed = [files.best] if load and load.resolve() == files.best.resolve() else []
-        folder = files.set_aside([it for it in [*results, *logs] if it not in needed], needed)
+        folder = files.set_aside([path for path in [*results, *logs] if path not in needed], needed)
     else:
         folder = files.set_aside(later, [files.best, files.csv] if later or not start.run else [])
     if folder is not None:
         print(f"Earlier files of {files.name!r} were moved to {folder}")
-    if start.run:
-        _restore_best(files, start, start.run["best"])
+    if start.checkpoint and start.run:
+        _restore_best(files, start.checkpoint, start.run.best)
 
 
-def _restore_best(files: RunFiles, start: Start, best: dict[str, Any] | None) -> None:
-    if best is None:
+def _restore_best(files: RunFiles, checkpoint: Checkpoint, best: Best | None) -> None:
+    if best is None or (wanted := checkpoint.best_weights) is None:
         files.best.unlink(missing_ok=True)  # of a later epoch, and copied aside with it
-        return
-    wanted = best["weights"] or start.checkpoint["model"]  # type: ignore[index]
-    if not _holds(files.best, wanted):
-        if best["epoch"] in files.checkpoints and _holds(files.checkpoints[best["epoch"]], wanted):
-            files.write(files.best, files.checkpoints[best["epoch"]].read_bytes())
+    elif not _has_weights(files.best, wanted):
+        own = files.checkpoints.get(best.epoch)
+        if own is not None and _has_weights(own, wanted):
+            files.write(files.best, own.read_bytes())
         else:
-            torch.save(wanted, buffer := io.BytesIO())
-            files.write(files.best, buffer.getbuffer())
+            files.write(files.best, serialise(Checkpoint(wanted)))
 
 
-def _holds(path: Path, wanted: dict[str, Any]) -> bool:
+def _has_weights(path: Path, wanted: Weights) -> bool:
     try:
-        saved = read_checkpoint(path)
+        saved = read_checkpoint(path).weights
     except DamagedError:  # or missing
         return False
-    saved = saved["model"] if saved.keys() == {"model", "opt"} else saved
     tensors = [key for key, value in wanted.items() if isinstance(value, torch.Tensor)]
     return saved.keys() == wanted.keys() and all(
-        torch.equal(saved[it], wanted[it]) for it in tensors
+        torch.equal(saved[key], wanted[key]) for key in tensors
     )

@@ -1,4 +1,4 @@
-"""Take the place of fastai's own distribution and mixed precision, for one fit."""
+"""Suspend fastai's own distribution and mixed precision for one fit, which brings its own."""
 
 import sys
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from fastai.callback import Callback
 from fastai.callbacks import MixedPrecision
 from fastai.torch_core import batch_to_half, model2half
 
-__all__ = ["standing_in"]
+__all__ = ["stock_callbacks_suspended"]
 
 
 @contextmanager
@@ -30,16 +30,22 @@ def _in_float32(learn: Learner) -> Iterator[None]:
 
 
 @contextmanager
-def standing_in(learn: Learner, own: list[Callback]) -> Iterator[MixedPrecision | None]:
-    """Suspend `to_distributed` and `to_fp16`, yield the latter's callback, and leave no `own`."""
+def stock_callbacks_suspended(
+    learn: Learner, own: list[Callback]
+) -> Iterator[MixedPrecision | None]:
+    """Suspend `to_distributed` and `to_fp16`, and yield the latter's callback.
+
+    Afterwards the Learner keeps no reference to the callbacks that are in `own` by then.
+    """
     stock = sys.modules.get("fastai.distributed")
-    replaced = (stock.DistributedTrainer, stock.DistributedRecorder) if stock else ()
+    distributing = (stock.DistributedTrainer, stock.DistributedRecorder) if stock else ()
+    suspended = (MixedPrecision, *distributing)
     attributes, callbacks, loss_func = dict(vars(learn)), learn.callbacks, learn.loss_func
-    halving = next((it for it in callbacks if isinstance(it, MixedPrecision)), None)
-    learn.callbacks = [it for it in callbacks if not isinstance(it, (MixedPrecision, *replaced))]
+    fp16 = next((callback for callback in callbacks if isinstance(callback, MixedPrecision)), None)
+    learn.callbacks = [callback for callback in callbacks if not isinstance(callback, suspended)]
     try:
-        with _in_float32(learn) if halving else nullcontext():
-            yield halving
+        with _in_float32(learn) if fp16 else nullcontext():
+            yield fp16
     except BaseException:
         learn.loss_func = loss_func  # a fit that is refused as it starts would keep mixup's
         raise

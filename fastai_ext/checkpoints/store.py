@@ -13,10 +13,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from fastai_ext.checkpoints.format import read_origin
+from fastai_ext.checkpoints.retention import Keep, kept_epochs
 from fastai_ext.errors import CheckpointError, InputError
 from fastai_ext.files import UNSUPPORTED, atomic_write, remove_leftovers
-from fastai_ext.training.format import peek
-from fastai_ext.training.retention import Keep, kept_epochs
 
 __all__ = ["RunFiles", "run_lock"]
 
@@ -91,9 +91,9 @@ class RunFiles:
             yield
 
     def _take_best_name(self) -> None:
-        other = peek(self.best) if self.best.exists() else None
-        if other and f"{other.get('name')}_{other.get('epoch')}" == self.name:
-            spare = self.best.rename(self._spare_path(other["name"], other["epoch"]))
+        other = read_origin(self.best) if self.best.exists() else None
+        if other and f"{other.name}_{other.epoch}" == self.name:
+            spare = self.best.rename(self._spare_path(other.name, other.epoch))
             warnings.warn(
                 f"{self.best} was an epoch of another run, and is now {spare}.", stacklevel=2
             )
@@ -117,8 +117,8 @@ class RunFiles:
         return any(sign.exists() for sign in signs) or any(own_epochs)
 
     def _owns(self, path: Path) -> bool:
-        if run := peek(path):
-            return run.get("name") != path.stem
+        if origin := read_origin(path):
+            return origin.name != path.stem
         # Damaged, or written by fastai's own callback: judge it by the files around it.
         return (self.csv.exists() or self.best.exists()) and not self._is_another_run(path.stem)
 
@@ -150,20 +150,23 @@ class RunFiles:
         for epoch in self.checkpoints.keys() - kept_epochs(keep, self.checkpoints):
             path = self.checkpoints.pop(epoch)
             with suppress(FileNotFoundError):  # the user has tidied up
-                if peek(path) and self._owns(path):
+                if read_origin(path) and self._owns(path):
                     path.unlink()
 
     def set_aside(self, moved: list[Path], copied: list[Path] | None = None) -> Path | None:
         """Put files into a new folder `<save>.previous/N`, and return it if there were any."""
-        moved, copied = ([it for it in paths if it.exists()] for paths in (moved, copied or []))
+        moved = [path for path in moved if path.exists()]
+        copied = [path for path in copied or [] if path.exists()]
         if not moved and not copied:
             return None
         parent = self.csv.with_name(f"{self.name}.previous")
-        folder = next(it for n in itertools.count(1) if not (it := parent / str(n)).exists())
+        folder = next(path for n in itertools.count(1) if not (path := parent / str(n)).exists())
         folder.mkdir(parents=True)
         for path in copied:
             shutil.copy2(path, folder)
         for path in moved:
             shutil.move(path, folder)
-        self.checkpoints = {epoch: it for epoch, it in self.checkpoints.items() if it not in moved}
+        self.checkpoints = {
+            epoch: path for epoch, path in self.checkpoints.items() if path not in moved
+        }
         return folder

@@ -8,21 +8,15 @@ __all__ = ["Order"]
 class Order(IntEnum):
     """The `_order` of every callback in the pack."""
 
-    FIRST = -10_000
     PROCESSES = -100  # moves and wraps the model, before anything holds on to it
-    BATCHES = -90  # shards the loaders, before a schedule counts their batches
+    SUPERVISOR = -90  # replaces the loaders, before a schedule counts their batches
     GUARD = -85
     ACCUMULATION = -80  # decides whether this batch steps, before gradients are unscaled
     PRECISION = -70  # unscales gradients, before anything clips them
     SCHEDULE = -30  # sets the rate, before the Recorder notes it
     COUNTS = -25  # sums over ranks, before a column reads the counts
     COLUMNS = -15  # after fastai's own column callbacks at -20, and before the Recorder prints
-    PREPARATION = -9  # once the columns are known, and before plain callbacks start
-    HISTORY = -5
     STOPPING = 100
     TARGET = 900  # after the callbacks that expect the plain input
-    STEP = 10_000  # after everything that changes gradients
-    AGREEMENT = 10_100  # after everything that may ask to stop
-    CHECKPOINT = 10_200
+    CHECKPOINT = 10_200  # after everything that changes the model or may ask to stop
     LOG = 10_300  # only what the checkpoint has committed is logged
-    LAST = 20_000

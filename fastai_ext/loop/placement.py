@@ -11,7 +11,7 @@ __all__ = ["KERNEL_OPTIONS", "move_learner", "settle_optimizer"]
 KERNEL_OPTIONS = ("fused", "foreach")  # they belong to the machine, and not to the run
 
 
-def _home_of(name: str, parameter: Tensor, group: dict[str, Any]) -> torch.device:
+def _device_for(name: str, parameter: Tensor, group: dict[str, Any]) -> torch.device:
     """Return where a piece of state belongs. An unfused step reads its counter on the host."""
     is_read_on_host = "capturable" in group and not (group["capturable"] or group.get("fused"))
     return torch.device("cpu") if name == "step" and is_read_on_host else parameter.device
@@ -35,7 +35,7 @@ def settle_optimizer(learn: Learner) -> None:
                     if (value.device, value.stride()) != (parameter.device, parameter.stride()):
                         state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
                 else:
-                    state[name] = value.to(_home_of(name, parameter, group))
+                    state[name] = value.to(_device_for(name, parameter, group))
 
 
 def move_learner(learn: Learner, device: torch.device) -> None:

@@ -1,0 +1,89 @@
+"""Make a fit's batches independent of workers, interruptions and the number of ranks."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+from fastai.basic_train import Learner
+
+from fastai_ext.distributed import get_rank, get_world_size, on_main
+from fastai_ext.errors import InputError
+from fastai_ext.loop.events import Event
+from fastai_ext.loop.fit import Fit
+from fastai_ext.loop.planned_loader import Pass, PlannedLoader, can_be_planned
+from fastai_ext.rng import derive_seed, draw_seed, seed_everything
+
+__all__ = ["resume_seed", "seed_batches"]
+
+
+def seed_batches(fit: Fit, learn: Learner) -> None:
+    """Replace the Learner's loaders with planned ones until the fit ends.
+
+    `fit.requested_seed` also seeds the global generators. Without it, the seed is drawn from torch.
+    """
+    if fit.seed is not None:
+        return
+    requested = fit.requested_seed
+    fit.seed = seed = on_main(lambda: draw_seed() if requested is None else requested)
+    if requested is not None or get_world_size() > 1:
+        seed_everything(derive_seed(seed, get_rank()) if get_rank() else seed)
+    _Loaders(fit, learn).plan()
+    if not len(learn.data.train_dl):
+        raise InputError(
+            f"The training set has fewer batches than the {get_world_size()} processes. "
+            "Lower the batch size, or start fewer processes."
+        )
+
+
+def resume_seed(fit: Fit, seed: int | None) -> None:
+    """Go on with the seed of an earlier start, if both seed their batches."""
+    if seed is None or fit.seed is None:
+        return
+    if fit.requested_seed not in (None, seed):
+        message = f"The run goes on with its own seed {seed}, not {fit.requested_seed}."
+        warnings.warn(message, stacklevel=2)
+    fit.seed = seed
+
+
+class _Loaders:
+    """Keeps planned loaders in a Learner's data, and tells them which pass they are making."""
+
+    def __init__(self, fit: Fit, learn: Learner) -> None:
+        self.fit, self.learn, self.epoch, self.shards_validation = fit, learn, 0, False
+        self._replaced: list[tuple[Any, str]] = []
+        fit.on(Event.EPOCH_STARTING, self._start_epoch)
+        # Only in the fit's own pass: a callback's `get_preds` or `validate` gets every batch.
+        fit.on(Event.VALIDATION_STARTING, partial(self._shard_validation, True))
+        fit.on(Event.VALIDATION_FINISHED, partial(self._shard_validation, False))
+        fit.on_end(self._restore)
+
+    def _start_epoch(self) -> None:
+        self.epoch = self.fit.position.epoch
+        self.plan()  # progressive resizing replaces the loaders
+
+    def _shard_validation(self, shards: bool) -> None:
+        self.shards_validation = shards
+
+    def _current_pass(self) -> Pass:
+        return Pass(self.fit.seed or 0, self.epoch, self.shards_validation)
+
+    def plan(self) -> None:
+        data = self.learn.data
+        for name in ("train_dl",) if data.empty_val else ("train_dl", "valid_dl"):
+            loader = getattr(data, name)
+            if isinstance(loader, PlannedLoader):
+                continue
+            if can_be_planned(loader):
+                planned = PlannedLoader(loader, self._current_pass, train=name == "train_dl")
+                setattr(data, name, planned)
+                self._replaced.append((data, name))
+            elif get_world_size() > 1:
+                raise InputError(
+                    f"{name} can't be shared among processes. Use torch's DataLoader, with a batch "
+                    "size, on a data set that has indices."
+                )
+
+    def _restore(self) -> None:
+        for data, name in self._replaced:
+            if isinstance(loader := getattr(data, name), PlannedLoader):  # or the user's new one
+                setattr(data, name, loader.release())

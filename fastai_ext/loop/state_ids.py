@@ -1,0 +1,36 @@
+"""What a checkpoint keeps of the pack's own callbacks.
+
+A declaration covers one class. A user's subclass may hold more, and is saved like any other
+callback of theirs.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from fastai.basic_train import Recorder
+
+__all__ = ["saved_as", "state_id", "stateless"]
+
+C = TypeVar("C", bound=type)
+_IDS: dict[type, str | None] = {Recorder: None}
+
+
+def saved_as(name: str) -> Callable[[C], C]:
+    """Declare the key under which checkpoints keep a callback's `state_dict()`, for good."""
+
+    def declare(kind: C) -> C:
+        _IDS[kind] = name
+        return kind
+
+    return declare
+
+
+def stateless(kind: C) -> C:
+    """Declare that a callback carries nothing from one epoch to the next."""
+    _IDS[kind] = None
+    return kind
+
+
+def state_id(kind: type) -> str | None:
+    """Return the declared key, None for a stateless callback, or a user's class by its name."""
+    return _IDS.get(kind, kind.__name__)
