@@ -11,7 +11,7 @@ import fastai_ext as fx
 from benchmarks.measure import Setting, peak_megabytes, race, report
 
 N_CLASSES = 12
-CASES = [  # width, batch shape, rounds
+CASES = [  # width, batch shape, repeats
     (64, (4, 3, 256, 256), 5),
     (256, (4, 3, 64, 64), 5),
     (256, (4, 3, 256, 256), 3),
@@ -25,7 +25,7 @@ def step(model: nn.Module, images: Tensor) -> None:
     model.zero_grad()
 
 
-def compare(width: int, shape: tuple[int, ...], rounds: int, device: torch.device) -> None:
+def compare(width: int, shape: tuple[int, ...], repeats: int, device: torch.device) -> None:
     ours, plain = (fx.UPerNet(N_CLASSES, width=width).to(device) for _ in range(2))
     plain.load_state_dict(ours.state_dict())
     plain.decoder.fusion.factored = False
@@ -36,7 +36,7 @@ def compare(width: int, shape: tuple[int, ...], rounds: int, device: torch.devic
         peer.decoder.psp.eval()
 
     # The peer's layers are in another order, so the answers are compared with our plain form.
-    sizes = [sum(it.numel() for it in model.parameters()) for model in (ours, peer)]
+    sizes = [sum(weight.numel() for weight in model.parameters()) for model in (ours, peer)]
     np.testing.assert_allclose(*sizes, rtol=0.01)
     images = torch.randn(shape, device=device)
     with torch.no_grad():
@@ -47,7 +47,7 @@ def compare(width: int, shape: tuple[int, ...], rounds: int, device: torch.devic
     steps = {name: partial(step, model, images) for name, model in models.items()}
     memory = {name: peak_megabytes(steps[name], device) for name in ("ours", "smp")}
     # Beside a CPU step of many seconds, a first call's extra work is lost in the noise.
-    times = race(steps, rounds, warm_ups=int(rounds > 1 or device.type == "cuda"))
+    times = race(steps, repeats, warm_ups=int(repeats > 1 or device.type == "cuda"))
     case = f"width {width}, {'x'.join(map(str, shape))}"
     is_target = width == 256 and shape[-1] >= 256
     report(case, times, ("smp", "ours"), at_least=1.5 if is_target else None)

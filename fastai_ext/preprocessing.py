@@ -41,7 +41,7 @@ def resize_pixels(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
 
 
 def resize_labels(labels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """Copy the label under each new pixel's centre, which is where `resize_pixels` samples too."""
+    """Resize `(...,H,W)` labels by nearest pixel centre, so they stay aligned with the image."""
     rows, columns = (
         (2 * np.arange(new) + 1) * old // (2 * new)
         for old, new in zip(labels.shape[-2:], shape, strict=True)
@@ -53,9 +53,13 @@ def resize_labels(labels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 class Preprocessing:
     """The size and the normalisation of a model's input.
 
-    Images are scaled so that their shorter side is `size`, if given. RGB in 0-1 is then multiplied
-    by `gain` and reversed if `bgr`, and `mean` and `std` apply to the result.
-    As a `dl_tfms` entry it normalises a batch on its device, and makes integer masks int64.
+    As an entry of `dl_tfms`, it normalises a batch on its device and makes integer masks int64.
+
+    Args:
+        mean, std: Each channel becomes `(x - mean) / std`, after `gain` and `bgr` are applied.
+        gain: Multiplies the RGB values, which start in 0-1. Caffe's models need 255.
+        bgr: Reverse the order of the channels.
+        size: The length in pixels to which an image's shorter side is scaled. None keeps its size.
     """
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
@@ -76,12 +80,28 @@ class Preprocessing:
         return max(round(height * scale), 1), max(round(width * scale), 1)
 
     def resize(self, image: Tensor, zoom: float = 1.0) -> Tensor:
-        """Scale a `(3,H,W)` image on the CPU to the model's size, times `zoom`."""
+        """Scale an image so that its shorter side is `size`, keeping its aspect ratio and dtype.
+
+        Args:
+            image: A `(3,H,W)` tensor on the CPU, of uint8 or floats.
+            zoom: A further factor for both height and width.
+        """
         shape = self.shape_for(image.shape[1], image.shape[2], zoom)
         return as_tensor(resize_pixels(as_array(image), shape))
 
     def normalize(self, images: Tensor) -> Tensor:
-        """Normalise `(...,3,H,W)` RGB, uint8 or floats in 0-1, into a new float tensor."""
+        """Normalise images for the model, without resizing them.
+
+        Args:
+            images: `(...,3,H,W)` RGB, as uint8 or as floats in 0-1.
+
+        Returns:
+            A new tensor of the same shape and device. Floats keep their dtype, and uint8 becomes
+            float32.
+
+        Raises:
+            InputError: The images don't have three channels.
+        """
         if images.ndim < 3 or images.shape[-3] != len(self.mean):
             raise InputError(
                 f"Expected RGB images shaped (B,3,H,W), not {tuple(images.shape)}. "
@@ -101,7 +121,14 @@ class Preprocessing:
         return result
 
     def inverse(self, images: Tensor) -> Tensor:
-        """Turn normalised `(...,3,H,W)` images back into RGB in 0-1."""
+        """Undo `normalize`.
+
+        Args:
+            images: Normalised `(...,3,H,W)` floats.
+
+        Returns:
+            RGB floats in 0-1, of the same shape.
+        """
         terms = zip(images.unbind(-3), self.mean, self.std, strict=True)
         planes = [(plane * std + mean) / self.gain for plane, mean, std in terms]
         return torch.stack(planes[:: -1 if self.bgr else 1], -3)

@@ -22,7 +22,7 @@ def labels_and_known(target: Tensor, ignore_index: int | None) -> tuple[Tensor, 
 
 
 def check_labels(labels: Tensor, n_classes: int) -> None:
-    """Name a label that is no class. On a GPU that would stall it, so there the kernels check."""
+    """Raise if a label is out of range. On a GPU this is left to the kernels, to avoid a sync."""
     if torch.compiler.is_compiling() or labels.device.type != "cpu" or not labels.numel():
         return
     for label in map(int, labels.aminmax()):
@@ -38,36 +38,36 @@ class Band:
 
     def __init__(self, logits: Tensor, labels: Tensor, known: Tensor) -> None:
         self.logits, self.labels, self.known = logits, labels, known
-        self._shared: dict[str, Tensor] = {}
+        self._cache: dict[str, Tensor] = {}
 
-    def shared(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
+    def cached(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
         """Compute a tensor once. `cached_property` holds a lock, which can't be compiled."""
-        if name not in self._shared:
-            self._shared[name] = compute()
-        return self._shared[name]
+        if name not in self._cache:
+            self._cache[name] = compute()
+        return self._cache[name]
 
     @property
     def log_probs(self) -> Tensor:
-        return self.shared("log_probs", lambda: self.logits.log_softmax(1))
+        return self.cached("log_probs", lambda: self.logits.log_softmax(1))
 
     @property
     def probs(self) -> Tensor:
-        return self.shared("probs", lambda: self.log_probs.exp())
+        return self.cached("probs", lambda: self.log_probs.exp())
 
     @property
     def log_prob_of_label(self) -> Tensor:
-        return self.shared("log_prob_of_label", lambda: self.of_label(self.log_probs))
+        return self.cached("log_prob_of_label", lambda: self.at_label(self.log_probs))
 
-    def of_label(self, values: Tensor) -> Tensor:
+    def at_label(self, values: Tensor) -> Tensor:
         """Pick from `(B,C,n)` values those of each pixel's true class."""
         return values.gather(1, self.labels.unsqueeze(1)).squeeze(1)
 
 
 class Pixels:
-    """Logits and their target. The terms of a sum share one, and with it their softmax.
+    """A batch's logits and target. All terms of a `WeightedSum` reuse one, and so one softmax.
 
     `labels` and `known` are `(B,N)`, and an ignored pixel's label is 0: such pixels are masked,
-    never picked out, which would make the host wait for the device.
+    because indexing them out would make the host wait for the device.
     """
 
     def __init__(self, logits: Tensor, target: Tensor, ignore_index: int | None) -> None:
@@ -108,7 +108,7 @@ class Pixels:
         return total
 
     def probs_by_class(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield `K` class ids and their `(B,K,N)` probabilities, until every class has come."""
+        """Yield `K` class ids and their `(B,K,N)` probabilities, until all classes are covered."""
         classes = torch.arange(self.n_classes, device=self.device)
         if self._whole:
             yield classes, self._whole[0].probs

@@ -12,10 +12,15 @@ __all__ = ["LovaszLoss"]
 
 
 class LovaszLoss(SegmentationLoss):
-    """The loss of Berman et al. over the batch, averaged over the classes that are present.
+    """The Lovász-softmax loss of Berman et al., a differentiable surrogate for 1 - mIoU.
 
-    With `bins`, errors are ranked by a histogram and not sorted. That is many times faster on the
-    CPU, and within `1 / bins` of the exact value.
+    Call it with `(B,C,h,w)` logits and a `(B,H,W)` or `(B,1,H,W)` integer target.
+    It is computed over the whole batch, and averaged over the classes that are present.
+
+    Args:
+        bins: Rank the errors by a histogram of this many bins, in place of sorting them. That is
+            many times faster on the CPU, and within `1 / bins` of the exact value. None is exact.
+        ignore_index: The label of pixels that don't count, or None.
     """
 
     def __init__(self, *, bins: int | None = None, ignore_index: int | None = 255) -> None:
@@ -24,7 +29,7 @@ class LovaszLoss(SegmentationLoss):
             raise InputError(f"bins must be 2 or more, or None for the exact loss, not {bins}.")
         self.bins = bins
 
-    def of(self, pixels: Pixels) -> Tensor:
+    def _compute(self, pixels: Pixels) -> Tensor:
         return _sorted(pixels) if self.bins is None else _counted(pixels, self.bins)
 
 
@@ -58,7 +63,7 @@ def _slots(band: Band, bins: int) -> Tensor:
         # A NaN must reach the loss, and not an index.
         return scaled.int().clamp_(0, bins - 1).add_(classes.unsqueeze(1), alpha=bins)
 
-    return band.shared(f"slots in {bins} bins", compute)
+    return band.cached(f"slots in {bins} bins", compute)
 
 
 def _counted(pixels: Pixels, bins: int) -> Tensor:
@@ -66,7 +71,7 @@ def _counted(pixels: Pixels, bins: int) -> Tensor:
 
     def count(band: Band) -> Tensor:
         slots = _slots(band, bins)
-        true = histogram(band.of_label(slots), n_slots, band.known)
+        true = histogram(band.at_label(slots), n_slots, band.known)
         return torch.stack([true, histogram(slots, n_slots) - true])
 
     true, false = pixels.total(count).view(2, -1, bins).unbind()
@@ -77,8 +82,8 @@ def _counted(pixels: Pixels, bins: int) -> Tensor:
 
     def weigh(band: Band) -> Tensor:
         slots, own = _slots(band, bins), band.log_prob_of_label.exp()
-        own_slots = band.of_label(slots)
-        # Every class counts as false at first, and each pixel's true one is then put right.
+        own_slots = band.at_label(slots)
+        # Every class counts as false at first, and each pixel's true one is then corrected.
         losses = (look_up(false_steps, slots) * band.probs).sum(1)
         losses = losses - look_up(false_steps, own_slots) * own
         losses = losses + look_up(true_steps, own_slots) * (1 - own)

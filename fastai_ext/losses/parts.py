@@ -19,9 +19,18 @@ _WEIGHTS = {"object": 1.0, "part": 0.5, "scene": 0.25, "material": 1.0}
 class MultiTaskLoss(nn.Module):
     """The weighted sum of each task's cross-entropy: `loss(logits by task, *targets)`.
 
-    `tasks` names the targets in order. The `weights` default to object 1, part 0.5, scene 0.25 and
-    material 1. Object and material 0 are unlabelled, and so is scene -1. The part loss sums, over
-    objects, the mean on the object's own pixels, in the images where its parts are labelled.
+    Object and material label 0 are ignored, and so is scene label -1. The part loss is a sum over
+    objects, of the mean loss on that object's pixels in the images where its parts are labelled.
+
+    Args:
+        table: The parts of each object.
+        tasks: The task of each target, in the order of the targets. It must include "object", and
+            may include "part", "scene" and "material".
+        weights: The weights of tasks, where they differ from object 1, part 0.5, scene 0.25 and
+            material 1.
+
+    Raises:
+        InputError: A task is unknown, or "object" is missing.
     """
 
     def __init__(
@@ -41,14 +50,20 @@ class MultiTaskLoss(nn.Module):
         )
 
     def forward(self, logits: Mapping[str, Tensor], *targets: Tensor) -> Tensor:
+        """Return the scalar loss of a batch.
+
+        Args:
+            logits: The output of a `MultiTaskUPerNet`, by task.
+            targets: One for each of `tasks`: `(B,H,W)` or `(B,1,H,W)` labels, or `(B,)` scenes.
+        """
         if len(targets) != len(self.tasks):
             raise InputError(f"The loss got {len(targets)} target(s) for the tasks {self.tasks}.")
         truth = dict(zip(self.tasks, targets, strict=True))
         return torch.stack(
-            [self.weights[it] * self._of(it, logits[it], truth) for it in truth]
+            [self.weights[task] * self._task_loss(task, logits[task], truth) for task in truth]
         ).sum()
 
-    def _of(self, task: str, logits: Tensor, truth: dict[str, Tensor]) -> Tensor:
+    def _task_loss(self, task: str, logits: Tensor, truth: dict[str, Tensor]) -> Tensor:
         if task == "scene":
             return self.scenes(logits.reshape(*logits.shape, 1, 1), truth[task].reshape(-1, 1, 1))
         if task != "part":

@@ -19,6 +19,7 @@ __all__ = [
     "WeightedSum",
     "by_image",
     "labelled_share",
+    "labelled_weight",
 ]
 
 Reduction = Literal["mean", "none"]
@@ -34,11 +35,14 @@ def by_image(
     return torch.stack([loss(*pair) for pair in zip(logits.split(1), target.split(1), strict=True)])
 
 
-def labelled_share(target: Tensor, ignore_index: int | None, weight: Tensor | None) -> Tensor:
-    """Return the weight of a batch's labelled pixels, counted in whole images."""
+def labelled_weight(target: Tensor, ignore_index: int | None, weight: Tensor | None) -> Tensor:
+    """Return the total class weight of the labelled pixels, divided by the pixels per image."""
     labels, known = labels_and_known(target, ignore_index)
     weights = known if weight is None else weight.to(target.device).take(labels) * known
     return weights.float().mean() * len(target)
+
+
+labelled_share = labelled_weight
 
 
 class SegmentationLoss(nn.Module):
@@ -49,7 +53,7 @@ class SegmentationLoss(nn.Module):
     """
 
     axis = 1
-    gradient_scale: Tensor | None = None  # which accumulation sets on the terms of a sum
+    gradient_scale: Tensor | None = None  # set by gradient accumulation, on a sum's terms
 
     def __init__(self, *, ignore_index: int | None = 255) -> None:
         super().__init__()
@@ -57,24 +61,46 @@ class SegmentationLoss(nn.Module):
         self.__name__ = "cross_entropy"  # by this name and `axis`, fastai's predict takes a softmax
 
     def forward(self, logits: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
-        """Return the batch's loss, or for `reduction="none"` that of each image by itself."""
+        """Compute the loss of a batch.
+
+        Args:
+            logits: `(B,C,h,w)` floats. They are resized bilinearly to the target's size.
+            target: `(B,H,W)` or `(B,1,H,W)` class ids.
+            reduction: "mean" for the whole batch, or "none" for each image by itself.
+
+        Returns:
+            A scalar, or `(B,)` values for "none".
+
+        Raises:
+            InputError: The shapes don't match, or on the CPU a label is out of range.
+        """
         if reduction != "mean":
             return by_image(self.forward, logits, target, reduction)
-        return self.of(Pixels(logits, target, self.ignore_index))
+        return self._compute(Pixels(logits, target, self.ignore_index))
 
-    def of(self, pixels: Pixels) -> Tensor:
+    def _compute(self, pixels: Pixels) -> Tensor:
         raise NotImplementedError
 
+    def _terms(self) -> list["SegmentationLoss"]:
+        """Return the single losses that this one consists of, with nested sums flattened."""
+        return [self]
+
     def denominator(self, target: Tensor) -> Tensor:
-        """Return what the loss of a batch is a mean over, counted in whole images."""
+        """Return the batch's weight in an average of losses, in units of one whole image."""
         return torch.full((), len(target), dtype=torch.float32, device=target.device)
 
 
 class CrossEntropyLoss(SegmentationLoss):
-    """Cross-entropy as torch computes it, with class `weight`s and `label_smoothing`.
+    """The cross-entropy of each pixel, averaged as `torch.nn.CrossEntropyLoss` averages it.
 
-    `hardest` is hard-pixel mining: only that share of the batch's labelled pixels counts, those
-    with the highest loss.
+    Call it with `(B,C,h,w)` logits and a `(B,H,W)` or `(B,1,H,W)` integer target.
+
+    Args:
+        weight: A weight for each of the `C` classes, such as the result of `class_weights`.
+        label_smoothing: The fraction of each target that is spread evenly over all classes.
+        hardest: For hard-pixel mining, the fraction of the batch's labelled pixels that counts:
+            those with the highest loss.
+        ignore_index: The label of pixels that don't count, or None.
     """
 
     weight: Tensor | None
@@ -90,13 +116,13 @@ class CrossEntropyLoss(SegmentationLoss):
         super().__init__(ignore_index=ignore_index)
         if not (0 <= label_smoothing <= 1 and 0 < hardest <= 1):
             raise InputError(
-                f"label_smoothing={label_smoothing} and hardest={hardest} must be shares up to 1, "
+                f"label_smoothing={label_smoothing} and hardest={hardest} must be from 0 to 1, "
                 "and hardest above 0."
             )
         self.register_buffer("weight", None if weight is None else torch.as_tensor(weight))
         self.label_smoothing, self.hardest = label_smoothing, hardest
 
-    def of(self, pixels: Pixels) -> Tensor:
+    def _compute(self, pixels: Pixels) -> Tensor:
         class_weights = self._class_weights(pixels)
         weights = class_weights.take(pixels.labels) * pixels.known
         losses = -pixels.log_prob_of_label * weights
@@ -112,7 +138,7 @@ class CrossEntropyLoss(SegmentationLoss):
         return losses.sum() / weights.sum().clamp(min=_TINY)
 
     def denominator(self, target: Tensor) -> Tensor:
-        return labelled_share(target, self.ignore_index, self.weight)
+        return labelled_weight(target, self.ignore_index, self.weight)
 
     def _class_weights(self, pixels: Pixels) -> Tensor:
         if self.weight is None:
@@ -123,20 +149,28 @@ class CrossEntropyLoss(SegmentationLoss):
                 f"{pixels.n_classes} classes. Give one weight for each."
             )
         weight = self.weight.to(pixels.device, pixels.dtype)
-        # A Learner doesn't move its loss. Kept, the weights cross to the device only once.
+        # A Learner doesn't move its loss, so keep the copy that is on the device.
         if not torch.compiler.is_compiling():
             self.weight = weight
         return weight
 
 
 class DiceLoss(SegmentationLoss):
-    """One less the soft Dice score over the batch, averaged over classes. Absent ones give 0."""
+    """1 minus the soft Dice score of the whole batch, averaged over the classes.
+
+    Call it with `(B,C,h,w)` logits and a `(B,H,W)` or `(B,1,H,W)` integer target.
+    A class that is absent from the target adds 0 to the average.
+
+    Args:
+        smooth: Added to each class's overlap and to its mean area, in pixels.
+        ignore_index: The label of pixels that don't count, or None.
+    """
 
     def __init__(self, *, smooth: float = 0.0, ignore_index: int | None = 255) -> None:
         super().__init__(ignore_index=ignore_index)
         self.smooth = smooth
 
-    def of(self, pixels: Pixels) -> Tensor:
+    def _compute(self, pixels: Pixels) -> Tensor:
         overlap = pixels.sum_by_label(pixels.log_prob_of_label.exp())
         predicted = pixels.total(lambda band: (band.probs * band.known.unsqueeze(1)).sum((0, 2)))
         actual = pixels.sum_by_label(pixels.known)
@@ -147,7 +181,13 @@ class DiceLoss(SegmentationLoss):
 class FocalLoss(SegmentationLoss):
     """The focal loss of Lin et al.: a sigmoid for each class, averaged over classes and pixels.
 
-    `gamma` fades the easy pixels, and `alpha` is the share of the weight given to the positives.
+    Call it with `(B,C,h,w)` logits and a `(B,H,W)` or `(B,1,H,W)` integer target.
+
+    Args:
+        gamma: The focusing exponent. The higher it is, the less the easy pixels count.
+        alpha: The weight of the positives, in 0-1; the negatives get `1 - alpha`. None weighs
+            both by 1.
+        ignore_index: The label of pixels that don't count, or None.
     """
 
     def __init__(
@@ -156,12 +196,12 @@ class FocalLoss(SegmentationLoss):
         super().__init__(ignore_index=ignore_index)
         self.gamma, self.alpha = gamma, alpha
 
-    def of(self, pixels: Pixels) -> Tensor:
+    def _compute(self, pixels: Pixels) -> Tensor:
         losses = pixels.per_pixel(self._mean_over_classes)
         return (losses * pixels.known).sum() / pixels.known.sum().clamp(min=1)
 
     def denominator(self, target: Tensor) -> Tensor:
-        return labelled_share(target, self.ignore_index, None)
+        return labelled_weight(target, self.ignore_index, None)
 
     def _mean_over_classes(self, band: Band) -> Tensor:
         truth = torch.zeros_like(band.logits).scatter_(1, band.labels.unsqueeze(1), 1)
@@ -174,7 +214,15 @@ class FocalLoss(SegmentationLoss):
 
 
 class WeightedSum(SegmentationLoss):
-    """A sum of losses: `WeightedSum((1.0, CrossEntropyLoss()), (0.5, DiceLoss()))`."""
+    """A weighted sum of this package's segmentation losses, which computes the softmax once.
+
+    Args:
+        terms: `(weight, loss)` pairs, as in
+            `WeightedSum((1.0, CrossEntropyLoss()), (0.5, DiceLoss()))`.
+
+    Raises:
+        InputError: There is no term, or the terms differ in their `ignore_index`.
+    """
 
     def __init__(self, *terms: tuple[float, SegmentationLoss]) -> None:
         ignored = {loss.ignore_index for _, loss in terms}
@@ -186,10 +234,10 @@ class WeightedSum(SegmentationLoss):
         self.factors = [factor for factor, _ in terms]
         self.losses = nn.ModuleList(loss for _, loss in terms)
 
-    def of(self, pixels: Pixels) -> Tensor:
+    def _compute(self, pixels: Pixels) -> Tensor:
         values = []
         for factor, loss in zip(self.factors, self._children(), strict=True):
-            value = factor * loss.of(pixels)
+            value = factor * loss._compute(pixels)
             if loss.gradient_scale is not None:
                 value = value.detach() + (value - value.detach()) * loss.gradient_scale
             values.append(value)
@@ -199,6 +247,4 @@ class WeightedSum(SegmentationLoss):
         return list(self.losses)  # type: ignore[arg-type]
 
     def _terms(self) -> list[SegmentationLoss]:
-        """Return the losses that are summed, those of inner sums included."""
-        nested = [it._terms() if isinstance(it, WeightedSum) else [it] for it in self._children()]
-        return [term for terms in nested for term in terms]
+        return [term for loss in self._children() for term in loss._terms()]

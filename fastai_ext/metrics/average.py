@@ -8,7 +8,7 @@ __all__ = ["RunningAverage"]
 
 
 class RunningAverage:
-    """The weighted mean of numbers or one-element tensors. Only `.value` waits for a device."""
+    """The weighted mean of a stream of values. Only reading `.value` waits for a GPU."""
 
     def __init__(self) -> None:
         self.reset()
@@ -19,7 +19,12 @@ class RunningAverage:
         self.count: float = 0
 
     def update(self, value: float | Tensor, weight: float = 1) -> None:
-        """Add a value that stands for `weight` samples."""
+        """Add a value to the mean.
+
+        Args:
+            value: A number or a one-element tensor.
+            weight: How much it counts, such as the size of its batch.
+        """
         if isinstance(value, Tensor):
             value = value.detach().double()
         self.total = self.total + value * weight

@@ -1,4 +1,4 @@
-"""How far mIoU would move on another draw of images."""
+"""Bootstrap confidence intervals for mIoU, by resampling images."""
 
 from collections.abc import Iterator
 

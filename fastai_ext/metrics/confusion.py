@@ -16,10 +16,14 @@ _CHUNK = 1 << 15  # labels at a time: the temporaries of a chunk stay in the CPU
 
 
 class ConfusionMatrix:
-    """Count labels against their targets. Rows are targets, and columns are predictions.
+    """A confusion matrix with its scores. Rows are targets, and columns are predictions.
 
     Per-class scores are float arrays, NaN where they are 0/0. A class that is in neither the truth
     nor the predictions stays out of the means.
+
+    Args:
+        n_classes: The number of classes. Labels run from 0 to `n_classes - 1`.
+        ignore_index: The target label of pixels that aren't counted, or None.
     """
 
     def __init__(self, n_classes: int, *, ignore_index: int | None = None) -> None:
@@ -34,7 +38,16 @@ class ConfusionMatrix:
         self._on_device: dict[torch.device, tuple[Tensor, Tensor]] = {}
 
     def update(self, pred: Tensor | np.ndarray, target: Tensor | np.ndarray) -> None:
-        """Add integer labels of equal shape; either may have an extra channel axis of 1."""
+        """Count a batch, on the device that holds it.
+
+        Args:
+            pred: The predicted class ids, as integers of any shape.
+            target: The true ids, of the same shape. Either may have an extra channel axis of 1.
+
+        Raises:
+            InputError: The labels are floats, the shapes differ, or a label is out of range. On a
+                GPU, the last is raised only when a result is read.
+        """
         pred, target = _matching(_as_labels(pred, "pred"), _as_labels(target, "target"))
         if pred.device.type == target.device.type == "cpu":
             self._count_on_host(pred.reshape(-1).numpy(), target.reshape(-1).numpy())
@@ -63,7 +76,7 @@ class ConfusionMatrix:
         self._counts += counts[:-1]
 
     def _count_on_device(self, pred: Tensor, target: Tensor) -> None:
-        """Count without a word to the host. The extreme labels are kept, to be checked later."""
+        """Count without a host sync. The lowest and highest labels are kept for a later check."""
         n = self.n_classes
         pairs = torch.stack([target.long(), pred.long()])
         if pairs.device not in self._on_device:
@@ -93,7 +106,11 @@ class ConfusionMatrix:
             )
 
     def add(self, other: "ConfusionMatrix") -> None:
-        """Add the counts of another matrix of the same classes."""
+        """Add the counts of another matrix to this one.
+
+        Args:
+            other: A matrix with the same number of classes.
+        """
         self._counts += other.matrix.ravel()
 
     def sum_over_ranks(self) -> None:
@@ -104,7 +121,7 @@ class ConfusionMatrix:
 
     @property
     def matrix(self) -> np.ndarray:
-        """The counts, as an int64 `(n_classes, n_classes)` array of the caller's own."""
+        """A copy of the counts, as an int64 `(n_classes, n_classes)` array."""
         for device, (counts, extremes) in list(self._on_device.items()):
             negated_low, high = extremes.tolist()
             self._check(target=-negated_low[0], prediction=-negated_low[1])
@@ -115,7 +132,7 @@ class ConfusionMatrix:
 
     @property
     def intersection(self) -> np.ndarray:
-        """Per class, the pixels that were rightly predicted."""
+        """Per class, the pixels that were predicted correctly."""
         return self.matrix.diagonal().copy()
 
     @property
@@ -136,12 +153,12 @@ class ConfusionMatrix:
 
     @property
     def precision(self) -> np.ndarray:
-        """Per class, the share of its predictions that were right."""
+        """Per class, the fraction of its predictions that were correct."""
         return _ratio(self.intersection, self.matrix.sum(0))
 
     @property
     def recall(self) -> np.ndarray:
-        """Per class, the share of its pixels that were found."""
+        """Per class, the fraction of its pixels that were found."""
         return _ratio(self.intersection, self.matrix.sum(1))
 
     @property
@@ -166,7 +183,7 @@ class ConfusionMatrix:
 
     @property
     def pixel_accuracy(self) -> float:
-        """The share of all counted pixels that were rightly predicted."""
+        """The fraction of all counted pixels that were predicted correctly."""
         return float(_ratio(self.intersection.sum(), self.matrix.sum()))
 
 

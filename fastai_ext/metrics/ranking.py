@@ -1,4 +1,4 @@
-"""Classification metrics that look past the best class."""
+"""Classification metrics that use the rank of the true class."""
 
 from torch import Tensor
 
@@ -8,16 +8,28 @@ __all__ = ["TopKAccuracy", "mean_rank", "true_class_rank"]
 
 
 def true_class_rank(scores: Tensor, target: Tensor) -> Tensor:
-    """Return each target's place among its `(B,C,...)` scores, from 1 for the best.
+    """Return the rank of each true class among its scores, where 1 is the highest score.
 
-    A tie or a NaN counts against the target, so a model that says nothing scores nothing.
+    A tie or a NaN counts against the true class, so constant scores get the worst rank.
+
+    Args:
+        scores: `(B,C,...)` logits or probabilities.
+        target: `(B,...)` class ids.
+
+    Returns:
+        `(B,...)` int64 ranks, from 1 to `C`.
     """
     index = target.reshape(len(scores), 1, *scores.shape[2:]).long()
     return (~(scores < scores.gather(1, index))).sum(1)
 
 
 def mean_rank(scores: Tensor, target: Tensor) -> Tensor:
-    """Average `true_class_rank` over a batch, for `metrics=`."""
+    """Return a batch's mean `true_class_rank`, as a metric for a Learner. Lower is better.
+
+    Args:
+        scores: `(B,C,...)` logits or probabilities.
+        target: `(B,...)` class ids.
+    """
     return true_class_rank(scores, target).float().mean()
 
 
@@ -25,7 +37,13 @@ vars(mean_rank)["higher_is_better"] = False
 
 
 class TopKAccuracy:
-    """The share of targets among the `k` best classes, for `metrics=`: column `top<k>_accuracy`."""
+    """The fraction of samples whose true class is among the `k` highest scores.
+
+    It is a metric for a Learner, with the column `top<k>_accuracy`. Ties count as misses.
+
+    Args:
+        k: How many of the highest scores count as a hit.
+    """
 
     higher_is_better = True
 
