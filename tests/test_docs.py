@@ -5,7 +5,6 @@ import re
 import shutil
 
 import pytest
-import yaml
 from fastai.basic_train import Learner
 from fastai.layers import CrossEntropyFlat
 from torch import nn
@@ -32,7 +31,7 @@ def names(tmp_path, scenes, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [it for it in PAGES if blocks(it, "python")], ids=lambda it: it.name
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
 def test_the_examples_of_a_page_run(page, names):
     for code in blocks(page, "python"):
@@ -46,13 +45,10 @@ def test_the_recipes_give_what_they_show(names):
     assert (failed, attempted > 20) == (0, True)
 
 
-def test_the_listed_config_is_the_default_one():
-    [listed] = blocks(ROOT / "docs" / "command-line.md", "yaml")
-    assert yaml.safe_load(listed) == fx.load_config().model_dump(mode="json")
-
-
 def test_links_lead_to_files():
     links = [
-        (it, link) for it in PAGES for link in re.findall(r"\]\(([\w./-]+)", it.read_text("utf-8"))
+        (page, link)
+        for page in PAGES
+        for link in re.findall(r"\]\(([\w./-]+)", page.read_text("utf-8"))
     ]
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

@@ -5,22 +5,21 @@ import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
 from fastai_ext.errors import ConfigError, suggestion
+from fastai_ext.experiment.facts import Fact
 from fastai_ext.experiment.imports import anchored_target
-from fastai_ext.experiment.schema import LATER_KEYS, Config, Section
+from fastai_ext.experiment.schema import KEYS, LATER_KEYS, Config, Section, keys_with, section_of
 from fastai_ext.files import PathLike
 from fastai_ext.tables import read_text
 
 __all__ = ["differences", "given_settings", "load_config", "to_yaml", "with_run_values"]
 
-_PATH_KEYS = {"data.path", "data.classes", "model.weights", "loss.class_weights"}
-# These change how fast a run goes or what it leaves on disk, and not what it learns.
-_FREE_TO_CHANGE = {"data.workers", "data.cache_mb", "device", "keep", "tensorboard", "compile"}
+_NOT_PATHS = ("auto", "none")  # keywords, where a key may also be a path
 
 
 class _Loader(yaml.SafeLoader):
@@ -56,25 +55,27 @@ def _parse(text: str, origin: str) -> Any:
         ) from None
 
 
-def _anchored(value: Any, folder: Path, key: str = "") -> Any:
-    """Make the paths in a raw config absolute, from the `folder` that they are relative to."""
-    if isinstance(value, dict) and not key.endswith(".args"):
-        return {
-            name: _anchored(item, folder, f"{key}.{name}".lstrip("."))
-            for name, item in value.items()
-        }
-    if isinstance(value, list) and key == "callbacks":
-        return [_anchored(item, folder, key) for item in value]
-    if isinstance(value, str) and key.endswith(".target"):
-        return anchored_target(value, folder)
-    if isinstance(value, str) and key in _PATH_KEYS and value not in ("auto", "none"):
-        return os.path.abspath(folder / os.path.expanduser(value))
+def _anchored(value: Any, folder: Path, location: tuple[Any, ...] = ()) -> Any:
+    """Make the paths in the raw value of the key at `location` absolute, starting from `folder`."""
+    if _section_at(location):
+        if isinstance(value, dict):
+            return {
+                name: _anchored(item, folder, (*location, name)) for name, item in value.items()
+            }
+        if isinstance(value, list):
+            return [_anchored(item, folder, location) for item in value]
+    elif isinstance(value, str):
+        facts = _facts_at(location)
+        if Fact.CODE in facts:
+            return anchored_target(value, folder)
+        if Fact.PATH in facts and value not in _NOT_PATHS:
+            return os.path.abspath(folder / os.path.expanduser(value))
     return value
 
 
 def _fill_later_keys(raw: dict[str, Any]) -> None:
-    """Keep a saved config, which names every key of its release, from taking newer defaults."""
-    if _values(Config()).keys() - LATER_KEYS.keys() <= dict(_flattened(raw)).keys():
+    """Give a saved config, recognised by having every original key, the earlier behaviour."""
+    if KEYS.keys() - LATER_KEYS.keys() <= dict(_flattened(raw)).keys():
         for key, value in LATER_KEYS.items():
             section, _, name = key.rpartition(".")
             (raw.setdefault(section, {}) if section else raw).setdefault(name, value)
@@ -83,21 +84,30 @@ def _fill_later_keys(raw: dict[str, Any]) -> None:
 def _apply(raw: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals:
-        raise ConfigError(f"{override!r} is no override. Write it as key.path=value.")
-    *parents, leaf = key.split(".")
-    is_path = key in _PATH_KEYS and not text.startswith("[") and text != "null"
+        raise ConfigError(f"{override!r} is not an override. Write it as key.path=value.")
+    *parents, leaf = location = tuple(key.split("."))
+    is_path = Fact.PATH in _facts_at(location) and not text.startswith("[") and text != "null"
     for name in parents:
         if raw.get(name) is None:
             raw[name] = {}
         if not isinstance(raw := raw[name], dict):
             raise ConfigError(f"{override}: {name} is a value, and has no keys. Set it as a whole.")
-    raw[leaf] = _anchored(text if is_path else _parse(text, override), Path.cwd(), key)
+    raw[leaf] = _anchored(text if is_path else _parse(text, override), Path.cwd(), location)
 
 
 def load_config(path: PathLike | None = None, overrides: Sequence[str] = ()) -> Config:
-    """Read a YAML file, if given, and apply overrides such as `"optimizer.lr=1e-3"`.
+    """Read and check the settings of a run. docs/config.md lists the keys.
 
-    Paths are relative to the file, or in an override to the working directory.
+    Args:
+        path: A YAML file. Paths in it are relative to its folder. None starts from the defaults.
+        overrides: Settings such as `"optimizer.lr=1e-3"`, which win over the file. Paths in them
+            are relative to the working directory.
+
+    Returns:
+        A frozen config for `build_learner` and `fit_options`, with every key as an attribute.
+
+    Raises:
+        ConfigError: The file is missing or isn't YAML, or a key or a value is invalid.
     """
     raw: Any = {}
     if path is not None:
@@ -111,7 +121,7 @@ def load_config(path: PathLike | None = None, overrides: Sequence[str] = ()) -> 
     for override in overrides:
         _apply(raw, override)
     # A heading with everything under it commented out is an empty section.
-    raw = {key: it for key, it in raw.items() if it is not None or not _section_at((key,))}
+    raw = {key: value for key, value in raw.items() if value is not None or not _section_at((key,))}
     try:
         return Config.model_validate(raw)
     except ValidationError as error:
@@ -119,15 +129,20 @@ def load_config(path: PathLike | None = None, overrides: Sequence[str] = ()) -> 
 
 
 def _section_at(location: Sequence[Any]) -> type[Section] | None:
-    """Return the section that a path of keys leads to, if it leads to one."""
-    section: Any = Config
-    for name in (name for name in location if not isinstance(name, int)):
-        field = section.model_fields.get(name) if section else None
-        kinds = [field.annotation, *get_args(field.annotation)] if field else []
-        section = next(
-            (it for it in kinds if isinstance(it, type) and issubclass(it, Section)), None
-        )
+    """Return the section at a location such as `("callbacks", 0)`, if there is one."""
+    section: type[Section] | None = Config
+    for name in location:
+        if section and not isinstance(name, int):
+            field = section.model_fields.get(name)
+            section = section_of(field) if field else None
     return section
+
+
+def _facts_at(location: Sequence[Any]) -> list[Any]:
+    """Return what the key at `location` declares, or nothing for an unknown key."""
+    section = _section_at(location[:-1])
+    field = section.model_fields.get(location[-1]) if section else None
+    return field.metadata if field else []
 
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -166,20 +181,17 @@ def _explanations(error: ValidationError) -> Iterator[str]:
 
 
 def _nearest_key(location: Sequence[Any]) -> str:
-    """Offer a key of the same section, unless one of that very name is in another."""
+    """Suggest a key of exactly that name from another section, or else a similar one."""
     *parents, name = map(str, location)
-    every_key = list(_values(Config()))
-    if elsewhere := [key for key in every_key if key.rpartition(".")[2] == name]:
+    if elsewhere := [key for key in KEYS if key.rpartition(".")[2] == name]:
         return f"Did you mean {' or '.join(map(repr, elsewhere))}?"
     section = _section_at(location[:-1]) or Config
     prefix = "".join(f"{parent}." for parent in parents)
     nearest = get_close_matches(name, section.model_fields, n=1)
-    return (
-        f"Did you mean {prefix + nearest[0]!r}?"
-        if nearest
-        else suggestion(
-            prefix + name, [prefix + it for it in section.model_fields] if parents else every_key
-        )
+    if nearest:
+        return f"Did you mean {prefix + nearest[0]!r}?"
+    return suggestion(
+        prefix + name, [prefix + key for key in section.model_fields] if parents else KEYS
     )
 
 
@@ -193,14 +205,25 @@ def given_settings(config: Config) -> dict[str, Any]:
     return _values(config, exclude_unset=True)
 
 
-def with_run_values(config: Config, run: Config, given_then: dict[str, Any]) -> Config:
-    """Return `config`, with the value of `run` for each key that was asked for in the same way.
+def _fixed_keys() -> list[str]:
+    """Return the keys that must not change when a run resumes."""
+    free = keys_with(Fact.FREE_ON_RESUME)
+    return [key for key in KEYS if key not in free]
 
-    `given_then` is what began the run. A default, or the meaning of `auto`, may since have changed.
+
+def with_run_values(config: Config, run: Config, given_then: dict[str, Any]) -> Config:
+    """Return `config`, with the run's own value for each key that the user hasn't changed since.
+
+    So a run resumes unchanged after an upgrade that changes a default or the meaning of `auto`.
+
+    Args:
+        config: The config that is asked for now.
+        run: The resolved config that the run saved.
+        given_then: The `given_settings` of the command that began the run.
     """
     given, unset = given_settings(config), object()
     merged, stored = config.model_dump(), run.model_dump()
-    for key in _values(run).keys() - _FREE_TO_CHANGE:
+    for key in _fixed_keys():
         if given.get(key, unset) == given_then.get(key, unset):
             section, _, name = key.rpartition(".")
             (merged[section] if section else merged)[name] = stored.get(section, stored)[name]
@@ -208,7 +231,6 @@ def with_run_values(config: Config, run: Config, given_then: dict[str, Any]) -> 
 
 
 def differences(before: Config, now: Config) -> list[str]:
-    """Describe each change that would alter a run's result."""
+    """Return a line `key: old -> new` for each change that would alter a run's result."""
     old, new = _values(before), _values(now)
-    changed = [key for key in old if key not in _FREE_TO_CHANGE and old[key] != new[key]]
-    return [f"{key}: {old[key]} -> {new[key]}" for key in changed]
+    return [f"{key}: {old[key]} -> {new[key]}" for key in _fixed_keys() if old[key] != new[key]]

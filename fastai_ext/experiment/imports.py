@@ -20,7 +20,7 @@ def _split(target: str) -> tuple[str, str]:
 
 
 def anchored_target(target: str, folder: Path) -> str:
-    """Name a module that lies in `folder` by its file, so that the config works from anywhere."""
+    """Rewrite a target whose module is in `folder` as an absolute `file.py:Name`."""
     module, name = _split(target)
     file = folder / (module if module.endswith(".py") else module.replace(".", "/") + ".py")
     return f"{os.path.abspath(file)}:{name}" if module.endswith(".py") or file.is_file() else target
@@ -39,14 +39,20 @@ def _import_file(file: Path) -> Any:
 
 
 def call_import(code: Import, key: str, **offered: Any) -> Any:
-    """Call `code` with its arguments, and with those of `offered` that it has a parameter for."""
-    module_name, name = _split(code.target)
+    """Import and call the user's code, and return its result.
+
+    Args:
+        code: The target and its arguments.
+        key: The config key that holds `code`, for error messages.
+        offered: More arguments, each of which is passed only if the target has such a parameter.
+    """
+    module_name, attribute = _split(code.target)
     try:
         is_file = module_name.endswith(".py")
         module = (
             _import_file(Path(module_name)) if is_file else importlib.import_module(module_name)
         )
-        function: Any = reduce(getattr, name.split("."), module)
+        function: Any = reduce(getattr, attribute.split("."), module)
     except (ImportError, AttributeError, ValueError, OSError) as error:
         raise ConfigError(
             f"{key}: can't import {code.target!r} ({error}). Name it as package.module:Name, or "
@@ -54,7 +60,9 @@ def call_import(code: Import, key: str, **offered: Any) -> Any:
         ) from error
     try:
         signature = inspect.signature(function)
-        arguments = {it: offered[it] for it in offered.keys() & signature.parameters} | code.args
+        arguments = {
+            name: offered[name] for name in offered.keys() & signature.parameters
+        } | code.args
         signature.bind(**arguments)
     except (TypeError, ValueError) as error:
         raise ConfigError(

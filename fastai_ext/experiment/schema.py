@@ -1,7 +1,12 @@
-"""Every key of a config file, with its default."""
+"""Every key of a config file, with its type, default, description and facts.
 
+docs/config.md is generated from these fields, by `fastai_ext.experiment.reference`.
+"""
+
+from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -15,17 +20,28 @@ from pydantic import (
     ValidationInfo,
     field_validator,
 )
+from pydantic.fields import FieldInfo
 
 from fastai_ext.data.loading.augment import Augmentation
+from fastai_ext.experiment.facts import AddedLater, Fact
 from fastai_ext.training.retention import Keep, kept_epochs
 
-__all__ = ["DEVICE_NAMES", "LATER_KEYS", "Config", "Import", "Section"]
+__all__ = [
+    "DEVICE_NAMES",
+    "KEYS",
+    "LATER_KEYS",
+    "Config",
+    "Import",
+    "Section",
+    "earlier_values",
+    "keys_with",
+    "section_of",
+    "values_with",
+]
 
 DEVICE_NAMES = r"^(auto|cpu|cuda(:\d+)?)$"
-# Each key that the first release lacked, with the value that behaves as runs did before it came.
-LATER_KEYS: dict[str, Any] = {}
 
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Auto = Literal["auto"]
 
 
@@ -35,9 +51,11 @@ def _valid_keep(keep: Keep) -> Keep:
 
 
 class Section(BaseModel):
-    """A part of the config. Unknown keys are refused."""
+    """A part of the config. Unknown keys are refused, and a field's docstring describes it."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
     @field_validator("*", mode="before")
     @classmethod
@@ -52,82 +70,159 @@ class Section(BaseModel):
 
 
 class Import(Section):
-    """Your own code: `target` is `package.module:Name` or `file.py:Name`, called with `args`."""
+    """A call of the user's own code."""
 
-    target: str
+    target: Annotated[str, Fact.CODE]
+    """What to call, as `package.module:Name` or `file.py:Name`."""
     args: dict[str, Any] = Field(default_factory=dict)
+    """Its keyword arguments."""
 
 
 class DataConfig(Section):
-    path: Path | None = None
-    classes: Path | list[str] | None = None
-    ignore_index: int | None = None
-    label_map: dict[int, int | None] | None = None
-    first_label: int = 0
-    threshold: PositiveInt | None = None
-    mask_suffix: str | None = None
-    skip_unpaired: bool = False
-    val_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """Where the data is, what its labels mean, and how it is loaded."""
+
+    path: Annotated[Path | None, Fact.PATH] = None
+    """The data set's folder, or its list of pairs. `--data` sets it too."""
+    classes: Annotated[Path | list[str] | None, Fact.PATH, Fact.FOR_OPEN_DATASET] = None
+    """The class file or the class names, if the data has no class file of a usual name."""
+    ignore_index: Annotated[int | None, Fact.FOR_OPEN_DATASET] = None
+    """The stored value of unlabelled pixels, if it isn't 255."""
+    label_map: Annotated[dict[int, int | None] | None, Fact.FOR_OPEN_DATASET] = None
+    """Maps stored values to class ids, or to `null` for unlabelled."""
+    first_label: Annotated[int, Fact.FOR_OPEN_DATASET] = 0
+    """1 if the first class is stored as 1. Then 0 is unlabelled."""
+    threshold: Annotated[PositiveInt | None, Fact.FOR_OPEN_DATASET] = None
+    """The grey level from which a pixel of a black-and-white mask is the object."""
+    mask_suffix: Annotated[str | None, Fact.FOR_OPEN_DATASET] = None
+    """What follows an image's stem in its mask's name, where an image has several masks."""
+    skip_unpaired: Annotated[bool, Fact.FOR_OPEN_DATASET] = False
+    """Leave out the images that have no mask."""
+    val_share: Annotated[float, Field(gt=0, lt=1), Fact.FOR_OPEN_DATASET] = 0.2
+    """The fraction of the pairs to validate on, if the data has no validation split."""
     size: PositiveInt | Literal["auto", "native"] = "auto"
+    """Scale each image's shorter side to this many pixels. `auto` is the median, up to 512, and
+    `native` scales nothing."""
     batch_size: PositiveInt = 4
+    """The number of images in a batch of each process."""
     group_by_orientation: bool = False
-    workers: NonNegativeInt | Auto = "auto"
-    cache_mb: NonNegativeInt | Auto = "auto"
+    """Batch portrait images together, with their crop turned upright."""
+    workers: Annotated[NonNegativeInt | Auto, Fact.FREE_ON_RESUME] = "auto"
+    """The number of loading processes. `auto` is up to 8 with a GPU, and none without."""
+    cache_mb: Annotated[NonNegativeInt | Auto, Fact.FREE_ON_RESUME] = "auto"
+    """Megabytes of shared memory for decoded pairs. `auto` is a quarter of the free shared memory,
+    up to 2048."""
     custom: Import | None = None
+    """Returns a `SegmentationData`. Offered: `root`, which is `data.path`."""
 
 
 class AugmentationConfig(Section):
+    """How training pairs are varied at random."""
+
     crop: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Augmentation.crop
+    """The training crop in pixels: one length for a square, or `[height, width]`. By default,
+    about two thirds of `data.size`, up to 512."""
     scale: tuple[PositiveFloat, PositiveFloat] = Augmentation.scale
-    focus: Share = Augmentation.focus
-    flip: Share = Augmentation.flip
-    flip_vertical: Share = Augmentation.flip_vertical
+    """The smallest and the largest zoom, relative to `data.size`."""
+    focus: Fraction = Augmentation.focus
+    """The probability that a crop is aimed at one of the image's classes."""
+    flip: Fraction = Augmentation.flip
+    """The probability of a horizontal flip."""
+    flip_vertical: Fraction = Augmentation.flip_vertical
+    """The probability of a vertical flip."""
     rotate: Annotated[float, Field(ge=0, le=180)] = Augmentation.rotate
-    brightness: Share = Augmentation.brightness
-    contrast: Share = Augmentation.contrast
-    saturation: Share = Augmentation.saturation
+    """The largest rotation, in degrees."""
+    brightness: Fraction = Augmentation.brightness
+    """How far the brightness factor may differ from 1."""
+    contrast: Fraction = Augmentation.contrast
+    """How far the contrast factor may differ from 1."""
+    saturation: Fraction = Augmentation.saturation
+    """How far the saturation factor may differ from 1."""
     custom: Import | None = None
+    """Returns an albumentations or torchvision v2 transform, which runs first."""
 
 
 class ModelConfig(Section):
+    """The network, which is a UPerNet unless `custom` is set, and its starting weights."""
+
     backbone: str = "resnet18"
+    """The name of a timm model."""
     width: PositiveInt = 64
+    """The number of channels in the decoder."""
     pretrained: bool = True
+    """Download the backbone's ImageNet weights, unless `weights` is set. A failed download stops
+    the run."""
     frozen_stages: Annotated[int, Field(ge=0, le=4)] | Auto = "auto"
+    """How many of the backbone's four stages don't train. `auto` is 1 for downloaded weights, and
+    otherwise 0."""
     bn_momentum: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
-    weights: Path | None = None
+    """The momentum of the batch norms. `auto` is 20 / steps, limited to between 0.02 and 0.1."""
+    weights: Annotated[Path | None, Fact.PATH] = None
+    """A file of weights to start from, for the whole model or for its backbone. A warning names
+    the keys that don't match."""
     custom: Import | None = None
+    """Returns a torch module that gives logits, bare or in a dict under `out` or `logits`.
+    Offered: `n_classes`, `num_classes`."""
 
 
 class LossConfig(Section):
+    """The loss: a weighted sum of up to four terms, unless `custom` is set."""
+
     cross_entropy: NonNegativeFloat = 1.0
+    """The weight of the cross-entropy term."""
     dice: NonNegativeFloat = 0.0
+    """The weight of the Dice term."""
     focal: NonNegativeFloat = 0.0
+    """The weight of the focal term."""
     lovasz: NonNegativeFloat = 1.5
-    label_smoothing: Share = 0.0
+    """The weight of the Lovasz-softmax term."""
+    label_smoothing: Fraction = 0.0
+    """The label smoothing of the cross-entropy."""
     hardest: Annotated[float, Field(gt=0, le=1)] = 1.0
-    class_weights: Literal["auto", "none"] | list[NonNegativeFloat] | Path | None = "auto"
+    """The fraction of labelled pixels that the cross-entropy counts: those with the highest
+    loss."""
+    class_weights: Annotated[
+        Literal["auto", "none"] | list[NonNegativeFloat] | Path | None, Fact.PATH
+    ] = "auto"
+    """The class weights of the cross-entropy, as a list or a file. `auto` computes them from the
+    training data."""
     class_weight_power: float = -0.15
+    """With `class_weights: auto`, a class weighs its frequency to this power."""
     custom: Import | None = None
+    """Returns a loss of logits and `(B,H,W)` labels of the same size. It gets the whole batch at
+    the masks' size, so its memory grows with classes times pixels. Offered: `n_classes`,
+    `ignore_index`."""
 
 
 class OptimizerConfig(Section):
+    """How the weights are updated."""
+
     name: Literal["adamw", "sgd"] = "adamw"
+    """AdamW, or SGD with momentum."""
     lr: PositiveFloat = 1e-2
+    """The peak learning rate."""
     backbone_lr_factor: NonNegativeFloat = 0.15
+    """The backbone's learning rate, as a multiple of `lr`."""
     weight_decay: NonNegativeFloat = 1e-2
-    clip: PositiveFloat | None = None
-    accumulate: PositiveInt = 1
+    """The weight decay. Norms and biases aren't decayed."""
+    clip: Annotated[PositiveFloat | None, Fact.FOR_FIT_AND_LOG] = None
+    """Clip the gradients to this total norm."""
+    accumulate: Annotated[PositiveInt, Fact.FOR_FIT_AND_LOG] = 1
+    """The number of batches in one optimizer step."""
 
 
 class ScheduleConfig(Section):
+    """How the learning rate changes over the run."""
+
     name: Literal["one_cycle", "flat", "flat_cosine", "polynomial"] = "polynomial"
-    warmup: Share = 0.08
-    floor: Share = 0.0
+    """The shape of the schedule."""
+    warmup: Fraction = 0.08
+    """The fraction of the steps in which the rate rises to its peak."""
+    floor: Fraction = 0.0
+    """The last rate, as a fraction of the peak. `flat` ignores it."""
 
 
 class Config(Section):
-    """A whole run. docs/command-line.md explains each key."""
+    """The settings of a whole run."""
 
     data: DataConfig = DataConfig()
     augmentation: AugmentationConfig = AugmentationConfig()
@@ -135,15 +230,69 @@ class Config(Section):
     loss: LossConfig = LossConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
-    epochs: PositiveInt = 20
-    validate_every: PositiveInt = 1
-    monitor: str = "miou"
-    patience: PositiveInt | None = None
+    epochs: Annotated[PositiveInt, Fact.FOR_FIT_AND_LOG] = 20
+    """The total number of epochs."""
+    validate_every: Annotated[PositiveInt, Fact.FOR_FIT_AND_LOG] = 1
+    """Validate after every Nth epoch, and after the last."""
+    monitor: Annotated[str, Fact.FOR_FIT_AND_LOG] = "miou"
+    """The column that decides which epoch is best."""
+    patience: Annotated[PositiveInt | None, Fact.FOR_FIT_AND_LOG] = None
+    """Stop after this many validated epochs without a better `monitor`."""
     callbacks: list[Import] = Field(default_factory=list)
-    keep: Annotated[Keep, AfterValidator(_valid_keep)] = 2
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    device: Annotated[str, Field(pattern=DEVICE_NAMES)] = "auto"
-    compile: bool = False
-    sync_bn: bool = False
-    tensorboard: bool = False
-    seed: NonNegativeInt = 0
+    """Each returns a fastai callback. Offered: `learn`, `model`."""
+    keep: Annotated[
+        Keep, AfterValidator(_valid_keep), Fact.FOR_FIT_AND_LOG, Fact.FREE_ON_RESUME
+    ] = 2
+    """The checkpoints to keep: a number for the last N, `every:N`, `powers_of_two` or `all`."""
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], Fact.FOR_FIT_AND_LOG] = "fp32"
+    """Full precision, or the type for mixed precision."""
+    device: Annotated[str, Field(pattern=DEVICE_NAMES), Fact.FREE_ON_RESUME] = "auto"
+    """`cpu`, `cuda` or `cuda:N`. `auto` is a GPU if there is one."""
+    compile: Annotated[bool, Fact.FOR_FIT_AND_LOG, Fact.FREE_ON_RESUME] = False
+    """Compile the model and the loss with `torch.compile`."""
+    sync_bn: Annotated[bool, Fact.FOR_FIT_AND_LOG] = False
+    """Compute the batch norms' statistics over all processes."""
+    tensorboard: Annotated[bool, Fact.FOR_FIT_AND_LOG, Fact.FREE_ON_RESUME] = False
+    """Also write TensorBoard events. It needs the `tensorboard` extra."""
+    seed: Annotated[NonNegativeInt, Fact.FOR_FIT_AND_LOG] = 0
+    """Seeds the initial weights, the order and the augmentation. It doesn't change the split."""
+
+
+def section_of(field: FieldInfo) -> type[Section] | None:
+    """Return the section that a field holds, also where it is optional or in a list."""
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next(
+        (kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None
+    )
+
+
+def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from _keys(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def earlier_values(section: type[Section]) -> dict[str, Any]:
+    """Return the value that each `AddedLater` key gets in a saved config that lacks it."""
+    return {
+        key: fact.earlier_value
+        for key, field in _keys(section)
+        for fact in field.metadata
+        if isinstance(fact, AddedLater)
+    }
+
+
+KEYS = dict(_keys(Config))  # by dotted name, such as "optimizer.lr"
+LATER_KEYS = earlier_values(Config)
+
+
+def keys_with(fact: Fact) -> list[str]:
+    """Return the dotted names of the keys that declare `fact`."""
+    return [key for key, field in KEYS.items() if fact in field.metadata]
+
+
+def values_with(config: Config, fact: Fact) -> dict[str, Any]:
+    """Return the values of the keys that declare `fact`, as keyword arguments without sections."""
+    return {key.rpartition(".")[2]: attrgetter(key)(config) for key in keys_with(fact)}

@@ -1,0 +1,20 @@
+import re
+
+import yaml
+
+import fastai_ext as fx
+from fastai_ext.experiment.reference import COMMAND, reference_page
+from tests.processes import ROOT
+
+
+def test_the_page_is_up_to_date():
+    assert (ROOT / "docs" / "config.md").read_text("utf-8") == reference_page(), f"Run: {COMMAND}"
+
+
+def test_the_page_lists_every_key_with_its_default():
+    keys, _ = reference_page().split("## Your own code")
+    listed = {}
+    for key, default in re.findall(r"^\| `(.+?)` \| .+? \| `(.+?)` \|", keys, re.MULTILINE):
+        section, _, name = key.rpartition(".")
+        (listed.setdefault(section, {}) if section else listed)[name] = yaml.safe_load(default)
+    assert listed == fx.load_config().model_dump(mode="json")
