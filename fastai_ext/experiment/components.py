@@ -1,9 +1,7 @@
-"""The model and the device that a config names. Prediction needs no more than these."""
+"""Build the model and choose the device that a config names, without importing fastai."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,10 +10,14 @@ from fastai_ext.devices import cuda_fault, default_device, local_device
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import DEVICE_NAMES, Config
-from fastai_ext.models.upernet import UPerNet
-from fastai_ext.preprocessing import IMAGENET, Preprocessing
+from fastai_ext.models.architectures import build_from_spec
+from fastai_ext.models.foreign import as_segmenter, prepare_custom_model, unwrap_logits
+from fastai_ext.models.spec import ModelSpec
+from fastai_ext.preprocessing import Preprocessing
 
 __all__ = ["build_model", "choose_device", "preprocessing_of"]
+
+_bare_logits = unwrap_logits  # the name in Learners that the first release exported
 
 
 def choose_device(name: str) -> torch.device:
@@ -31,25 +33,17 @@ def choose_device(name: str) -> torch.device:
 
 
 def build_model(config: Config, n_classes: int, *, download: bool = True) -> nn.Module:
-    """Build the config's model. Without `download`, it is meant for weights that will be loaded."""
+    """Build the config's model. Pass `download=False` if its weights will be loaded afterwards."""
     options = config.model
     if options.custom is None:
         pretrained = options.pretrained and download and options.weights is None
-        return UPerNet(n_classes, options.backbone, width=options.width, pretrained=pretrained)
-    model = call_import(options.custom, "model.custom", n_classes=n_classes, num_classes=n_classes)
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"model.custom returned a {type(model).__name__}, and no torch module.")
-    model.register_forward_hook(_bare_logits)
-    return model
-
-
-def _bare_logits(model: nn.Module, inputs: Any, output: Any) -> Any:
-    """Unwrap the outputs of torchvision's and transformers' models."""
-    keys = [key for key in ("out", "logits") if isinstance(output, Mapping) and key in output]
-    return output[keys[0]] if keys else output
+        arguments = {"backbone": options.backbone, "width": options.width}
+        return build_from_spec(ModelSpec("upernet", n_classes, arguments), pretrained=pretrained)
+    offered = {"n_classes": n_classes, "num_classes": n_classes}
+    return prepare_custom_model(call_import(options.custom, "model.custom", **offered))
 
 
 def preprocessing_of(config: Config, model: nn.Module) -> Preprocessing:
     """Return the model's normalisation, with the size of a resolved config."""
     size = config.data.size if isinstance(config.data.size, int) else None
-    return replace(getattr(model, "preprocessing", IMAGENET), size=size)
+    return replace(as_segmenter(model).preprocessing, size=size)

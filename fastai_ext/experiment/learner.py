@@ -1,14 +1,12 @@
 """Build a Learner, and the arguments of `fit_and_log`, from a config."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from fastai.basic_train import Learner
 from fastai.callback import Callback
-from fastai.torch_core import flatten_model
-from torch import Tensor, nn
+from torch import nn
 
 from fastai_ext.callbacks.segmentation import SegmentationMetrics
 from fastai_ext.callbacks.timing import DataTime
@@ -17,112 +15,93 @@ from fastai_ext.devices import select_device
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.components import build_model, choose_device
 from fastai_ext.experiment.datasets import open_data
+from fastai_ext.experiment.facts import Fact
 from fastai_ext.experiment.imports import call_import
-from fastai_ext.experiment.schema import Config, Import
+from fastai_ext.experiment.schema import Config, Import, values_with
 from fastai_ext.experiment.training_data import build_bunch, class_weights_for, resolved
 from fastai_ext.files import PathLike
+from fastai_ext.losses.custom import CustomLoss
 from fastai_ext.losses.lovasz import LovaszLoss
-from fastai_ext.losses.pixels import (
-    CrossEntropyLoss,
-    DiceLoss,
-    FocalLoss,
-    SegmentationLoss,
-    WeightedSum,
-    by_image,
-)
-from fastai_ext.models.layers import with_norms_marked
-from fastai_ext.models.weights import load_weights, read_weights
-from fastai_ext.ops import drop_channel_axis, resize
+from fastai_ext.losses.pixels import CrossEntropyLoss, DiceLoss, FocalLoss, WeightedSum
+from fastai_ext.models.foreign import as_segmenter
+from fastai_ext.models.layers import set_batch_norm_momentum
+from fastai_ext.models.weights import load_model_or_backbone
 from fastai_ext.rng import seed_everything
 from fastai_ext.schedules import Flat, FlatCosine, OneCycle, Polynomial, Schedule
 
 __all__ = ["build_learner", "build_schedule", "fit_options"]
 
 _LOVASZ_BINS = 1024
-
-
-class _Fitted(nn.Module):
-    """Give a user's loss `(B,H,W)` labels, and logits of their size."""
-
-    axis = 1  # along which fastai's predict takes its softmax
-
-    def __init__(self, func: Any) -> None:
-        super().__init__()
-        self.func = func  # the name under which fastai looks for a wrapped loss
-
-    def forward(self, logits: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-        if reduction != "mean":
-            return by_image(self.forward, logits, target, reduction)
-        if isinstance(self.func, SegmentationLoss):  # it resizes by itself, in bands
-            return self.func(logits, target)
-        return self.func(resize(logits, target.shape[-2:]), drop_channel_axis(target))
+_Fitted = CustomLoss  # the name in Learners that the first release exported
 
 
 def _build_callback(code: Import, key: str, learn: Learner) -> Callback:
     callback = call_import(code, key, learn=learn, model=learn.model)
     if not isinstance(callback, Callback):
-        raise ConfigError(f"{key} returned a {type(callback).__name__}, and no fastai Callback.")
+        raise ConfigError(
+            f"{key} returned a {type(callback).__name__}. It must return a fastai Callback."
+        )
     return callback
 
 
-def _start_from(path: Path, model: Any) -> None:
-    """Load what fits: the classes may be others, or the file a timm backbone's own."""
-    body: Any = getattr(getattr(model, "backbone", None), "body", None)
-    is_backbone = body is not None and next(iter(body.state_dict())) in read_weights(path)
-    load_weights(body if is_backbone else model, path, strict=False)
-
-
-def _layer_groups(model: Any) -> list[nn.Sequential]:
-    if hasattr(model, "layer_groups"):
-        return model.layer_groups()
-    return [with_norms_marked(flatten_model(model), model)]
+def _model_for_training(config: Config, n_classes: int) -> tuple[nn.Module, list[nn.Sequential]]:
+    """Return the model, with its starting weights and frozen stages, and its layer groups."""
+    model, options = build_model(config, n_classes), config.model
+    segmenter = as_segmenter(model)
+    if options.weights is not None:
+        load_model_or_backbone(model, segmenter.backbone, options.weights)
+    if options.frozen_stages:
+        segmenter.freeze_stages(int(options.frozen_stages))
+    set_batch_norm_momentum(model, float(options.bn_momentum))
+    return model, segmenter.layer_groups()
 
 
 def _build_loss(config: Config, dataset: SegmentationData) -> Any:
-    options, void = config.loss, dataset.ignore_index
+    options, ignore_index = config.loss, dataset.ignore_index
     if options.custom is not None:
-        offered = {"ignore_index": void, "n_classes": len(dataset.classes)}
-        return _Fitted(call_import(options.custom, "loss.custom", **offered))
+        offered = {"ignore_index": ignore_index, "n_classes": len(dataset.classes)}
+        return CustomLoss(call_import(options.custom, "loss.custom", **offered))
     cross_entropy = CrossEntropyLoss(
         weight=class_weights_for(config, dataset),
         label_smoothing=options.label_smoothing,
         hardest=options.hardest,
-        ignore_index=void,
+        ignore_index=ignore_index,
     )
     terms = [
         (options.cross_entropy, cross_entropy),
-        (options.dice, DiceLoss(ignore_index=void)),
-        (options.focal, FocalLoss(ignore_index=void)),
-        (options.lovasz, LovaszLoss(bins=_LOVASZ_BINS, ignore_index=void)),
+        (options.dice, DiceLoss(ignore_index=ignore_index)),
+        (options.focal, FocalLoss(ignore_index=ignore_index)),
+        (options.lovasz, LovaszLoss(bins=_LOVASZ_BINS, ignore_index=ignore_index)),
     ]
     if not any(factor for factor, _ in terms):
-        raise ConfigError("Every loss has the weight 0. Set loss.cross_entropy=1, for one.")
+        raise ConfigError(
+            "Every loss has the weight 0. Set one above 0, such as loss.cross_entropy=1."
+        )
     return WeightedSum(*(term for term in terms if term[0]))
 
 
 def build_learner(
     config: Config, path: PathLike = ".", *, dataset: SegmentationData | None = None
 ) -> Learner:
-    """Return the Learner that `fastai-ext train` would train, saving under `path`.
+    """Return the Learner that `fastai-ext train` would train.
 
-    `dataset` stands in for the config's own, if you have opened one already.
+    It seeds the random generators with `config.seed`.
+
+    Args:
+        config: The result of `load_config`.
+        path: The Learner's folder. Checkpoints go into its subfolder `checkpoints`.
+        dataset: A data set that is already open, to use in place of the config's.
+
+    Raises:
+        ConfigError: The device is unavailable, or the config's own code can't be used.
+        DataError: The data set has faults.
+        CheckpointError: The starting weights can't be read or downloaded.
     """
     dataset = open_data(config) if dataset is None else dataset
     config = resolved(config, dataset)
     device = select_device(choose_device(config.device))
     seed_everything(config.seed)
-    model: Any = build_model(config, len(dataset.classes))
-    if config.model.weights is not None:
-        _start_from(config.model.weights, model)
-    if config.model.frozen_stages:
-        if not hasattr(getattr(model, "backbone", None), "freeze_stages"):
-            raise ConfigError(
-                "model.frozen_stages needs a UPerNet. Freeze your own model in its code."
-            )
-        model.backbone.freeze_stages(config.model.frozen_stages)
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = float(config.model.bn_momentum)
+    model, layer_groups = _model_for_training(config, len(dataset.classes))
     is_adamw = config.optimizer.name == "adamw"
     learn = Learner(
         build_bunch(config, dataset, model, device, path),
@@ -136,13 +115,16 @@ def build_learner(
         bn_wd=False,
         wd=config.optimizer.weight_decay,
         loss_func=_build_loss(config, dataset),
-        layer_groups=_layer_groups(model),
+        layer_groups=layer_groups,
         model_dir="checkpoints",
     )
     learn.callbacks += [
         SegmentationMetrics(learn, len(dataset.classes), ignore_index=dataset.ignore_index),
         DataTime(learn, unit="s"),
-        *(_build_callback(it, f"callbacks.{i}", learn) for i, it in enumerate(config.callbacks)),
+        *(
+            _build_callback(code, f"callbacks.{index}", learn)
+            for index, code in enumerate(config.callbacks)
+        ),
     ]
     return learn
 
@@ -161,15 +143,18 @@ def build_schedule(config: Config) -> Schedule:
 
 
 def fit_options(config: Config, learn: Learner) -> dict[str, Any]:
-    """Return the arguments with which `fit_and_log(learn, ...)` trains as the config says."""
+    """Return the keyword arguments with which `fit_and_log(learn, ...)` follows a config.
+
+    Args:
+        config: The result of `load_config`.
+        learn: The Learner to train. Its last layer group gets `optimizer.lr`, and the others that
+            rate times `optimizer.backbone_lr_factor`.
+    """
     optimizer = config.optimizer
     rates = [optimizer.lr * optimizer.backbone_lr_factor] * (len(learn.layer_groups) - 1)
-    shared = {"monitor", "epochs", "validate_every", "patience", "keep", "precision", "compile"}
     return {
-        **config.model_dump(include={*shared, "sync_bn", "tensorboard", "seed"}),
+        **values_with(config, Fact.FOR_FIT_AND_LOG),
         "lr": [*rates, optimizer.lr],
         "schedule": build_schedule(config),
-        "clip": optimizer.clip,
-        "accumulate": optimizer.accumulate,
-        "channels_last": config.model.custom is None,  # another model may `view` its maps
+        "channels_last": config.model.custom is None,  # a custom model may call `view`
     }

@@ -16,7 +16,7 @@ __all__ = ["Evaluation", "evaluate", "percent"]
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The counts of a whole split, and each image's `(2, classes)` intersections and unions."""
+    """A split's confusion matrix, and its `(images, 2, classes)` intersections and unions."""
 
     classes: list[str]
     confusion: ConfusionMatrix
@@ -31,13 +31,17 @@ class Evaluation:
 
     def per_class(self) -> list[dict[str, Any]]:
         """Return each class's scores, with None for those that are 0/0."""
+        counts = self.confusion
         scores = {
-            name: getattr(self.confusion, name) for name in ("iou", "dice", "precision", "recall")
+            "iou": counts.iou,
+            "dice": counts.dice,
+            "precision": counts.precision,
+            "recall": counts.recall,
         }
-        pixels = self.confusion.matrix.sum(1).tolist()
+        pixels = counts.matrix.sum(1).tolist()
         return [
             {"id": index, "name": name, "pixels": pixels[index]}
-            | {key: None if np.isnan(it[index]) else float(it[index]) for key, it in scores.items()}
+            | {key: _defined(values[index]) for key, values in scores.items()}
             for index, name in enumerate(self.classes)
         ]
 
@@ -52,6 +56,10 @@ class Evaluation:
             "mean_dice": self.confusion.mean_dice,
             "per_class": self.per_class(),
         }
+
+
+def _defined(score: float) -> float | None:
+    return None if np.isnan(score) else float(score)
 
 
 def evaluate(predictor: Predictor, pairs: Any, ignore_index: int, **options: Any) -> Evaluation:
@@ -71,6 +79,6 @@ def evaluate(predictor: Predictor, pairs: Any, ignore_index: int, **options: Any
     return Evaluation(predictor.classes, total, overlaps)
 
 
-def percent(share: float | None, sign: str = "") -> str:
-    """Show a score from 0 to 1, or a dash for none. `sign="+"` is for a gain."""
-    return "-" if share is None else f"{100 * share:{sign}.1f}"
+def percent(score: float | None, sign: str = "") -> str:
+    """Format a score in 0-1 as a percentage, or None as a dash. `sign="+"` shows its sign."""
+    return "-" if score is None else f"{100 * score:{sign}.1f}"

@@ -1,41 +1,40 @@
 """A model with everything it needs to turn images into masks."""
 
 import copy
-import json
 import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import safetensors.torch
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from fastai_ext.devices import default_device, explained_out_of_memory
-from fastai_ext.errors import CheckpointError, InputError, MissingFileError
+from fastai_ext.errors import CheckpointError, InputError
 from fastai_ext.files import PathLike, atomic_write
 from fastai_ext.images import read_image, rgb_pixels
+from fastai_ext.inference.predictor_file import Header, encode_predictor, read_predictor
 from fastai_ext.inference.windows import blended_rows, fill_mask
-from fastai_ext.models.upernet import UPerNet
+from fastai_ext.models.architectures import build_from_spec
+from fastai_ext.models.foreign import as_segmenter
 from fastai_ext.models.weights import load_weights
 from fastai_ext.ops import resize
 from fastai_ext.palette import Palette, default_palette
-from fastai_ext.preprocessing import IMAGENET, Preprocessing, as_tensor
+from fastai_ext.preprocessing import Preprocessing, as_tensor
 
 __all__ = ["Predictor"]
 
-FORMAT = 1
-_KEY = "fastai_ext"
 ImageLike = PathLike | Image.Image | np.ndarray | Tensor
 
 
 def _as_image(image: ImageLike) -> Tensor:
+    """Return a `(3,H,W)` tensor on the CPU, of uint8 or of float32 in 0-1."""
     if isinstance(image, Image.Image):
         image = rgb_pixels(ImageOps.exif_transpose(image), Path(getattr(image, "filename", "")))
     elif not isinstance(image, np.ndarray | Tensor):
@@ -58,15 +57,21 @@ def _check_options(scales: Sequence[float], window: int | None, overlap: float, 
         raise InputError(f"scales={list(scales)} must be numbers above 0.")
     if not 0 <= overlap < 1:
         raise InputError(f"overlap={overlap} must be at least 0 and below 1.")
-    for name, side in (("window", window), ("size", None if size == "native" else size)):
-        if side is not None and (isinstance(side, str) or side < 1):
-            raise InputError(f"{name}={side} must be a side of 1 pixel or more.")
+    for name, length in (("window", window), ("size", None if size == "native" else size)):
+        if length is not None and (isinstance(length, str) or length < 1):
+            raise InputError(f"{name}={length} must be a length of 1 pixel or more.")
 
 
 class Predictor:
-    """Predict masks with `model`, which maps normalised images to logits of any stride.
+    """A model with its preprocessing, classes and palette, which turns images into masks.
 
-    `preprocessing` defaults to the model's own, or else to ImageNet's.
+    Args:
+        model: Maps normalised `(B,3,H,W)` images to `(B,C,h,w)` logits of any stride. Of a
+            `MultiTaskUPerNet`, the object head is used. The model stays on its device.
+        classes: The name of each of the `C` classes.
+        preprocessing: How images are scaled and normalised. By default the model's own
+            `.preprocessing`, or else ImageNet's normalisation.
+        palette: An RGB colour in 0-255 for each class. By default, generated colours.
     """
 
     def __init__(
@@ -78,11 +83,12 @@ class Predictor:
         palette: Palette | None = None,
     ) -> None:
         self.model, self.classes = model, list(classes)
-        self.preprocessing = preprocessing or getattr(model, "preprocessing", IMAGENET)
+        self.preprocessing = preprocessing or as_segmenter(model).preprocessing
         self.palette = palette or default_palette(len(self.classes))
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
+        """Switch to eval mode without gradients, and restore each layer's mode afterwards."""
         modes = {layer: layer.training for layer in self.model.modules()}
         self.model.eval()
         try:
@@ -95,19 +101,11 @@ class Predictor:
     def _logits(self, image: Tensor, *, coarse: bool = False) -> Tensor:
         weight = next(self.model.parameters(), torch.zeros(()))
         batch = self.preprocessing.normalize(image.to(weight.device).unsqueeze(0))
-        is_ours = type(self.model) is UPerNet and not self.model._forward_hooks
-        model: Any = self.model.coarse_logits if coarse and is_ours else self.model
-        logits = model(batch.to(weight.dtype))
-        logits = logits["object"] if isinstance(logits, dict) and "object" in logits else logits
-        if (
-            not isinstance(logits, Tensor)
-            or logits.ndim != 4
-            or logits.shape[1] != len(self.classes)
-        ):
-            found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        logits = as_segmenter(self.model).logits(batch.to(weight.dtype), coarse=coarse)
+        if logits.ndim != 4 or logits.shape[1] != len(self.classes):
             raise InputError(
-                f"The model returned {found}, and not (B,{len(self.classes)},h,w) logits. "
-                "Name one class for each of its channels."
+                f"The model returned the shape {tuple(logits.shape)}; expected "
+                f"(B,{len(self.classes)},h,w) logits. Name one class for each of its channels."
             )
         return logits[0].float()
 
@@ -124,12 +122,23 @@ class Predictor:
         """Return the `(H,W)` class ids of an image, at its own size.
 
         Args:
-            image: A path, a Pillow image, an `(H,W,3)` array or a `(3,H,W)` tensor.
+            image: A path, a Pillow image, an `(H,W,3)` array or a `(3,H,W)` tensor. Pixels are
+                RGB, as uint8 or as floats in 0-1.
             flip: Average with the prediction for the mirror image.
             scales: Average over these zooms of the model's size.
-            window: Slide a square of this side over the image, once that has the model's size.
-            overlap: The share of a window that the next one covers too.
-            size: The shorter side at which the model sees it, if not the one of its training.
+            window: Slide a square window of this many pixels over the image, after the image is
+                scaled to the model's size. This bounds the memory for a large image.
+            overlap: The fraction of a window that the next one also covers.
+            size: Scale the image's shorter side to this many pixels, in place of the size in
+                `preprocessing`. "native" doesn't scale it.
+
+        Returns:
+            A uint8 array, or int32 with more than 256 classes.
+
+        Raises:
+            InputError: The image or an option is invalid, or the model's output doesn't have a
+                channel for each class.
+            ResourceError: The memory ran out.
         """
         _check_options(scales, window, overlap, size)
         photo, preprocessing = _as_image(image), self.preprocessing
@@ -166,16 +175,16 @@ class Predictor:
         is_one_view = len(zoomed) == 1 and not flip
 
         def views(rows: slice, columns: slice) -> Iterator[Tensor]:
-            sides = rows.stop - rows.start, columns.stop - columns.start
+            crop_shape = rows.stop - rows.start, columns.stop - columns.start
             for whole in zoomed:
                 crop = whole[
                     :,
                     _scaled(rows, shape[0], whole.shape[1]),
                     _scaled(columns, shape[1], whole.shape[2]),
                 ]
-                yield resize(self._logits(crop), sides)
+                yield resize(self._logits(crop), crop_shape)
                 if flip:
-                    yield resize(self._logits(crop.flip(-1)), sides).flip(-1)
+                    yield resize(self._logits(crop.flip(-1)), crop_shape).flip(-1)
 
         def score(rows: slice, columns: slice) -> Tensor:
             if is_one_view:  # logits, just as validation scores them
@@ -194,28 +203,28 @@ class Predictor:
         return mask
 
     def save(self, path: PathLike) -> Path:
-        """Write one safetensors file, after checking that it predicts as the live model does."""
-        is_ours = type(self.model) is UPerNet
-        description = {
-            "format": FORMAT,
-            "model": type(self.model).__name__,
-            "upernet": self.model.options if is_ours else None,
-            "classes": self.classes,
-            "palette": self.palette,
-            "preprocessing": asdict(self.preprocessing),
-        }
-        state = self.model.state_dict()
-        tensors = {
-            key: it.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for key, it in state.items()
-        }
+        """Write the weights, classes, palette and preprocessing to one safetensors file.
+
+        Args:
+            path: The file to write or replace.
+
+        Returns:
+            That path.
+
+        Raises:
+            CheckpointError: Loaded again, the file doesn't predict as the model does. Nothing is
+                written then.
+        """
+        spec, name = as_segmenter(self.model).spec, type(self.model).__name__
+        header = Header(name, spec, self.classes, self.palette, self.preprocessing)
         with atomic_write(path) as file:
-            file.write(safetensors.torch.save(tensors, {_KEY: json.dumps(description)}))
+            file.write(encode_predictor(header, self.model.state_dict()))
             file.flush()
-            self._check_copy(Path(file.name), None if is_ours else copy.deepcopy(self.model))
+            self._check_file(Path(file.name), copy.deepcopy(self.model) if spec is None else None)
         return Path(path)
 
-    def _check_copy(self, path: Path, model: nn.Module | None) -> None:
+    def _check_file(self, path: Path, model: nn.Module | None) -> None:
+        """Load the file, into `model` if given, and compare its logits with the live model's."""
         remedy = "If you changed the UPerNet's layers, subclass it, and pass it to load as model=."
         weight = next(self.model.parameters(), torch.zeros(()))
         try:
@@ -223,8 +232,8 @@ class Predictor:
         except CheckpointError as error:
             raise CheckpointError(f"The predictor wasn't saved. {error} {remedy}") from None
         loaded.model.to(weight.dtype)
-        side = self.preprocessing.size or 96
-        probe = torch.rand(3, side, side, generator=torch.Generator().manual_seed(0))
+        size = self.preprocessing.size or 96
+        probe = torch.rand(3, size, size, generator=torch.Generator().manual_seed(0))
         with self._evaluating():
             live, saved = self._logits(probe), loaded._logits(probe)
         if not (live - saved).abs().max() <= 1e-2 * live.abs().max():  # a GPU may round in TF32
@@ -238,52 +247,36 @@ class Predictor:
         model: nn.Module | None = None,
         device: torch.device | str | None = None,
     ) -> "Predictor":
-        """Read a saved predictor, without running any code from it.
+        """Read a saved predictor, without running any code from the file.
 
-        The file rebuilds a `UPerNet`. For any other architecture, pass an instance as `model`.
-        `device` defaults to CUDA where there is one.
+        Args:
+            path: A file from `Predictor.save` or `fastai-ext export`.
+            model: An instance to load the weights into. The file itself rebuilds a `UPerNet`. Any
+                other model, a subclass included, must be passed here.
+            device: Where to put the model. By default, CUDA where there is one.
+
+        Raises:
+            CheckpointError: The file is missing, damaged or of a newer format, its weights don't
+                match `model`, or it needs a `model` and none was given.
         """
-        description, tensors = _read(Path(path))
+        header, tensors = read_predictor(Path(path))
         if model is None:
-            if description["upernet"] is None:
+            if header.spec is None:
                 raise CheckpointError(
-                    f"{path} holds a {description['model']}. Build one, and pass it as model=."
+                    f"{path} holds a {header.model_name}. Build one, and pass it as model=."
                 )
             with torch.random.fork_rng(devices=[]):  # loading must not disturb a seeded program
-                model = UPerNet(**description["upernet"])
+                model = build_from_spec(header.spec)
         load_weights(model, tensors)
-        settings: dict[str, Any] = {
-            k: tuple(v) if isinstance(v, list) else v
-            for k, v in description["preprocessing"].items()
-        }
         return cls(
             model.to(device or default_device()).eval(),
-            description["classes"],
-            preprocessing=Preprocessing(**settings),
-            palette=[tuple(colour) for colour in description["palette"]],
+            header.classes,
+            preprocessing=header.preprocessing,
+            palette=header.palette,
         )
 
 
-def _scaled(span: slice, side: int, new_side: int) -> slice:
-    start = min(round(span.start * new_side / side), new_side - 1)
-    return slice(start, max(round(span.stop * new_side / side), start + 1))
-
-
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    if not path.is_file():
-        raise MissingFileError(f"There is no predictor at {path}. Check the path.")
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            description = json.loads((file.metadata() or {})[_KEY])
-        tensors = safetensors.torch.load(path.read_bytes())  # a mapped file couldn't be renamed
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
-        raise CheckpointError(
-            f"{path} is damaged, or is no predictor ({error!r}). Write one with Predictor.save "
-            "or fastai-ext export."
-        ) from error
-    if description["format"] > FORMAT:
-        raise CheckpointError(
-            f"{path} has predictor format {description['format']}, and this fastai_ext reads up "
-            f"to format {FORMAT}. Upgrade fastai_ext."
-        )
-    return description, tensors
+def _scaled(span: slice, length: int, new_length: int) -> slice:
+    """Map a span of an axis onto that axis resized, keeping at least one pixel."""
+    start = min(round(span.start * new_length / length), new_length - 1)
+    return slice(start, max(round(span.stop * new_length / length), start + 1))

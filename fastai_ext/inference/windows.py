@@ -13,13 +13,16 @@ __all__ = ["blended_rows", "fill_mask"]
 _SCORES_AT_ONCE = 1 << 24
 
 
-def _windows(side: int, window: int, overlap: float) -> list[tuple[slice, Tensor]]:
-    """Cover one axis. A window's weights taper to its ends, and all windows' add up to 1."""
-    window = min(window, side)
+def _windows(length: int, window: int, overlap: float) -> list[tuple[slice, Tensor]]:
+    """Return each window's span and tapered weights along one axis. The weights sum to 1."""
+    window = min(window, length)
     stride = max(round(window * (1 - overlap)), 1)
-    spans = [slice(it, it + window) for it in (*range(0, side - window, stride), side - window)]
+    spans = [
+        slice(start, start + window)
+        for start in (*range(0, length - window, stride), length - window)
+    ]
     taper = torch.minimum(torch.arange(1.0, window + 1), torch.arange(float(window), 0, -1))
-    total = torch.zeros(side)
+    total = torch.zeros(length)
     for span in spans:
         total[span] += taper
     return [(span, taper / total[span]) for span in spans]
@@ -30,9 +33,9 @@ def blended_rows(
 ) -> Iterator[Tensor]:
     """Yield an image's `(C,rows,W)` scores from the top, holding only one band of windows.
 
-    `score(rows, columns)` gives a window's scores. Each result is valid until the next.
+    `score(rows, columns)` gives a window's scores. Each result is overwritten by the next.
     """
-    bands, across = (_windows(side, window, overlap) for side in shape)
+    bands, across = (_windows(length, window, overlap) for length in shape)
     band: Tensor | None = None
     for index, (rows, row_weights) in enumerate(bands):
         for columns, column_weights in across:
@@ -69,8 +72,8 @@ def fill_mask(mask: np.ndarray, strips: Iterable[Tensor], n_rows: int) -> None:
                 span = slice(start, min(start + step, ready))
                 scores = rows[:, above[span] - first]
                 if height != n_rows:
-                    share = torch.from_numpy(position[span] - above[span]).to(rows).unsqueeze(1)
-                    scores = scores.lerp(rows[:, below[span] - first], share)
+                    fraction = torch.from_numpy(position[span] - above[span]).to(rows).unsqueeze(1)
+                    scores = scores.lerp(rows[:, below[span] - first], fraction)
                 scores = resize(scores, (scores.shape[1], width))
                 mask[span] = best_labels(scores.unsqueeze(0))[0].cpu().numpy()
             filled = ready

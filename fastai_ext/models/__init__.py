@@ -1,1 +1,1 @@
-"""UPerNet, and the reading of weights."""
+"""The architectures, the adapter for other people's models, and the loading of weights."""

@@ -1,4 +1,4 @@
-"""A timm network as the source of C2 to C5."""
+"""A timm network that returns four feature maps, called C2 to C5."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ class Backbone(nn.Module):
             self.body = _create(name, pretrained, {"strict_img_size": False, **options})
         for layer in self.body.modules():
             if isinstance(layer, timm.layers.PatchEmbed):
-                vars(layer)["dynamic_img_pad"] = True  # for sides that are no multiple of a patch
+                vars(layer)["dynamic_img_pad"] = True  # pad images to a whole number of patches
         stages = {stride: i for i, stride in enumerate(self.body.feature_info.reduction())}
         if not all(stride in stages for stride in _STRIDES):
             raise InputError(
@@ -57,7 +57,7 @@ class Backbone(nn.Module):
 
     @torch.no_grad()
     def _find_multiple(self, name: str) -> int:
-        """Return what an input's sides must be multiples of. Few backbones need more than 1."""
+        """Find by trial what the height and width must be multiples of. Usually it is 1."""
         self.body.eval()
         for multiple in _MULTIPLES:
             shape = (70, 90) if multiple == 1 else (multiple, 3 * multiple)
@@ -73,7 +73,11 @@ class Backbone(nn.Module):
         ) from failure
 
     def freeze_stages(self, n: int) -> None:
-        """Stop training everything up to the `n`th of the four maps, the stem included."""
+        """Stop training the stem and the first stages.
+
+        Args:
+            n: The number of stages to freeze, from 0 to 4. 0 freezes nothing.
+        """
         if not 0 <= n <= len(_STRIDES):
             raise InputError(f"A backbone has 4 stages, so {n} of them can't be frozen.")
         trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -89,13 +93,13 @@ class Backbone(nn.Module):
                 parameter.requires_grad_(gradient is None)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        # Strided patches need a whole C5 pixel, and a batch norm needs two values to train on.
+        # The coarsest map needs at least one pixel, and a batch norm in training needs two values.
         shape = [
-            round2nearest_multiple(max(side, _STRIDES[-1]), self.multiple)
-            for side in images.shape[-2:]
+            round2nearest_multiple(max(length, _STRIDES[-1]), self.multiple)
+            for length in images.shape[-2:]
         ]
         if self.training and len(images) == 1 and max(shape) < 2 * _STRIDES[-1]:
-            shape = [2 * side for side in shape]
+            shape = [2 * length for length in shape]
         # Convolutions are faster in this layout, and the fusion reads it without a copy.
         maps = self.body(resize(images, shape).contiguous(memory_format=torch.channels_last))
         if getattr(self.body, "output_fmt", None) == "NHWC":

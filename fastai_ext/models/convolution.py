@@ -56,7 +56,7 @@ def conv3x3(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class Conv3x3(nn.Conv2d):
-    """`conv3x3` as a layer."""
+    """A 3x3 convolution without bias that keeps the size, computed by `conv3x3`."""
 
     def __init__(self, channels_in: int, channels_out: int) -> None:
         super().__init__(channels_in, channels_out, 3, padding=1, bias=False)

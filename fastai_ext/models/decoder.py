@@ -31,7 +31,7 @@ def block(channels_in: int, channels_out: int, kernel: Literal[1, 3]) -> nn.Sequ
 
 
 class PyramidPooling(nn.Module):
-    """Make P5 from C5 and its means over 1, 2, 3 and 6 bins a side."""
+    """Make P5 from C5 and its means over grids of 1x1, 2x2, 3x3 and 6x6 bins."""
 
     def __init__(self, channels: int, branch_width: int, width: int, *, precise: bool) -> None:
         super().__init__()

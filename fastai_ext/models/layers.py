@@ -7,7 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-__all__ = ["leaves", "marked_weights", "regrouped_state", "with_norms_marked"]
+__all__ = [
+    "leaves",
+    "marked_weights",
+    "regrouped_state",
+    "set_batch_norm_momentum",
+    "with_norms_marked",
+]
 
 _KNOWN_TO_FASTAI = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm)
 
@@ -39,8 +45,15 @@ def leaves(module: nn.Module) -> Iterator[nn.Module]:
         yield from leaves(child)
 
 
+def set_batch_norm_momentum(model: nn.Module, momentum: float) -> None:
+    """Set how fast the running statistics of every 2-D batch norm in `model` move."""
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = momentum
+
+
 def _is_norm(module: nn.Module) -> bool:
-    """Go by the name: timm's RmsNorm, EvoNorm and others share no base but `Module`."""
+    """Recognise a norm by its class name: timm's RmsNorm, EvoNorm and others have no base."""
     has_only_vectors = all(weight.squeeze().ndim <= 1 for weight in module.parameters(False))
     return has_only_vectors and any("Norm" in kind.__name__ for kind in type(module).__mro__)
 
@@ -48,7 +61,7 @@ def _is_norm(module: nn.Module) -> bool:
 def with_norms_marked(layers: Iterable[nn.Module], model: nn.Module) -> nn.Sequential:
     """Make a layer group of flat `layers`, in which fastai recognises every norm of `model`.
 
-    By itself it knows few kinds, and none that has children, as timm's `BatchNormAct2d` has.
+    fastai knows only a few norm classes, and misses any with children, such as `BatchNormAct2d`.
     """
     norms = filter(_is_norm, model.modules())
     norm_of = {weight: norm for norm in norms for weight in norm.parameters(recurse=False)}
@@ -63,7 +76,7 @@ def with_norms_marked(layers: Iterable[nn.Module], model: nn.Module) -> nn.Seque
 
 
 def marked_weights(group: nn.Module, *, batch_norms_only: bool = False) -> set[Tensor]:
-    """Return the weights of a layer group that the first release took for ordinary ones."""
+    """Return the weights that `with_norms_marked` wrapped. The first release decayed them."""
     kinds = _AsBatchNorm if batch_norms_only else (_AsBatchNorm, _AsLayerNorm)
     holders = [layer for layer in group.children() if isinstance(layer, kinds)]
     return {weight for holder in holders for weight in holder.parameters()}
@@ -72,7 +85,7 @@ def marked_weights(group: nn.Module, *, batch_norms_only: bool = False) -> set[T
 def regrouped_state(
     state: dict[str, Any], optimizer: Any, layer_groups: Sequence[nn.Module]
 ) -> dict[str, Any]:
-    """Fit to `optimizer` a state that the first release saved. Any other comes back as it is."""
+    """Regroup an optimizer state of the first release for `optimizer`. Others are unchanged."""
     if not any(map(marked_weights, layer_groups)):
         return state
     saved, own = (
@@ -86,7 +99,7 @@ def regrouped_state(
         pair = slice(2 * index, 2 * index + 2)
         layouts = _possible_layouts(group, *own[pair])
         sizes = list(map(len, saved[pair]))
-        layout = next((it for it in layouts if list(map(len, it)) == sizes), None)
+        layout = next((layout for layout in layouts if list(map(len, layout)) == sizes), None)
         if layout is None:
             return state
         number_of = dict(zip(chain(*layout), chain(*saved[pair]), strict=True))
@@ -99,9 +112,10 @@ def regrouped_state(
 def _possible_layouts(
     group: nn.Module, decayed: list[Tensor], spared: list[Tensor]
 ) -> Iterator[list[list[Tensor]]]:
-    """Yield today's two lists, and the earlier ones with the marked norms trainable and frozen."""
+    """Yield the (decayed, spared) lists: today's, then the first release's, unfrozen and frozen."""
     moved = marked_weights(group) & set(spared)
-    decayed_before, rest = moved | set(decayed), [it for it in spared if it not in moved]
+    decayed_before = moved | set(decayed)
+    rest = [weight for weight in spared if weight not in moved]
     yield [decayed, spared]
     yield [[weight for weight in group.parameters() if weight in decayed_before], rest]
     yield [decayed, rest]

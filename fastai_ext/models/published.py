@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +17,10 @@ from fastai_ext.preprocessing import CAFFE, IMAGENET
 __all__ = ["load_upernet", "upernet_ckpt"]
 
 _SYNC_BUFFERS = ("_tmp_running_mean", "_tmp_running_var", "_running_iter")
+_REQUIRED_KEYS = {
+    "encoder": ["conv3.weight", "layer4.0.conv1.weight"],
+    "decoder": ["ppm_conv.0.0.weight", "ppm_last_conv.0.weight", "fpn_in.0.0.weight"],
+}
 _ENCODER_NAMES = {
     r"conv1\.": "conv1.0.",
     r"bn1\.": "conv1.1.",
@@ -40,18 +44,30 @@ _LAST_LAYER = {"scene": 2, "object": 1, "part": 1, "material": 1}
 
 
 def upernet_ckpt(root: PathLike) -> tuple[str, str]:
-    """Return the published encoder's and decoder's paths, in `ckpt/trained` beside `root`."""
+    """Return the usual paths of the published Broden+ checkpoints. They needn't exist.
+
+    Args:
+        root: The Broden+ data folder. The files are in `ckpt/trained` beside it.
+
+    Returns:
+        The encoder's path and the decoder's, as `load_upernet` takes them.
+    """
     folder = Path(os.path.normpath(Path(root, os.pardir, "ckpt", "trained")))
     return str(folder / "encoder_epoch_40.pth"), str(folder / "decoder_epoch_40.pth")
 
 
-def _read_half(path: PathLike, half: str, landmarks: list[str]) -> dict[str, Tensor]:
-    state = {key.removeprefix("module."): value for key, value in read_weights(path).items()}
-    if missing := [key for key in landmarks if key not in state]:
+def _require_keys(state: dict[str, Tensor], keys: Iterable[str], path: PathLike, part: str) -> None:
+    if missing := [key for key in keys if key not in state]:
         raise CheckpointError(
-            f"{path} is not a published UPerNet {half}: it lacks {some(missing)}, and has "
+            f"{path} is not a published UPerNet {part}: it lacks {some(missing)}, and has "
             f"{some(state)}. Pass the encoder's file first, and the decoder's second."
         )
+
+
+def _read_part(path: PathLike, part: str) -> dict[str, Tensor]:
+    """Read the "encoder" or the "decoder", without the buffers of the authors' synced norms."""
+    state = {key.removeprefix("module."): value for key, value in read_weights(path).items()}
+    _require_keys(state, _REQUIRED_KEYS[part], path, part)
     return {key: value for key, value in state.items() if not key.endswith(_SYNC_BUFFERS)}
 
 
@@ -62,7 +78,7 @@ def _renamed(key: str, names: dict[str, str]) -> str:
     return key
 
 
-def _architecture(encoder: dict[str, Tensor], decoder: dict[str, Tensor]) -> dict[str, Any]:
+def _model_options(encoder: dict[str, Tensor], decoder: dict[str, Tensor]) -> dict[str, Any]:
     depths = [
         len({key.split(".")[1] for key in encoder if key.startswith(f"layer{stage}.")})
         for stage in (1, 2, 3, 4)
@@ -85,21 +101,29 @@ def load_upernet(
 ) -> UPerNet | MultiTaskUPerNet:
     """Build the network of a published pair of checkpoints, in eval mode on the CPU.
 
-    Broden+ gives a `MultiTaskUPerNet`, and ADE20K a `UPerNet`. `.preprocessing` makes their input.
-    To fine-tune, pass `n_classes`: a number gives a `UPerNet` with a new classifier, and a dict
-    such as `{"object": 5, "part": 9}` keeps those Broden+ heads, with new last layers.
+    Args:
+        encoder_path, decoder_path: The two files of a Broden+ or an ADE20K network.
+        n_classes: New classes, for fine-tuning. A number gives a `UPerNet` with a new classifier.
+            A dict such as `{"object": 5, "part": 9}` keeps those Broden+ heads, with new last
+            layers.
+        normalisation: The input that the weights expect, which the files don't record. "auto" is
+            Caffe's for Broden+ and ImageNet's for ADE20K. ADE20K files from before August 2019
+            need "caffe".
 
-    A file doesn't say what input it expects. "auto" takes Caffe's for Broden+ and ImageNet's for
-    ADE20K. ADE20K files from before August 2019 need `normalisation="caffe"`.
+    Returns:
+        Without `n_classes`, a `MultiTaskUPerNet` for Broden+ and a `UPerNet` for ADE20K. Its
+        `.preprocessing` normalises its input.
+
+    Raises:
+        CheckpointError: A file is missing or unreadable, or the two aren't a published pair.
+        InputError: `normalisation` is unknown, or `n_classes` is a dict for an ADE20K network.
     """
     if normalisation not in ("auto", *_NORMALISATIONS):
         raise InputError(
             f"normalisation must be 'auto', 'caffe' or 'imagenet', not {normalisation!r}."
         )
-    encoder = _read_half(encoder_path, "encoder", ["conv3.weight", "layer4.0.conv1.weight"])
-    landmarks = ["ppm_conv.0.0.weight", "ppm_last_conv.0.weight", "fpn_in.0.0.weight"]
-    decoder = _read_half(decoder_path, "decoder", landmarks)
-    options = _architecture(encoder, decoder)
+    encoder, decoder = _read_part(encoder_path, "encoder"), _read_part(decoder_path, "decoder")
+    options = _model_options(encoder, decoder)
     is_broden = options["precise_pooling"]
     state = {
         f"backbone.body.{_renamed(key, _ENCODER_NAMES)}": value
@@ -110,7 +134,7 @@ def load_upernet(
     model: UPerNet | MultiTaskUPerNet
     if n_classes is None and is_broden:
         last = {task: f"{task}_head.{layer}.weight" for task, layer in _LAST_LAYER.items()}
-        decoder = _read_half(decoder_path, "decoder", list(last.values()))  # it must have all heads
+        _require_keys(decoder, last.values(), decoder_path, "decoder")
         model = MultiTaskUPerNet({task: len(decoder[key]) for task, key in last.items()}, **options)
     elif n_classes is None:
         model = UPerNet(len(state["classifier.weight"]), **options)

@@ -61,7 +61,7 @@ def _bands(matrix: np.ndarray, like: Tensor) -> list[_Band]:
 
 
 class _BandedProduct(torch.autograd.Function):
-    """`matrix @ x` band by band, so that the work grows with the side and not with its square."""
+    """`matrix @ x` band by band, so that the work is linear in the length of the axis."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bands: list[_Band], transposed: list[_Band]) -> Tensor:
@@ -85,7 +85,7 @@ class MatrixCache:
         self._bands: OrderedDict[tuple, tuple[list[_Band], list[_Band]]] = OrderedDict()
 
     def __reduce__(self) -> tuple:
-        return type(self), (self.build,)  # a saved model holds no tensors of a device it has left
+        return type(self), (self.build,)  # the cached tensors are tied to a device
 
     def apply(self, x: Tensor, source: int, target: int) -> Tensor:
         """Multiply each matrix of `x`, shaped `(N, rows, columns)`, from the left."""

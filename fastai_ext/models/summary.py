@@ -6,7 +6,15 @@ __all__ = ["parameter_table"]
 
 
 def parameter_table(model: nn.Module) -> str:
-    """Return a line for each parameter, with its shape, count and state, and the totals."""
+    """Return a text table of a model's parameters.
+
+    Args:
+        model: Any torch module.
+
+    Returns:
+        A line for each parameter, with its name, shape, number of values and whether it is
+        trainable or frozen, and a last line with the totals.
+    """
     rows = [("parameter", "shape", "count", "state")]
     counts = {"trainable": 0, "frozen": 0}
     for name, parameter in model.named_parameters():

@@ -10,9 +10,10 @@ from fastai_ext.errors import InputError, suggestion
 from fastai_ext.models.backbone import Backbone
 from fastai_ext.models.decoder import Decoder, block
 from fastai_ext.models.layers import leaves, with_norms_marked
+from fastai_ext.models.spec import ModelSpec
 from fastai_ext.ops import resize
 
-__all__ = ["MultiTaskUPerNet", "UPerNet"]
+__all__ = ["MultiTaskUPerNet", "UPerNet", "UPerNetSegmenter"]
 
 _FEATURE_OF_HEAD = {"scene": "p5", "object": "fused", "part": "fused", "material": "p2"}
 
@@ -40,7 +41,7 @@ class _Trunk(nn.Module):
             precise_pooling=precise_pooling,
         )
         self.preprocessing = self.backbone.preprocessing
-        # What rebuilds this architecture, for a saved predictor.
+        # The arguments that rebuild the model, for its `ModelSpec`.
         self.options: dict[str, Any] = {
             "backbone": backbone,
             "width": width,
@@ -50,17 +51,35 @@ class _Trunk(nn.Module):
         }
 
     def layer_groups(self) -> list[nn.Sequential]:
-        """Return the backbone's layers and the rest, for `Learner(layer_groups=...)`."""
+        """Split the layers in two, for `Learner(layer_groups=...)`.
+
+        Returns:
+            The backbone's layers, and all the others. In these groups fastai recognises timm's
+            norms, so `bn_wd=False` and `train_bn` apply to them too.
+        """
         backbone, *rest = map(leaves, self.children())
         return [with_norms_marked(layers, self) for layers in (backbone, chain(*rest))]
 
 
 class UPerNet(_Trunk):
-    """Map `(B,3,H,W)` images of any size to `(B,n_classes,H,W)` logits.
+    """A segmentation network: a timm backbone with a feature pyramid and pyramid pooling.
 
-    `backbone` is a timm model with strides 4 to 32, and `backbone_options` go to timm with it.
-    `.preprocessing` is the normalisation that its pretrained weights expect. `pyramid_width` and
-    `precise_pooling` describe the published networks.
+    It takes any image size, and trains at batch size 1. `.preprocessing` is the normalisation that
+    the backbone's pretrained weights expect.
+
+    Args:
+        n_classes: The number of classes to predict.
+        backbone: The name of a timm model with feature maps at strides 4, 8, 16 and 32.
+        width: The number of channels in the decoder.
+        pretrained: Download the backbone's pretrained weights.
+        pyramid_width: The number of channels in each pooling branch. By default, `width`.
+        precise_pooling: Use precise RoI pooling in place of average pooling, as the published
+            Broden+ network does.
+        backbone_options: More arguments for `timm.create_model`.
+
+    Raises:
+        InputError: timm has no such backbone, it lacks those strides, or a number is below 1.
+        CheckpointError: The pretrained weights can't be downloaded.
     """
 
     def __init__(
@@ -87,14 +106,51 @@ class UPerNet(_Trunk):
         return self.classifier(self.decoder(self.backbone(images)).fused).contiguous()
 
     def forward(self, images: Tensor) -> Tensor:
+        """Score every pixel.
+
+        Args:
+            images: Normalised `(B,3,H,W)` floats.
+
+        Returns:
+            `(B,n_classes,H,W)` logits.
+        """
         return resize(self.coarse_logits(images), images.shape[-2:])
 
 
-class MultiTaskUPerNet(_Trunk):
-    """Map images to a dict of logits, with a head for each task in `n_classes`.
+class UPerNetSegmenter:
+    """The `Segmenter` for a `UPerNet`."""
 
-    `object`, `part` and `material` have stride 4, and `scene` is `(B,C)`. The other arguments
-    are those of `UPerNet`.
+    def __init__(self, model: UPerNet) -> None:
+        self.model, self.preprocessing = model, model.preprocessing
+        options = dict(model.options)
+        self.spec = ModelSpec("upernet", options.pop("n_classes"), options)
+
+    @property
+    def backbone(self) -> nn.Module:
+        return self.model.backbone.body
+
+    def logits(self, images: Tensor, *, coarse: bool = False) -> Tensor:
+        return self.model.coarse_logits(images) if coarse else self.model(images)
+
+    def layer_groups(self) -> list[nn.Sequential]:
+        return self.model.layer_groups()
+
+    def freeze_stages(self, n: int) -> None:
+        self.model.backbone.freeze_stages(n)
+
+
+class MultiTaskUPerNet(_Trunk):
+    """A UPerNet with a head for each of several tasks.
+
+    Args:
+        n_classes: The number of output channels for each task to build a head for. The tasks are
+            "object", "part", "material" and "scene".
+        backbone, width, pretrained, pyramid_width, precise_pooling, backbone_options: As in
+            `UPerNet`.
+
+    Raises:
+        InputError: A task is unknown, or the backbone is unsuitable.
+        CheckpointError: The pretrained weights can't be downloaded.
     """
 
     def __init__(
@@ -121,6 +177,14 @@ class MultiTaskUPerNet(_Trunk):
             )
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
+        """Run every head.
+
+        Args:
+            images: Normalised `(B,3,H,W)` floats.
+
+        Returns:
+            The logits of each task: `(B,C)` for "scene", and `(B,C,h,w)` at stride 4 for the rest.
+        """
         features = self.decoder(self.backbone(images))
         logits = {
             task: head(getattr(features, _FEATURE_OF_HEAD[task]))

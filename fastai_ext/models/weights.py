@@ -1,4 +1,4 @@
-"""Read weights from the files that people save, and say how they fit a model."""
+"""Load weights from the usual kinds of file, and report the keys that don't match."""
 
 import os
 import warnings
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fastai_ext.errors import CheckpointError, MissingFileError, some
 from fastai_ext.files import PathLike, load_tensors
 
-__all__ = ["LoadReport", "load_weights", "read_weights"]
+__all__ = ["LoadReport", "load_model_or_backbone", "load_weights", "read_weights"]
 
 _WRAPPERS = ("model", "net", "state_dict")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # DataParallel's and torch.compile's
@@ -80,7 +80,9 @@ def read_weights(source: PathLike | Mapping[str, Any]) -> dict[str, Tensor]:
     """Return the bare state dict in a .pth, .safetensors or HDF5 file, or in a dict."""
     state = source if isinstance(source, Mapping) else _read_file(Path(source))
     if not isinstance(state, Mapping):
-        raise CheckpointError(f"{source} holds a {type(state).__name__}, and not a state dict.")
+        raise CheckpointError(
+            f"{source} holds a {type(state).__name__}. Save model.state_dict() instead."
+        )
     for wrapper in _WRAPPERS:
         if isinstance(state.get(wrapper), Mapping):
             return read_weights(state[wrapper])
@@ -100,16 +102,44 @@ def load_weights(
     prefix: str = "",
     strict: bool = True,
 ) -> LoadReport:
-    """Load weights into `model`, and report which keys fitted.
+    """Load weights into `model`, and report which keys matched.
 
-    `prefix` takes the keys under that name only, such as `"encoder."`, and strips it. With `strict`
-    any mismatch is an error, raised before the model changes; without, it is a warning.
-    Loading nothing is always an error.
+    Args:
+        model: The module to change. The key prefixes of `DataParallel` and `torch.compile` are
+            ignored, in the model and in the weights.
+        source: A .pth, .safetensors or HDF5 file, or a dict. The state dict may be nested under
+            "model", "net" or "state_dict". No code in a file is run.
+        prefix: Load only the keys under this name, such as `"encoder."`, and strip it from them.
+        strict: Raise on any mismatch, before the model changes. If False, warn and load the rest.
+
+    Returns:
+        The keys, as `.loaded`, `.missing`, `.unexpected` and `.wrong_shape`. `.complete` is True
+        if all of them matched.
+
+    Raises:
+        CheckpointError: The file is missing or unreadable, no key matches, or with `strict` any
+            key doesn't.
     """
+    origin = "The state dict" if isinstance(source, Mapping) else os.fspath(source)
+    return _load(model, read_weights(source), origin, prefix=prefix, strict=strict)
+
+
+def load_model_or_backbone(model: nn.Module, backbone: nn.Module | None, path: Path) -> None:
+    """Load the matching weights of a file that holds either a whole model or only its backbone."""
+    found = read_weights(path)
+    if backbone is not None and next(iter(backbone.state_dict())) in found:
+        model = backbone
+    _load(model, found, os.fspath(path), prefix="", strict=False)
+
+
+def _load(
+    model: nn.Module, found: dict[str, Tensor], origin: str, *, prefix: str, strict: bool
+) -> LoadReport:
+    """Load the state dict `found`, which messages call `origin`."""
     own = model.state_dict()
     own_key = {_without_wrappers(key): key for key in own}
     prefix = _without_wrappers(prefix.removesuffix(".") + "." if prefix else "")
-    found, state = read_weights(source), {}
+    state = {}
     for key, value in found.items():
         if (bare := _without_wrappers(key)).startswith(prefix):
             name = bare.removeprefix(prefix)
@@ -124,7 +154,6 @@ def load_weights(
         unexpected=[key for key in state if key not in own],
         wrong_shape={key: pair for key, pair in shapes.items() if pair[0] != pair[1]},
     )
-    origin = "The state dict" if isinstance(source, Mapping) else os.fspath(source)
     if not report.loaded:
         raise CheckpointError(
             f"{origin} has nothing that fits the model: {report}. Its keys are {some(found)}. "
@@ -136,6 +165,6 @@ def load_weights(
                 f"{origin} doesn't match the model: {report}. To load what fits, call "
                 "load_weights with strict=False."
             )
-        warnings.warn(f"{origin} was loaded in part: {report}.", stacklevel=2)
+        warnings.warn(f"{origin} was loaded in part: {report}.", stacklevel=3)
     model.load_state_dict({key: state[key] for key in report.loaded}, strict=False)
     return report

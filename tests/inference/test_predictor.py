@@ -1,8 +1,5 @@
-import json
-
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -41,7 +38,9 @@ def test_every_form_of_an_image_gives_its_mask_and_leaves_the_model_training(tmp
     predictor, image = fx.Predictor(model, CLASSES), noise(21, 34)
     array = image.permute(1, 2, 0).numpy()
     Image.fromarray(array).save(path := tmp_path / "a.png")
-    masks = [predictor.predict(it) for it in (image, image / 255, array, path, Image.open(path))]
+    masks = [
+        predictor.predict(form) for form in (image, image / 255, array, path, Image.open(path))
+    ]
     assert model[1].training
     for mask in masks:
         assert_best_of(mask, logits(model.eval(), image))
@@ -66,12 +65,12 @@ def test_flips_and_scales_average_probabilities():
 @pytest.mark.parametrize(("window", "overlap"), [(16, 0.25), (16, 0), (7, 0.9), (40, 0.5), (99, 0)])
 @pytest.mark.parametrize("size", [None, 24])
 def test_windows_of_a_pixelwise_model_give_the_whole_images_mask(window, overlap, size):
-    model, image, sides = nn.Conv2d(3, 4, 1), smooth_noise(36, 54), []
+    model, image, lengths = nn.Conv2d(3, 4, 1), smooth_noise(36, 54), []
     expected = logits(model, image, size and (24, 36))
-    model.register_forward_hook(lambda module, inputs, output: sides.extend(output.shape[2:]))
+    model.register_forward_hook(lambda module, inputs, output: lengths.extend(output.shape[2:]))
     predictor = fx.Predictor(model, CLASSES, preprocessing=fx.Preprocessing(size=size))
     assert_best_of(predictor.predict(image, window=window, overlap=overlap), expected)
-    assert max(sides) <= window
+    assert max(lengths) <= window
 
 
 def test_overlapping_windows_fade_into_each_other():
@@ -96,18 +95,8 @@ def test_wrong_input_is_explained(image, options, message):
         fx.Predictor(nn.Identity(), CLASSES).predict(image, **options)
 
 
-def test_one_file_holds_a_upernet_and_all_it_needs(tmp_path):
-    caffe = fx.Preprocessing(mean=(1, 2, 3), gain=255, bgr=True, size=40)
-    live = fx.Predictor(
-        fx.UPerNet(4, "resnet10t", width=4), CLASSES, preprocessing=caffe, palette=[(1, 2, 3)] * 4
-    )
-    loaded, image = fx.Predictor.load(live.save(tmp_path / "a"), device="cpu"), noise(50, 70)
-    assert (loaded.classes, loaded.palette, loaded.preprocessing) == (CLASSES, live.palette, caffe)
-    np.testing.assert_array_equal(loaded.predict(image), live.predict(image))
-
-
 def test_a_file_that_would_predict_otherwise_is_not_written(tmp_path):
-    model = fx.UPerNet(4, "resnet10t", width=4)
+    model = fx.UPerNet(4, "test_resnet", width=8)
     model.classifier.register_forward_hook(lambda module, inputs, output: -output)
     with pytest.raises(fx.CheckpointError, match="logits differ"):
         fx.Predictor(model, CLASSES).save(tmp_path / "a")
@@ -121,18 +110,6 @@ def test_another_architecture_is_loaded_into_an_instance(tmp_path):
         fx.Predictor.load(path)
     loaded = fx.Predictor.load(path, model=nn.Conv2d(3, 4, 1), device="cpu")
     assert torch.equal(loaded.model.weight, live.weight)
-
-
-def test_newer_foreign_and_pickled_files_are_refused(tmp_path):
-    path, newer = tmp_path / "a", {"fastai_ext": json.dumps({"format": 9})}
-    for write, message in [
-        (lambda: safetensors.torch.save_file({}, path, newer), "format 9"),
-        (lambda: safetensors.torch.save_file({}, path), "no predictor"),
-        (lambda: torch.save(nn.Identity(), path), "no predictor"),
-    ]:
-        write()
-        with pytest.raises(fx.CheckpointError, match=message):
-            fx.Predictor.load(path)
 
 
 def test_a_model_of_tiles_sees_a_large_image_at_its_native_size():

@@ -1,5 +1,7 @@
 """outputs.npz comes from the authors' network, and ade20k_outputs.npz from mit-semseg 1.0.0."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -14,12 +16,13 @@ def broden(tmp_path_factory):
     return write_checkpoints(tmp_path_factory.mktemp("broden"))
 
 
-def test_broden_logits_match_the_authors_network(broden):
+def test_broden_logits_match_the_authors_network_and_each_file_is_read_once(broden):
     expected = np.load(FIXTURES / "upernet" / "outputs.npz")
     photo = torch.from_numpy(expected["image"]).permute(2, 0, 1)[None] / 255
     images, _ = fx.UperNetAdapter(resize="never")((photo, None))
-    with torch.no_grad():
+    with torch.no_grad(), mock.patch("torch.load", wraps=torch.load) as load:
         logits = fx.load_upernet(*broden)(images)
+    assert tuple(call.args[0] for call in load.call_args_list) == broden
     np.testing.assert_allclose(logits.pop("scene"), expected["scene"], atol=1e-4)
     assert logits.keys() == {"object", "part", "material"}
     for task, values in logits.items():
@@ -68,5 +71,5 @@ def test_a_wrong_file_is_refused_by_its_keys(broden, tmp_path):
 
 def test_the_published_paths_are_beside_the_root():
     assert fx.upernet_ckpt("a/broden/") == tuple(
-        f"a/ckpt/trained/{it}_epoch_40.pth" for it in ("encoder", "decoder")
+        f"a/ckpt/trained/{part}_epoch_40.pth" for part in ("encoder", "decoder")
     )

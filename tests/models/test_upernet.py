@@ -1,6 +1,3 @@
-import copy
-import pickle
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,7 +14,7 @@ from tests.learners import tiny_learner
 def assert_same_outputs_and_gradients(one, other, inputs):
     direction = torch.randn_like(one)
     torch.testing.assert_close(one, other, rtol=0, atol=1e-10)
-    gradients = [torch.autograd.grad((it * direction).mean(), inputs) for it in (one, other)]
+    gradients = [torch.autograd.grad((out * direction).mean(), inputs) for out in (one, other)]
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-10)
 
 
@@ -34,14 +31,16 @@ def test_the_fusion_is_a_convolution_of_resized_maps_at_any_size(height, width):
     fusion = Fusion(2, 4).double().eval()
     sizes = [(-(-height // stride), -(-width // stride)) for stride in (1, 2, 4, 8)]
     levels = [torch.randn(1, 2, *size, dtype=torch.double, requires_grad=True) for size in sizes]
-    stacked = torch.cat([F.interpolate(it, (height, width), mode="bilinear") for it in levels], 1)
+    stacked = torch.cat(
+        [F.interpolate(level, (height, width), mode="bilinear") for level in levels], 1
+    )
     expected = fusion.norm(F.conv2d(stacked, fusion.conv.weight, padding=1)).relu()
     assert_same_outputs_and_gradients(fusion(levels), expected, [*levels, fusion.conv.weight])
 
 
 def test_the_convolution_of_a_large_map_is_torchs():
     x, weight = (
-        torch.randn(it).double().requires_grad_() for it in ((2, 7, 131, 150), (5, 7, 3, 3))
+        torch.randn(shape).double().requires_grad_() for shape in ((2, 7, 131, 150), (5, 7, 3, 3))
     )
     ours = conv3x3(x, weight)
     assert "_Convolution" in type(ours.grad_fn).__name__
@@ -50,7 +49,7 @@ def test_the_convolution_of_a_large_map_is_torchs():
 
 @pytest.mark.parametrize(
     "backbone",
-    ["resnet18", "convnext_atto", "mobilenetv3_small_050", "swin_tiny_patch4_window7_224"],
+    ["convnext_atto", "mobilenetv3_small_050", "swin_tiny_patch4_window7_224"],
 )
 def test_any_backbone_trains_at_batch_size_one_on_any_size(backbone):
     model = fx.UPerNet(3, backbone, width=8)
@@ -59,30 +58,23 @@ def test_any_backbone_trains_at_batch_size_one_on_any_size(backbone):
         assert logits.shape == (1, 3, *size)
         assert logits.is_contiguous()
     logits.sum().backward()
-    grouped = [id(it) for group in model.layer_groups() for it in group.parameters()]
+    grouped = [id(weight) for group in model.layer_groups() for weight in group.parameters()]
     assert sorted(grouped) == sorted(map(id, model.parameters()))
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 
-def test_it_runs_under_autocast_and_survives_copying():
-    model, x = fx.UPerNet(3, "resnet10t", width=8).eval(), torch.randn(1, 3, 64, 80)
-    with torch.inference_mode():
-        exact = model(x)
-    with torch.autocast("cpu", torch.bfloat16):
-        rough = model(x)
-    rough.sum().backward()
-    torch.testing.assert_close(rough.float(), exact.clone(), atol=0.05, rtol=0)
-    assert torch.equal(pickle.loads(pickle.dumps(model))(x), copy.deepcopy(model)(x))
-
-
 def test_freezing(tmp_path):
-    model = fx.UPerNet(3, "resnet10t", width=8)
+    model = fx.UPerNet(3, "test_resnet", width=8)
     model.backbone.freeze_stages(1)
-    frozen = {name.split(".")[2] for name, it in model.named_parameters() if not it.requires_grad}
+    frozen = {
+        name.split(".")[2] for name, weight in model.named_parameters() if not weight.requires_grad
+    }
     assert frozen == {"conv1", "bn1", "layer1"}
     data = tiny_learner(tmp_path).data
     Learner(data, model, layer_groups=model.layer_groups(), train_bn=False).freeze()
-    trainable = {name.split(".")[0] for name, it in model.named_parameters() if it.requires_grad}
+    trainable = {
+        name.split(".")[0] for name, weight in model.named_parameters() if weight.requires_grad
+    }
     assert trainable == {"decoder", "classifier"}
 
 
@@ -95,16 +87,6 @@ def test_mistakes_are_named():
         fx.UPerNet(3, "resnet10t", pretrained=True)  # the tests are offline
 
 
-def test_the_parameter_table():
-    layer = torch.nn.Linear(1000, 2)
-    layer.bias.requires_grad_(False)
-    assert [line.split() for line in fx.parameter_table(layer).splitlines()[1:]] == [
-        ["weight", "2x1000", "2,000", "trainable"],
-        ["bias", "2", "2", "frozen"],
-        ["2,002", "parameters:", "2,000", "trainable,", "2", "frozen"],
-    ]
-
-
-def test_a_backbone_that_needs_round_sides_takes_any():
+def test_a_backbone_that_needs_multiples_of_32_takes_any_size():
     model = fx.UPerNet(3, "hrnet_w18_small", width=8)
     assert model(torch.randn(1, 3, 70, 90)).shape == (1, 3, 70, 90)

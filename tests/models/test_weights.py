@@ -35,7 +35,9 @@ SAVERS = {
 @pytest.mark.parametrize("wrapper", ["", "module."])
 def test_every_form_loads(tmp_path, name, wrapper):
     source, model = network(), network()
-    SAVERS[name]({wrapper + key: it for key, it in source.state_dict().items()}, tmp_path / name)
+    SAVERS[name](
+        {wrapper + key: value for key, value in source.state_dict().items()}, tmp_path / name
+    )
     assert fx.load_weights(model, tmp_path / name).complete
     assert_same_weights(model, source)
 

@@ -14,9 +14,9 @@ from tests.learners import tiny_learner
 
 def decayed_vectors(learn):
     learn.create_opt(1e-3)
-    decayed = {it for group in learn.opt.param_groups[::2] for it in group["params"]}
+    decayed = {weight for group in learn.opt.param_groups[::2] for weight in group["params"]}
     named = learn.model.named_parameters()
-    return [name for name, it in named if it in decayed and it.ndim == 1]
+    return [name for name, weight in named if weight in decayed and weight.ndim == 1]
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def own_model(n_classes):
     return nn.Sequential(nn.Conv2d(3, 4, 1), norm, nn.RMSNorm(8), nn.Conv2d(4, n_classes, 1))
 
 
-def test_nor_are_those_of_a_configs_own_model(tmp_path, scenes):
+def test_the_norms_of_a_custom_model_are_not_decayed(tmp_path, scenes):
     settings = [f"data.path={scenes}", f"model.custom={{target: {__name__}.own_model}}"]
     assert decayed_vectors(fx.build_learner(fx.load_config(None, settings), tmp_path)) == []
 
@@ -51,12 +51,12 @@ def test_freeze_treats_timms_batch_norms_as_torchs(tmp_path, train_bn):
 def test_every_batch_norm_is_synchronised_and_keeps_its_activation():
     model, images = fx.UPerNet(3, "test_efficientnet", width=8), torch.randn(2, 3, 64, 64)
     plain = copy.deepcopy(model)
-    norms = [it for it in model.modules() if isinstance(it, nn.BatchNorm2d)]
+    norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
     with synchronised_norms(model):
-        assert all(isinstance(it, nn.SyncBatchNorm) for it in norms)
+        assert all(isinstance(norm, nn.SyncBatchNorm) for norm in norms)
         torch.testing.assert_close(model(images), plain(images))
         set_bn_eval(model.requires_grad_(False))  # what fastai's BnFreeze calls
-        assert not any(it.training for it in norms)
+        assert not any(norm.training for norm in norms)
     assert list(map(type, model.modules())) == list(map(type, plain.modules()))
 
 

@@ -1,0 +1,102 @@
+"""Make any torch module a `Segmenter`. No other code inspects a user's model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastai_ext.errors import ConfigError, InputError
+from fastai_ext.models.architectures import ARCHITECTURES
+from fastai_ext.models.layers import with_norms_marked
+from fastai_ext.models.spec import ModelSpec, Segmenter
+from fastai_ext.preprocessing import IMAGENET, Preprocessing
+
+__all__ = ["ForeignSegmenter", "as_segmenter", "prepare_custom_model", "unwrap_logits"]
+
+_LOGITS_KEYS = ("out", "logits")  # torchvision's and transformers'
+
+
+def as_segmenter(model: nn.Module) -> Segmenter:
+    """Return the `Segmenter` for `model`, which is left unchanged.
+
+    A subclass of one of our architectures counts as foreign, because no spec rebuilds it.
+    """
+    for architecture in ARCHITECTURES.values():
+        if type(model) is architecture.model_class:
+            segmenter = architecture.segmenter(model)
+            # Coarse logits bypass `forward`, and would miss what a hook does to its output.
+            return ForeignSegmenter(model, segmenter.spec) if model._forward_hooks else segmenter
+    return ForeignSegmenter(model)
+
+
+def prepare_custom_model(model: object) -> nn.Module:
+    """Return the result of `model.custom`, hooked so that calling it gives bare logits."""
+    if not isinstance(model, nn.Module):
+        raise ConfigError(
+            f"model.custom returned a {type(model).__name__}. It must return a torch module."
+        )
+    model.register_forward_hook(unwrap_logits)
+    return model
+
+
+def unwrap_logits(model: nn.Module, inputs: Any, output: Any) -> Any:
+    """A forward hook that replaces a dict of outputs with its logits, for a Learner's loss."""
+    return _unwrapped(output, _LOGITS_KEYS)
+
+
+def _unwrapped(output: Any, keys: Sequence[str]) -> Any:
+    if not isinstance(output, Mapping):
+        return output
+    return next((output[key] for key in keys if key in output), output)
+
+
+def _flat_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the layers in the order of fastai's `flatten_model`, which saved optimizers follow."""
+    children = list(module.children())
+    if not children:
+        yield module
+        return
+    for child in children:
+        yield from _flat_layers(child)
+    in_children = {weight for child in children for weight in child.parameters()}
+    for weight in module.parameters(recurse=False):
+        if weight not in in_children:
+            yield nn.ParameterList([weight])
+
+
+class ForeignSegmenter:
+    """The `Segmenter` for a model that isn't ours.
+
+    It uses the model's `preprocessing`, `layer_groups`, `backbone.body` and
+    `backbone.freeze_stages`, where the model has them.
+    """
+
+    def __init__(self, model: nn.Module, spec: ModelSpec | None = None) -> None:
+        self.model, self.spec = model, spec
+        backbone = getattr(model, "backbone", None)
+        self.preprocessing: Preprocessing = getattr(model, "preprocessing", IMAGENET)
+        self.backbone: nn.Module | None = getattr(backbone, "body", None)
+        self._layer_groups = getattr(model, "layer_groups", None)
+        self._freeze_stages = getattr(backbone, "freeze_stages", None)
+
+    def logits(self, images: Tensor, *, coarse: bool = False) -> Tensor:
+        logits = _unwrapped(self.model(images), ("object", *_LOGITS_KEYS))
+        if not isinstance(logits, Tensor):
+            raise InputError(
+                f"The model returned a {type(logits).__name__}. It must return (B,C,h,w) logits, "
+                "as a tensor or in a dict under 'object', 'out' or 'logits'."
+            )
+        return logits
+
+    def layer_groups(self) -> list[nn.Sequential]:
+        if self._layer_groups is None:
+            return [with_norms_marked(_flat_layers(self.model), self.model)]
+        return self._layer_groups()
+
+    def freeze_stages(self, n: int) -> None:
+        if self._freeze_stages is None:
+            raise ConfigError(
+                "model.frozen_stages needs a UPerNet, or a model with backbone.freeze_stages(n). "
+                f"Freeze your {type(self.model).__name__} in its own code."
+            )
+        self._freeze_stages(n)
