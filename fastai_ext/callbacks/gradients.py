@@ -19,7 +19,7 @@ from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.look_ahead import LookAhead
 from fastai_ext.loop.order import Order
 from fastai_ext.loop.state_ids import stateless
-from fastai_ext.losses.pixels import SegmentationLoss, WeightedSum, labelled_share
+from fastai_ext.losses.pixels import SegmentationLoss, WeightedSum, labelled_weight
 
 __all__ = ["GradientAccumulation", "GradientNormClipping"]
 
@@ -38,7 +38,7 @@ def _denominator(loss_func: Any, target: Any) -> Tensor | None:
     if isinstance(inner, SegmentationLoss):
         return inner.denominator(labels)
     if isinstance(inner, nn.CrossEntropyLoss | nn.NLLLoss) and not labels.is_floating_point():
-        return labelled_share(labels, inner.ignore_index, inner.weight)
+        return labelled_weight(labels, inner.ignore_index, inner.weight)
     return torch.full((), len(labels), dtype=torch.float32, device=labels.device)
 
 

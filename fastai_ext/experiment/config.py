@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from fastai_ext.checkpoints.policy import Change, MayChange
 from fastai_ext.errors import ConfigError, suggestion
 from fastai_ext.experiment.facts import Fact
 from fastai_ext.experiment.imports import anchored_target
@@ -17,7 +18,7 @@ from fastai_ext.experiment.schema import KEYS, LATER_KEYS, Config, Section, keys
 from fastai_ext.files import PathLike
 from fastai_ext.tables import read_text
 
-__all__ = ["differences", "given_settings", "load_config", "to_yaml", "with_run_values"]
+__all__ = ["changes", "given_settings", "load_config", "to_yaml", "with_run_values"]
 
 _NOT_PATHS = ("auto", "none")  # keywords, where a key may also be a path
 
@@ -230,7 +231,10 @@ def with_run_values(config: Config, run: Config, given_then: dict[str, Any]) -> 
     return Config.model_validate(merged)
 
 
-def differences(before: Config, now: Config) -> list[str]:
-    """Return a line `key: old -> new` for each change that would alter a run's result."""
-    old, new = _values(before), _values(now)
-    return [f"{key}: {old[key]} -> {new[key]}" for key in _fixed_keys() if old[key] != new[key]]
+def changes(before: Config, now: Config) -> list[Change]:
+    """Pair each key's two values, for the policy on continuing a run."""
+    old, new, free = _values(before), _values(now), keys_with(Fact.FREE_ON_RESUME)
+    return [
+        Change(key, old[key], new[key], MayChange.ALWAYS if key in free else MayChange.NEVER)
+        for key in KEYS
+    ]

@@ -18,7 +18,6 @@ __all__ = [
     "SegmentationLoss",
     "WeightedSum",
     "by_image",
-    "labelled_share",
     "labelled_weight",
 ]
 
@@ -42,7 +41,6 @@ def labelled_weight(target: Tensor, ignore_index: int | None, weight: Tensor | N
     return weights.float().mean() * len(target)
 
 
-labelled_share = labelled_weight
 
 
 class SegmentationLoss(nn.Module):
