@@ -44,7 +44,7 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=["fastai_ext", "fastai_ext.*"]),
     py_modules=["_fastai_ext_hook"],
-    package_data={"fastai_ext": ["py.typed"], "fastai_ext.report": ["*.css"]},
+    package_data={"fastai_ext": ["py.typed", "*.pyi"], "fastai_ext.report": ["templates/*"]},
     install_requires=[line.split("#")[0].strip() for line in read("requirements.txt").splitlines()],
     extras_require={
         **EXTRAS,

@@ -1,1 +1,1 @@
-"""Plots of a run, and its HTML report."""
+"""Show results: plots, the HTML report and tables for a terminal."""

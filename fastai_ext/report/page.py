@@ -3,11 +3,10 @@
 import base64
 import io
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from html import escape
-from importlib.resources import files
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jinja2
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
@@ -20,89 +19,60 @@ from fastai_ext.report.plots import plot_class_iou, plot_confusion, plot_history
 
 __all__ = ["render_report"]
 
-_CONFUSIONS_LISTED = 12
+_ERRORS_LISTED = 12
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("fastai_ext.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters.update(percent=percent, thousands="{:,}".format)
 
 
-def _embedded(content: bytes, kind: str, description: str, css: str = "") -> str:
-    data = base64.b64encode(content).decode()
-    return f'<img class="{css}" alt="{escape(description)}" src="data:image/{kind};base64,{data}">'
+def _data_url(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def _figure(figure: Figure, description: str, css: str = "fit") -> str:
+def _figure_url(figure: Figure) -> str:
     buffer = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         # The browser draws the text with its own fonts, so matplotlib's needn't have the letters.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(buffer, format="svg")
-    return _embedded(buffer.getvalue(), "svg+xml", description, css)
+    return _data_url(buffer.getvalue(), "svg+xml")
 
 
-def _picture(pixels: np.ndarray, panel: str) -> str:
+def _panel_url(pixels: np.ndarray, panel: str) -> str:
     buffer, kind = io.BytesIO(), "png" if panel in ("truth", "prediction") else "jpeg"
     Image.fromarray(pixels).save(buffer, kind)
-    return _embedded(buffer.getvalue(), kind, panel)
+    return _data_url(buffer.getvalue(), kind)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def line(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    body = "".join(line("td", row) for row in rows)
-    table = f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
-    return f'<div class="scroll">{table}</div>'
-
-
-def _tiles(
-    scores: Mapping[str, Any], history: Sequence[Mapping[str, Any]], best_epoch: int | None
-) -> str:
-    seconds = sum(row["time"] for row in history)
-    waited = sum(row.get("data_time_s") or 0 for row in history)
-    low, high = map(percent, scores["miou_interval"])
-    tiles = {
-        f"mIoU (95%: {low} to {high})": percent(scores["miou"]),
-        "pixel accuracy": percent(scores["pixel_acc"]),
-        "mean accuracy": percent(scores["mean_acc"]),
-        f"best of epochs 0 to {history[-1]['epoch']}": str(best_epoch),
-        "minutes of training": f"{seconds / 60:.1f}",
-        "of the time spent waiting for data": f"{waited / seconds:.0%}",
-    }
-    return (
-        '<div class="tiles">'
-        + "".join(f"<div><b>{v}</b>{k}</div>" for k, v in tiles.items())
-        + "</div>"
-    )
-
-
-def _commonest_confusions(matrix: np.ndarray, classes: Sequence[str]) -> str:
+def _commonest_errors(
+    matrix: np.ndarray, classes: Sequence[str]
+) -> list[tuple[str, str, int, float]]:
+    """Return each error's true class, predicted class, pixels and fraction of the true class."""
     wrong = matrix - np.diag(matrix.diagonal())
-    cells = np.column_stack(
-        np.unravel_index(np.argsort(-wrong, axis=None)[:_CONFUSIONS_LISTED], wrong.shape)
-    )
-    rows = [
-        [
-            f"{classes[i]} → {classes[j]}",
-            f"{wrong[i, j]:,}",
-            percent(wrong[i, j] / matrix[i].sum()),
-        ]
-        for i, j in cells
+    largest = np.argsort(-wrong, axis=None)[:_ERRORS_LISTED]
+    return [
+        (classes[i], classes[j], wrong[i, j], wrong[i, j] / matrix[i].sum())
+        for i, j in np.column_stack(np.unravel_index(largest, wrong.shape))
         if wrong[i, j]
     ]
-    return _table(["commonest errors", "pixels", "% of the class"], rows)
 
 
-def _example(example: Example, classes: Sequence[str], palette: Palette) -> str:
-    pictures = zip(panels(example, palette), PANELS, strict=True)
-    cells = "".join(f"<div>{_picture(pixels, panel)}{panel}</div>" for pixels, panel in pictures)
+def _gallery_entry(example: Example, classes: Sequence[str], palette: Palette) -> dict[str, Any]:
+    pictures = zip(PANELS, panels(example, palette), strict=True)
     labels = np.union1d(example.truth, example.prediction).tolist()
-    keys = [(classes[it], palette[it]) for it in labels if 0 <= it < len(classes)]
-    keys += [("unlabelled", (0, 0, 0))] * (len(keys) < len(labels))
-    legend = "".join(
-        f'<li><i style="background:rgb{rgb}"></i>{escape(name)}</li>' for name, rgb in keys
-    )
-    return (
-        f"<figure><figcaption><b>{escape(example.name)}</b></figcaption>"
-        f'<div class="panels">{cells}</div><ul class="legend">{legend}</ul></figure>'
-    )
+    legend = [(classes[label], palette[label]) for label in labels if 0 <= label < len(classes)]
+    if len(legend) < len(labels):
+        legend.append(("unlabelled", (0, 0, 0)))
+    return {
+        "name": example.name,
+        "pictures": {panel: _panel_url(pixels, panel) for panel, pixels in pictures},
+        "legend": legend,
+    }
 
 
 def render_report(
@@ -115,34 +85,31 @@ def render_report(
     examples: Mapping[str, Sequence[Example]],
     palette: Palette,
 ) -> str:
-    """Return the page for a run. `examples` maps a heading to the images shown under it."""
-    scores, classes, confusion = evaluation.as_dict(), evaluation.classes, evaluation.confusion
-    per_class = [
-        [
-            it["name"],
-            *(percent(it[key]) for key in ("iou", "precision", "recall")),
-            f"{it['pixels']:,}",
-        ]
-        for it in scores["per_class"]
-    ]
-    chart = _figure(plot_class_iou(confusion.iou, classes, palette=palette), "IoU of each class")
-    matrix = _figure(plot_confusion(confusion.matrix, classes), "confusion matrix", css="")
-    sections = {
-        "Training": _figure(plot_history(history, rates=rates), "curves of the run"),
-        "Classes": f'<div class="beside"><div class="scroll">{chart}</div>'
-        f"{_table(['class', 'IoU', 'precision', 'recall', 'pixels'], per_class)}</div>",
-        "Confusion matrix": f'<div class="beside"><div class="scroll">{matrix}</div>'
-        f"{_commonest_confusions(confusion.matrix, classes)}</div>",
-    }
-    for heading, shown in examples.items():
-        sections[heading] = "".join(_example(example, classes, palette) for example in shown)
-    style = files("fastai_ext.report").joinpath("style.css").read_text()
-    return (
-        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(title)}</title><style>{style}</style></head><body><h1>{escape(title)}</h1>"
-        f"<p>The best model on {scores['images']} validation images, at their masks' own size.</p>"
-        + _tiles(scores, history, best_epoch)
-        + "".join(f"<h2>{escape(heading)}</h2>{body}" for heading, body in sections.items() if body)
-        + "</body></html>"
+    """Return a run's report as HTML, with its pictures embedded.
+
+    Args:
+        title: The page's title and heading.
+        history: One row for each epoch, as in `FitResult.history`.
+        rates: The learning rate at each step.
+        best_epoch: The epoch of the best model, counted from 0.
+        evaluation: The best model's counts on the validation split.
+        examples: Each heading, and the images to show under it.
+        palette: The RGB colour of each class.
+    """
+    classes, confusion = evaluation.classes, evaluation.confusion
+    return _TEMPLATES.get_template("page.html").render(
+        title=title,
+        scores=evaluation.as_dict(),
+        best_epoch=best_epoch,
+        last_epoch=history[-1]["epoch"],
+        seconds=sum(row["time"] for row in history),
+        data_seconds=sum(row.get("data_time_s") or 0 for row in history),
+        curves=_figure_url(plot_history(history, rates=rates)),
+        iou_chart=_figure_url(plot_class_iou(confusion.iou, classes, palette=palette)),
+        confusion_chart=_figure_url(plot_confusion(confusion.matrix, classes)),
+        errors=_commonest_errors(confusion.matrix, classes),
+        galleries={
+            heading: [_gallery_entry(example, classes, palette) for example in shown]
+            for heading, shown in examples.items()
+        },
     )

@@ -30,11 +30,10 @@ class Example(NamedTuple):
 def _shrunk(
     image: torch.Tensor, masks: list[Any], longest: int
 ) -> tuple[np.ndarray, list[np.ndarray]]:
-    sides = image.shape[1:]
-    small = Preprocessing(size=max(longest * min(sides) // max(sides), 1)).resize(image)
-    return as_bytes(as_array(small)), [
-        resize(torch.as_tensor(it), small.shape[1:]).numpy() for it in masks
-    ]
+    size = image.shape[1:]
+    small = Preprocessing(size=max(longest * min(size) // max(size), 1)).resize(image)
+    labels = [resize(torch.as_tensor(mask), small.shape[1:]).numpy() for mask in masks]
+    return as_bytes(as_array(small)), labels
 
 
 def panels(example: Example, palette: Palette, longest: int = 400) -> list[np.ndarray]:

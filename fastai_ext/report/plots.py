@@ -26,13 +26,22 @@ def _literal(name: str, longest: int = 28) -> str:
 def plot_history(
     history: Sequence[Mapping[str, Any]], *, rates: Sequence[float] | None = None
 ) -> Figure:
-    """Plot the losses and metrics of `FitResult.history`, and the learning `rates` of its steps."""
+    """Plot a run's losses and metrics against the epoch.
+
+    Args:
+        history: One row for each epoch, as in `FitResult.history`. Missing values are left out.
+        rates: The learning rate at each step, to plot in one more panel.
+
+    Returns:
+        A matplotlib figure, with one panel for the losses, one for the segmentation scores and one
+        for each other column.
+    """
     names = [name for name in history[0] if name not in ("epoch", "time")]
     groups = {
-        "loss": [it for it in names if is_loss(it)],
-        "scores": [it for it in names if it in _SCORES],
+        "loss": [name for name in names if is_loss(name)],
+        "scores": [name for name in names if name in _SCORES],
     }
-    groups |= {it: [it] for it in names if it not in groups["loss"] + groups["scores"]}
+    groups |= {name: [name] for name in names if name not in groups["loss"] + groups["scores"]}
     groups = {title: columns for title, columns in groups.items() if columns}
     epochs = history[0]["epoch"] - 0.5, history[-1]["epoch"] + 0.5
     count = len(groups) + (rates is not None)
@@ -60,7 +69,16 @@ def plot_history(
 def plot_class_iou(
     iou: np.ndarray, classes: Sequence[str], *, palette: Palette | None = None
 ) -> Figure:
-    """Plot a bar for each class that has an IoU, the best first."""
+    """Plot each class's IoU as a bar, with the best at the top.
+
+    Args:
+        iou: `(C,)` scores from 0 to 1, such as `ConfusionMatrix.iou`. A NaN gets no bar.
+        classes: The `C` class names.
+        palette: An RGB colour, from 0 to 255, for each class. None gives the default colours.
+
+    Returns:
+        A matplotlib figure, with the scores in percent.
+    """
     order = [index for index in np.argsort(-iou) if not np.isnan(iou[index])]
     colours = np.array(palette or default_palette(len(classes))) / 255
     figure = Figure((5.5, 0.7 + 1.3 * _ROW_INCHES * len(order)), layout="constrained")
@@ -74,30 +92,31 @@ def plot_class_iou(
 
 
 def plot_confusion(matrix: np.ndarray, classes: Sequence[str]) -> Figure:
-    """Plot what each true class was taken for. The figure grows with the classes that occur."""
+    """Plot a confusion matrix, with each row in percent of its true class.
+
+    Args:
+        matrix: `(C,C)` counts, with a row for each true class and a column for each predicted one.
+        classes: The `C` class names. A class that is neither true nor predicted is left out.
+
+    Returns:
+        A matplotlib figure, which grows with the number of classes.
+    """
     present = np.flatnonzero(matrix.sum(0) + matrix.sum(1))
     counts = matrix[np.ix_(present, present)]
-    shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    percents = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
     is_small = len(present) <= 24
-    side = 2.5 + len(present) * (0.36 if is_small else 0.7 * _ROW_INCHES)
-    figure = Figure((side, side), layout="constrained")
+    inches = 2.5 + len(present) * (0.36 if is_small else 0.7 * _ROW_INCHES)
+    figure = Figure((inches, inches), layout="constrained")
     ax = figure.add_subplot()
-    ax.imshow(shares, cmap="Blues", vmin=0, vmax=100, interpolation="none")
+    ax.imshow(percents, cmap="Blues", vmin=0, vmax=100, interpolation="none")
     names, size = [_literal(classes[index]) for index in present.tolist()], 9 if is_small else 7
     ax.set_xticks(range(len(names)), names, rotation=90, fontsize=size)
     ax.set_yticks(range(len(names)), names, fontsize=size)
     ax.set(xlabel="predicted (% of the true class)", ylabel="true")
-    for row, column in np.argwhere(shares >= 0.5) if is_small else ():
-        colour = "white" if shares[row, column] > 55 else "black"
-        ax.text(
-            column,
-            row,
-            f"{shares[row, column]:.0f}",
-            ha="center",
-            va="center",
-            color=colour,
-            fontsize=8,
-        )
+    for row, column in np.argwhere(percents >= 0.5) if is_small else ():
+        colour = "white" if percents[row, column] > 55 else "black"
+        text = f"{percents[row, column]:.0f}"
+        ax.text(column, row, text, ha="center", va="center", color=colour, fontsize=8)
     return figure
 
 
@@ -107,9 +126,21 @@ def plot_predictions(
     *,
     palette: Palette | None = None,
 ) -> Figure:
-    """Plot `(name, image, truth, prediction)` rows as photo, truth, prediction and errors."""
-    palette, rows = palette or default_palette(len(classes)), [Example(*it) for it in examples]
-    labels = np.unique(np.concatenate([np.unique(mask) for it in rows for mask in it[2:]]))
+    """Plot images beside their true masks, their predicted masks and the wrong pixels.
+
+    Args:
+        examples: One `(name, image, truth, prediction)` for each row. The image is a `(3,H,W)`
+            tensor, uint8 or float from 0 to 1, and the masks are `(H,W)` integer labels.
+        classes: The class names. Any other label is drawn black, as unlabelled.
+        palette: An RGB colour, from 0 to 255, for each class. None gives the default colours.
+
+    Returns:
+        A matplotlib figure, with a legend of the classes shown.
+    """
+    palette = palette or default_palette(len(classes))
+    rows = [Example(*example) for example in examples]
+    masks = [mask for row in rows for mask in (row.truth, row.prediction)]
+    labels = np.unique(np.concatenate([np.unique(mask) for mask in masks]))
     shown = [label for label in labels.tolist() if 0 <= label < len(classes)]
     aspect = rows[0].image.shape[1] / rows[0].image.shape[2]
     figure = Figure(
@@ -123,6 +154,9 @@ def plot_predictions(
         axes[0].set_ylabel(_literal(example.name), fontsize=8)
     for ax, title in zip(grid[0], PANELS, strict=True):
         ax.set_title(title)
-    keys = [Patch(color=np.divide(palette[it], 255), label=_literal(classes[it])) for it in shown]
+    keys = [
+        Patch(color=np.divide(palette[label], 255), label=_literal(classes[label]))
+        for label in shown
+    ]
     figure.legend(handles=keys, loc="outside lower center", ncols=6, frameon=False)
     return figure

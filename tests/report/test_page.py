@@ -5,20 +5,16 @@ import shutil
 import subprocess
 from html import unescape
 
-import numpy as np
 import pytest
 import torch
 
 import fastai_ext as fx
 from fastai_ext.inference.evaluation import evaluate
 from fastai_ext.report.page import render_report
-from fastai_ext.report.pictures import Example, panels
+from fastai_ext.report.pictures import Example
+from tests.report.test_plots import HISTORY
 
 MARKUP = "<script>document.title='run'</script> $\\frac$ & 道路"
-HISTORY = [
-    {"epoch": 0, "train_loss": 2.0, "miou": None, "data_time_s": 1.0, "time": 4.0},
-    {"epoch": 1, "train_loss": 1.0, "miou": 0.5, "data_time_s": 1.0, "time": 4.0},
-]
 
 
 def report(n_classes):
@@ -66,26 +62,6 @@ def test_a_browser_shows_150_classes(tmp_path):
     ]
     command = [browser, *flags, (tmp_path / "report.html").as_uri()]
     page = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    seen = json.loads(unescape(re.search("<body>(.*)</body>", page)[1]))
+    seen = json.loads(unescape(re.search("<body>(.*)</body>", page, re.DOTALL)[1]))
     assert seen.pop("matrix") > 150 * 10  # a legible row for each class
     assert seen == {"title": MARKUP, "pictures": [True] * 7, "overflows": False, "rows": 150}
-
-
-def test_only_wrong_labelled_pixels_are_marked():
-    truth, prediction = np.array([[0, 1, 255]]), np.array([[0, 0, 0]])
-    example = Example("", torch.zeros(3, 1, 3), truth, prediction)
-    _, painted, _, errors = panels(example, [(1, 1, 1), (2, 2, 2)], longest=3)
-    assert (painted[0, :, 0].tolist(), errors[0, :, 0].tolist()) == ([1, 2, 0], [0, 255, 0])
-
-
-def test_the_plots_show_their_numbers():
-    [loss, miou, _] = fx.plot_history(HISTORY).axes
-    assert [it.lines[0].get_xydata().tolist() for it in (loss, miou)] == [
-        [[0, 2], [1, 1]],
-        [[1, 0.5]],
-    ]
-    [bars] = fx.plot_class_iou(np.array([0.25, np.nan, 0.5]), "abc").axes
-    assert [it.get_width() for it in bars.patches] == [50, 25]
-    assert [it.get_text() for it in bars.get_yticklabels()] == ["c", "a"]
-    [matrix] = fx.plot_confusion(np.array([[1, 3], [0, 2]]), "ab").axes
-    assert matrix.images[0].get_array().tolist() == [[25, 75], [0, 100]]
