@@ -10,6 +10,7 @@ from fastai_ext.errors import DataError, FastaiExtError
 __all__ = ["main"]
 
 _USER_ERROR, _INTERRUPTED = 2, 130
+_OPTION_HINT = "To set an option, add it to the command as data.NAME=VALUE."
 
 
 def _show_briefly(message: Warning | str, *details: object, **more: object) -> None:
@@ -17,25 +18,32 @@ def _show_briefly(message: Warning | str, *details: object, **more: object) -> N
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status."""
-    args = parse_arguments(argv)
-    from fastai_ext.cli import commands  # only now, so that --help needn't wait for torch
+    """Run a command.
 
+    Args:
+        argv: The words after the program's name. None takes them from `sys.argv`.
+
+    Returns:
+        The exit status: 0 for success, 1 if an image or a check failed, 2 for a mistake in the
+        input, and 130 after Ctrl-C. With `--debug` the last two are raised instead.
+    """
+    args = parse_arguments(argv)
+    from fastai_ext.cli.commands import COMMANDS  # only now, so that --help needn't wait for torch
+
+    command = COMMANDS[args.command]
+    if args.debug:
+        return command(args) or 0
     with warnings.catch_warnings():
-        if not args.debug:
-            warnings.showwarning = _show_briefly
+        warnings.showwarning = _show_briefly
         try:
-            return getattr(commands, args.command)(args) or 0
-        except (FastaiExtError, OSError) as error:
-            if args.debug:
-                raise
+            return command(args) or 0
+        except DataError as error:
             print(f"error: {error}", file=sys.stderr)
-            if isinstance(error, DataError) and args.command in ("check", "train"):
-                print(
-                    "To set an option, add it to the command as data.NAME=VALUE.", file=sys.stderr
-                )
+            if args.inline_settings:
+                print(_OPTION_HINT, file=sys.stderr)
+            return _USER_ERROR
+        except (FastaiExtError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
             return _USER_ERROR
         except KeyboardInterrupt:
-            if args.debug:
-                raise
             return _INTERRUPTED

@@ -9,7 +9,7 @@ from fastai_ext import __version__
 __all__ = ["parse_arguments"]
 
 
-def side_or_native(text: str) -> int | str:
+def size_or_native(text: str) -> int | str:
     return text if text == "native" else int(text)
 
 
@@ -24,9 +24,9 @@ def _add_prediction_options(parser: argparse.ArgumentParser) -> None:
         metavar="ZOOM",
         help="average over these zooms",
     )
-    add("--window", type=int, metavar="SIDE", help="slide a window of this side over large images")
-    add("--overlap", type=float, default=0.25, help="share by which windows overlap (0.25)")
-    add("--size", type=side_or_native, metavar="N|native", help="shorter side, if not as trained")
+    add("--window", type=int, metavar="SIDE", help="slide a square window over large images")
+    add("--overlap", type=float, default=0.25, help="fraction by which windows overlap (0.25)")
+    add("--size", type=size_or_native, metavar="N|native", help="shorter side, if not as trained")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
 
 
@@ -52,16 +52,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("--debug", **debug)  # type: ignore[arg-type]
+    parser.set_defaults(settings=[], inline_settings=False)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        own = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
-        own.add_argument("--debug", default=argparse.SUPPRESS, **debug)  # type: ignore[arg-type]
-        return own
+        subparser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        subparser.add_argument("--debug", default=argparse.SUPPRESS, **debug)  # type: ignore[arg-type]
+        return subparser
 
-    add = command(
-        "check", "read every file of a data set, and show what was understood"
-    ).add_argument
+    check = command("check", "read every file of a data set, and show what was understood")
+    check.set_defaults(inline_settings=True)  # `key=value` words, without --set
+    add = check.add_argument
     add("data", type=Path, metavar="DATA", help="a folder, or a list of pairs")
     add("settings", nargs="*", metavar="data.KEY=VALUE", help="how to read it, as in a config")
     add("--json", action="store_true", help="print only JSON")
@@ -69,7 +70,9 @@ def _parser() -> argparse.ArgumentParser:
         "--overlays", type=Path, metavar="FILE.png", help="write a sheet of masks over their images"
     )
 
-    add = command("train", "train a model, or resume the run that is in --out").add_argument
+    train = command("train", "train a model, or resume the run that is in --out")
+    train.set_defaults(inline_settings=True)
+    add = train.add_argument
     add(
         "settings",
         nargs="*",
@@ -81,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--epochs", type=int, metavar="N", help="number of epochs")
     add(
         "--size",
-        type=side_or_native,
+        type=size_or_native,
         metavar="N",
         help="shorter side at which the model sees images",
     )
@@ -115,8 +118,8 @@ def _parser() -> argparse.ArgumentParser:
     add = command("demo", "train a small model on synthetic scenes, with no network").add_argument
     add("--out", type=Path, metavar="DIR", required=True, help="folder for the scenes and the run")
 
-    add = command("doctor", "show the versions, the device and the mends to fastai").add_argument
-    add("--train", action="store_true", help="prove the pack on this machine, with small real runs")
+    add = command("doctor", "show the versions, the device and the patches to fastai").add_argument
+    add("--train", action="store_true", help="test the pack on this machine, with small real runs")
     add("--device", default="auto", help="for --train: auto, cpu, cuda or cuda:N")
     add("--json", action="store_true", help="print only JSON")
     return parser
@@ -126,7 +129,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     """Parse a command line, whose `key=value` settings may come before or after its options."""
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
-    if rest and (args.command not in ("check", "train") or any(it.startswith("-") for it in rest)):
+    if rest and (not args.inline_settings or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    args.settings = [*getattr(args, "settings", []), *rest]
+    args.settings = [*args.settings, *rest]
     return args

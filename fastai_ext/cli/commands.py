@@ -30,7 +30,7 @@ from fastai_ext.inference.batch import plan_outputs, predict_files
 from fastai_ext.report.dataset import describe, summarise
 from fastai_ext.report.pictures import write_overlay_sheet
 
-__all__ = ["check", "compare", "demo", "doctor", "evaluate", "export", "predict", "train"]
+__all__ = ["COMMANDS"]
 
 _DEMO_SETTINGS = (
     *("model.backbone=resnet10t", "model.pretrained=false", "model.width=32", "epochs=8"),
@@ -52,7 +52,7 @@ def _prediction_options(args: Namespace) -> dict[str, Any]:
 
 
 def _data_settings(args: Namespace) -> list[str]:
-    return [it if it.startswith("data.") else f"data.{it}" for it in args.settings]
+    return [word if word.startswith("data.") else f"data.{word}" for word in args.settings]
 
 
 def _scoring_options(args: Namespace) -> dict[str, Any]:
@@ -98,16 +98,16 @@ def _train(config: Config, out: Path) -> None:
 
 
 def train(args: Namespace) -> None:
-    files = [it for it in args.settings if "=" not in it or Path(it).is_file()]
+    files = [word for word in args.settings if "=" not in word or Path(word).is_file()]
     if len(files) > 1:
         raise ConfigError(f"Expected one config file, and settings as key=value, but got {files}.")
     if files and Path(files[0]).is_dir():
         raise ConfigError(
-            f"{files[0]} is a folder, and no config. For data, write --data {files[0]}."
+            f"{files[0]} is a folder, not a config file. For data, write --data {files[0]}."
         )
     flags = {"data.path": args.data, "epochs": args.epochs, "data.size": args.size}
     settings = [f"{key}={value}" for key, value in flags.items() if value is not None]
-    settings += [it for it in args.settings if it not in files]
+    settings += [word for word in args.settings if word not in files]
     _train(load_config(files[0] if files else None, settings), args.out)
 
 
@@ -129,10 +129,8 @@ def compare(args: Namespace) -> None:
 
 
 def predict(args: Namespace) -> int:
-    predictor, plan = (
-        RunFolder(args.run).predictor(args.device),
-        plan_outputs(args.images, args.out),
-    )
+    predictor = RunFolder(args.run).predictor(args.device)
+    plan = plan_outputs(args.images, args.out)
     failures = 0
     for fault in predict_files(predictor, plan, overlays=args.overlay, **_prediction_options(args)):
         print(f"error: {fault.file} {fault.finding}", file=sys.stderr)
@@ -152,7 +150,7 @@ def export(args: Namespace) -> None:
 def doctor(args: Namespace) -> int:
     found = describe_machine()
     if not args.json:
-        print(machine_table(found, with_mends=not args.train), flush=True)
+        print(machine_table(found, with_patches=not args.train), flush=True)
     if args.train:
         found |= _checkup(args)
     if args.json:
@@ -173,3 +171,16 @@ def _checkup(args: Namespace) -> dict[str, Any]:
             rows.append(outcome._asdict())
             print(check_row(rows[-1]), flush=True)
     return {"device": str(device), "checks": rows}
+
+
+# By the names that `arguments` gives them. Each returns its exit status, or None for 0.
+COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
+    "check": check,
+    "train": train,
+    "evaluate": evaluate,
+    "predict": predict,
+    "export": export,
+    "compare": compare,
+    "demo": demo,
+    "doctor": doctor,
+}

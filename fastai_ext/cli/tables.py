@@ -1,69 +1,67 @@
-"""Results as text."""
+"""Format the commands' results for a terminal."""
 
 from typing import Any
 
 from fastai_ext.inference.evaluation import percent
+from fastai_ext.report.terminal import text_table
 
 __all__ = ["CHECK_HEADER", "check_row", "comparison_table", "machine_table", "score_table"]
 
-CHECK_HEADER = f"{'check':<25}{'result':<9}{'images/s':>8}"
+_LONGEST_NAME = 40
+# Each check is printed as it ends, so these columns can't be fitted to their contents.
+_CHECK_COLUMNS = "{:<25}{:<9}{:>8}"
+CHECK_HEADER = _CHECK_COLUMNS.format("check", "result", "images/s")
 
 
 def score_table(scores: dict[str, Any]) -> str:
-    """Lay out `Evaluation.as_dict()`."""
-    wide = min(max(len("class"), *(len(it["name"]) for it in scores["per_class"])), 40)
-    lines = [f"{'class':<{wide}}     IoU  precision  recall"]
-    for it in scores["per_class"]:
-        iou, precision, recall = (percent(it[key]) for key in ("iou", "precision", "recall"))
-        lines.append(f"{it['name'][:wide]:<{wide}}  {iou:>6}  {precision:>9}  {recall:>6}")
+    """Format `Evaluation.as_dict()`: a row for each class, then the means."""
+    rows = [["class", "IoU", "precision", "recall"]]
+    for row in scores["per_class"]:
+        cells = [percent(row[key]) for key in ("iou", "precision", "recall")]
+        rows.append([row["name"][:_LONGEST_NAME], *cells])
     low, high = map(percent, scores["miou_interval"])
-    miou, pixel_acc, mean_acc = (percent(scores[it]) for it in ("miou", "pixel_acc", "mean_acc"))
+    miou, pixel_acc, mean_acc = (percent(scores[key]) for key in ("miou", "pixel_acc", "mean_acc"))
     images = " ".join(map(str, filter(None, (scores["images"], scores.get("split"), "images"))))
-    lines += [
-        "",
-        f"mIoU {miou} (95% interval {low} to {high}, over {images})",
-        f"pixel accuracy {pixel_acc}, mean accuracy {mean_acc}",
-    ]
-    return "\n".join(lines)
+    return (
+        f"{text_table(rows, ['left', 'right', 'right', 'right'])}\n\n"
+        f"mIoU {miou} (95% interval {low} to {high}, over {images})\n"
+        f"pixel accuracy {pixel_acc}, mean accuracy {mean_acc}"
+    )
 
 
 def comparison_table(comparison: dict[str, Any]) -> str:
-    """Lay out what `compare_runs` returned."""
+    """Format what `compare_runs` returned: each run's mIoU, and its gain over the first."""
     baseline, *others = comparison["runs"]
-    wide = max(len(it["run"]) for it in comparison["runs"])
     images = f"{comparison['images']} {comparison['split']} images"
-    lines = [
-        f"{'run':<{wide}}   mIoU   gain  95% interval, paired over {images}",
-        f"{baseline['run']:<{wide}}  {percent(baseline['miou']):>5}",
+    rows = [
+        ["run", "mIoU", "gain", f"95% interval, paired over {images}"],
+        [baseline["run"], percent(baseline["miou"]), "", ""],
     ]
-    for it in others:
-        low, high = it["gain_interval"]
+    for run in others:
+        low, high = run["gain_interval"]
         verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
-        lines.append(
-            f"{it['run']:<{wide}}  {percent(it['miou']):>5}  {percent(it['gain'], '+'):>5}  "
-            f"{percent(low, '+')} to {percent(high, '+')}: {verdict}"
-        )
-    return "\n".join(lines)
+        interval = f"{percent(low, '+')} to {percent(high, '+')}: {verdict}"
+        rows.append([run["run"], percent(run["miou"]), percent(run["gain"], "+"), interval])
+    return text_table(rows, ["left", "right", "right", "left"])
 
 
-def machine_table(machine: dict[str, Any], *, with_mends: bool) -> str:
-    """Lay out what `describe_machine` returned."""
+def machine_table(machine: dict[str, Any], *, with_patches: bool) -> str:
+    """Format what `describe_machine` returned."""
     device = f"cuda: {', '.join(machine['gpus'])}" if machine["gpus"] else "cpu"
-    lines = [f"{name:<14}{it}" for name, it in {**machine["versions"], "device": device}.items()]
+    patches = machine["mends"]
+    blocks = [text_table([*machine["versions"].items(), ("device", device)], ["left"] * 2)]
     if machine["cuda_fault"]:
-        lines += ["", machine["cuda_fault"]]
-    if all(mend["state"] == "off" for mend in machine["mends"]):
-        lines += ["", "FASTAI_EXT_COMPAT=0 has turned the mends off."]
-    if with_mends:
-        lines += [
-            "",
-            *(f"{it['name']:<29}{it['state']:<14}{it['symptom']}" for it in machine["mends"]),
-        ]
-    return "\n".join(lines)
+        blocks.append(machine["cuda_fault"])
+    if all(patch["state"] == "off" for patch in patches):
+        blocks.append("FASTAI_EXT_COMPAT=0 has turned the patches off.")
+    if with_patches:
+        rows = [[patch["name"], patch["state"], patch["symptom"]] for patch in patches]
+        blocks.append(text_table(rows, ["left"] * 3))
+    return "\n\n".join(blocks)
 
 
 def check_row(outcome: dict[str, Any]) -> str:
-    """Lay out one check of `doctor --train`, under `CHECK_HEADER`."""
+    """Format one check of `doctor --train`, to go under `CHECK_HEADER`."""
     speed = "-" if outcome["images_per_s"] is None else f"{outcome['images_per_s']:.0f}"
-    row = f"{outcome['check']:<25}{outcome['result']:<9}{speed:>8}  {outcome['reason'] or ''}"
-    return row.rstrip()
+    columns = _CHECK_COLUMNS.format(outcome["check"], outcome["result"], speed)
+    return f"{columns}  {outcome['reason'] or ''}".rstrip()

@@ -1,4 +1,4 @@
-"""Mends for numpy 2, which refuses ragged arrays and has dropped `np.object` and its kin."""
+"""Patches for numpy 2, which refuses ragged arrays and has dropped aliases such as `np.object`."""
 
 from collections.abc import Sized
 from functools import partial
@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fastai_ext.compat.mend import LibraryView, Patch, raises, replace_everywhere
+from fastai_ext.compat.patch import LibraryView, Patch, raises, replace_everywhere
 
-__all__ = ["MENDS", "lacks_old_names", "lend_old_numpy"]
+__all__ = ["PATCHES", "lacks_old_names", "use_old_numpy"]
 
 _RAGGED = [[0], [0, 1]]
 
@@ -40,11 +40,11 @@ def _array(a: Any, dtype: Any = None, **kwargs: Any) -> np.ndarray:
 
 
 def _is1d(a: Any) -> bool:
-    """Return whether `a` has one dimension. A ragged list has."""
+    """Return whether `a` has one dimension. A ragged list counts as one."""
     return len(a.shape if hasattr(a, "shape") else _lenient_array(a).shape) == 1
 
 
-def _mend_core(core: Any) -> None:
+def _patch_core(core: Any) -> None:
     # Scripts star-import this module's `np`, so it stays the real one.
     split = core.arrays_split
 
@@ -62,8 +62,8 @@ def lacks_old_names(module: Any) -> bool:
     return raises(ValueError, partial(module.np.array, _RAGGED)) or "object" not in vars(module.np)
 
 
-def lend_old_numpy(module: Any, **more: Any) -> None:
-    """Show `module` a numpy with the removed names and ragged arrays, and with `more`."""
+def use_old_numpy(module: Any, **more: Any) -> None:
+    """Give `module` a numpy that has the removed names, ragged arrays and the names in `more`."""
     module.np = LibraryView(np, array=_lenient_array, object=object, int=int, float=float, **more)
 
 
@@ -72,13 +72,13 @@ _USERS_OF_OLD_NUMPY = {
     "boxes": ("fastai.vision.image", "Bounding boxes fail"),
 }
 
-MENDS = [
+PATCHES = [
     Patch(
         "ragged_arrays",
         "Multi-label, box and point data fail, because numpy refuses ragged arrays.",
         module="fastai.core",
         needed=lambda core: raises(ValueError, partial(core.array, _RAGGED)),
-        apply=_mend_core,
+        apply=_patch_core,
     ),
     *(
         Patch(
@@ -86,7 +86,7 @@ MENDS = [
             f"{symptom} on names that numpy has removed.",
             module=module,
             needed=lacks_old_names,
-            apply=lend_old_numpy,
+            apply=use_old_numpy,
         )
         for name, (module, symptom) in _USERS_OF_OLD_NUMPY.items()
     ),

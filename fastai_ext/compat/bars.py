@@ -1,4 +1,4 @@
-"""Mends for fastprogress's console bars, through which fastai prints."""
+"""Patches for fastprogress's console bars, through which fastai prints."""
 
 import io
 import os
@@ -10,9 +10,9 @@ from typing import Any
 
 from fastprogress import fastprogress
 
-from fastai_ext.compat.mend import Patch
+from fastai_ext.compat.patch import Patch
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def _draws_bars_in_logs(basic_train: Any) -> bool:
 
 
 def _printing() -> bool:
-    """Return whether someone is watching the bars."""
+    """Return whether bars are on, and the output is a terminal or a notebook."""
     return not fastprogress.NO_BAR and (fastprogress.IN_NOTEBOOK or sys.stdout.isatty())
 
 
@@ -83,7 +83,7 @@ def _draw_only_on_terminals(basic_train: Any) -> None:
     fastprogress.ConsoleProgressBar.__init__ = init
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "glued_rows",
         "After an early stop, the row of metrics is glued to the progress bar.",

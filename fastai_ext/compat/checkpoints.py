@@ -1,4 +1,4 @@
-"""Mends for `Learner.load`."""
+"""Patches for `Learner.load`."""
 
 import io
 import warnings
@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastai_ext.compat.mend import LibraryView, Patch, raises
+from fastai_ext.compat.patch import LibraryView, Patch, raises
 from fastai_ext.files import load_tensors
 from fastai_ext.models.layers import regrouped_state
 
-__all__ = ["MENDS", "allow_numpy_scalars", "rejects_numpy_scalars", "saved"]
+__all__ = ["PATCHES", "allow_numpy_scalars", "rejects_numpy_scalars", "saved"]
 
 
 def saved(value: Any) -> io.BytesIO:
@@ -79,7 +79,7 @@ def _keep_state(callback: Any) -> None:
     callback.OptimWrapper.load_state_dict = _load_state_dict
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "numpy_scalars",
         "learn.load fails after one-cycle, and with it lr_find and SaveModelCallback.",

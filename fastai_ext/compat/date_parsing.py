@@ -53,7 +53,7 @@ def parse_dates(column: pd.Series) -> pd.Series:
             f"without such a date is read month first. {remedy}",
             stacklevel=3,
         )
-        # pandas' dayfirst would also turn round the dates that start with their year.
+        # pandas' dayfirst would also swap them in dates that start with their year.
         swapped = {m.string: _YEAR_LAST.sub(r"\3\2\1\4", m.string, count=1) for m in year_last}
         values = values.map(lambda value: swapped.get(value, value))
     return pd.to_datetime(values, format="mixed")

@@ -1,4 +1,4 @@
-"""Mends for the features that `fastai.tabular` derives from dates."""
+"""Patches for the features that `fastai.tabular` derives from dates."""
 
 import math
 import re
@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 
 from fastai_ext.compat.date_parsing import parse_dates
-from fastai_ext.compat.mend import Patch, replace_everywhere
+from fastai_ext.compat.patch import Patch, replace_everywhere
 from fastai_ext.compat.tabular import fails_on
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 _DATE_PARTS = [
     *("Year", "Month", "Week", "Day", "Dayofweek", "Dayofyear"),
@@ -79,7 +79,7 @@ def _add_elapsed_times(
     return table
 
 
-def _mend_dates(transform: Any) -> None:
+def _patch_dates(transform: Any) -> None:
     of_date = transform.cyclic_dt_features
 
     @wraps(of_date)
@@ -94,13 +94,15 @@ def _mend_dates(transform: Any) -> None:
     replace_everywhere(transform, "add_elapsed_times", _add_elapsed_times)
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "dates",
         "make_date, add_datepart, add_cyclic_datepart and add_elapsed_times use what pandas has "
         "removed.",
         module="fastai.tabular.transform",
-        needed=lambda it: fails_on(["2020-01-01"], lambda df: it.add_datepart(df, "a")),
-        apply=_mend_dates,
+        needed=lambda transform: fails_on(
+            ["2020-01-01"], lambda df: transform.add_datepart(df, "a")
+        ),
+        apply=_patch_dates,
     ),
 ]

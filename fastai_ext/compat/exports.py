@@ -1,6 +1,6 @@
 """Show and export the pack's batch transforms as fastai does its own normalisation.
 
-fastai undoes and exports only what it finds in `data.norm`. Here that attribute also answers for
+fastai undoes and exports only what it finds in `data.norm`. Here that attribute also covers
 the `dl_tfms` that are marked `kept_on_export`, each of which has an `inverse`.
 """
 
@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fastai_ext.compat.mend import Patch, is_wrapped
+from fastai_ext.compat.patch import Patch, is_wrapped
 from fastai_ext.errors import InputError
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 
 def _is_kept(step: Any) -> bool:
@@ -24,7 +24,7 @@ def _kept_steps(data: Any) -> list[Any]:
 
 
 class _KeptSteps:
-    """Stands for `data.norm`. `keywords` is what fastai writes into an export."""
+    """The kept transforms as one `data.norm`. fastai writes `keywords` into an export."""
 
     def __init__(self, data: Any) -> None:
         loader = data.train_dl if data.valid_dl is None else data.valid_dl
@@ -88,7 +88,7 @@ def _allow_normalize(vision_data: Any) -> None:
                 "Can not call normalize twice: this DataBunch has a Preprocessing, which "
                 "normalises. For other statistics, give that one its mean and std."
             )
-        vars(self)["_is_normalising"] = True  # so `norm` answers for fastai's own alone
+        vars(self)["_is_normalising"] = True  # so that `norm` is only fastai's own
         try:
             return original(self, *args, **kwargs)
         finally:
@@ -126,7 +126,7 @@ def _keep_transforms(data_block: Any) -> None:
     data_block.DataBunch.denorm = _NormAttribute("denorm")
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "exported_adapter",
         "learn.export drops UperNetAdapter, and show_batch can't undo it.",

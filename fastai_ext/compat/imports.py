@@ -1,13 +1,13 @@
-"""Stand-ins for the modules that fastai imports and no longer gets."""
+"""Stubs for modules that fastai imports, and that are missing or slow to import."""
 
 import sys
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from fastai_ext.compat.mend import Loan, is_missing
+from fastai_ext.compat.patch import ImportStub, is_missing
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 
 def _require(text: str) -> None:
@@ -53,29 +53,29 @@ def _deferred_doc() -> ModuleType:
     return module
 
 
-MENDS = [
-    Loan(
+PATCHES = [
+    ImportStub(
         "pkg_resources",
         "Importing fastai fails, because setuptools no longer ships pkg_resources.",
         module="fastai.imports.core",
         needed=lambda: is_missing("pkg_resources"),
-        lent="pkg_resources",
-        stand_in=_pkg_resources,
+        replaces="pkg_resources",
+        build=_pkg_resources,
     ),
-    Loan(
+    ImportStub(
         "distributed_without_spacy",
         "Importing fastai.distributed needs spaCy, for one isinstance check.",
         module="fastai.distributed",
         needed=lambda: is_missing("spacy"),
-        lent="fastai.text",
-        stand_in=_text_bunches,
+        replaces="fastai.text",
+        build=_text_bunches,
     ),
-    Loan(
+    ImportStub(
         "deferred_doc",
         "Importing fastai also imports IPython and nbconvert, just to offer doc().",
         module="fastai.basics",
         needed=_can_defer_doc,
-        lent="fastai.gen_doc.nbdoc",
-        stand_in=_deferred_doc,
+        replaces="fastai.gen_doc.nbdoc",
+        build=_deferred_doc,
     ),
 ]

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from fastai_ext.bands import labels_at
-from fastai_ext.compat.mend import Patch, raises
+from fastai_ext.compat.patch import Patch, raises
 from fastai_ext.compat.showing import add_legend
 from fastai_ext.errors import InputError, suggestion
 from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.ops import resize
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 
 def _init(self: Any, learn: Any, preds: Any, y_true: Any, losses: Any, ds_type: Any = None) -> None:
@@ -39,7 +39,7 @@ def _from_learner(cls: type, learn: Any, ds_type: Any = None, activ: Any = None)
 
 
 def _labels(mask: Tensor) -> Tensor:
-    """Return `(H,W)` labels. Of a channel for each class, the first that is set wins."""
+    """Return `(H,W)` labels. With a channel for each class, the first that is set wins."""
     mask = mask.reshape(-1, *mask.shape[-2:]).long()
     return mask[0] if len(mask) == 1 else mask.argmax(0).where(mask.any(0), -1)
 
@@ -51,15 +51,15 @@ def _top_losses(self: Any, sizes: Any = None, k: int | None = None, largest: boo
 
 
 def _generate_confusion(self: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Return the shares of each true class's pixels by prediction: their mean, and each image's."""
+    """Return the row-normalised confusion matrices: their mean, and each image's."""
     n = len(self.i2c)
-    shares = torch.empty(len(self.preds), n, n)
-    for own, truth, predicted in zip(shares, self.y_true, self.pred_class, strict=True):
+    matrices = torch.empty(len(self.preds), n, n)
+    for matrix, truth, predicted in zip(matrices, self.y_true, self.pred_class, strict=True):
         truth, confusion = _labels(truth), ConfusionMatrix(n, ignore_index=-1)
         confusion.update(predicted, truth.where((truth >= 0) & (truth < n), -1))
         counts = torch.from_numpy(confusion.matrix)
-        own.copy_(counts / counts.sum(1, keepdim=True))
-    self.mean_cm, self.single_img_cm = shares.nanmean(0).numpy(), shares.numpy()
+        matrix.copy_(counts / counts.sum(1, keepdim=True))
+    self.mean_cm, self.single_img_cm = matrices.nanmean(0).numpy(), matrices.numpy()
     return self.mean_cm, self.single_img_cm
 
 
@@ -70,7 +70,7 @@ def _mask(self: Any, labels: Tensor, classes: Collection[str] | None) -> Any:
         for name in (name for name in classes if name not in self.c2i):
             raise InputError(f"There is no class {name!r}. {suggestion(name, map(str, self.c2i))}")
         labels = labels.where(
-            torch.isin(labels, torch.tensor([self.c2i[it] for it in classes])), -1
+            torch.isin(labels, torch.tensor([self.c2i[name] for name in classes])), -1
         )
     return self.data.valid_ds.y.reconstruct(labels)
 
@@ -92,7 +92,7 @@ def _interp_show(
 
 
 def _show_xyz(self: Any, i: int, classes: Collection[str] | None = None, sz: int = 10) -> None:
-    """Show image `i` beside its truth and its prediction, if given of `classes` alone."""
+    """Show image `i` beside its truth and its prediction, with only `classes` if they are given."""
     from matplotlib import pyplot
 
     i = int(i)
@@ -120,7 +120,7 @@ def _interpret_any_masks(interpret: Any) -> None:
     kind._generate_confusion, kind._interp_show = _generate_confusion, _interp_show
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "segmentation_interpretation",
         "SegmentationInterpretation fails on unlabelled pixels, on masks of another size than the "

@@ -1,4 +1,4 @@
-"""Mends for the Learner's tools: `summary`, saving and the trackers."""
+"""Patches for the Learner's tools: `summary`, saving and the trackers."""
 
 from functools import partial, wraps
 from pathlib import Path
@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from fastai_ext.compat.mend import Patch, is_wrapped, replace_everywhere
+from fastai_ext.compat.patch import Patch, is_wrapped, replace_everywhere
 from fastai_ext.metrics.direction import stated_direction
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 
 def _skips_weights(hooks: Any) -> bool:
@@ -26,22 +26,17 @@ def _count_every_weight(hooks: Any) -> None:
 
     @wraps(original)
     def layers_info(m: Any) -> list[Any]:
-        rows, layers = (
-            original(m),
-            hooks.flatten_model(m.model if isinstance(m, hooks.Learner) else m),
-        )
+        rows = original(m)
+        layers = hooks.flatten_model(m.model if isinstance(m, hooks.Learner) else m)
         pairs = list(zip(rows, layers, strict=True))
-        counted = {
-            it for row, layer in pairs if row.OutputSize is not None for it in layer.parameters()
-        }
+        called = [layer for row, layer in pairs if row.OutputSize is not None]
+        counted = {weight for layer in called for weight in layer.parameters()}
         for place, (row, layer) in enumerate(pairs):
             # A parent may use a layer's weights without calling it.
             if row.OutputSize is None and (weights := set(layer.parameters()) - counted):
                 counted |= weights
-                size, trains = (
-                    sum(it.numel() for it in weights),
-                    any(it.requires_grad for it in weights),
-                )
+                size = sum(weight.numel() for weight in weights)
+                trains = any(weight.requires_grad for weight in weights)
                 rows[place] = row._replace(OutputSize=(), Params=size, Trainable=trains)
         return rows
 
@@ -69,7 +64,7 @@ def _make_folders(basic_train: Any) -> None:
 
 
 def _half_if_the_model_is(model: nn.Module, batch: Any) -> Any:
-    """Ask at each batch, since a program may call `model.float()` after loading."""
+    """Cast the batch to fp16 if the model is. A program may call `model.float()` at any time."""
     from fastai.torch_core import batch_to_half
 
     is_half = any(weight.dtype == torch.float16 for weight in model.parameters())
@@ -113,7 +108,7 @@ def _follow_directions(tracker: Any) -> None:
     tracker.TrackerCallback.on_train_begin = on_train_begin
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "summary_weights",
         "learn.summary leaves out the weights of layers that aren't called, such as timm's norms.",

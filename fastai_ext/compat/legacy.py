@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastai_ext.compat.mend import LibraryView
+from fastai_ext.compat.patch import LibraryView
 
 __all__ = ["load_objects"]
 

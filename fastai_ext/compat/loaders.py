@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from fastai_ext.compat.mend import Patch, raises
+from fastai_ext.compat.patch import Patch, raises
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 
 def _rejects_new_options(basic_data: Any) -> bool:
@@ -64,7 +64,7 @@ def _restart_workers_for_tta(tta: Any) -> None:
     tta.Learner.tta_only = tta_only
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "loader_options",
         "Importing fastai makes every DataLoader refuse newer options, and pin memory.",

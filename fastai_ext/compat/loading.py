@@ -1,19 +1,17 @@
-"""Load a module of fastai's as Python would, with its mends around it."""
+"""Find and load one of fastai's modules as Python would, and apply its patches."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from _fastai_ext_hook import FastaiFinder
-from fastai_ext.compat.registry import mending
+from fastai_ext.compat.registry import patching
 
-__all__ = ["mending_spec"]
+__all__ = ["patching_spec"]
 
 
-class _MendingLoader:
-    """Run a module with the loader that found it, then apply that module's mends."""
+class _PatchingLoader:
+    """Run a module with the loader that found it, then apply that module's patches."""
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -23,19 +21,19 @@ class _MendingLoader:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self.loader
-        with mending(module.__name__):
+        with patching(module.__name__):
             self.loader.exec_module(module)
 
 
-def mending_spec(
-    name: str, path: Sequence[str] | None, target: ModuleType | None
+def patching_spec(
+    finders: Iterable[Any], name: str, path: Sequence[str] | None, target: ModuleType | None
 ) -> ModuleSpec | None:
-    """Return what the other finders find, with a loader that mends it."""
-    for finder in sys.meta_path:
-        if finder is FastaiFinder or not hasattr(finder, "find_spec"):
+    """Return the first spec that `finders` find, with a loader that patches the module."""
+    for finder in finders:
+        if not hasattr(finder, "find_spec"):  # Python 3.11 still allows the older protocol
             continue
         if (spec := finder.find_spec(name, path, target)) is not None:
             if spec.loader is not None:
-                spec.loader = _MendingLoader(spec.loader)  # type: ignore[assignment]
+                spec.loader = _PatchingLoader(spec.loader)
             return spec
     return None

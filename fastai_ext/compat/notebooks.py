@@ -1,11 +1,11 @@
-"""Mend `fastai.gen_doc`, which `doc` and `show_doc` come from."""
+"""Patch `fastai.gen_doc`, which `doc` and `show_doc` come from."""
 
 from importlib import import_module
 from types import ModuleType
 
-from fastai_ext.compat.mend import Loan, is_missing
+from fastai_ext.compat.patch import ImportStub, is_missing
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 _OLD_HOME = "IPython.core.display"
 
@@ -22,13 +22,13 @@ def _with_display() -> ModuleType:
     return module
 
 
-MENDS = [
-    Loan(
+PATCHES = [
+    ImportStub(
         "show_doc",
         "doc and show_doc are missing, because IPython has moved display.",
         module="fastai.gen_doc",
         needed=_display_has_moved,
-        lent=_OLD_HOME,
-        stand_in=_with_display,
+        replaces=_OLD_HOME,
+        build=_with_display,
     )
 ]

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from fastai_ext.compat.mend import Patch, raises
+from fastai_ext.compat.patch import Patch, raises
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 _KEY = "fastai_ext_wrapper"
 
@@ -101,7 +101,7 @@ def _complete_when_wrapped(callback: Any) -> None:
     callback.OptimWrapper.__init__ = init
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "wrapping_optimizers",
         "An optimizer that wraps another, as Lookahead does, can't step, save or load.",

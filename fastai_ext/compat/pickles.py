@@ -1,4 +1,4 @@
-"""Let the four calls that read whole-object pickles do so again, and no other call."""
+"""Let fastai's four readers of whole-object pickles, and nothing else, load them again."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -9,9 +9,9 @@ from typing import Any
 
 from fastai_ext.compat.checkpoints import saved
 from fastai_ext.compat.legacy import load_objects
-from fastai_ext.compat.mend import LibraryView, Patch, raises, replace_everywhere
+from fastai_ext.compat.patch import LibraryView, Patch, raises, replace_everywhere
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 _trusted = ContextVar("trusted", default=False)
 
@@ -58,7 +58,7 @@ def _trust_empty_data(data_block: Any) -> None:
     lists.load_empty = classmethod(_trusting(lists.load_empty.__func__))
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "load_learner",
         "load_learner and purge can't read their pickles, new or written by torch 1.4.",

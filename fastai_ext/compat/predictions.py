@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastai_ext.compat.mend import Patch, is_wrapped, replace_everywhere
+from fastai_ext.compat.patch import Patch, is_wrapped, replace_everywhere
 from fastai_ext.errors import InputError
 from fastai_ext.ops import resize
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 
 def _has_masks(dataset: Any) -> bool:
@@ -41,34 +41,35 @@ def _allow_mixed_sizes(basic_train: Any) -> None:
         if not is_mixed:
             batches = [tuple(map(torch.cat, zip(*batches, strict=True)))]
         batches = [basic_train.to_float([part.cpu() for part in batch]) for batch in batches]
-        columns = [[activ(it) if activ else it for it, _ in batches], [it for _, it in batches]]
+        outputs = [activ(output) if activ else output for output, _ in batches]
+        columns = [outputs, [target for _, target in batches]]
         result: list[Any] = [
-            [it[0] for it in column] if is_mixed else column[0] for column in columns
+            [batch[0] for batch in column] if is_mixed else column[0] for column in columns
         ]
         if loss_func is not None:
             with basic_train.NoneReduceOnCPU(loss_func) as unreduced:
                 losses = [unreduced(*batch) for batch in batches]
-            result.append(torch.stack([it.mean() for it in losses]) if is_mixed else losses[0])
+            result.append(torch.stack([loss.mean() for loss in losses]) if is_mixed else losses[0])
         return result
 
     replace_everywhere(basic_train, "get_preds", get_preds)
 
 
-def _zoomed(side: int, zoom: float) -> int:
-    """Keep a side a multiple of the stride that it is a multiple of, which a U-Net may need."""
-    stride = math.gcd(side, 32)
-    return max(round(side * zoom / stride), 1) * stride
+def _zoomed(length: int, zoom: float) -> int:
+    """Scale a length, and keep it divisible by the same stride, which a U-Net may need."""
+    stride = math.gcd(length, 32)
+    return max(round(length * zoom / stride), 1) * stride
 
 
 class _View(nn.Module):
-    """Show `model` the images zoomed or mirrored, and turn its logits back."""
+    """Run `model` on zoomed or mirrored images, and mirror its logits back."""
 
     def __init__(self, model: nn.Module, zoom: float, flip: bool) -> None:
         super().__init__()
         self.model, self.zoom, self.flip = model, zoom, flip
 
     def forward(self, images: Tensor) -> Tensor:
-        images = resize(images, [_zoomed(side, self.zoom) for side in images.shape[-2:]])
+        images = resize(images, [_zoomed(length, self.zoom) for length in images.shape[-2:]])
         return self.model(images.flip(-1)).flip(-1) if self.flip else self.model(images)
 
 
@@ -98,11 +99,11 @@ def _align_masks(tta: Any) -> None:
             return _aligned_views(tta, learn, ds_type, activ, scale)
         return original(learn, ds_type, activ, scale)
 
-    vars(tta_only)["aligns_masks"] = True  # another mend wraps it too
+    vars(tta_only)["aligns_masks"] = True  # another patch wraps it too
     tta.Learner.tta_only = tta_only
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "mixed_sizes",
         "get_preds fails on images that differ in size.",

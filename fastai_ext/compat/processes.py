@@ -1,4 +1,4 @@
-"""Mends for fastai's distributed code, which assumes GPUs and a process group."""
+"""Patches for fastai's distributed code, which assumes GPUs and a process group."""
 
 import os
 import sys
@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fastai_ext.compat.mend import Patch, is_wrapped, raises, replace_everywhere
+from fastai_ext.compat.patch import Patch, is_wrapped, raises, replace_everywhere
 from fastai_ext.distributed import get_world_size, is_dist_avail_and_initialized, is_shared_failure
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def _waits_without_group(torch_core: Any) -> bool:
 
 
 def _barrier() -> None:
-    """Wait for the other processes, if this one has joined them, and they may still come."""
+    """Wait for the other ranks, unless there is no process group or one of them has failed."""
     if get_world_size() > 1 and not is_shared_failure(sys.exception()):
         dist.barrier()
 
@@ -92,7 +92,7 @@ def _start_on_own_gpu(basic_data: Any) -> None:
     basic_data.DataBunch.__init__ = init
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "own_gpu",
         "Under torchrun, every process builds its Learner on GPU 0.",

@@ -1,4 +1,4 @@
-"""Mends for `AWD_LSTM(qrnn=True)`."""
+"""Patches for `AWD_LSTM(qrnn=True)`."""
 
 from functools import wraps
 from inspect import signature
@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastai_ext.compat.mend import Loan, Patch, raises
+from fastai_ext.compat.patch import ImportStub, Patch, raises
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 _COMPILER = "torch.utils.cpp_extension"
 
@@ -81,7 +81,7 @@ def _follow_beams(encoder: Any) -> None:
     encoder.select_hidden = select_hidden
 
 
-def _mend_layers(qrnn: Any) -> None:
+def _patch_layers(qrnn: Any) -> None:
     from fastai.text.models.awd_lstm import AWD_LSTM
 
     qrnn.QRNNLayer.forward = _forward
@@ -89,20 +89,20 @@ def _mend_layers(qrnn: Any) -> None:
     _follow_beams(AWD_LSTM)
 
 
-MENDS = [
-    Loan(
+PATCHES = [
+    ImportStub(
         "qrnn_kernels",
         "With a GPU, QRNN compiles CUDA sources that were written for torch 1.",
         module="fastai.text.models.qrnn",
         needed=lambda: True,  # trying it would run the compiler
-        lent=_COMPILER,
-        stand_in=_no_compiler,
+        replaces=_COMPILER,
+        build=_no_compiler,
     ),
     Patch(
         "qrnn_layers",
         "QRNN can't train, as it changes views in place. Nor can it do bidir or beam search.",
         module="fastai.text.models.qrnn",
         needed=_cannot_train,
-        apply=_mend_layers,
+        apply=_patch_layers,
     ),
 ]

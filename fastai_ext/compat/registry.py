@@ -1,13 +1,13 @@
-"""Where the mends are, and when each is applied."""
+"""The table of patch modules, and when each patch is applied."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
-from fastai_ext.compat.mend import Loan, Patch, is_missing
+from fastai_ext.compat.patch import AnyPatch, is_missing
 
-__all__ = ["all_mends", "mend_imported_modules", "mend_states", "mending"]
+__all__ = ["all_patches", "patch_imported_modules", "patch_states", "patching"]
 
 # The modules of `compat` that are loaded with each part of fastai, and no sooner.
 _SOURCES = {
@@ -30,41 +30,41 @@ _OPTIONAL_PACKAGES = {
 _applied: set[str] = set()
 
 
-def all_mends() -> list[Loan | Patch]:
-    """Load every mend. None of fastai is imported for it."""
-    return [mend for part in _SOURCES for mend in _mends_of_part(part)]
+def all_patches() -> list[AnyPatch]:
+    """Load every patch, without importing fastai."""
+    return [patch for part in _SOURCES for patch in _patches_of_part(part)]
 
 
 @contextmanager
-def mending(module: str) -> Iterator[None]:
-    """Surround the import of one of fastai's modules with its loans, then patch it."""
-    with ExitStack() as loans:
-        for loan in _mends_of_module(module):
-            if isinstance(loan, Loan) and loan.needed():
-                loans.enter_context(_lending(loan))
-                _applied.add(loan.name)
+def patching(module: str) -> Iterator[None]:
+    """Install a fastai module's import stubs while the block imports it, then patch it."""
+    with ExitStack() as cleanup:
+        for patch in _patches_of_module(module):
+            if patch.before_import(cleanup):
+                _applied.add(patch.name)
         yield
-    _patch(module)
+    _patch_module(module)
 
 
-def mend_imported_modules() -> None:
-    """Patch the modules that were imported before the hook was armed."""
-    mends = [mend for part in _SOURCES if part in sys.modules for mend in _mends_of_part(part)]
-    for name in dict.fromkeys(mend.module for mend in mends):
+def patch_imported_modules() -> None:
+    """Patch the modules that were imported before the hook was installed."""
+    imported = [part for part in _SOURCES if part in sys.modules]
+    targets = [patch.module for part in imported for patch in _patches_of_part(part)]
+    for name in dict.fromkeys(targets):
         spec = getattr(sys.modules.get(name), "__spec__", None)
         if spec is not None and not getattr(spec, "_initializing", False):
-            _patch(name)
+            _patch_module(name)
 
 
-def mend_states() -> dict[str, str]:
-    """Import every mended module, and say if each mend was applied, or which package it lacks."""
+def patch_states() -> dict[str, str]:
+    """Import each patch's module, and report "applied", "not needed" or "no PACKAGE"."""
     states = {}
-    for mend in all_mends():
-        if missing := _missing_packages(mend.module):
-            states[mend.name] = f"no {missing[0]}"
+    for patch in all_patches():
+        if missing := _missing_packages(patch.module):
+            states[patch.name] = f"no {missing[0]}"
         else:
-            import_module(mend.module)
-            states[mend.name] = "applied" if mend.name in _applied else "not needed"
+            import_module(patch.module)
+            states[patch.name] = "applied" if patch.name in _applied else "not needed"
     return states
 
 
@@ -77,33 +77,18 @@ def _missing_packages(module: str) -> list[str]:
     return [name for part in parts for name in _OPTIONAL_PACKAGES[part] if is_missing(name)]
 
 
-def _mends_of_part(part: str) -> list[Loan | Patch]:
+def _patches_of_part(part: str) -> list[AnyPatch]:
     sources = [import_module(f"fastai_ext.compat.{name}") for name in _SOURCES[part]]
-    return [mend for source in sources for mend in source.MENDS]
+    return [patch for source in sources for patch in source.PATCHES]
 
 
-def _mends_of_module(module: str) -> list[Loan | Patch]:
+def _patches_of_module(module: str) -> list[AnyPatch]:
     parts = [part for part in _SOURCES if _is_within(module, part)]
-    return [mend for part in parts for mend in _mends_of_part(part) if mend.module == module]
+    return [patch for part in parts for patch in _patches_of_part(part) if patch.module == module]
 
 
-@contextmanager
-def _lending(loan: Loan) -> Iterator[None]:
-    stand_in = loan.stand_in()  # first, as it may import the real module
-    real = sys.modules.get(loan.lent)
-    sys.modules[loan.lent] = stand_in
-    try:
-        yield
-    finally:
-        if real is None:
-            del sys.modules[loan.lent]
-        else:
-            sys.modules[loan.lent] = real
-
-
-def _patch(name: str) -> None:
+def _patch_module(name: str) -> None:
     module = sys.modules[name]
-    for patch in _mends_of_module(name):
-        if isinstance(patch, Patch) and patch.needed(module):
-            patch.apply(module)
+    for patch in _patches_of_module(name):
+        if patch.after_import(module):
             _applied.add(patch.name)

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastai_ext.compat.mend import Patch
+from fastai_ext.compat.patch import Patch
 from fastai_ext.ops import resize
 from fastai_ext.palette import Palette, default_palette, paint
 
-__all__ = ["MENDS", "add_legend"]
+__all__ = ["PATCHES", "add_legend"]
 
 _LEGEND_ROW_INCHES = 0.25
 
 
 class _Key(NamedTuple):
-    """The classes of a mask. The label after the last stands for every unlabelled pixel."""
+    """A mask's class names and colours. Unlabelled pixels get the label after the last class."""
 
     classes: list[str]
     palette: Palette
@@ -43,13 +43,13 @@ def _keyed_masks(original: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(original)
     def reconstruct(self: Any, t: Any) -> Any:
-        if not t.ndim:  # a test set's stand-in for a label
+        if not t.ndim:  # a test set's placeholder label
             return EmptyLabel()
         mask = original(self, t)
         # A single class names a binary mask's object, which isn't label 0.
         if self.classes is not None and len(self.classes) > 1 and t.ndim == 3 and len(t) == 1:
             # The processor is what an export keeps of a list.
-            own = [vars(it).get("palette") for it in np.ravel(self.processor or [])]
+            own = [vars(processor).get("palette") for processor in np.ravel(self.processor or [])]
             palette = next(filter(None, own), None) or default_palette(len(self.classes))
             mask.key = _Key(list(map(str, self.classes)), palette)
         return mask
@@ -99,7 +99,9 @@ def _with_legend(original: Callable[..., Any]) -> Callable[..., Any]:
     def show(self: Any, xs: Any, *args: Any, **options: Any) -> None:
         original(self, xs, *args, **options)
         groups = [*args, *map(options.get, ("ys", "zs"))]
-        masks = [it for group in groups if isinstance(group, list) for it in group if _key_of(it)]
+        masks = [
+            item for group in groups if isinstance(group, list) for item in group if _key_of(item)
+        ]
         if masks:
             add_legend(pyplot.gcf(), masks)
 
@@ -132,7 +134,7 @@ def _colour_by_class(data: Any) -> None:
     data.ImageList.show_xyzs = _with_legend(data.ImageList.show_xyzs)
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "class_colours",
         "A class changes colour between pictures, and beside unlabelled pixels all share one.",

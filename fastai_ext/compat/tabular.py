@@ -1,4 +1,4 @@
-"""Mends for categorical columns on pandas 3."""
+"""Patches for categorical columns on pandas 3."""
 
 import warnings
 from collections.abc import Callable
@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from fastai_ext.compat.mend import Patch, raises
+from fastai_ext.compat.patch import Patch, raises
 
-__all__ = ["MENDS", "fails_on"]
+__all__ = ["PATCHES", "fails_on"]
 
 
 def fails_on(column: list[str], step: Callable[[pd.DataFrame], Any]) -> bool:
@@ -33,17 +33,17 @@ def _reuse_categories(self: Any, df: pd.DataFrame) -> None:
         )
 
 
-def _mend_categorify(transform: Any) -> None:
+def _patch_categorify(transform: Any) -> None:
     transform.Categorify.apply_train = _learn_categories
     transform.Categorify.apply_test = _reuse_categories
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "categorify",
         "Categorify fails, because `df.loc[:, name] = ...` no longer changes a column's type.",
         module="fastai.tabular.transform",
         needed=lambda transform: fails_on(["x"], transform.Categorify(["a"], [])),
-        apply=_mend_categorify,
+        apply=_patch_categorify,
     ),
 ]

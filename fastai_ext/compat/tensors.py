@@ -1,4 +1,4 @@
-"""Mends for torch functions that were removed or changed their defaults."""
+"""Patches for torch functions that were removed or changed their defaults."""
 
 import inspect
 from functools import wraps
@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_ext.compat.mend import Patch, raises, replace_everywhere
+from fastai_ext.compat.patch import Patch, raises, replace_everywhere
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 
 def _solve_is_gone(transform: Any) -> bool:
@@ -61,7 +61,7 @@ def _read_scalars_as_floats(torch_core: Any) -> None:
     replace_everywhere(torch_core, "tensor", tensor)
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "tensor_from_scalars",
         "tensor() makes float64 from numpy scalars, which breaks warps, statistics and models.",

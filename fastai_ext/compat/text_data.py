@@ -1,4 +1,4 @@
-"""Mends for the tokenizer, the files and the batches of `fastai.text`."""
+"""Patches for the tokenizer, the files and the batches of `fastai.text`."""
 
 import shutil
 from functools import wraps
@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from fastai_ext.compat.arrays import lacks_old_names, lend_old_numpy
-from fastai_ext.compat.mend import LibraryView, Patch, raises, replace_everywhere
+from fastai_ext.compat.arrays import lacks_old_names, use_old_numpy
+from fastai_ext.compat.patch import LibraryView, Patch, raises, replace_everywhere
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 
 def _drop_disable(transform: Any) -> None:
@@ -28,8 +28,8 @@ def _permutation(items: Any) -> Any:
     return np.random.permutation(items)
 
 
-def _mend_arrays(data: Any) -> None:
-    lend_old_numpy(data, random=LibraryView(np.random, permutation=_permutation))
+def _patch_arrays(data: Any) -> None:
+    use_old_numpy(data, random=LibraryView(np.random, permutation=_permutation))
     original = data._join_texts
 
     @wraps(original)
@@ -59,7 +59,7 @@ def _train_without_quotes(data: Any) -> None:
     replace_everywhere(data, "train_sentencepiece", train_sentencepiece)
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "spacy_tokenizer",
         "The default tokenizer passes an option that spaCy 3 has removed.",
@@ -72,7 +72,7 @@ MENDS = [
         "Text files and batches fail on ragged arrays, and on names that numpy has removed.",
         module="fastai.text.data",
         needed=lacks_old_names,
-        apply=_mend_arrays,
+        apply=_patch_arrays,
     ),
     Patch(
         "sentencepiece_paths",

@@ -1,4 +1,4 @@
-"""Mends for the models and the Learners of `fastai.text`."""
+"""Patches for the models and the Learners of `fastai.text`."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fastai_ext.compat.checkpoints import allow_numpy_scalars, rejects_numpy_scalars
-from fastai_ext.compat.mend import LibraryView, Patch, is_wrapped, raises, replace_everywhere
+from fastai_ext.compat.patch import LibraryView, Patch, is_wrapped, raises, replace_everywhere
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 _beam_device: ContextVar[torch.device | None] = ContextVar("beam_device", default=None)
 
@@ -35,7 +35,7 @@ def _with_boolean_mask(original: Callable[..., Tensor]) -> Callable[..., Tensor]
     return forward
 
 
-def _mend_attention(transformer: Any) -> None:
+def _patch_attention(transformer: Any) -> None:
     # The layer may hold a program's own attention, and the attention may be used alone.
     for kind in (transformer.DecoderLayer, transformer.MultiHeadAttention):
         kind.forward = _with_boolean_mask(kind.forward)
@@ -46,7 +46,7 @@ def _pooling_refuses_bytes(learner: Any) -> bool:
     return raises(RuntimeError, lambda: learner.masked_concat_pool(outputs, _byte_mask()))
 
 
-def _mend_pooling(learner: Any) -> None:
+def _patch_pooling(learner: Any) -> None:
     original = learner.masked_concat_pool
 
     @wraps(original)
@@ -74,20 +74,20 @@ def _number_beams_on_device(learner: Any) -> None:
     learner.LanguageLearner.beam_search = beam_search
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "transformer_masks",
         "Transformer and TransformerXL use byte masks, which torch refuses.",
         module="fastai.text.models.transformer",
         needed=_attention_refuses_bytes,
-        apply=_mend_attention,
+        apply=_patch_attention,
     ),
     Patch(
         "intrinsic_attention",
         "intrinsic_attention uses a byte mask, which torch refuses.",
         module="fastai.text.learner",
         needed=_pooling_refuses_bytes,
-        apply=_mend_pooling,
+        apply=_patch_pooling,
     ),
     Patch(
         "pretrained_text",

@@ -1,4 +1,4 @@
-"""Mend `plot_multi_top_losses`, which calls `np.nonzero` on a single label."""
+"""Patch `plot_multi_top_losses`, which calls `np.nonzero` on a single label."""
 
 import io
 from contextlib import redirect_stdout
@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.nn.functional import one_hot
 
-from fastai_ext.compat.mend import Patch, raises
+from fastai_ext.compat.patch import Patch, raises
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 
 def _refuses_single_labels(learner: Any) -> bool:
@@ -41,7 +41,7 @@ def _accept_single_labels(learner: Any) -> None:
     learner.ClassificationInterpretation.plot_multi_top_losses = plot_multi_top_losses
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "multi_top_losses",
         "plot_multi_top_losses fails on data with one label for each image.",

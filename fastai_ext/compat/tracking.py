@@ -1,11 +1,11 @@
-"""Mend `MLFlowTracker` for numpy 2 and MLflow 3."""
+"""Patch `MLFlowTracker` for numpy 2 and MLflow 3."""
 
 from typing import Any
 
-from fastai_ext.compat.arrays import lacks_old_names, lend_old_numpy
-from fastai_ext.compat.mend import Patch
+from fastai_ext.compat.arrays import lacks_old_names, use_old_numpy
+from fastai_ext.compat.patch import Patch
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 
 def _start_run(self: Any, **kwargs: Any) -> None:
@@ -22,17 +22,17 @@ def _start_run(self: Any, **kwargs: Any) -> None:
         client.log_param(self.run, name, value)
 
 
-def _mend_tracker(tracking: Any) -> None:
-    lend_old_numpy(tracking)
+def _patch_tracker(tracking: Any) -> None:
+    use_old_numpy(tracking)
     tracking.MLFlowTracker.on_train_begin = _start_run
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "mlflow_tracker",
         "MLFlowTracker uses names that numpy and MLflow have removed.",
         module="fastai.callbacks.mlflow",
         needed=lacks_old_names,
-        apply=_mend_tracker,
+        apply=_patch_tracker,
     )
 ]

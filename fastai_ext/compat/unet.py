@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastai_ext.compat.mend import Patch, raises
+from fastai_ext.compat.patch import Patch, raises
 
-__all__ = ["MENDS"]
+__all__ = ["PATCHES"]
 
 
-def _needs_even_sides(unet: Any) -> bool:
+def _needs_even_sizes(unet: Any) -> bool:
     enlarged: Any = torch.zeros(1, 1, 2, 2)
     enlarged.orig = torch.zeros(1, 1, 1, 1)
     return raises(RuntimeError, lambda: unet.MergeLayer(dense=True)(enlarged))
@@ -24,7 +24,7 @@ def _take_any_size(unet: Any) -> None:
     @wraps(original_merge)
     def merge(self: Any, x: Any) -> Tensor:
         if self.dense and x.ndim == 4 and x.shape[2:] != x.orig.shape[2:]:
-            x, skipped = F.interpolate(x, x.orig.shape[2:]), x.orig  # an odd side came back even
+            x, skipped = F.interpolate(x, x.orig.shape[2:]), x.orig  # an odd size came back even
             x.orig = skipped
         return original_merge(self, x)
 
@@ -42,12 +42,12 @@ def _take_any_size(unet: Any) -> None:
     unet.MergeLayer.forward, unet.DynamicUnet.__init__ = merge, init
 
 
-MENDS = [
+PATCHES = [
     Patch(
         "unet_sizes",
-        "unet_learner fails on odd sides, and on a data set of tensors such as ours.",
+        "unet_learner fails on odd sizes, and on a data set of tensors such as ours.",
         module="fastai.vision.models.unet",
-        needed=_needs_even_sides,
+        needed=_needs_even_sizes,
         apply=_take_any_size,
     )
 ]

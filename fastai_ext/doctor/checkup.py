@@ -58,8 +58,11 @@ def _try(name: str, trial: Callable[[], float], debug: bool) -> Outcome:
     try:
         with redirect_stdout(io.StringIO()), ProgressBarCtx(show=False):
             return Outcome(name, "passed", float(trial()))
-    except Exception as error:  # whatever it is, it is this check's result
+    except TrialError as error:
         if debug:
             raise
-        kind = "" if isinstance(error, TrialError) else f"{type(error).__name__}: "
-        return Outcome(name, "failed", None, kind + cause_of(error))
+        return Outcome(name, "failed", None, cause_of(error))
+    except Exception as error:  # a crash is this check's result too
+        if debug:
+            raise
+        return Outcome(name, "failed", None, f"{type(error).__name__}: {cause_of(error)}")

@@ -1,4 +1,4 @@
-"""The versions, the devices and the mends."""
+"""The versions, the devices and the patches."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import _fastai_ext_hook
-from fastai_ext.compat.registry import all_mends, mend_states
+from fastai_ext.compat.registry import all_patches, patch_states
 from fastai_ext.devices import cuda_fault
 from fastai_ext.experiment.folder import versions
 
@@ -16,31 +16,31 @@ __all__ = ["describe_machine", "why_no_compiler", "why_no_precision", "why_no_se
 
 
 def describe_machine() -> dict[str, Any]:
-    """Return the versions, the usable GPUs, why others can't be used, and each mend's state."""
-    states = mend_states() if _fastai_ext_hook.enabled() else {}
+    """Return the versions, the usable GPUs, why others can't be used, and each patch's state."""
+    states = patch_states() if _fastai_ext_hook.enabled() else {}
     n_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return {
         "versions": versions(),
         "gpus": [torch.cuda.get_device_name(index) for index in range(n_gpus)],
         "cuda_fault": cuda_fault(),
-        "mends": [
-            {"name": mend.name, "state": states.get(mend.name, "off"), "symptom": mend.symptom}
-            for mend in all_mends()
+        "mends": [  # scripts read this key from `doctor --json`
+            {"name": patch.name, "state": states.get(patch.name, "off"), "symptom": patch.symptom}
+            for patch in all_patches()
         ],
     }
 
 
 def why_no_precision(device: torch.device, precision: str) -> str | None:
-    """Say why `device` can't train in `precision`, if it can't."""
+    """Say why `device` can't train in `precision`, or return None if it can."""
     if precision == "fp32":
         return None
     if device.type == "cuda":
-        has_it = precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
-        return None if has_it else "this GPU has no bf16"
+        is_native = precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+        return None if is_native else "this GPU has no bf16"
     # Without these, torch emulates the precision, up to forty times slower.
     instructions = {"bf16": "avx512_bf16", "fp16": "amx_fp16"}[precision]
-    has_it = getattr(torch.cpu, f"_is_{instructions}_supported")()
-    return None if has_it else f"this CPU has no {instructions} instructions"
+    is_native = getattr(torch.cpu, f"_is_{instructions}_supported")()
+    return None if is_native else f"this CPU has no {instructions} instructions"
 
 
 def why_no_compiler(device: torch.device) -> str | None:
@@ -57,6 +57,6 @@ def why_no_compiler(device: torch.device) -> str | None:
 
 
 def why_no_second_gpu(device: torch.device) -> str | None:
-    """Say why two ranks can't each have a GPU, if they can't."""
+    """Say why two ranks can't each have a GPU, or return None if they can."""
     has_two = device.type == "cuda" and torch.cuda.device_count() > 1
     return None if has_two else "it needs two GPUs"

@@ -1,4 +1,4 @@
-"""Small real jobs that prove the pack on one device. Each returns its images a second."""
+"""Small real jobs that test the pack on one device. Each returns its speed in images a second."""
 
 import copy
 import csv
@@ -51,7 +51,7 @@ class TrialError(FastaiExtError):
 
 
 def _expect_close(what: str, found: Any, wanted: Any, tolerance: float) -> None:
-    found, wanted = (torch.as_tensor(it).detach().cpu().double() for it in (found, wanted))
+    found, wanted = (torch.as_tensor(value).detach().cpu().double() for value in (found, wanted))
     if not (error := float((found - wanted).norm() / wanted.norm())) <= tolerance:
         raise TrialError(f"{what} by {error:.2%}; {tolerance:.2%} is allowed")
 
@@ -67,7 +67,7 @@ class _Stopped(Exception):
 
 
 class _Losses(Callback):
-    """Note the losses of one epoch's first batches, and on request stop the fit there."""
+    """Record the losses of one epoch's first batches, and on request stop the fit there."""
 
     def __init__(self, epoch: int, *, stop: bool = False) -> None:
         self.epoch, self.stop, self.values = epoch, stop, list[float]()
@@ -80,7 +80,7 @@ class _Losses(Callback):
 
 
 class Trials:
-    """The trials on `device`, with synthetic scenes and their runs in `folder`."""
+    """The trials for `device`. They write synthetic scenes and their runs into `folder`."""
 
     def __init__(self, device: torch.device, folder: Path) -> None:
         self.device, self.folder = device, folder
@@ -118,10 +118,10 @@ class Trials:
 
     def workers(self) -> float:
         """Train with workers, which must not change the batches."""
-        without, beside = _Losses(0), _Losses(0)
+        without, with_workers = _Losses(0), _Losses(0)
         self._fit("epochs=2", callbacks=(without,))
-        history = self._fit("epochs=2", "data.workers=2", callbacks=(beside,))[1]
-        _expect_close("workers change the losses", beside.values, without.values, 0.01)
+        history = self._fit("epochs=2", "data.workers=2", callbacks=(with_workers,))[1]
+        _expect_close("workers change the losses", with_workers.values, without.values, 0.01)
         return history[-1]["images_per_s"]
 
     def resume(self, precision: str) -> float:
@@ -224,8 +224,10 @@ class Trials:
             job.wait()
         if job.returncode:
             lines = log.read_text(errors="replace").splitlines() or ["no output"]
-            raise TrialError(next((it for it in lines if "error: " in it.lower()), lines[-1]))
+            raise TrialError(next((line for line in lines if "error: " in line.lower()), lines[-1]))
         rows = list(csv.DictReader((out / "train.csv").read_text().splitlines()))
         alone = evaluate_run(out, device=str(self.device))["miou"]
-        _expect_close("the ranks' mIoU differs", max(float(it["miou"]) for it in rows), alone, 0.01)
+        _expect_close(
+            "the ranks' mIoU differs", max(float(row["miou"]) for row in rows), alone, 0.01
+        )
         return _expect_learning(rows)

@@ -51,7 +51,7 @@ def run(tmp_path_factory, scenes):
 
 
 def test_the_run_folder_can_be_rerun_from_its_own_config(run, cli):
-    assert sorted(it.name for it in run.iterdir()) == [
+    assert sorted(path.name for path in run.iterdir()) == [
         *("checkpoints", "class_scores.csv", "config.yaml", "predictions.png"),
         *("predictor.safetensors", "report.html", "run.json", "train.csv", "train.log"),
     ]
@@ -66,7 +66,7 @@ def test_the_run_folder_can_be_rerun_from_its_own_config(run, cli):
 
 
 def test_a_setting_that_began_a_run_cannot_be_dropped_unnoticed(run, scenes, cli):
-    command = [it for it in train_command(scenes, run) if it != "model.width=8"]
+    command = [word for word in train_command(scenes, run) if word != "model.width=8"]
     assert "model.width: 8 -> 64" in cli(*command, status=2)
 
 
@@ -90,7 +90,9 @@ def test_the_same_command_resumes_a_killed_run_under_new_defaults(tmp_path, scen
         in Child(tmp_path / "e.txt", succeed, ["evaluate", out]).succeeds().output
     )
     assert "at epoch 2" in Child(tmp_path / "r.txt", after_an_upgrade, command).succeeds().output
-    assert_same_weights(*(saved_weights(it / "checkpoints/train_2.pth") for it in (run, out)))
+    assert_same_weights(
+        *(saved_weights(folder / "checkpoints/train_2.pth") for folder in (run, out))
+    )
 
 
 def test_training_on_two_ranks_scores_as_one_process_does(tmp_path, scenes, cli):
@@ -110,9 +112,9 @@ def test_scikit_learn_scores_the_predicted_files_as_evaluate_does(
     scores = json.loads(cli("evaluate", run, "--json", *options))
     cli("predict", run, scenes / "images", "--out", tmp_path, "--overlay", *options)
 
-    names = [f"val/{it.name}" for it in (scenes / "masks" / "val").iterdir()]
+    names = [f"val/{path.name}" for path in (scenes / "masks" / "val").iterdir()]
     truth, predicted = (
-        np.ravel([Image.open(folder / it) for it in names])
+        np.ravel([Image.open(folder / name) for name in names])
         for folder in (scenes / "masks", tmp_path)
     )
     assert scores["miou"] == pytest.approx(jaccard_score(truth, predicted, average="macro"))
@@ -203,7 +205,7 @@ def test_check_counts_pixels_and_finds_leaks_and_absent_classes(tmp_path, scenes
     (root / "classes.txt").write_text("\n".join([*CLASSES, "bus"]))
     found = json.loads(cli("check", root, "--json", "--overlays", tmp_path / "sheet.png"))
 
-    labels = np.ravel([Image.open(it) for it in (root / "masks" / "val").iterdir()])
+    labels = np.ravel([Image.open(path) for path in (root / "masks" / "val").iterdir()])
     assert found["splits"]["val"]["class_pixels"] == np.bincount(labels, minlength=7).tolist()
     assert Image.open(tmp_path / "sheet.png").getcolors() is None  # many colours, so not blank
     text = cli("check", root)

@@ -1,4 +1,4 @@
-"""What each mend is for, as a user's code. Nothing here imports fastai until it is called."""
+"""What each patch is for, as a user's code. Nothing here imports fastai until it is called."""
 
 import importlib
 import io
@@ -87,7 +87,7 @@ def dropped_optimizer(folder, scenes):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         learn.load("a")
-    assert any("optimizer state doesn't fit" in str(it.message) for it in caught)
+    assert any("optimizer state doesn't fit" in str(warning.message) for warning in caught)
 
 
 def load_learner(folder, scenes):
@@ -127,7 +127,7 @@ def tta_workers(folder, scenes):
     from fastai.vision import ImageList, Learner, get_transforms, simple_cnn
 
     photos = ImageList.from_folder(scenes / "images").split_by_folder("train", "val")
-    labelled = photos.label_from_func(lambda it: int(it.stem[-1]) % 2)
+    labelled = photos.label_from_func(lambda path: int(path.stem[-1]) % 2)
     labelled = labelled.transform(get_transforms(), size=16)
     data = labelled.databunch(path=folder, bs=4, num_workers=1, persistent_workers=True)
     learn = Learner(data, simple_cnn((3, 4, 2)))
@@ -169,10 +169,10 @@ def _varying(path):
 
 
 def ragged_arrays(folder, scenes):
-    tags = _images(scenes).label_from_func(lambda it: ["a", "b"][: _varying(it)])
+    tags = _images(scenes).label_from_func(lambda path: ["a", "b"][: _varying(path)])
     assert [tags.valid.y[index].data.tolist() for index in (0, 1)] == [[1, 0], [1, 1]]
     for point in (torch.tensor([24.0, 16.0]), torch.tensor([[24.0, 16.0]])):
-        points = _images(scenes, "PointsItemList").label_from_func(lambda it, point=point: point)
+        points = _images(scenes, "PointsItemList").label_from_func(lambda path, point=point: point)
         assert points.databunch(bs=2, num_workers=0).one_batch()[1].tolist() == [[[0, -0.5]]] * 2
 
 
@@ -187,7 +187,7 @@ def numpy_boxes(folder, scenes):
 
     for count in (_varying, lambda path: 2):
         boxes = _images(scenes, "ObjectItemList").label_from_func(
-            lambda it, count=count: [[[0, 0, 24, 32]] * count(it), ["car"] * count(it)]
+            lambda path, count=count: [[[0, 0, 24, 32]] * count(path), ["car"] * count(path)]
         )
         batch = boxes.databunch(bs=2, num_workers=0, collate_fn=bb_pad_collate).one_batch()
         assert batch[1][0][:, -1].tolist() == [[-1, -1, 0, 0]] * 2
@@ -207,14 +207,14 @@ def class_colours(folder, scenes):
     from matplotlib import pyplot
 
     _stock_learner(folder, scenes).data.show_batch(rows=1)
-    assert "road" in [it.get_text() for it in pyplot.gcf().legends[0].get_texts()]
+    assert "road" in [text.get_text() for text in pyplot.gcf().legends[0].get_texts()]
 
 
 def mixed_sizes(folder, scenes):
     learn = _learner(folder, plain=True)
-    pairs = [(torch.rand(3, side, 4), torch.zeros(1, side, 4)) for side in (4, 5)]
+    pairs = [(torch.rand(3, height, 4), torch.zeros(1, height, 4)) for height in (4, 5)]
     learn.data.valid_dl.dl = torch.utils.data.DataLoader(pairs)
-    assert [it.shape[1] for it in learn.get_preds()[0]] == [4, 5]
+    assert [scores.shape[1] for scores in learn.get_preds()[0]] == [4, 5]
 
 
 def tta_masks(folder, scenes):
@@ -286,7 +286,7 @@ def categorify(folder, scenes):
 
 
 def own_gpu(folder, scenes):
-    """The GPUs are pretended, which is enough to see which one is chosen."""
+    """The GPUs are mocked, which is enough to see which one is chosen."""
     from fastai.basic_data import DataBunch
 
     def chosen_for(device):
@@ -298,7 +298,7 @@ def own_gpu(folder, scenes):
             DataBunch(*loaders, device=torch.device(device), no_check=True)
         return chosen
 
-    assert [chosen_for(it) for it in ("cuda", "cuda:0", "cpu")] == [[1], [], []]
+    assert [chosen_for(device) for device in ("cuda", "cuda:0", "cpu")] == [[1], [], []]
 
 
 def dates(folder, scenes):
@@ -503,7 +503,7 @@ def beam_search_on_gpu(folder, scenes):
 
 
 def qrnn_kernels(folder, scenes):
-    """The GPU is pretended, and there is no compiler."""
+    """The GPU is mocked, and there is no compiler."""
     importlib.import_module("fastai.text")
     sys.modules.pop("fastai.text.models.qrnn", None)
     with pytest.MonkeyPatch.context() as patch:

@@ -20,7 +20,7 @@ from tests.learners import read_rows
 from tests.processes import FIXTURES
 
 LEGACY = FIXTURES / "legacy"
-EXPECTED = {key: torch.from_numpy(it) for key, it in np.load(LEGACY / "expected.npz").items()}
+EXPECTED = {key: torch.from_numpy(array) for key, array in np.load(LEGACY / "expected.npz").items()}
 
 
 def batch_as_data():
@@ -34,7 +34,7 @@ def legacy_learner(path, model_dir=LEGACY):
     learn = Learner(
         batch_as_data(), model, loss_func=fx.CrossEntropyLoss(), path=path, model_dir=model_dir
     )
-    return learn.split(lambda it: (it[1],))
+    return learn.split(lambda model: (model[1],))
 
 
 def assert_logits(learn, key, tolerance):

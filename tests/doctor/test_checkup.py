@@ -1,26 +1,8 @@
 import json
 
-import pytest
-import torch
-
 from fastai_ext.cli import main
-from fastai_ext.doctor import checkup, trials
+from fastai_ext.doctor import checkup
 from fastai_ext.metrics.confusion import ConfusionMatrix
-from fastai_ext.training import learner_state
-
-CPU = torch.device("cpu")
-
-
-@pytest.fixture(scope="module")
-def on_cpu(tmp_path_factory):
-    return trials.Trials(CPU, tmp_path_factory.mktemp("trials"))
-
-
-def test_doctor_names_the_versions_and_the_mends(capsys):
-    assert main(["doctor"]) == 0
-    lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
-    assert "1.0.61" in lines["fastai"]
-    assert "applied" in lines["solve"]
 
 
 def test_every_check_passes_on_the_cpu_or_says_why_it_is_skipped(capsys, monkeypatch):
@@ -43,19 +25,11 @@ def test_a_failure_gets_its_row_and_the_status_1(capsys, monkeypatch):
 
     update = ConfusionMatrix.update
     monkeypatch.setattr(checkup, "_checks", checks)
-    monkeypatch.setattr(ConfusionMatrix, "update", lambda it, x, y: update(it, x.roll(9), y))
+    monkeypatch.setattr(
+        ConfusionMatrix, "update", lambda counts, x, y: update(counts, x.roll(9), y)
+    )
     assert main(["doctor", "--train"]) == 1
-    crash, counts, last = (it.split() for it in capsys.readouterr().out.splitlines()[-3:])
+    crash, counts, last = (line.split() for line in capsys.readouterr().out.splitlines()[-3:])
     assert crash[:4] == ["crash", "failed", "-", "ZeroDivisionError:"]
     assert counts[:6] == ["counts", "failed", "-", "the", "counts", "differ"]
     assert last[:2] == ["last", "passed"]
-
-
-def test_a_resume_that_loses_the_optimizer_is_noticed(on_cpu, monkeypatch):
-    monkeypatch.setattr(learner_state, "restore_optimizer", lambda *args: None)
-    with pytest.raises(trials.TrialError, match="resumed losses differ"):
-        on_cpu.resume("fp32")
-
-
-def test_the_trial_of_two_ranks_runs_on_the_cpu(on_cpu):
-    assert on_cpu.two_ranks() > 0

@@ -1,0 +1,126 @@
+"""The two kinds of patch, and the tools that patches have in common."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+__all__ = [
+    "AnyPatch",
+    "ImportStub",
+    "LibraryView",
+    "Patch",
+    "is_missing",
+    "is_wrapped",
+    "raises",
+    "replace_everywhere",
+]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A change to one of fastai's modules, made right after it is imported.
+
+    Args:
+        name: The id in `fastai-ext doctor`, the manual and the tests.
+        symptom: What goes wrong without the patch.
+        module: The name of the fastai module that `needed` and `apply` are given.
+        needed: A probe for the symptom. It touches no files, draws no random numbers, and is false
+            once `apply` has run, so that a patch is never applied twice.
+        apply: Makes the change.
+    """
+
+    name: str
+    symptom: str
+    module: str
+    needed: Callable[[Any], bool]
+    apply: Callable[[Any], None]
+
+    def before_import(self, cleanup: ExitStack) -> bool:
+        return False
+
+    def after_import(self, module: ModuleType) -> bool:
+        """Apply the patch if the probe shows its symptom, and return whether it did."""
+        if not self.needed(module):
+            return False
+        self.apply(module)
+        return True
+
+
+@dataclass(frozen=True)
+class ImportStub:
+    """A stub that replaces a module, only while one of fastai's modules is being imported.
+
+    Args:
+        name: The id in `fastai-ext doctor`, the manual and the tests.
+        symptom: What goes wrong without the stub.
+        module: The name of the fastai module that sees the stub.
+        needed: A probe for the symptom, run before that import.
+        replaces: The name under which the stub is put into `sys.modules`.
+        build: Makes the stub.
+    """
+
+    name: str
+    symptom: str
+    module: str
+    needed: Callable[[], bool]
+    replaces: str
+    build: Callable[[], ModuleType]
+
+    def before_import(self, cleanup: ExitStack) -> bool:
+        """Install the stub until `cleanup` closes if it is needed, and return whether it was."""
+        if not self.needed():
+            return False
+        stub = self.build()  # first, as it may import the real module
+        if (real := sys.modules.get(self.replaces)) is None:
+            cleanup.callback(sys.modules.pop, self.replaces)
+        else:
+            cleanup.callback(sys.modules.update, {self.replaces: real})
+        sys.modules[self.replaces] = stub
+        return True
+
+    def after_import(self, module: ModuleType) -> bool:
+        return False
+
+
+AnyPatch = Patch | ImportStub
+
+
+class LibraryView:
+    """A proxy for a library with a few names overridden, to give to one of fastai's modules."""
+
+    def __init__(self, library: Any, **overrides: Any) -> None:
+        vars(self).update(overrides, _library=library)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._library, name)
+
+
+def is_missing(package: str) -> bool:
+    """Return whether `package` can't be imported, without importing it."""
+    return sys.modules.get(package) is None and find_spec(package) is None
+
+
+def is_wrapped(function: Callable[..., Any]) -> bool:
+    """Return whether a patch has wrapped `function`, for a symptom that a probe can't try."""
+    return hasattr(function, "__wrapped__")
+
+
+def raises(error: type[Exception] | tuple[type[Exception], ...], probe: Callable[[], Any]) -> bool:
+    """Return whether calling `probe` raises `error`."""
+    try:
+        probe()
+    except error:
+        return True
+    return False
+
+
+def replace_everywhere(module: ModuleType, name: str, replacement: Any) -> None:
+    """Replace a module's function, and the copies that star imports have made of it."""
+    original = getattr(module, name)
+    for holder in list(sys.modules.values()):
+        if type(holder) is ModuleType and vars(holder).get(name) is original:
+            setattr(holder, name, replacement)

@@ -1,0 +1,29 @@
+from fastai_ext.cli.tables import comparison_table, score_table
+
+
+def test_class_names_that_look_like_numbers_stay_text():
+    scores = {"images": 3, "miou": 0.5, "miou_interval": [0.4, 0.6], "pixel_acc": 1, "mean_acc": 0}
+    scores["per_class"] = [
+        {"name": "1e3", "iou": 1.0, "precision": 0.5, "recall": 0.05},
+        {"name": "007", "iou": 0.0, "precision": None, "recall": 0.0},
+    ]
+    assert score_table(scores).splitlines() == [
+        "class    IoU  precision  recall",
+        "1e3    100.0       50.0     5.0",
+        "007      0.0          -     0.0",
+        "",
+        "mIoU 50.0 (95% interval 40.0 to 60.0, over 3 images)",
+        "pixel accuracy 100.0, mean accuracy 0.0",
+    ]
+
+
+def test_a_comparison_keeps_the_runs_names_and_the_sign_of_a_gain():
+    runs = [
+        {"run": "1e-3", "miou": 0.5},
+        {"run": "0.10", "miou": 0.6, "gain": 0.1, "gain_interval": [0.05, 0.15]},
+    ]
+    assert comparison_table({"runs": runs, "images": 3, "split": "val"}).splitlines() == [
+        "run   mIoU   gain  95% interval, paired over 3 val images",
+        "1e-3  50.0",
+        "0.10  60.0  +10.0  +5.0 to +15.0: better",
+    ]
