@@ -14,7 +14,7 @@ SCORES_AT_ONCE = 1 << 23
 
 
 def row_bands(scores: Tensor, size: Sequence[int]) -> list[slice]:
-    """Divide the rows that `(B,C,h,w)` scores have at `size`.
+    """Split the rows of `size` into bands, each small enough to resize `(B,C,h,w)` scores to.
 
     Where a gradient is needed there is one band, since autograd would keep them all.
     """
@@ -46,9 +46,9 @@ def _resized_rows(scores: Tensor, rows: slice, size: Sequence[int], dtype: torch
     # Rounded as torch's kernel rounds, so that a near tie between two classes falls the same way.
     centres = torch.arange(rows.start, rows.stop, dtype=dtype, device=scores.device) + 0.5
     positions = torch.add(centres.new_full((), -0.5), centres, alpha=scale).clamp(min=0)
-    above, share = positions.long(), positions.frac().unsqueeze(1)
+    above, fraction = positions.long(), positions.frac().unsqueeze(1)
     upper, lower = (wide.index_select(2, row.clamp(max=last) - first) for row in (above, above + 1))
-    return lower.mul_(share).addcmul_(upper, 1 - share)
+    return lower.mul_(fraction).addcmul_(upper, 1 - fraction)
 
 
 def labels_at(scores: Tensor, size: Sequence[int]) -> Tensor:

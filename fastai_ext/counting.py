@@ -1,4 +1,4 @@
-"""Count and sum by index on any device, without a word to the host."""
+"""Count and sum by index on any device, without synchronising with the host."""
 
 import torch
 from torch import Tensor
@@ -11,15 +11,21 @@ _VALUES_PER_CELL = 16  # so that clearing and adding up the copies stays a small
 
 
 def histogram(slots: Tensor, n_slots: int, amounts: Tensor | None = None) -> Tensor:
-    """Count how often each of `n_slots` is in `slots`, or sum their floats or flags in `amounts`.
+    """Count how often each index occurs, or sum a value for each, as `numpy.bincount` does.
 
-    The result is int64, or float64 for float amounts: a float32 sum drifts, and stops at 2**24.
+    Args:
+        slots: Integer indices from 0 to `n_slots - 1`, of any shape.
+        n_slots: The length of the result.
+        amounts: Floats or booleans in the shape of `slots`, to sum in place of counting.
+
+    Returns:
+        `(n_slots,)` int64, or float64 for float amounts: a float32 sum drifts, and stops at 2**24.
     """
     if amounts is None:
         amounts = slots.new_ones(()).expand(slots.shape)
     else:  # inductor can't fuse adds of int64
         amounts = amounts.to(torch.float64 if amounts.is_floating_point() else torch.int32)
-    # Neighbouring pixels mostly share a slot, and a GPU's atomic adds to one address take turns.
+    # Neighbouring pixels mostly have one slot, and a GPU's atomic adds to one address take turns.
     # So neighbours count in different copies of the histogram.
     cells = min(slots.numel() // _VALUES_PER_CELL, _MOST_CELLS)
     copies = max(min(cells // n_slots, _MOST_COPIES), 1)

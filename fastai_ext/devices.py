@@ -71,7 +71,7 @@ def select_device(device: torch.device) -> torch.device:
 
 
 class _OutOfMemoryError(ResourceError, torch.OutOfMemoryError, MemoryError):
-    """Is still caught by a program that lowers its batch size on torch's error."""
+    """Also torch's error, so that a program which lowers its batch size still catches it."""
 
 
 @contextmanager

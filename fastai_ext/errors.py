@@ -22,15 +22,15 @@ __all__ = [
 
 
 class FastaiExtError(Exception):
-    """The base of every error that the pack raises on purpose."""
+    """The base of every error that fastai_ext raises on purpose. Its message gives a remedy."""
 
 
 class InputError(FastaiExtError, ValueError):
-    """An argument, a tensor or a batch is not what the call needs."""
+    """An argument, a tensor or a batch has a wrong value, shape or type."""
 
 
 class ConfigError(InputError):
-    """A config file or an override is wrong."""
+    """A config file or a `key=value` override is invalid."""
 
 
 class CheckpointError(FastaiExtError, RuntimeError):
@@ -46,7 +46,7 @@ class NonFiniteError(FastaiExtError, FloatingPointError):
 
 
 class RankError(FastaiExtError, RuntimeError):
-    """Another process of this job failed."""
+    """Another process (rank) of this distributed job failed. Its output has the cause."""
 
 
 class ResourceError(FastaiExtError, RuntimeError):
@@ -62,7 +62,14 @@ class Fault(NamedTuple):
 
 
 class DataError(InputError):
-    """A data set can't be used as it is. `faults` has every fault; the message has the first."""
+    """A data set can't be used as it is.
+
+    Args:
+        faults: Each `(file, finding, remedy)`, or a ready message.
+
+    Attributes:
+        faults: Every fault, or none for a ready message. The message shows ten for each remedy.
+    """
 
     SHOWN_PER_REMEDY = 10
 

@@ -14,7 +14,7 @@ __all__ = ["atomic_write", "load_tensors", "remove_leftovers", "write_csv", "wri
 
 PathLike = str | os.PathLike[str]
 _PARTIAL = ".partial"
-# How network file systems refuse what they don't offer.
+# The errors with which network file systems refuse a sync or a lock.
 UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 
@@ -44,7 +44,7 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
 
 
 def remove_leftovers(path: Path) -> None:
-    """Delete what a killed `atomic_write` left of `path`."""
+    """Delete the temporary files that a killed `atomic_write` of `path` left behind."""
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.*{_PARTIAL}"):
         leftover.unlink(missing_ok=True)
 
@@ -56,16 +56,16 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def write_csv(path: PathLike, rows: Iterable[Iterable[object]], *, bom: bool = False) -> None:
-    """Write rows atomically, at full precision. Spreadsheets won't take a text for a formula.
+    """Write rows atomically, at full precision, escaping text that a spreadsheet would run.
 
     `bom` marks a file that isn't ASCII as UTF-8, which Excel needs.
     """
     text = io.StringIO()
-    csv.writer(text).writerows([_defused(cell) for cell in row] for row in rows)
+    csv.writer(text).writerows([_escape_formula(cell) for cell in row] for row in rows)
     write_text(path, ("" if text.getvalue().isascii() or not bom else "\ufeff") + text.getvalue())
 
 
-def _defused(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell
 

@@ -1,21 +1,17 @@
 """Small pieces of HTML, with which objects show themselves in Jupyter."""
 
 from collections.abc import Iterable, Sequence
-from html import escape
 
-__all__ = ["Markup", "paragraph", "swatch", "table"]
+from markupsafe import Markup, escape
 
-
-class Markup(str):
-    """HTML of our own. Any other text is escaped."""
+__all__ = ["paragraph", "swatch", "table"]
 
 
 def _html(content: object) -> str:
-    if isinstance(content, Markup):
-        return content
+    """Escape anything but a `swatch`, and show floats with four decimals."""
     text = "" if content is None else f"{content:.4f}" if isinstance(content, float) else content
     # In a span of its own, a dollar sign can't open a formula.
-    return escape(str(text)).replace("$", "<span>$</span>")
+    return str(escape(text)).replace("$", "<span>$</span>")
 
 
 def paragraph(*parts: object) -> str:
@@ -24,9 +20,9 @@ def paragraph(*parts: object) -> str:
 
 
 def swatch(colour: Sequence[int], name: str) -> Markup:
-    """Return `name` after a square of its RGB `colour`."""
+    """Return `name` after a square of its RGB `colour`, for use in a paragraph or a table."""
     square = f'<span style="color:rgb{tuple(map(int, colour))}">&#9632;</span>'
-    return Markup(f'<span style="white-space:nowrap">{square} {_html(name)}</span>')
+    return Markup(f'<span style="white-space:nowrap">{square} {escape(name)}</span>')
 
 
 def table(

@@ -23,16 +23,26 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 
 def resize(x: Tensor, size: int | Sequence[int]) -> Tensor:
-    """Resize the last two of `x`'s 2 to 4 dimensions, and return `x` itself if it fits.
+    """Resize an image, a mask or a batch of them.
 
     Floats are interpolated bilinearly. Integers and booleans take the nearest value, exactly.
+
+    Args:
+        x: A tensor of 2 to 4 dimensions, of which the last two are the height and the width.
+        size: The new `(height, width)` in pixels, or one length for both.
+
+    Returns:
+        A tensor of `x`'s dtype. It is `x` itself if that has the size already.
+
+    Raises:
+        InputError: `x` has too few or too many dimensions, or `size` isn't positive.
     """
-    is_side = isinstance(size, (int, np.integer))  # torch 2.6 can't compile a union of types
-    shape = tuple(map(int, (size, size) if is_side else size))  # type: ignore[arg-type]
+    is_square = isinstance(size, (int, np.integer))  # torch 2.6 can't compile a union of types
+    shape = tuple(map(int, (size, size) if is_square else size))  # type: ignore[arg-type]
     if not 2 <= x.ndim <= 4 or len(shape) != 2 or min(shape) < 1:
         raise InputError(
             f"resize got a tensor of shape {tuple(x.shape)} and the size {size}. It needs 2 to 4 "
-            "dimensions, and a positive side or (height, width)."
+            "dimensions, and a positive length or (height, width)."
         )
     if x.shape[-2:] == shape:
         return x
@@ -41,23 +51,44 @@ def resize(x: Tensor, size: int | Sequence[int]) -> Tensor:
         resized = F.interpolate(batch, shape, mode="bilinear", align_corners=False)
         return resized if x.ndim == 4 else resized.reshape(*x.shape[:-2], *shape)
     picked = x.view(_SIGNED.get(x.dtype, x.dtype))  # torch can't index the wide unsigned types
-    for axis, side in zip((-1, -2), reversed(shape), strict=True):
+    for axis, length in zip((-1, -2), reversed(shape), strict=True):
         # Resizing the positions, and not the labels, keeps ids exact beyond a float's 24 bits.
         positions = torch.arange(x.shape[axis], dtype=torch.float32, device=x.device)
-        nearest = F.interpolate(positions.view(1, 1, -1), side).view(-1).long()
+        nearest = F.interpolate(positions.view(1, 1, -1), length).view(-1).long()
         picked = picked.index_select(axis, nearest)
     return picked.view(x.dtype)
 
 
 def round2nearest_multiple(x: int, p: int) -> int:
-    """Round `x` up to a multiple of `p`."""
+    """Round up to a multiple: always up, in spite of the name.
+
+    Args:
+        x: The number to round, such as an image's height.
+        p: What the result must be a multiple of, such as a model's stride.
+
+    Raises:
+        InputError: `p` isn't positive.
+    """
     if p <= 0:
         raise InputError(f"Can't round to a multiple of {p}. Pass a positive number.")
     return -(-x // p) * p
 
 
 def one_hot2d(x: Tensor, h: int, w: int) -> Tensor:
-    """Turn `(..., 2)` row and column pairs into int64 `(..., h, w)` maps with a single one."""
+    """Turn pixel positions into one-hot maps.
+
+    Args:
+        x: `(..., 2)` integer pairs of row and column, counted from 0.
+        h: The maps' height.
+        w: The maps' width.
+
+    Returns:
+        `(..., h, w)` int64 maps, each 1 at its position and 0 elsewhere.
+
+    Raises:
+        InputError: `x` doesn't hold integer pairs, or a position is outside the map. On a GPU,
+            the latter is a device-side assertion instead.
+    """
     if x.shape[-1:] != (2,) or x.is_floating_point():
         raise InputError(f"one_hot2d needs integer (..., 2) pairs, not {x.dtype} {tuple(x.shape)}.")
     rows, columns = x.long().unbind(-1)
@@ -73,7 +104,18 @@ def one_hot2d(x: Tensor, h: int, w: int) -> Tensor:
 
 
 def binary_score(x: Tensor, o: int) -> Tensor:
-    """Return channel `o` of `(B,C,H,W)` scores less the sum of the others, as `(B,H,W)`."""
+    """Score one class against the rest: its channel minus the sum of the other channels.
+
+    Args:
+        x: `(B,C,H,W)` scores.
+        o: The class's channel. A negative one counts from the end.
+
+    Returns:
+        `(B,H,W)` scores.
+
+    Raises:
+        InputError: `x` doesn't have four dimensions, or has no channel `o`.
+    """
     if x.ndim != 4 or not -x.shape[1] <= o < x.shape[1]:
         raise InputError(f"binary_score needs (B,C,H,W) with a channel {o}, not {tuple(x.shape)}.")
     o %= x.shape[1]

@@ -14,9 +14,10 @@ _SECONDS_PER_LOG_LINE = 10
 
 
 class ProgressBarCtx:
-    """Hide fastai's progress bars with `show=False`, and restore what was there afterwards.
+    """A context manager that can hide fastai's progress bars. Rows of metrics are still printed.
 
-    The rows of metrics are still printed.
+    Args:
+        show: False hides the bars until the block ends. True changes nothing.
     """
 
     def __init__(self, show: bool = True) -> None:

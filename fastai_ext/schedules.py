@@ -1,11 +1,12 @@
 """Learning-rate schedules, as functions of the step.
 
-`schedule(step, total)` is the share of the peak rate to use at `step`, counted from 0, of `total`.
+`schedule(step, total)` is the fraction of the peak rate at `step` of `total`, counted from 0.
 Every layer group is scaled alike, so the ratios between groups are kept.
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import ClassVar
 
 from fastai_ext.errors import InputError
 
@@ -20,22 +21,47 @@ def _cosine(start: float, end: float, progress: float) -> float:
 class Schedule:
     """The base of the schedules. A subclass is a frozen dataclass that defines `__call__`."""
 
+    _FRACTIONS: ClassVar[tuple[str, ...]] = ()  # the fields that must be from 0 to 1
+
     def __call__(self, step: int, total: int) -> float:
+        """Return the fraction of the peak learning rate to use.
+
+        Args:
+            step: The optimizer step, counted from 0.
+            total: The number of steps in the whole run.
+        """
         raise NotImplementedError
 
     def momentum(self, step: int, total: int) -> float | None:
-        """Return the momentum at `step`, or None to leave the optimizer's own."""
+        """Return the momentum to use, or None to leave the optimizer's own.
+
+        Args:
+            step: The optimizer step, counted from 0.
+            total: The number of steps in the whole run.
+        """
         return None
 
     def __post_init__(self) -> None:
-        for name in {"pct_start", "warmup", "hold", "floor"} & {it.name for it in fields(self)}:
-            if not 0 <= (share := getattr(self, name)) <= 1:
-                raise InputError(f"{name} is a share, from 0 to 1, and can't be {share}.")
+        for name in self._FRACTIONS:
+            if not 0 <= (value := getattr(self, name)) <= 1:
+                raise InputError(f"{name} must be a fraction from 0 to 1, not {value}.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class OneCycle(Schedule):
-    """fastai's one-cycle: rise over `pct_start` of the steps, then fall. Momentum mirrors it."""
+    """fastai's one-cycle schedule: the rate rises and then falls, and momentum does the reverse.
+
+    Args:
+        pct_start: The fraction of the steps over which the rate rises.
+        div_factor: The peak rate divided by the first rate.
+        final_div: The peak rate divided by the rate that the fall ends at.
+        moms: The momentum at both ends, and at the peak.
+
+    Raises:
+        InputError: `pct_start` isn't from 0 to 1.
+    """
+
+    _FRACTIONS = ("pct_start",)
 
     pct_start: float = 0.3
     div_factor: float = 25.0
@@ -58,7 +84,16 @@ class OneCycle(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Flat(Schedule):
-    """Stay at the peak rate, after a linear rise over the share `warmup` of the steps."""
+    """A constant learning rate, after an optional linear warm-up.
+
+    Args:
+        warmup: The fraction of the steps over which the rate rises to its peak.
+
+    Raises:
+        InputError: `warmup` isn't from 0 to 1.
+    """
+
+    _FRACTIONS: ClassVar[tuple[str, ...]] = ("warmup",)
 
     warmup: float = 0.0
 
@@ -74,7 +109,18 @@ class Flat(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class FlatCosine(Flat):
-    """After the warm-up, stay flat for the share `hold` of the rest, then fall to `floor`."""
+    """A learning rate that warms up, stays at its peak, and then falls along a cosine.
+
+    Args:
+        warmup: The fraction of the steps over which the rate rises to its peak.
+        hold: The fraction of the remaining steps that stay at the peak.
+        floor: The rate that the fall ends at, as a fraction of the peak.
+
+    Raises:
+        InputError: An argument isn't from 0 to 1.
+    """
+
+    _FRACTIONS = ("warmup", "hold", "floor")
 
     hold: float = 0.72
     floor: float = 0.0
@@ -87,7 +133,18 @@ class FlatCosine(Flat):
 
 @dataclass(frozen=True, kw_only=True)
 class Polynomial(Flat):
-    """After the warm-up, fall to `floor` as `(1 - progress) ** power`."""
+    """A learning rate that warms up, and then falls as `(1 - progress) ** power`.
+
+    Args:
+        warmup: The fraction of the steps over which the rate rises to its peak.
+        power: The exponent. 1 gives a straight line.
+        floor: The rate that the fall ends at, as a fraction of the peak.
+
+    Raises:
+        InputError: `warmup` or `floor` isn't from 0 to 1.
+    """
+
+    _FRACTIONS = ("warmup", "floor")
 
     power: float = 0.9
     floor: float = 0.0

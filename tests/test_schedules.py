@@ -29,10 +29,10 @@ def test_one_cycle_is_fastais(tmp_path, pct_start):
 
 def test_polynomial_and_cosine_are_torchs_after_their_warm_up():
     polynomial = [fx.Polynomial(warmup=0.2)(step, 20) for step in range(20)]
-    decay = torch_rates(lambda it: lr_scheduler.PolynomialLR(it, 16, 0.9), 16)
+    decay = torch_rates(lambda optimizer: lr_scheduler.PolynomialLR(optimizer, 16, 0.9), 16)
     np.testing.assert_allclose(polynomial, [0.25, 0.5, 0.75, 1, *decay])
     cosine = [fx.FlatCosine(hold=0.5, floor=0.1)(step, 20) for step in range(20)]
-    fall = torch_rates(lambda it: lr_scheduler.CosineAnnealingLR(it, 10, 0.1), 10)
+    fall = torch_rates(lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 10, 0.1), 10)
     np.testing.assert_allclose(cosine, [1] * 10 + fall)
 
 
@@ -44,6 +44,14 @@ def test_schedules_keep_the_ratio_of_the_layer_groups(tmp_path, schedule):
     assert rates == pytest.approx([1e-4 * schedule(7, 8), 1e-2 * schedule(7, 8)])
 
 
-def test_a_share_out_of_range_is_refused():
-    with pytest.raises(fx.InputError, match="pct_start.*1.5"):
-        fx.OneCycle(pct_start=1.5)
+def test_a_fraction_out_of_range_is_refused():
+    fractions = {
+        fx.OneCycle: ["pct_start"],
+        fx.Flat: ["warmup"],
+        fx.FlatCosine: ["warmup", "hold", "floor"],
+        fx.Polynomial: ["warmup", "floor"],
+    }
+    for schedule, names in fractions.items():
+        for name in names:
+            with pytest.raises(fx.InputError, match=f"{name}.*1.5"):
+                schedule(**{name: 1.5})
