@@ -43,7 +43,9 @@ def compare(work: str, once: tuple[float, float], tenfold: tuple[float, float], 
 
 
 def run(setting: Setting) -> None:
-    small, large = (repeated(setting.data, setting.scratch / f"{it}x", it) for it in (1, 10))
+    small, large = (
+        repeated(setting.data, setting.scratch / f"{times}x", times) for times in (1, 10)
+    )
     n, device = len(list((small / "masks").rglob("*.png"))), str(setting.device)
     compare("the first scan", alone(scan, small), alone(scan, large), n)
     compare("opening again", alone(scan, small), alone(scan, large), n)

@@ -50,7 +50,7 @@ def adapter(device: torch.device) -> None:
 def scale_jitter(setting: Setting) -> None:
     files = fx.open_dataset(setting.data)["train"].pairs[:16]
     pairs, collate = (
-        [(open_image(it.image), open_mask(it.mask)) for it in files],
+        [(open_image(pair.image), open_mask(pair.mask)) for pair in files],
         fx.ScaleJitter(384),
     )
     fit = {"size": 384, "resize_method": ResizeMethod.PAD, "padding_mode": "zeros"}

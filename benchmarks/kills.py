@@ -50,7 +50,7 @@ def results(out: Path) -> tuple[Any, Any]:
         rows = [{**row, "time": 0, "data_time_s": 0} for row in csv.DictReader(file)]
     files = sorted((out / "checkpoints").iterdir())
     weights = [torch.load(path) for path in files]
-    return ([path.name for path in files], rows), [it.get("model", it) for it in weights]
+    return ([path.name for path in files], rows), [saved.get("model", saved) for saved in weights]
 
 
 def run(setting: Setting) -> None:

@@ -43,7 +43,7 @@ class BareLoop(Callback):
             self.optimizer.zero_grad()
         self.model.eval()
         with torch.no_grad():
-            self.valid_loss = statistics.mean(float(self.loss(*it)) for it in self.loaders[1])
+            self.valid_loss = statistics.mean(float(self.loss(*batch)) for batch in self.loaders[1])
 
     def on_epoch_end(self, **kwargs: Any) -> None:
         self.seconds.append(seconds_of(self.epoch))
@@ -70,7 +70,7 @@ def run(setting: Setting) -> None:
 
     torch.testing.assert_close(rows[-1]["valid_loss"], bare.valid_loss, rtol=1e-3, atol=0)
     pairs = [(row["time"], seconds) for row, seconds in zip(rows, bare.seconds, strict=True)]
-    ours, peer = sorted(pairs[1:], key=lambda it: it[0] / it[1])[(EPOCHS - 1) // 2]
+    ours, peer = sorted(pairs[1:], key=lambda pair: pair[0] / pair[1])[(EPOCHS - 1) // 2]
     report(
         "the median epoch", {"ours": ours, "bare": peer}, ("ours", "bare"), unit="s", at_most=1.03
     )

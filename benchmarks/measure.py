@@ -1,4 +1,4 @@
-"""Time rivals in turns, measure their memory, and report a ratio against its target."""
+"""Time implementations in turns, measure their memory, and report a ratio against its target."""
 
 import itertools
 import statistics
@@ -33,9 +33,9 @@ def seconds_of(work: Work) -> float:
     return time.perf_counter() - start
 
 
-def race(rivals: Mapping[str, Work], rounds: int, *, warm_ups: int = 1) -> dict[str, float]:
-    """Return median milliseconds. Taking turns spreads the machine's noise."""
-    turns = range(warm_ups + rounds)
+def race(rivals: Mapping[str, Work], repeats: int, *, warm_ups: int = 1) -> dict[str, float]:
+    """Return each rival's median milliseconds. Taking turns spreads the machine's noise."""
+    turns = range(warm_ups + repeats)
     times = [[seconds_of(work) for work in rivals.values()] for _ in turns][warm_ups:]
     columns = zip(rivals, zip(*times, strict=True), strict=True)
     return {name: 1000 * statistics.median(own) for name, own in columns}
@@ -50,9 +50,10 @@ def peak_megabytes(work: Work, device: torch.device) -> float:
         return (torch.cuda.max_memory_allocated() - before) / 2**20
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda it: it.start_ns())
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return (
-        max(itertools.accumulate(it.nbytes() for it in events if it.name() == "[memory]")) / 2**20
+        max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+        / 2**20
     )
 
 
@@ -71,5 +72,5 @@ def report(
         verdict = f"; target {at_least} or more: {'met' if value >= at_least else 'MISSED'}"
     if at_most is not None:
         verdict = f"; target {at_most} or less: {'met' if value <= at_most else 'MISSED'}"
-    sides = " / ".join(f"{name} {float(f'{figures[name]:.4g}'):g} {unit}" for name in ratio)
-    print(f"  {work}: {sides} = {value:.2f}{verdict}", flush=True)
+    operands = " / ".join(f"{name} {float(f'{figures[name]:.4g}'):g} {unit}" for name in ratio)
+    print(f"  {work}: {operands} = {value:.2f}{verdict}", flush=True)

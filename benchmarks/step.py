@@ -33,9 +33,9 @@ class Job(NamedTuple):
     backbone: str
     width: int
     batch_size: int
-    side: int
+    size: int
     precision: str
-    steps: int  # in an epoch, and rounds of the race
+    steps: int  # in an epoch, and repeats of each timing
     workers: int
 
 
@@ -47,7 +47,7 @@ def write_pairs(root: Path, job: Job) -> Path:
     """Write JPEG scenes of ADE20K's proportions, whose few objects take any of the classes."""
     rng, n_train = np.random.default_rng(0), job.steps * job.batch_size
     for index in range(n_train + 2):
-        scene = draw_scene(index, job.side, job.side * 4 // 3)
+        scene = draw_scene(index, job.size, job.size * 4 // 3)
         labels = rng.integers(N_CLASSES, size=len(CLASSES), dtype=np.uint8)[scene.objects]
         split = "train" if index < n_train else "val"
         for kind, pixels, suffix in (("images", scene.photo, "jpg"), ("masks", labels, "png")):
@@ -82,7 +82,7 @@ def peer(job: Job, device: torch.device, compiled: bool) -> Trainer:
     model = smp.UPerNet(
         f"tu-{job.backbone}", encoder_weights=None, decoder_channels=job.width, classes=N_CLASSES
     )
-    prepare = torch.compile if compiled else lambda it: it
+    prepare = torch.compile if compiled else lambda function: function
     return Trainer(
         prepare(model), prepare(partial(F.cross_entropy, ignore_index=VOID)), job, device
     )
@@ -90,10 +90,10 @@ def peer(job: Job, device: torch.device, compiled: bool) -> Trainer:
 
 def config_for(job: Job, data: Path, device: torch.device, compiled: bool) -> Any:
     settings = {
-        "data": f"{{batch_size: {job.batch_size}, size: {job.side}, workers: {job.workers}}}",
+        "data": f"{{batch_size: {job.batch_size}, size: {job.size}, workers: {job.workers}}}",
         "data.path": data,
         "data.cache_mb": 0,
-        "augmentation.crop": job.side,
+        "augmentation.crop": job.size,
         "model": f"{{backbone: {job.backbone}, width: {job.width}, pretrained: false}}",
         "optimizer.lr": 1e-4,
         "epochs": 2,
@@ -106,7 +106,7 @@ def config_for(job: Job, data: Path, device: torch.device, compiled: bool) -> An
 
 def compare_steps(job: Job, config: Any, device: torch.device, scratch: Path, target: Any) -> None:
     learn, prepare = fx.build_learner(config, scratch), torch.compile if config.compile else None
-    parts = [prepare(it) if prepare else it for it in (learn.model, learn.loss_func)]
+    parts = [prepare(part) if prepare else part for part in (learn.model, learn.loss_func)]
     trainers = {"smp": peer(job, device, config.compile), "ours": Trainer(*parts, job, device)}
     images, masks = learn.data.one_batch(detach=False, denorm=False, cpu=False)
     images, masks = images.contiguous(memory_format=torch.channels_last), masks.squeeze(1)
@@ -121,17 +121,21 @@ def compare_steps(job: Job, config: Any, device: torch.device, scratch: Path, ta
     # A trained model's probabilities crowd into one bin, which is the hard case for the histogram.
     logits = torch.randn(len(masks), N_CLASSES, *masks.shape[1:], device=device)
     logits.scatter_(1, masks.clamp(max=N_CLASSES - 1).unsqueeze(1), 12.0)
-    losses = {name: partial(it.loss_alone, logits, masks) for name, it in trainers.items()}
+    losses = {
+        name: partial(trainer.loss_alone, logits, masks) for name, trainer in trainers.items()
+    }
     for name, alone in race(losses, job.steps, warm_ups=3).items():
-        report(f"the loss's share, {name}", {"loss": alone, "step": times[name]}, ("loss", "step"))
+        report(
+            f"the loss's fraction, {name}", {"loss": alone, "step": times[name]}, ("loss", "step")
+        )
 
 
 class PeerPairs(Dataset):
     """The files through albumentations, with about the augmentation of our defaults."""
 
-    def __init__(self, root: Path, side: int) -> None:
+    def __init__(self, root: Path, size: int) -> None:
         self.root, self.images = root, sorted((root / "images" / "train").iterdir())
-        crop = A.RandomCrop(side, side, pad_if_needed=True, fill_mask=VOID)
+        crop = A.RandomCrop(size, size, pad_if_needed=True, fill_mask=VOID)
         colour = A.ColorJitter(0.25, 0.2, 0.2, 0, p=1)
         steps = [A.RandomScale((-0.25, 0.33), p=1), crop, A.HorizontalFlip(), colour]
         self.transform = A.Compose([*steps, A.Normalize(), A.ToTensorV2()])
@@ -148,7 +152,7 @@ class PeerPairs(Dataset):
 
 
 def peer_rate(job: Job, config: Any, device: torch.device) -> float:
-    trainer, pairs = peer(job, device, config.compile), PeerPairs(config.data.path, job.side)
+    trainer, pairs = peer(job, device, config.compile), PeerPairs(config.data.path, job.size)
     loader = DataLoader(
         pairs,
         job.batch_size,
@@ -182,7 +186,7 @@ def run(setting: Setting) -> None:
         job = job._replace(batch_size=max(min(job.batch_size, fitting), 2))
     data = write_pairs(setting.scratch / "step_data", job)
     for compiled in (False, True) if on_gpu else (False,):
-        shape = f"{job.batch_size}x{job.side}x{job.side}"
+        shape = f"{job.batch_size}x{job.size}x{job.size}"
         how = "both compiled" if compiled else "eager"
         print(f" {job.backbone}, width {job.width}, {shape}, {job.precision}, {how}", flush=True)
         config, out = config_for(job, data, device, compiled), setting.scratch / f"step_{compiled}"

@@ -55,7 +55,9 @@ def train(args: argparse.Namespace) -> None:
         path=args.out,
     )
     options = ("save", "epochs", "start_epoch", "lr", "wd", "load", "no_one_cycle", "pct_start")
-    fx.fit_and_log(learn, "accuracy", **{it: getattr(args, it) for it in options}, seed=0)
+    fx.fit_and_log(
+        learn, "accuracy", **{option: getattr(args, option) for option in options}, seed=0
+    )
 
 
 if __name__ == "__main__":

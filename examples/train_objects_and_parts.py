@@ -30,7 +30,9 @@ def sample(photo: np.ndarray, objects: np.ndarray, parts: np.ndarray) -> Sample:
 
 def synthetic_data(n_train: int) -> tuple[list[Sample], list[Sample], fx.PartTable]:
     scenes = [draw_scene(seed) for seed in range(n_train + max(n_train // 4, 1))]
-    samples = [sample(it.photo, it.objects + 1, it.parts) for it in scenes]  # 0 is for "unlabelled"
+    samples = [
+        sample(scene.photo, scene.objects + 1, scene.parts) for scene in scenes
+    ]  # 0 is for "unlabelled"
     window, door, wheel = map(PARTS.index, ("window", "door", "wheel"))
     parts = {
         CLASSES.index("building") + 1: [0, window, door],
@@ -43,10 +45,12 @@ class Folder:
     """One split of --data."""
 
     def __init__(self, root: Path, split: str) -> None:
-        images = sorted(it for it in (root / "images" / split).glob("*.*") if it.name[0] != ".")
+        images = sorted(
+            path for path in (root / "images" / split).glob("*.*") if path.name[0] != "."
+        )
         self.files = [
-            (it, *(root / kind / split / f"{it.stem}.png" for kind in ("objects", "parts")))
-            for it in images
+            (image, *(root / kind / split / f"{image.stem}.png" for kind in ("objects", "parts")))
+            for image in images
         ]
         if missing := [path for files in self.files for path in files if not path.exists()]:
             raise fx.InputError(f"{missing[0]} is missing. Each image needs both of its masks.")

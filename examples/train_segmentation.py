@@ -51,7 +51,9 @@ def build_learner(args: argparse.Namespace, dataset: fx.SegmentationData) -> Lea
     val_size = args.val_size or args.size * min(height, width) // max(height, width)
     fx.set_collates(
         data,
-        train=fx.ScaleJitter([round(args.size * it) for it in (0.875, 1, 1.125)], pad_label=void),
+        train=fx.ScaleJitter(
+            [round(args.size * scale) for scale in (0.875, 1, 1.125)], pad_label=void
+        ),
         valid=fx.UperNetValResize(short_size=val_size, max_size=4 * val_size),
     )
 

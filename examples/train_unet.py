@@ -21,7 +21,8 @@ def train(args: argparse.Namespace) -> None:
         SegmentationItemList.from_folder(images, presort=True)
         .split_by_folder("train", "val")
         .label_from_func(
-            lambda it: masks / it.relative_to(images).with_suffix(".png"), classes=checked.classes
+            lambda path: masks / path.relative_to(images).with_suffix(".png"),
+            classes=checked.classes,
         )
         .transform(get_transforms(), size=args.size, tfm_y=True)
         .databunch(bs=args.bs, num_workers=2)

@@ -1,6 +1,6 @@
 import os
 
-# Two test processes share two cores, and their children inherit this.
+# Two test processes run on two cores, and their children inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.update(MPLBACKEND="Agg", NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_OFFLINE="1")
 
@@ -37,7 +37,7 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reference():
     """Values that were computed on torch 1.4."""
-    return {key: torch.from_numpy(it) for key, it in np.load(FIXTURES / "values.npz").items()}
+    return {key: torch.from_numpy(array) for key, array in np.load(FIXTURES / "values.npz").items()}
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ from fastai_ext.inference import windows
 from tests.learners import tiny_learner
 from tests.losses.test_pixels import ORACLES
 
-SIDES = st.tuples(st.integers(1, 90), st.integers(1, 90))
+SIZES = st.tuples(st.integers(1, 90), st.integers(1, 90))
 
 
 class LargestTensor(TorchDispatchMode):
@@ -25,7 +25,7 @@ class LargestTensor(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        sizes = [it.numel() for it in tree_leaves(result) if torch.is_tensor(it)]
+        sizes = [leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
         self.values = max([self.values, *sizes])
         return result
 
@@ -38,7 +38,7 @@ def _narrow_bands():
         yield
 
 
-@given(SIDES, SIDES)
+@given(SIZES, SIZES)
 def test_the_bands_are_torchs_resized_scores(source, size):
     scores = torch.randn(2, 4, *source)
     joined = torch.cat([band for _, band in bands.resized_bands(scores, size)], 2)

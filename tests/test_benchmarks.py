@@ -10,5 +10,8 @@ def test_the_gpu_benchmark_runs_shrunk_on_a_cpu(tmp_path, capsys):
     step.run(Setting(torch.device("cpu"), tmp_path, tmp_path))
     ratios = dict(re.findall(r"^  (.+): .* = ([\d.]+)$", capsys.readouterr().out, re.MULTILINE))
     assert [name.split(",")[0] for name in ratios] == [
-        *("the step", "its peak memory", "the loss's share", "the loss's share", "from files"),
+        "the step",
+        "its peak memory",
+        *["the loss's fraction"] * 2,
+        "from files",
     ]

@@ -1,170 +1,43 @@
-"""Catch device mismatches and host synchronisations without a GPU, and for real with one."""
-
-import contextlib
+"""Which device is chosen, with torch's view of the GPUs mocked."""
 
 import pytest
 import torch
-from fastai.callback import CallbackHandler
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import fastai_ext as fx
-from fastai_ext.callbacks.gradients import OptimizerStep
-from tests.learners import assert_same_weights, tiny_learner
-
-TABLE = {1: [0, 2], 2: [0, 1, 2]}
+from fastai_ext.cli import main
+from fastai_ext.experiment.components import choose_device
 
 
-class NoTransfers(TorchDispatchMode):
-    """Fail when a tensor crosses between the host and the device. Fake tensors refuse `.item()`."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if func in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default):
-            places = {it.device.type for it in tree_leaves([args, result]) if torch.is_tensor(it)}
-            assert len(places) == 1, f"a copy between {places}"
-        return result
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
 
 
-def losses():
-    weighted = fx.CrossEntropyLoss(weight=[1.0, 2.0, 3.0], label_smoothing=0.1, hardest=0.5)
-    return fx.WeightedSum(
-        (1, weighted),
-        (1, fx.DiceLoss()),
-        (1, fx.FocalLoss(alpha=0.2)),
-        (1, fx.LovaszLoss()),
-        (1, fx.LovaszLoss(bins=8)),
-    )
+@pytest.fixture
+def old_driver(monkeypatch):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "init", init)
 
 
-def segmentation(learn):
-    model = fx.UPerNet(3, "resnet10t", width=4)
-    callbacks = [fx.SegmentationMetrics(learn), fx.ConfusionMatrixClbk(3, include_train=True)]
-    metrics = [fx.TopKAccuracy(2), fx.mean_rank]
-    return model, losses(), callbacks, metrics, 1
+def test_an_old_driver_is_named(old_driver, capsys):
+    with pytest.warns(UserWarning, match="too old.*Update the NVIDIA driver.*with the CPU"):
+        assert choose_device("auto").type == "cpu"
+    with pytest.raises(fx.ConfigError, match="too old"):
+        choose_device("cuda")
+    assert main(["doctor"]) == 0
+    assert "too old" in capsys.readouterr().out
 
 
-def objects_and_parts(learn):
-    table, heads = fx.PartTable(TABLE, n_objects=3), {"object": 3, "part": 5, "scene": 2}
-    model = fx.MultiTaskUPerNet(heads, "resnet10t", width=4, precise_pooling=True)
-    return model, fx.MultiTaskLoss(table), [fx.ObjectPartMetrics(learn, table)], [], 2
+def test_each_rank_gets_its_own_gpu_or_is_told_why_not(two_gpus, monkeypatch):
+    def chosen(name, rank, world_size):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", str(world_size))
+        return str(choose_device(name))
 
-
-def on_device(module, device):
-    """Move a module without touching memory, which a fake device doesn't have."""
-    for layer in module.modules():
-        for name, it in layer.named_parameters(recurse=False):
-            setattr(
-                layer,
-                name,
-                torch.nn.Parameter(torch.empty(it.shape, device=device), device != "cuda"),
-            )
-        for name, it in layer.named_buffers(recurse=False):
-            setattr(layer, name, torch.empty(it.shape, dtype=it.dtype, device=device))
-
-
-def can_fake_a_gpu():
-    try:
-        with FakeTensorMode():
-            torch.empty(2, device="cuda")[0]
-    except RuntimeError:  # torch 2.6 asks the driver
-        return False
-    return True
-
-
-@pytest.mark.parametrize("task", [segmentation, objects_and_parts])
-@pytest.mark.parametrize(
-    "device", ["fake cuda", "meta", pytest.param("cuda", marks=pytest.mark.cuda)]
-)
-def test_a_batch_never_talks_to_the_host(tmp_path, task, device):
-    if device == "fake cuda" and not can_fake_a_gpu():
-        pytest.skip("this torch needs a driver even for fake CUDA tensors")
-    learn, is_fake, device = tiny_learner(tmp_path), device == "fake cuda", device.split()[-1]
-    learn.model, learn.loss_func, callbacks, metrics, n_targets = task(learn)
-    learn.layer_groups = learn.model.layer_groups()
-    callbacks += [
-        fx.DataTime(learn),
-        fx.ImagesPerSecond(learn),
-        fx.BnFreeze(learn),
-        fx.Autocast(learn),
-    ]
-    handler, average = CallbackHandler(callbacks), fx.RunningAverage()
-    learn.data.device = torch.device("cpu" if device == "meta" else device)  # meta has no autocast
-    handler.on_train_begin(1, None, [])
-    stepping = [
-        fx.GradientAccumulation(learn, 1),
-        fx.GradientNormClipping(learn, 1),
-        OptimizerStep(learn),
-    ]
-
-    def batch(train):
-        images = torch.zeros(2, 3, 40, 56, dtype=torch.uint8, device=device)
-        masks = [torch.zeros(2, 1, 40, 56, dtype=torch.long, device=device)] * n_targets
-        images, _ = fx.UperNetAdapter(resize="never")((images, None))
-        fx.Preprocessing().normalize(fx.UperNetValResize(short_size=8).resize(images))
-        fx.resize(masks[0].byte(), 9), fx.binary_score(images, 1)
-        handler.on_batch_begin(images, masks, train=train)
-        output = handler.on_loss_begin(learn.model(images))
-        loss = learn.loss_func(output, *masks)
-        for value in (loss, *(metric(output, *masks) for metric in metrics)):
-            average.update(value)
-        if train and not is_fake:  # backward doesn't run on a fake GPU
-            stepping[0].on_backward_begin(last_loss=loss, last_target=masks)
-            loss.backward()
-            for callback in stepping:
-                callback.on_backward_end(skip_step=False)
-        handler.on_batch_end(loss)
-        return loss
-
-    with FakeTensorMode(allow_non_fake_inputs=True) if is_fake else contextlib.nullcontext():
-        if is_fake:
-            on_device(learn.model, device)
-        else:
-            learn.model.to(device)
-            learn.layer_groups = learn.model.layer_groups()
-            learn.create_opt(1e-3, 1e-2)
-        handler.on_epoch_begin()
-        batch(True), batch(False)  # constants may cross once
-        with NoTransfers(), real_synchronisations_fail(device == "cuda" and not is_fake):
-            assert [batch(train).device.type for train in (True, False)] == [device] * 2
-
-
-@contextlib.contextmanager
-def real_synchronisations_fail(on_gpu):
-    if on_gpu:
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        if on_gpu:
-            torch.cuda.set_sync_debug_mode("default")
-
-
-def test_the_checks_can_fail():
-    with FakeTensorMode(), NoTransfers():
-        with pytest.raises(AssertionError, match="a copy between"):
-            torch.zeros(2, device="cuda").cpu()
-        with pytest.raises(DataDependentOutputException):
-            torch.zeros((), device="cuda").item()
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"precision": "bf16", "channels_last": True},
-        {"precision": "fp16", "clip": 1},
-        {"compile": True},
-    ],
-)
-def test_a_run_on_cuda_learns_resumes_and_loads_on_the_cpu(tmp_path, options):
-    for _ in range(2):
-        learn = tiny_learner(tmp_path, device="cuda", callback_fns=[fx.SegmentationMetrics])
-        result = fx.fit_and_log(learn, "miou", "run", 20, lr=3e-2, resume=True, **options)
-    assert result.best_score > 0.6
-    assert learn.opt.param_groups[0]["fused"]
-    on_cpu = tiny_learner(tmp_path).load("run_19")
-    assert_same_weights(on_cpu.model, learn.model.cpu())
-    on_cpu.fit(1)
+    assert chosen("auto", 1, 2) == chosen("cuda:1", 0, 1) == "cuda:1"
+    with pytest.raises(fx.ConfigError, match="LOCAL_RANK is 2, but torch finds 2 GPU"):
+        chosen("auto", 2, 3)

@@ -16,7 +16,7 @@ INTEGERS = [
     torch.int64,
     torch.bool,
 ]
-sides = st.integers(1, 40)
+lengths = st.integers(1, 40)
 
 
 @pytest.mark.parametrize("size", [(12, 20), (4, 5)])
@@ -28,7 +28,7 @@ def test_resize_matches_the_reference(reference, kind, size):
     torch.testing.assert_close(fx.resize(source[0], size), expected[0])
 
 
-@given(st.sampled_from(INTEGERS), sides, sides, sides, sides)
+@given(st.sampled_from(INTEGERS), lengths, lengths, lengths, lengths)
 def test_every_integer_dtype_takes_the_nearest_label(dtype, h, w, new_h, new_w):
     mask = (torch.randint(2, (h, w)) * 100).to(dtype)
     expected = F.interpolate(mask.float()[None, None], (new_h, new_w))[0, 0]

@@ -22,7 +22,11 @@ PLAIN = (bool, int, float, str, tuple, list, type(None))
 
 def parameters_of(value):
     try:
-        return [it for it in inspect.signature(value).parameters.values() if it.name != "self"]
+        return [
+            parameter
+            for parameter in inspect.signature(value).parameters.values()
+            if parameter.name != "self"
+        ]
     except (TypeError, ValueError):  # a property, or a class that is built in
         return []
 
@@ -31,8 +35,8 @@ def public_objects(manual=None):
     """Yield the public names, and the members that `manual` mentions, or else all of them."""
     for name in fx.__all__:
         yield name, (value := getattr(fx, name))
-        owners = [it for it in getattr(value, "__mro__", ()) if "fastai_ext" in it.__module__]
-        for member in {it for owner in owners for it in vars(owner) if not it.startswith("_")}:
+        owners = [base for base in getattr(value, "__mro__", ()) if "fastai_ext" in base.__module__]
+        for member in {key for owner in owners for key in vars(owner) if not key.startswith("_")}:
             if manual is None or re.search(rf"[.`](?!on_){member}\b", manual):
                 yield f"{name}.{member}", getattr(value, member)
 
@@ -42,16 +46,17 @@ def facts_of_object(name, value):
     for base in getattr(value, "__mro__", ())[1:-1]:
         if base.__name__ in fx.__all__ or "fastai_ext" not in base.__module__:
             yield f"name {name} is a {base.__name__}"
-    for place, it in enumerate(parameters_of(value)):
-        if it.kind in (it.VAR_POSITIONAL, it.VAR_KEYWORD):
-            yield f"name {name} takes {'*' if it.kind is it.VAR_POSITIONAL else '**'}"
+    for place, parameter in enumerate(parameters_of(value)):
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            yield f"name {name} takes {'*' if parameter.kind is parameter.VAR_POSITIONAL else '**'}"
             continue
-        if it.kind is not it.POSITIONAL_ONLY:
-            yield f"name {name} takes {it.name}"
-        if it.kind is not it.KEYWORD_ONLY:
-            yield f"name {name} takes {it.name} at {place}"
-        if it.default is not it.empty:
-            yield f"name {name} takes {it.name}={it.default if type(it.default) in PLAIN else ...}"
+        if parameter.kind is not parameter.POSITIONAL_ONLY:
+            yield f"name {name} takes {parameter.name}"
+        if parameter.kind is not parameter.KEYWORD_ONLY:
+            yield f"name {name} takes {parameter.name} at {place}"
+        if parameter.default is not parameter.empty:
+            default = parameter.default if type(parameter.default) in PLAIN else ...
+            yield f"name {name} takes {parameter.name}={default}"
 
 
 def facts_of_parser(command, parser):
@@ -86,7 +91,7 @@ def facts_of_section(section, prefix=""):
 
 def offered(manual=None):
     return {
-        *(fact for it in public_objects(manual) for fact in facts_of_object(*it)),
+        *(fact for entry in public_objects(manual) for fact in facts_of_object(*entry)),
         *facts_of_parser("fastai-ext", arguments._parser()),
         *facts_of_parser("basic_train_parser", fx.basic_train_parser()),
         *facts_of_parser("basic_broden_parser", fx.basic_broden_parser()),
@@ -111,11 +116,11 @@ def breaks(listing):
 
 
 def unlisted(listing):
-    manual = " ".join(it.read_text() for it in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    manual = " ".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     return sorted(offered(manual) - listing)
 
 
 if __name__ == "__main__":
     if problems := breaks(listed()):
         sys.exit("\n".join(problems))
-    LISTING.write_text("".join(f"{it}\n" for it in sorted([*listed(), *unlisted(listed())])))
+    LISTING.write_text("".join(f"{fact}\n" for fact in sorted([*listed(), *unlisted(listed())])))

@@ -52,7 +52,7 @@ def predict(run, out):
 
 
 def masks_in(folder):
-    return np.stack([np.array(Image.open(it)) for it in sorted(Path(folder).glob("*.png"))])
+    return np.stack([np.array(Image.open(path)) for path in sorted(Path(folder).glob("*.png"))])
 
 
 def fit(folder):
@@ -93,5 +93,5 @@ def use_export(name):
     scores = learn.predict(image)[2]
     learn.data = scenes_bunch()
     timers = (fx.DataTime, fx.ImagesPerSecond)
-    learn.callbacks = [it for it in learn.callbacks if not isinstance(it, timers)]
+    learn.callbacks = [callback for callback in learn.callbacks if not isinstance(callback, timers)]
     return [*scores[:, ::16, ::16].flatten().tolist(), *map(float, learn.validate())]

@@ -119,8 +119,10 @@ def classes_left_out():
     named = set()
     for path in Path("exports").glob("*.pkl"):
         with zipfile.ZipFile(path) as archive:
-            [pickle] = [archive.read(it) for it in archive.namelist() if it.endswith("data.pkl")]
-        named |= {it.decode() for it in re.findall(rb"cfastai_ext[\w.]*\n(\w+)\n", pickle)}
+            [pickle] = [
+                archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")
+            ]
+        named |= {name.decode() for name in re.findall(rb"cfastai_ext[\w.]*\n(\w+)\n", pickle)}
     ours = set()
     for module in pkgutil.walk_packages(fx.__path__, "fastai_ext."):
         if not module.name.endswith("__main__"):

@@ -20,7 +20,7 @@ from tests.release import programs
 from tests.release.upgrades import other_defaults
 
 
-@pytest.fixture(params=sorted(it.name for it in FIXTURES.glob("release_*")))
+@pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("release_*")))
 def expected(request, tmp_path, monkeypatch):
     """Work in a copy of a release's files."""
     monkeypatch.chdir(shutil.copytree(FIXTURES / request.param, tmp_path / "stored"))
@@ -95,14 +95,16 @@ def test_a_frozen_upernet_resumes(expected, capsys):
 def test_fastai_loads_a_checkpoint_with_its_optimizer(expected):
     learn = fx.build_learner(fx.load_config("finished/config.yaml"), "finished")
     learn.load("train_3", with_opt=True)
-    moments = [(it, learn.opt.state[it]["exp_avg"]) for it in learn.model.parameters()]
+    moments = [(weight, learn.opt.state[weight]["exp_avg"]) for weight in learn.model.parameters()]
     assert all(weight.shape == moment.shape for weight, moment in moments)
     # Norms have changed groups since the first release, and each must have its own moments.
     saved = torch.load("finished/checkpoints/train_3.pth")["opt"]["state"].values()
-    order = {it["exp_avg"].numpy().tobytes(): place for place, it in enumerate(saved)}
-    norms = [it for it in learn.model.backbone.modules() if isinstance(it, torch.nn.BatchNorm2d)]
-    weights = [it for norm in norms for it in (norm.weight, norm.bias)]
-    places = [order[learn.opt.state[it]["exp_avg"].numpy().tobytes()] for it in weights]
+    order = {state["exp_avg"].numpy().tobytes(): place for place, state in enumerate(saved)}
+    norms = [
+        layer for layer in learn.model.backbone.modules() if isinstance(layer, torch.nn.BatchNorm2d)
+    ]
+    weights = [weight for norm in norms for weight in (norm.weight, norm.bias)]
+    places = [order[learn.opt.state[weight]["exp_avg"].numpy().tobytes()] for weight in weights]
     assert places == sorted(set(places))
     assert float(learn.validate()[0]) == pytest.approx(expected["train"][-1][1], rel=1e-3)
 
@@ -118,6 +120,6 @@ def test_an_exported_learner_computes_the_same(expected, name):
 def test_an_exported_learner_trains_on(expected, name):
     learn = load_learner("exports", f"{name}.pkl")
     learn.data, before = programs.scenes_bunch(), learn.model.cpu().state_dict()
-    before = {key: it.clone() for key, it in before.items()}
+    before = {key: tensor.clone() for key, tensor in before.items()}
     learn.fit(1)
     assert not all(map(torch.equal, before.values(), learn.model.state_dict().values()))

@@ -1,4 +1,4 @@
-"""Stand in for a later release."""
+"""Simulate a later release."""
 
 from contextlib import contextmanager
 

@@ -43,8 +43,10 @@ def assert_compiles(model, loss, n_targets, backend):
     found = torch.compile(step, backend=backend, fullgraph=True)(model)
     wanted = step(model)
     torch.testing.assert_close(found, wanted)
-    weights = [it for it in model.parameters() if it.requires_grad]
-    gradients = [torch.autograd.grad(it, weights, materialize_grads=True) for it in (found, wanted)]
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    gradients = [
+        torch.autograd.grad(value, weights, materialize_grads=True) for value in (found, wanted)
+    ]
     torch.testing.assert_close(*gradients)
 
 
