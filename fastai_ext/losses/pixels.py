@@ -41,8 +41,6 @@ def labelled_weight(target: Tensor, ignore_index: int | None, weight: Tensor | N
     return weights.float().mean() * len(target)
 
 
-
-
 class SegmentationLoss(nn.Module):
     """The base of the losses: `loss(logits, target)`.
 

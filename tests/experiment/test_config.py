@@ -1,7 +1,8 @@
 import pytest
 
 import fastai_ext as fx
-from fastai_ext.experiment.config import differences, to_yaml
+from fastai_ext.checkpoints.policy import refused
+from fastai_ext.experiment.config import changes, to_yaml
 
 
 def load(folder, text, *overrides):
@@ -54,7 +55,8 @@ def test_code_is_found_beside_the_file_and_its_arguments_are_left_alone(tmp_path
     assert config.loss.class_weights == "none"
 
 
-def test_only_changes_that_alter_the_result_are_differences():
+def test_only_changes_that_alter_the_result_are_refused():
     free = ["data.workers=3", "data.cache_mb=1", "device=cpu", "keep=all"]
     changed = fx.load_config(None, [*free, "tensorboard=true", "compile=true", "optimizer.lr=1"])
-    assert differences(fx.load_config(), changed) == ["optimizer.lr: 0.01 -> 1.0"]
+    [change] = refused(changes(fx.load_config(), changed))
+    assert change[:3] == ("optimizer.lr", 0.01, 1.0)

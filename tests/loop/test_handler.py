@@ -130,7 +130,7 @@ def test_a_validation_within_an_epoch_disturbs_no_callback_of_the_learner(tmp_pa
     class Validates(LearnerCallback):
         def on_batch_end(self, train, **kwargs):
             if train:
-                self.learn.validate([next(iter(self.learn.data.valid_dl))])
+                self.learn.validate()
 
     def run(name, *kinds):
         learn = tiny_learner(tmp_path, plain=True)
@@ -153,7 +153,8 @@ def test_each_public_callback_declares_its_state():
 
 def test_without_compat_an_import_alters_nothing_and_the_callbacks_work(tmp_path):
     code = """if 1:
-        import sys, torch
+        import sys, types, torch
+        sys.modules["pkg_resources"] = types.SimpleNamespace(require=len)  # a user's own stub
         from torch.utils.data import DataLoader
         own_init = DataLoader.__init__
         from fastai.basic_data import DataBunch
@@ -164,7 +165,7 @@ def test_without_compat_an_import_alters_nothing_and_the_callbacks_work(tmp_path
         fx.fit_and_log, fx.DataTime
         assert dict(vars(CallbackHandler)) == before
 
-        DataLoader.__init__ = own_init  # the least that unpatched fastai needs on today's torch
+        DataLoader.__init__ = own_init  # fastai's refuses newer options
         DataLoader.init_kwargs = {}
         from tests.learners import Pixels
         loaders = [DataLoader(Pixels(8, seed), 4) for seed in (1, 2)]

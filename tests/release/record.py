@@ -29,10 +29,9 @@ from tests.release import programs
 
 # These exist only during a fit or as bases, so no export names them.
 TRANSIENT = {
-    *("Agreement", "History", "Preparation", "_Padding", "_Trigger", "_Trunk"),
-    *("FiniteLossGuard", "OptimizerStep", "SeededBatches", "ValidateEvery"),
+    *("FiniteLossGuard", "FitCallback", "Supervisor", "ValidateEvery", "_Trunk"),
     *("ProgressBarCtx", "SegmentationLoss", "_AnyDeviceDDP"),
-    *("TermShares", "_AsBatchNorm", "_AsLayerNorm", "_LastBatch", "_Losses", "_View"),
+    *("_AsBatchNorm", "_AsLayerNorm", "_Losses", "_View"),
     *("_Synced1d", "_Synced2d", "_Synced3d", "_SyncedAct2d"),
 }
 # With fewer than 8 channels, oneDNN's strided 1x1 convolution corrupts memory under AVX2.

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fastai_ext as fx
-from fastai_ext.callbacks.gradients import OptimizerStep
+from fastai_ext.loop.step import OptimizerStep
 from tests.learners import assert_same_weights, tiny_learner
 
 TABLE = {1: [0, 2], 2: [0, 1, 2]}
@@ -97,7 +97,6 @@ def test_a_batch_never_talks_to_the_host(tmp_path, task, device):
     stepping = [
         fx.GradientAccumulation(learn, 1),
         fx.GradientNormClipping(learn, 1),
-        OptimizerStep(learn),
     ]
 
     def batch(train):
@@ -116,6 +115,7 @@ def test_a_batch_never_talks_to_the_host(tmp_path, task, device):
             loss.backward()
             for callback in stepping:
                 callback.on_backward_end(skip_step=False)
+            OptimizerStep(learn)(scaler=None)
         handler.on_batch_end(loss)
         return loss
 
