@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -38,6 +39,7 @@ __all__ = [
 
 T = TypeVar("T")
 _ANNOUNCE_SECONDS, _EXIT_SECONDS = 10, 30
+_DELIVERY = "fastai_ext_delivery"
 _host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _newest_host_group: list[Any] = []
 _joins = itertools.count()
@@ -65,7 +67,7 @@ def is_main_process() -> bool:
 
 
 class _RankPrint:
-    """Stands in for `print`, and takes `force=True`."""
+    """Replaces `print`, and takes `force=True`."""
 
     def __init__(self, original: Callable[..., None], enabled: bool) -> None:
         self.original, self.enabled = original, enabled
@@ -80,7 +82,13 @@ class _RankPrint:
 def setup_for_distributed(is_master: bool) -> Callable[[], None]:
     """Silence `print` unless `is_master`, except for `print(..., force=True)`.
 
-    A later call overrides this one. The returned function puts back the `print` that was there.
+    A later call overrides this one. Text for a file or for standard error still gets through.
+
+    Args:
+        is_master: Whether this process keeps printing.
+
+    Returns:
+        A function that puts back the `print` that was there.
     """
     before = builtins.print
     original = before.original if isinstance(before, _RankPrint) else before
@@ -95,10 +103,15 @@ def _store() -> tuple[Any, int, int]:
 
 @contextmanager
 def process_group(device: torch.device | str | None = None) -> Iterator[None]:
-    """Join torchrun's processes for a while: NCCL for a CUDA `device`, and gloo for the CPU.
+    """Join torchrun's processes in a process group, for the length of a `with` block.
 
-    `device` defaults to CUDA where there is one. Alone, or within a group, this joins nothing.
-    An error in the block reaches the other processes as a `RankError`.
+    Without torchrun, or within a group that exists already, it joins nothing.
+
+    Args:
+        device: A CUDA device selects NCCL, and the CPU gloo. By default, CUDA if there is a GPU.
+
+    Raises:
+        RankError: The block failed in another process, or the processes can't connect.
     """
     joins = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not is_dist_avail_and_initialized()
     if joins:
@@ -110,7 +123,7 @@ def process_group(device: torch.device | str | None = None) -> Iterator[None]:
     except BaseException as error:
         if isinstance(error, Exception):
             announce_failure(error)
-        if joins and getattr(error, "heard_by_all", False):
+        if joins and _delivery(error) is _Delivery.HEARD_BY_ALL:
             dist.destroy_process_group()
         elif joins:
             # NCCL would wait for ever for ranks that are in a collective, and hide the error.
@@ -156,8 +169,19 @@ class _Failure(NamedTuple):
     message: str
 
 
+class _Delivery(Enum):
+    """How far the news of an error has come. It is noted on the error, which may be of any kind."""
+
+    ANNOUNCED = auto()
+    HEARD_BY_ALL = auto()
+
+
+def _delivery(error: BaseException) -> _Delivery | None:
+    return vars(error).get(_DELIVERY)
+
+
 def _host_group() -> Any:
-    """Return a gloo group beside the default one, so that talk between hosts needs no GPU."""
+    """Return a gloo group beside the default one, so that small exchanges need no GPU."""
     if dist.group.WORLD not in _host_groups:
         with _connecting():
             _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
@@ -176,7 +200,7 @@ def exchange(value: T) -> list[T]:
     for rank, other in enumerate(values):
         if isinstance(other, _Failure):
             error = RankError(f"Rank {rank} failed with {other.message}")
-            vars(error)["heard_by_all"] = True
+            vars(error)[_DELIVERY] = _Delivery.HEARD_BY_ALL
             raise error
     return values
 
@@ -196,21 +220,21 @@ def explained_loss_of_rank() -> Iterator[None]:
 
 
 def is_shared_failure(error: BaseException | None) -> bool:
-    """Return whether the other ranks have been told of `error`, or it is the news of theirs."""
-    return isinstance(error, RankError) or hasattr(error, "announced")
+    """Return whether the other ranks have been told of `error`, or it reports one of theirs."""
+    return isinstance(error, RankError) or (error is not None and _delivery(error) is not None)
 
 
 def announce_failure(error: BaseException) -> None:
     """Make the other ranks' next `exchange` raise, so that none waits for this one."""
     if get_world_size() == 1 or is_shared_failure(error):
         return
-    vars(error)["announced"] = True
+    vars(error)[_DELIVERY] = _Delivery.ANNOUNCED
 
     def tell() -> None:
         try:
             exchange(_Failure(f"{type(error).__name__}: {error}"))
         except RuntimeError as answer:  # the echo of our own failure, or the others are gone
-            vars(error)["heard_by_all"] = hasattr(answer, "heard_by_all")
+            vars(error)[_DELIVERY] = _delivery(answer) or _Delivery.ANNOUNCED
 
     # The others may be stuck in another collective, which only this process's exit can end.
     messenger = threading.Thread(target=tell, daemon=True)
@@ -228,7 +252,7 @@ def on_main(work: Callable[[], T]) -> T:
 
 def _summed(value: Any) -> Tensor:
     total = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-    home, total = total.device, total.detach()
+    device, total = total.device, total.detach()
     total = total.to(
         "cpu",  # the default group may be the user's, and take only CUDA tensors
         dtype=torch.long if total.dtype == torch.bool else None,
@@ -236,11 +260,21 @@ def _summed(value: Any) -> Tensor:
         memory_format=torch.contiguous_format,
     )
     dist.all_reduce(total, group=_host_group())
-    return total.to(home)
+    return total.to(device)
 
 
 def all_reduce_sum(value: Any) -> Any:
-    """Sum a tensor, an array or a number over all ranks, leaving `value` unchanged."""
+    """Sum a value over all ranks. Every rank must call it; in a single process it does nothing.
+
+    Args:
+        value: A tensor, an array or a number. It is left unchanged.
+
+    Returns:
+        The sum, of the same kind and on the same device.
+
+    Raises:
+        RankError: Another process has failed or is lost.
+    """
     if len(exchange(None)) == 1:
         return value
     return _like(value, _summed(value))
@@ -253,7 +287,15 @@ def _like(value: Any, result: Tensor) -> Any:
 
 
 def reduce_dict(input_dict: Mapping[Any, Any], average: bool = True) -> dict[Any, Any]:
-    """Average or sum each value over all ranks. Values are tensors of any shape, or numbers."""
+    """Average or sum each value of a dict over all ranks. Every rank must call it.
+
+    Args:
+        input_dict: Tensors of any shape, or numbers.
+        average: Divide the sums by the number of ranks.
+
+    Raises:
+        InputError: The ranks' keys or shapes differ.
+    """
     layouts = exchange({key: tuple(getattr(v, "shape", ())) for key, v in input_dict.items()})
     if len(layouts) == 1:
         return dict(input_dict)

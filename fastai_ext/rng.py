@@ -37,7 +37,11 @@ def draw_seed() -> int:
 
 
 def seed_everything(seed: int) -> None:
-    """Seed Python, numpy and torch, on the CPU and every GPU."""
+    """Seed Python, numpy and torch, on the CPU and every GPU.
+
+    Args:
+        seed: Any integer that torch accepts. numpy gets its lowest 32 bits.
+    """
     _seed_host(seed)
     torch.manual_seed(seed)
 
@@ -53,7 +57,7 @@ def _seed_host(seed: int) -> None:
 def seeded(seed: int, *, shared: int | None = None) -> Iterator[None]:
     """Run a block on freshly seeded CPU generators, and leave them as they were before it.
 
-    `shared` fixes `shared_choice`, for the draws on which several processes must agree.
+    `shared` fixes `shared_choice`, for the draws that must be the same in all processes.
     """
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     token = _shared_seed.set(shared)

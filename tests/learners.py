@@ -63,7 +63,7 @@ def stock_lists(scenes):
         SegmentationItemList.from_folder(scenes / "images", presort=True)
         .split_by_folder("train", "val")
         .label_from_func(
-            lambda it: scenes / "masks" / it.parent.name / it.name,
+            lambda image: scenes / "masks" / image.parent.name / image.name,
             classes=(scenes / "classes.txt").read_text().split(),
         )
     )
@@ -111,19 +111,22 @@ def saved_weights(path):
 
 
 def assert_same_weights(one, other, tolerance=0):
-    one, other = (it.state_dict() if isinstance(it, nn.Module) else it for it in (one, other))
+    one, other = (
+        source.state_dict() if isinstance(source, nn.Module) else source for source in (one, other)
+    )
     torch.testing.assert_close(one, other, rtol=0, atol=tolerance)
 
 
 def assert_same_run(one, other, save="run"):
     """Check the CSV but for its times, the best weights, and the last."""
     tables = [
-        [{**row, "time": 0} for row in read_rows(Path(it, f"{save}.csv"))] for it in (one, other)
+        [{**row, "time": 0} for row in read_rows(Path(folder, f"{save}.csv"))]
+        for folder in (one, other)
     ]
     assert tables[0] == tables[1]
     for name in (save, f"{save}_{tables[0][-1]['epoch']}"):
         assert_same_weights(
-            *(saved_weights(Path(it, "models", f"{name}.pth")) for it in (one, other))
+            *(saved_weights(Path(folder, "models", f"{name}.pth")) for folder in (one, other))
         )
 
 

@@ -17,11 +17,11 @@ def basic_train_parser() -> argparse.ArgumentParser:
     add("--lr", type=float, default=1e-4, help="peak learning rate")
     add("--wd", type=float, default=None, help="weight decay, if not the Learner's")
     add("--bs", type=int, default=64, help="batch size of each process")
-    add("-s", "--size", type=int, default=128, help="side of the training images, in pixels")
+    add("-s", "--size", type=int, default=128, help="size of the training images, in pixels")
     add("-l", "--load", default=None, help="checkpoint whose weights to start from")
     add("--no-one-cycle", action="store_true", help="train at a flat learning rate")
     add("--pretrained", action="store_true", help="start from ImageNet weights")
-    add("--pct-start", type=float, default=0.3, help="share of one-cycle in which the rate rises")
+    add("--pct-start", type=float, default=0.3, help="fraction of one-cycle spent rising")
     return parser
 
 
@@ -33,7 +33,11 @@ def basic_broden_parser() -> argparse.ArgumentParser:
 
 
 def get_args(argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, list[str]]:
-    """Parse the data and loss options, and return them with the arguments that remain."""
+    """Parse the data and loss options, and return them with the arguments that remain.
+
+    Args:
+        argv: The arguments to parse. By default, those of the command line.
+    """
     # An abbreviation would take `--l` or `--data` away from the parser of the remaining ones.
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--data-path", help="folder of the data set")

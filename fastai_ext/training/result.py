@@ -13,9 +13,18 @@ _LAST_ROWS = 10
 
 @dataclass(frozen=True, repr=False)
 class FitResult:
-    """A run so far. `history` has a dict for each epoch, with the CSV's columns as its keys.
+    """What `fit_and_log` returns: the whole run so far, earlier starts included.
 
-    `monitor` is the column that chose the best epoch, and `mode` the direction in which it did.
+    Args:
+        history: A dict for each epoch, with the CSV's columns as its keys.
+        best_epoch: The epoch with the best `monitor`, or None if that never had a value.
+        best_score: Its value of `monitor`.
+        best_path: The checkpoint with that epoch's weights.
+        csv_path: The table, with a row for each epoch.
+        log_path: The plain-text log.
+        checkpoint_paths: The epochs' checkpoints that are kept, oldest first.
+        monitor: The column that chose the best epoch.
+        mode: Whether its lowest or its highest value is best.
     """
 
     history: list[dict[str, Any]]

@@ -114,7 +114,7 @@ def test_coarse_logits_several_targets_and_own_functions():
     ]
     for counter in counters:
         counter.on_batch_end(**batch)
-    assert [it.matrix.ravel().tolist() for it in counters] == [
+    assert [counter.matrix.ravel().tolist() for counter in counters] == [
         [2, 0, 0, 2],
         [0, 2, 0, 2],
         [0, 2, 2, 0],

@@ -51,7 +51,7 @@ def test_accumulation_moves_by_the_sum_of_what_each_term_alone_gives(tmp_path):
     together = step(fx.WeightedSum((1, terms[0]), (2, terms[1])))
     for both, first, second in zip(together, *map(step, terms), strict=True):
         torch.testing.assert_close(both, first + 2 * second)
-    assert [it.gradient_scale for it in terms] == [None, None]
+    assert [term.gradient_scale for term in terms] == [None, None]
 
 
 class Norms(Callback):
@@ -59,7 +59,9 @@ class Norms(Callback):
         self.model, self._order, self.seen = learn.model, order, []
 
     def on_backward_end(self, **kwargs):
-        self.named = {name: float(it.grad.norm()) for name, it in self.model.named_parameters()}
+        self.named = {
+            name: float(weight.grad.norm()) for name, weight in self.model.named_parameters()
+        }
         self.seen.append(math.hypot(*self.named.values()))
 
 
@@ -106,11 +108,13 @@ def test_mixed_precision_follows_fp32_and_loads_in_a_plain_learner(tmp_path, pre
 def test_weight_decay_applies_to_trainable_weights_only(tmp_path, precision):
     learn = tiny_learner(tmp_path, plain=True, loss_func=lambda logits, target: 0 * logits.sum())
     learn.freeze()
-    before = {key: it.clone() for key, it in learn.model.state_dict().items()}
+    before = {key: value.clone() for key, value in learn.model.state_dict().items()}
     fx.fit_and_log(
         learn, "valid_loss", epochs=1, lr=0.1, wd=1, no_one_cycle=True, precision=precision
     )
-    expected = {key: it * (1 if key.startswith("0.") else 0.9**4) for key, it in before.items()}
+    expected = {
+        key: value * (1 if key.startswith("0.") else 0.9**4) for key, value in before.items()
+    }
     assert_same_weights(learn.model, expected, 1e-7)
 
 

@@ -12,7 +12,7 @@ def assert_one_process_computes_the_same(path, world_size, **options):
     for n_val in (25, 3):
         learn = ranks.measured_learner(path / str(n_val), n_val, **options).load("run_1")
         row = read_rows(learn.path / "run.csv")[1]
-        assert [float(it) for it in list(row.values())[2:-1]] == pytest.approx(
+        assert [float(cell) for cell in list(row.values())[2:-1]] == pytest.approx(
             list(map(float, learn.validate())), rel=1e-6
         )
         for rank in range(world_size):
@@ -30,8 +30,8 @@ def test_three_ranks_under_torchrun_count_every_sample_once(tmp_path):
 def test_two_nodes_need_only_torchruns_flags(tmp_path):
     port = free_port()
     nodes = [
-        torchrun("-m", ranks.__name__, tmp_path, port=port, nodes=2, node=it, ranks=1)
-        for it in (0, 1)
+        torchrun("-m", ranks.__name__, tmp_path, port=port, nodes=2, node=node, ranks=1)
+        for node in (0, 1)
     ]
     assert ["train_loss" in output_of(node) for node in nodes] == [True, False]
     assert_one_process_computes_the_same(tmp_path, 2)
@@ -50,13 +50,20 @@ def test_two_ranks_match_one_process_at_twice_the_batch_size(tmp_path):
     ranks.plain_fit(tmp_path, 8)
     for way in ("driver", "accumulated", "to_distributed"):
         assert_same_weights(
-            *(saved_weights(it / "models" / "run_1.pth") for it in (tmp_path, tmp_path / way)), 1e-6
+            *(
+                saved_weights(folder / "models" / "run_1.pth")
+                for folder in (tmp_path, tmp_path / way)
+            ),
+            1e-6,
         )
     ranks.plain_fit(tmp_path / "whole sum", 8, "summed")
-    sums = [saved_weights(tmp_path / it / "models" / "run_1.pth") for it in ("whole sum", "summed")]
+    sums = [
+        saved_weights(tmp_path / name / "models" / "run_1.pth") for name in ("whole sum", "summed")
+    ]
     assert_same_weights(*sums, 1e-6)
     losses = [
-        float(read_rows(it / "run.csv")[1]["train_loss"]) for it in (tmp_path, tmp_path / "driver")
+        float(read_rows(folder / "run.csv")[1]["train_loss"])
+        for folder in (tmp_path, tmp_path / "driver")
     ]
     assert losses[0] == pytest.approx(losses[1])
 
@@ -93,7 +100,7 @@ def test_stops_and_failures_are_decided_together(tmp_path):
 
 def test_the_helpers_across_ranks_and_alone(tmp_path):
     main, other = run_ranks(tmp_path, 2, ranks.helpers, tmp_path)
-    assert [("plain" in it.output, "forced" in it.output) for it in (main, other)] == [
+    assert [("plain" in rank.output, "forced" in rank.output) for rank in (main, other)] == [
         (True, True),
         (False, True),
     ]

@@ -44,7 +44,7 @@ def test_the_files_the_result_and_the_learner_agree(tmp_path):
 
     rows = read_rows(tmp_path / "exp" / "a.csv")
     assert list(rows[0]) == ["epoch", "train_loss", "valid_loss", "first_logit", 'a,"b"', "time"]
-    assert [{key: float(it) for key, it in row.items()} for row in rows] == result.history
+    assert [{key: float(cell) for key, cell in row.items()} for row in rows] == result.history
     assert (result.best_epoch, result.best_score) == (1, 1 / 3)
     assert names(tmp_path / "models" / "exp") == ["a.pth", "a_1.pth", "a_2.pth"]
     assert "Epoch 2: train_loss" in result.log_path.read_text()
@@ -122,8 +122,8 @@ def test_a_fresh_run_reads_load_and_then_moves_the_old_files_aside(tmp_path, cap
     assert torch.equal(learn.model[0].weight, weights["0.weight"])
     aside = tmp_path / "bestmodel.previous" / "1"
     assert str(aside) in capsys.readouterr().out
-    assert {it.name: data for it, data in contents(aside).items()} == {
-        it.name: data for it, data in before.items()
+    assert {path.name: data for path, data in contents(aside).items()} == {
+        path.name: data for path, data in before.items()
     }
     assert names(tmp_path / "models") == ["bestmodel.pth", "bestmodel_0.pth"]
 

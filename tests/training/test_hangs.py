@@ -134,7 +134,9 @@ def stall_on_rank_one(path, event):
 
 def wait_for(path, children):
     while not path.exists():
-        assert all(it.process.is_alive() for it in children), [it.output for it in children]
+        assert all(child.process.is_alive() for child in children), [
+            child.output for child in children
+        ]
         time.sleep(0.05)
 
 

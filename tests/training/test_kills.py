@@ -55,7 +55,9 @@ def test_kills_in_batches_and_inside_saves_lose_nothing(tmp_path, whole):
     assert len(codes) > 4
     assert torn
     assert_same_run(whole, tmp_path / "run")
-    assert {it.name for it in contents(tmp_path / "run")} == {it.name for it in contents(whole)}
+    assert {path.name for path in contents(tmp_path / "run")} == {
+        path.name for path in contents(whole)
+    }
 
 
 class AtEpochTwo(Callback):
@@ -77,7 +79,7 @@ def test_a_full_disk_leaves_the_earlier_files_whole(tmp_path, whole):
     child = Child(tmp_path / "out.txt", train_until_the_disk_is_full, tmp_path)
     assert child.wait() == 1
     assert "Can't write" in child.output
-    assert sorted(it.name for it in contents(tmp_path / "models")) == [
+    assert sorted(path.name for path in contents(tmp_path / "models")) == [
         "run.pth",
         "run_0.pth",
         "run_1.pth",

@@ -90,7 +90,7 @@ def test_a_configs_sgd_survives_an_overflow_in_the_first_step(tmp_path, scenes):
         torch.use_deterministic_algorithms(False)
     steps = torch.load(tmp_path / "checkpoints/bestmodel_5.pth")["opt"]["state"].values()
     assert steps
-    assert all(it["momentum_buffer"].isfinite().all() for it in steps)
+    assert all(step["momentum_buffer"].isfinite().all() for step in steps)
 
 
 def test_a_compiled_fit_is_the_eager_one_and_still_names_a_bad_label(tmp_path, monkeypatch):

@@ -71,7 +71,7 @@ class Teacher(LearnerCallback):
     def on_train_begin(self, **kwargs):
         self.first = copy.deepcopy(self.learn.model)
         live = self.learn.model[0].state_dict().values()
-        self.pairs = [(it, it.clone()) for it in live]
+        self.pairs = [(tensor, tensor.clone()) for tensor in live]
         self.extra = torch.nn.Linear(1, 1)
         self.adam = torch.optim.Adam(self.extra.parameters())
         self.counts = [Counter(), defaultdict(int)]
@@ -151,4 +151,4 @@ def test_a_callbacks_own_validation_stays_out_of_the_epochs_counts(tmp_path):
     learn.callbacks += counters
     run(learn, ValidatesEarly(learn), epochs=1)
     labelled = int((learn.data.valid_ds.masks != 255).sum())
-    assert [it.cm.matrix.sum() for it in counters] == [labelled, labelled]
+    assert [counter.cm.matrix.sum() for counter in counters] == [labelled, labelled]

@@ -207,7 +207,9 @@ def flip_a_bit(content):
     return content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :]
 
 
-@pytest.mark.parametrize("damage", [lambda it: it[: len(it) // 2], lambda it: b"", flip_a_bit])
+@pytest.mark.parametrize(
+    "damage", [lambda content: content[: len(content) // 2], lambda content: b"", flip_a_bit]
+)
 @pytest.mark.parametrize("scores", [(1, 5, 2, 3), (5, 1, 2, 9)])
 def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(twins, damage, scores):
     whole, other = twins(scores=scores)
@@ -225,7 +227,7 @@ def test_the_csv_and_the_best_model_are_made_to_agree_with_the_checkpoint(twins)
     (other / "models" / ".run_4.pth.123.partial").touch()
     scored_run(other)
     assert_same_run(whole, other)
-    assert sorted(it.name for it in contents(other / "models")) == [
+    assert sorted(path.name for path in contents(other / "models")) == [
         "run.pth",
         "run_2.pth",
         "run_3.pth",

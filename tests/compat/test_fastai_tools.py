@@ -64,16 +64,19 @@ def assert_drawn_by_class(figure, palette=None):
         zip([*CLASSES, "unlabelled"], [*(palette or default_palette(6)), (0, 0, 0)], strict=True)
     )
     drawn = set()
-    for ax in (it for it in figure.axes if it.images and it.images[-1].get_array().ndim == 2):
+    for ax in (
+        axes for axes in figure.axes if axes.images and axes.images[-1].get_array().ndim == 2
+    ):
         assert ax.images[-1].get_size() == ax.images[0].get_size()
         labels = ax.images[-1].get_array()
         pixels = np.rint(255 * ax.images[-1].to_rgba(labels)[..., :3])
         np.testing.assert_array_equal(pixels, np.array(list(colours.values()))[labels])
-        drawn |= {list(colours)[it] for it in np.unique(labels)}
+        drawn |= {list(colours)[label] for label in np.unique(labels)}
     [legend] = figure.legends
     named = zip(legend.get_texts(), legend.get_patches(), strict=True)
     found = {
-        it.get_text(): tuple(np.rint(255 * np.array(key.get_facecolor()[:3]))) for it, key in named
+        text.get_text(): tuple(np.rint(255 * np.array(key.get_facecolor()[:3])))
+        for text, key in named
     }
     assert found == {name: colours[name] for name in drawn}
     return drawn
@@ -87,7 +90,7 @@ def test_batches_and_results_have_a_colour_for_each_class_and_a_legend(learn):
 
 
 def test_a_class_files_colours_are_shown_and_exported_and_a_cmap_is_respected(tmp_path, scenes):
-    dataset, palette = fx.open_dataset(scenes), [(40 * it, 9, 200) for it in range(6)]
+    dataset, palette = fx.open_dataset(scenes), [(40 * index, 9, 200) for index in range(6)]
     dataset = fx.SegmentationData(dataset.splits, dataset.classes, colours=palette)
     data = fx.segmentation_bunch(dataset, bs=2, num_workers=0, path=tmp_path)
     data.show_batch(rows=1)
@@ -106,7 +109,7 @@ def test_a_class_files_colours_are_shown_and_exported_and_a_cmap_is_respected(tm
 @pytest.mark.parametrize("loss", [fx.CrossEntropyLoss(), fx.DiceLoss(), fx.LovaszLoss(bins=64)])
 def test_get_preds_gives_the_loss_of_each_image(data, loss):
     learn = Learner(data, nn.Conv2d(3, 6, 1), loss_func=loss)
-    logits, masks, losses = learn.get_preds(with_loss=True, activ=lambda it: it)
+    logits, masks, losses = learn.get_preds(with_loss=True, activ=lambda logits: logits)
     wanted = [loss(logits[[index]], masks[[index]]) for index in range(5)]
     torch.testing.assert_close(losses, torch.stack(wanted))
     with pytest.raises(fx.InputError, match="'mean' or 'none', not 'sum'"):
@@ -157,7 +160,7 @@ def test_images_of_mixed_sizes_with_unlabelled_pixels_are_predicted_as_lists(tmp
     dataset = fx.SegmentationData({"train": pairs, "val": pairs}, list(CLASSES))
     data = fx.segmentation_bunch(dataset, bs=2, num_workers=0, path=tmp_path)
     learn = Learner(data, nn.Conv2d(3, 6, 1))
-    assert [it.shape for it in learn.get_preds()[0]] == [(6, 40 + i, 64) for i in range(5)]
+    assert [logits.shape for logits in learn.get_preds()[0]] == [(6, 40 + i, 64) for i in range(5)]
     assert data.train_ds.x[3].size == data.train_ds.y[3].size == (43, 64)
     assert_interprets(learn)
     with pytest.raises(fx.InputError, match="TTA needs images of one size"):
@@ -185,7 +188,7 @@ def test_the_interpretation_of_masks_with_a_channel_for_each_class(data):
 def test_batches_of_several_rows_are_still_joined():
     rows = [(torch.rand(count, 3), torch.zeros(count, dtype=torch.long)) for count in (1, 2, 3)]
     loader = torch.utils.data.DataLoader(rows, collate_fn=lambda samples: samples[0])
-    assert [it.shape for it in get_preds(nn.Linear(3, 2), loader)] == [(6, 2), (6,)]
+    assert [tensor.shape for tensor in get_preds(nn.Linear(3, 2), loader)] == [(6, 2), (6,)]
 
 
 def test_tta_keeps_sides_that_a_strided_model_can_take(tmp_path, scenes):
@@ -217,9 +220,10 @@ def test_the_summary_counts_every_weight(learn):
     learn.freeze()
     weights = list(learn.model.parameters())
     summary = str(learn.summary())
-    assert f"Total params: {sum(it.numel() for it in weights):,}\n" in summary
+    assert f"Total params: {sum(weight.numel() for weight in weights):,}\n" in summary
     assert (
-        f"trainable params: {sum(it.numel() for it in weights if it.requires_grad):,}\n" in summary
+        f"trainable params: {sum(weight.numel() for weight in weights if weight.requires_grad):,}\n"
+        in summary
     )
 
 
@@ -301,7 +305,9 @@ def test_fastais_unet_trains_and_predicts(data, photos):
 def test_fastais_trackers_and_logger_follow_our_columns(data, driven):
     learn = Learner(data, nn.Conv2d(3, 6, 1), loss_func=fx.CrossEntropyLoss())
     learn.callback_fns += [fx.DataTime, fx.SegmentationMetrics]
-    best, quickest = (stock.SaveModelCallback(learn, it, name=it) for it in ("miou", "data_time"))
+    best, quickest = (
+        stock.SaveModelCallback(learn, name, name=name) for name in ("miou", "data_time")
+    )
     callbacks = [
         *(quickest, best, stock.CSVLogger(learn)),
         stock.ReduceLROnPlateauCallback(learn, "pixel_acc", min_delta=1, factor=0.5),
@@ -313,9 +319,9 @@ def test_fastais_trackers_and_logger_follow_our_columns(data, driven):
         learn.fit(9, 0.08, callbacks=callbacks)
     rows = read_rows(learn.path / "history.csv")
     assert (len(rows), learn.opt.lr) == (4, pytest.approx(0.01))
-    assert quickest.best == pytest.approx(min(float(it["data_time"]) for it in rows), abs=1e-6)
+    assert quickest.best == pytest.approx(min(float(row["data_time"]) for row in rows), abs=1e-6)
     scores = learn.validate(callbacks=[fx.SegmentationMetrics(learn)])
-    assert scores[1] == pytest.approx(max(float(it["miou"]) for it in rows), abs=1e-6)
+    assert scores[1] == pytest.approx(max(float(row["miou"]) for row in rows), abs=1e-6)
 
 
 def test_sharing_a_name_with_fastais_saver_is_warned_of(learn):
