@@ -14,8 +14,8 @@ from torch.utils.data import default_collate
 
 import fastai_ext as fx
 from benchmarks.measure import Setting, race, report
-from fastai_ext.data.dataset import Split
 from fastai_ext.data.pairing import Pair
+from fastai_ext.data.splits import Split
 
 SHAPE, BS = (288, 384), 16
 Batches = Callable[[], Any]
@@ -87,10 +87,11 @@ def run(setting: Setting) -> None:
         check_same_pairs(batch, expected)
 
     in_use = {}  # as in training, a batch lives until the next has been made
-    times = race(
-        {name: lambda it=it: in_use.update({it: it()}) for name, it in rivals(varied=True).items()},
-        21,
-    )
+
+    def kept(batches: Batches) -> Batches:
+        return lambda: in_use.update({batches: batches()})
+
+    times = race({name: kept(batches) for name, batches in rivals(varied=True).items()}, 21)
     report("from files", times, ("fastai", "ours"), at_least=4)
     report("from files", times, ("albumentations", "ours"), at_least=1)
     report("from the cache", times, ("fastai", "ours, cached"), at_least=8)

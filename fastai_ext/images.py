@@ -9,12 +9,16 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
 
 from fastai_ext.errors import DataError, Fault
 
 __all__ = [
+    "CHANNELS",
+    "GREY",
     "IMAGE_SUFFIXES",
     "MAX_PIXELS",
+    "WHITES",
     "RawMask",
     "pack",
     "read_image",
@@ -27,7 +31,10 @@ IMAGE_SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".avif"}
     | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2"}
 )
-MAX_PIXELS = 2**29  # 23,170 a side; Pillow's own limit would refuse ordinary aerial tiles
+CHANNELS = 3  # of every decoded image: red, green and blue
+MAX_PIXELS = 2**29  # 23,170 squared; Pillow's own limit would refuse ordinary aerial tiles
+GREY = 0x010101  # times a grey level, it is that level as a packed colour
+WHITES = frozenset({255, 65535})  # in masks of 8 and of 16 bits
 _END_OF_JPEG = b"\xff\xd9"
 _END_OF_PNG = b"IEND\xaeB`\x82"
 _LOSSY = {"JPEG", "MPO", "AVIF"}
@@ -65,8 +72,8 @@ def _refusal(
     return DataError([Fault(str(path), finding, remedy)])
 
 
-class _OurLimitInstead:
-    """Lift Pillow's limit on pixels, which is global, while any thread decodes under ours."""
+class _PillowLimitLifted:
+    """Lift Pillow's global limit on pixels while any thread decodes; `MAX_PIXELS` applies."""
 
     def __init__(self) -> None:
         self._lock, self._users, self._saved = threading.Lock(), 0, Image.MAX_IMAGE_PIXELS
@@ -84,14 +91,14 @@ class _OurLimitInstead:
                 Image.MAX_IMAGE_PIXELS = self._saved
 
 
-_our_limit_instead = _OurLimitInstead()
+_pillow_limit_lifted = _PillowLimitLifted()
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path) -> Iterator[ImageFile]:
     """Open a file by its content, and turn any failure to decode it into a `DataError`."""
     try:
-        with _our_limit_instead, Image.open(path) as image:
+        with _pillow_limit_lifted, Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 finding = (
                     f"is {image.width}x{image.height}, over the limit of {MAX_PIXELS:,} pixels"
@@ -107,14 +114,14 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise _refusal(path, f"can't be decoded ({error})") from error
 
 
-def _stored_layouts(image: Image.Image) -> list[str]:
-    return [str(tile[3]) for tile in getattr(image, "tile", ())]
+def _stored_layouts(image: ImageFile) -> list[str]:
+    return [str(tile[3]) for tile in image.tile or ()]
 
 
-def _has_deep_colour(image: Image.Image) -> bool:
+def _has_deep_colour(image: ImageFile) -> bool:
     """Return whether Pillow would cut this file's 16-bit channels to 8."""
-    layouts = _stored_layouts(image)
-    return image.mode in ("RGB", "RGBA") and any(";16" in it and "BGR" not in it for it in layouts)
+    is_deep = (";16" in layout and "BGR" not in layout for layout in _stored_layouts(image))
+    return image.mode in ("RGB", "RGBA") and any(is_deep)
 
 
 def _deep_colour(path: Path, *, with_alpha: bool = False) -> np.ndarray:
@@ -145,8 +152,8 @@ def _plain_jpeg(path: Path, image: Image.Image) -> np.ndarray | None:
     return cv2.imdecode(np.frombuffer(content, np.uint8), flags)
 
 
-def _plain_png(path: Path, image: Image.Image) -> np.ndarray | None:
-    """Do the same for the commonest kind of mask: 8-bit grey, whole, and with no metadata."""
+def _plain_png(path: Path, image: ImageFile) -> np.ndarray | None:
+    """Decode the commonest kind of mask with OpenCV: 8-bit grey, whole, and with no metadata."""
     if image.format != "PNG" or image.info or _stored_layouts(image) != ["L"]:
         return None
     content = path.read_bytes()
@@ -173,7 +180,7 @@ def rgb_pixels(image: Image.Image, path: Path) -> np.ndarray:
         if not (grey.min() >= 0 and grey.max() <= 1):
             remedy = "Save it with 16-bit integers, or with floats from 0 to 1."
             raise _refusal(path, "has values of no known range", remedy)
-        return np.dstack([grey] * 3)
+        return np.dstack([grey] * CHANNELS)
     if image.mode in ("P", "PA"):  # a direct conversion warns of a palette's transparency
         image = image.convert("RGBA")
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
@@ -203,9 +210,9 @@ def read_mask(path: Path) -> RawMask:
             return RawMask(
                 np.array(image.getchannel(0) if image.mode == "PA" else image), "palette", palette
             )
-        if image.mode not in ("L", "LA", "RGB", "RGBA", *_DEEP_GREY):
-            image = image.convert("RGB")
-        return _from_channels(path, np.array(image))._replace(lossy=lossy)
+        is_usual = image.mode in ("L", "LA", "RGB", "RGBA", *_DEEP_GREY)
+        pixels = np.array(image if is_usual else image.convert("RGB"))
+        return _from_channels(path, pixels)._replace(lossy=lossy)
 
 
 def _without_alpha(pixels: np.ndarray, alpha: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
-"""Read text tables as editors and spreadsheets save them."""
+"""Read text files and tables as editors and spreadsheets save them."""
 
-import codecs
 import csv
+import re
 import unicodedata
 from collections import Counter
 from pathlib import Path
@@ -9,58 +9,73 @@ from typing import NamedTuple
 
 from fastai_ext.errors import DataError, Fault
 
-__all__ = ["Row", "read_lines", "read_text", "split_rows"]
+__all__ = ["Row", "plain", "read_rows", "read_text"]
 
 _SEPARATORS = "\t;,|"
+# Mac Roman decodes any bytes, so bs4 never asks whichever detector happens to be installed.
+_ENCODINGS = ["utf-8", "cp1252", "mac_roman"]
 
 
 class Row(NamedTuple):
-    """The stripped cells of a line, and its number from 1."""
+    """A line of a file: its number from 1, its text, and its stripped cells."""
 
     number: int
+    text: str
     cells: list[str]
 
 
+def plain(text: str) -> str:
+    """Keep only the letters and digits, in lower case, to compare headings and names."""
+    return re.sub(r"[\W_]", "", text.lower())
+
+
 def read_text(path: Path) -> str:
-    """Decode UTF-8 or UTF-16, with or without a BOM, or else Windows' Western encoding."""
+    """Decode a file: by its byte-order mark, or else as UTF-8 or a Western code page."""
+    from bs4 import UnicodeDammit  # slow to import
+
     try:
         content = path.read_bytes()
     except OSError as error:
         fault = Fault(str(path), f"can't be read ({error.strerror})", "Check the path.")
         raise DataError([fault]) from error
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    if not content:  # bs4 would log a failure
+        return ""
+    text = str(UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup)
+    if "\0" in text:
+        finding = "has NUL bytes, so it is binary, or UTF-16 without a byte-order mark"
+        raise DataError([Fault(str(path), finding, "Save it as UTF-8 text.")])
+    return text
 
 
-def read_lines(path: Path) -> list[tuple[int, str]]:
-    """Return the numbered lines that hold something, without comments or Excel's `sep=` line."""
+def read_rows(path: Path) -> list[Row]:
+    """Return a file's rows, without empty ones, comments or Excel's `sep=` line.
+
+    Cells are split at the tab, semicolon, comma or bar that gives most rows one width. Where no
+    separator does, each row has one cell.
+    """
     text = unicodedata.normalize("NFC", read_text(path))  # macOS keeps accents apart
-    lines = enumerate(text.replace("\xa0", " ").rstrip("\x1a").splitlines(), 1)
-    return [
-        (number, line.strip(" "))
-        for number, line in lines
+    lines = {
+        number: line.strip(" ")
+        for number, line in enumerate(text.replace("\xa0", " ").rstrip("\x1a").splitlines(), 1)
         if line.strip(_SEPARATORS + ' "') and not line.strip().startswith(("# ", "##", "sep="))
-    ]
+    }
+    try:
+        rows = max((_split(lines, separator) for separator in _SEPARATORS), key=_even_rows)
+    except csv.Error as error:
+        raise DataError([Fault(str(path), f"is no table ({error})", "Check the path.")]) from error
+    if 2 * _even_rows(rows) >= len(rows):
+        return rows
+    return [Row(number, line, [line.strip().strip('"')]) for number, line in lines.items()]
 
 
-def split_rows(lines: list[tuple[int, str]]) -> list[Row]:
-    """Split lines at the separator that gives most of them equally many cells, if one does."""
-
-    def split_at(separator: str) -> list[Row]:
-        readers = (
-            (n, csv.reader([it], delimiter=separator, skipinitialspace=True)) for n, it in lines
-        )
-        return [Row(number, [cell.strip() for cell in next(reader)]) for number, reader in readers]
-
-    def regularity(rows: list[Row]) -> int:
-        widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
-        return max(widths.values(), default=0)
-
-    rows = max(map(split_at, _SEPARATORS), key=regularity)
-    if 2 * regularity(rows) < len(lines) or not regularity(rows):
-        return [Row(number, [line.strip().strip('"')]) for number, line in lines]
+def _split(lines: dict[int, str], separator: str) -> list[Row]:
+    rows = []
+    for number, line in lines.items():  # one by one, so that a stray quote spoils one line only
+        [cells] = csv.reader([line], delimiter=separator, skipinitialspace=True)
+        rows.append(Row(number, line, [cell.strip() for cell in cells]))
     return rows
+
+
+def _even_rows(rows: list[Row]) -> int:
+    """Count the rows of the commonest width above one."""
+    return max(Counter(len(row.cells) for row in rows if len(row.cells) > 1).values(), default=0)

@@ -15,9 +15,12 @@ __all__ = ["UperNetAdapter"]
 class UperNetAdapter:
     """A `dl_tfms` entry that turns RGB in 0-1 into BGR in 0-255, less Caffe's mean.
 
-    `resize` says which batches go through `UperNetValResize` first: "never", "always", or
-    "single" for a batch of one, which is taken for validation. `show_batch` undoes the adapter,
-    and `learn.export` keeps it.
+    The published UPerNet checkpoints expect that input. `show_batch` undoes the adapter, and
+    `learn.export` keeps it.
+
+    Args:
+        resize: Which batches go through `UperNetValResize` first: "never", "always", or "single"
+            for a batch of one, which is taken for validation.
     """
 
     kept_on_export = True
@@ -40,5 +43,9 @@ class UperNetAdapter:
         return self._normalisation().normalize(images), target
 
     def inverse(self, images: Tensor) -> Tensor:
-        """Turn adapted `(...,3,H,W)` images back into RGB in 0-1."""
+        """Turn adapted images back into RGB in 0-1.
+
+        Args:
+            images: `(...,3,H,W)` floats, as the adapter returns them.
+        """
         return self._normalisation().inverse(images)

@@ -57,14 +57,14 @@ def _with_channel(mask: Tensor) -> Tensor:
 def _collate_targets(targets: list[Any], stack_masks: Callable[[list[Tensor]], Tensor]) -> Any:
     """Stack the masks among the targets. Other labels, and `predict`'s dummy, go as usual."""
     if isinstance(targets[0], list):
-        return [_collate_targets(list(it), stack_masks) for it in zip(*targets, strict=True)]
+        return [_collate_targets(list(parts), stack_masks) for parts in zip(*targets, strict=True)]
     if _is_mask(targets[0]):
         return stack_masks([_with_channel(mask) for mask in targets])
     return default_collate(targets)
 
 
 def _require_one_size(tensors: list[Tensor]) -> None:
-    if len(sizes := dict.fromkeys(tuple(it.shape[-2:]) for it in tensors)) > 1:
+    if len(sizes := dict.fromkeys(tuple(tensor.shape[-2:]) for tensor in tensors)) > 1:
         raise InputError(f"A batch mixes the sizes {some(sizes)}. Build the data with val_bs=1.")
 
 
@@ -77,13 +77,20 @@ class ScaleJitterCollate:
     """Draw one of `sizes` for each batch, and fit every sample into a square of that size.
 
     A sample's longer side is scaled to the size, and it is centred on black. The result is float
-    `(B,3,S,S)` and int64 `(B,1,S,S)`, with `pad_label` around the masks.
+    `(B,3,S,S)` and int64 `(B,1,S,S)`.
+
+    Args:
+        sizes: The lengths S to draw from, in pixels, or a single one.
+        pad_label: The label around the masks.
+
+    Raises:
+        InputError: `sizes` is empty, or one is below 1.
     """
 
     def __init__(self, sizes: int | Iterable[int], *, pad_label: int = 0) -> None:
         self.sizes = [int(size) for size in (sizes if isinstance(sizes, Iterable) else [sizes])]
         if not self.sizes or min(self.sizes) < 1:
-            raise InputError(f"sizes must be one or more sides in pixels, not {self.sizes}.")
+            raise InputError(f"sizes must be one or more lengths in pixels, not {self.sizes}.")
         self.pad_label = pad_label
 
     def __call__(self, samples: Sequence[Sample]) -> tuple[Tensor, Any]:
@@ -114,8 +121,8 @@ def _is_plain_mask(target: Any) -> bool:
 
 
 def _centred_box(shape: Sequence[int], size: int) -> Box:
-    sides = [max(round(side * size / max(shape)), 1) for side in shape]
-    rows, columns = (slice((size - side) // 2, (size - side) // 2 + side) for side in sides)
+    lengths = [max(round(length * size / max(shape)), 1) for length in shape]
+    rows, columns = (slice((size - length) // 2, (size + length) // 2) for length in lengths)
     return rows, columns
 
 
@@ -144,7 +151,16 @@ def _paste_mask(canvas: np.ndarray, mask: np.ndarray, box: Box, pad_label: int) 
 def resize_sample(
     sample: Sample, size: int | tuple[int, int], resize_method: ResizeMethod = ResizeMethod.PAD
 ) -> Sample:
-    """Fit a pair of fastai items into `size`, by default centred on black, and return items."""
+    """Fit a pair of fastai items into `size`, by default centred on black.
+
+    Args:
+        sample: An `Image` and its target: an `ImageSegment`, a list of them, or another item.
+        size: The `(height, width)` of the result, or one length for a square.
+        resize_method: fastai's way to reach another aspect ratio: pad, crop or squish.
+
+    Returns:
+        The image and the target, as fastai items.
+    """
 
     def resized(item: Any) -> Any:
         if isinstance(item, list | tuple):
@@ -162,6 +178,11 @@ class UperNetValResize:
 
     The shorter side is scaled to `short_size`, or less if the longer would pass `max_size`. Each
     side is then rounded up to a multiple of `padding_constant`.
+
+    Args:
+        padding_constant: The multiple, in pixels. Images are stretched to it, and not padded.
+        short_size: The length of the shorter side, in pixels.
+        max_size: The limit on the longer side, in pixels.
     """
 
     kept_on_export = True
@@ -178,11 +199,15 @@ class UperNetValResize:
         )
 
     def resize(self, batch: Tensor) -> Tensor:
-        """Resize `(B,C,H,W)` floats bilinearly."""
-        sides = batch.shape[-2:]
-        scale = min(self.short_size / min(sides), self.max_size / max(sides))
-        scaled = [max(int(side * scale), 1) for side in sides]
-        return resize(batch, [round2nearest_multiple(it, self.padding_constant) for it in scaled])
+        """Resize a batch bilinearly.
+
+        Args:
+            batch: `(B,C,H,W)` floats.
+        """
+        shape, multiple = batch.shape[-2:], self.padding_constant
+        scale = min(self.short_size / min(shape), self.max_size / max(shape))
+        scaled = [max(int(length * scale), 1) for length in shape]
+        return resize(batch, [round2nearest_multiple(length, multiple) for length in scaled])
 
     def __call__(self, samples: Sequence[Sample]) -> tuple[Tensor, Any]:
         images = _stack_whole([_as_float(_data(image)) for image, _ in samples])
@@ -214,7 +239,14 @@ def set_collates(
 ) -> DataBunch:
     """Set the collates of `data` so that they survive `dl.new()` and a new batch size.
 
-    `valid` also serves the test set, the unshuffled training set and `learn.predict`.
+    Args:
+        data: The DataBunch, which is changed in place.
+        train: The collate for training batches. None keeps the present one.
+        valid: The collate for validation, the test set, the unshuffled training set and
+            `learn.predict`. None keeps the present ones.
+
+    Returns:
+        `data` itself.
     """
     evaluation = [data.valid_dl, data.fix_dl, data.single_dl, data.test_dl]
     for loaders, collate in (([data.train_dl], train), (evaluation, valid)):

@@ -13,22 +13,23 @@ from fastai.data_block import LabelList, LabelLists
 from fastai.vision.data import ImageDataBunch, SegmentationItemList, SegmentationLabelList
 from fastai.vision.image import Image, ImageSegment
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from fastai_ext.bunch.collates import StackPairs, set_collates
-from fastai_ext.data.dataset import SegmentationData, Split
+from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.cache import CachedPairs
 from fastai_ext.data.loading.pipeline import TrainingPairs, Transform
 from fastai_ext.data.loading.sampling import EpochSampler
 from fastai_ext.data.loading.workers import LastingLoader
+from fastai_ext.data.splits import CheckedSplit, CustomSplit
 from fastai_ext.errors import InputError
 from fastai_ext.files import PathLike
 from fastai_ext.images import read_image
 from fastai_ext.losses.pixels import CrossEntropyLoss
 from fastai_ext.preprocessing import IMAGENET, Preprocessing, as_tensor
 
-__all__ = ["pair_shapes", "segmentation_bunch", "typical_side"]
+__all__ = ["segmentation_bunch", "typical_side"]
 
 
 def _as_image(photo: Tensor) -> Image:
@@ -56,19 +57,16 @@ class PhotoList(SegmentationItemList):
 class _Pairs(LabelList):
     """A data set of tensor pairs, with the lists by which fastai shows, predicts and exports."""
 
-    def __init__(self, pairs: Any, dataset: SegmentationData) -> None:
-        self.pairs = pairs
-        whole = pairs.pairs if isinstance(pairs, TrainingPairs) else pairs
-        whole = whole.split if isinstance(whole, CachedPairs) else whole
-        if isinstance(whole, Split):
-            x = PhotoList(
-                [pair.image for pair in whole.pairs], path=dataset.root, ignore_empty=True
-            )
-        else:
-            x = PhotoList(range(len(pairs)), path=dataset.root, ignore_empty=True)
-            x.open = partial(_photo_at, whole)  # type: ignore[method-assign]
+    is_fixed = False
+
+    def __init__(self, pairs: Any, split: CheckedSplit, dataset: SegmentationData) -> None:
+        self.pairs, self.is_fixed = pairs, split.is_fixed
+        paths = split.image_paths
+        x = PhotoList(paths or range(len(split)), path=dataset.root, ignore_empty=True)
+        if not paths:
+            x.open = partial(_photo_at, split)  # type: ignore[method-assign]
         y = SegmentationLabelList(range(len(pairs)), classes=dataset.classes)
-        y.open = partial(_mask_at, whole)
+        y.open = partial(_mask_at, split)
         y.loss_func = CrossEntropyLoss(ignore_index=dataset.ignore_index)
         super().__init__(x, y)
         processor = y._processor(y)
@@ -83,24 +81,27 @@ class _Pairs(LabelList):
 
     def fingerprint(self) -> tuple | None:
         """Return what decides the samples, or None if a user's code could change them unseen."""
-        crops = self.pairs if isinstance(self.pairs, TrainingPairs) else None
-        source = self.pairs if crops is None else crops.pairs
-        if not isinstance(source, Split | CachedPairs):
-            return None
-        if crops is None:
-            return (source,)
-        if inspect.isroutine(crops.transform):
-            return None
-        try:
-            return source, pickle.dumps(replace(crops, pairs=None))
-        except (pickle.PicklingError, AttributeError, TypeError):  # it holds a lambda, say
-            return None
+        return (self.pairs,) if self.is_fixed else None
 
     def new(self, x: Any, y: Any, **kwargs: Any) -> LabelList:
         return LabelList(x, y)  # for `add_test`
 
     def __repr__(self) -> str:
         return f"{len(self)} pairs of {self.c} classes"
+
+
+class _Crops(_Pairs):
+    """The training pairs, whose samples also depend on the augmentation."""
+
+    pairs: TrainingPairs
+
+    def fingerprint(self) -> tuple | None:
+        if not self.is_fixed or inspect.isroutine(self.pairs.transform):
+            return None
+        try:
+            return self.pairs.pairs, pickle.dumps(replace(self.pairs, pairs=None))
+        except (pickle.PicklingError, AttributeError, TypeError):  # it holds a lambda, say
+            return None
 
 
 class _Bunch(ImageDataBunch):
@@ -115,23 +116,6 @@ class _Bunch(ImageDataBunch):
         self.train_dl.batch_size = self.train_dl.dl.sampler.bs = bs
         if self.valid_dl.batch_size > 1:
             self.valid_dl.batch_size = bs
-
-
-def pair_shapes(pairs: Any) -> list[tuple[int, int]]:
-    """Return each pair's height and width: from the scan, or else by reading them all."""
-    if isinstance(pairs, Split):
-        return pairs.shapes
-    return [_checked_shape(index, *pairs[index]) for index in range(len(pairs))]
-
-
-def _checked_shape(index: int, image: Tensor, mask: Tensor) -> tuple[int, int]:
-    are_tensors = isinstance(image, Tensor) and isinstance(mask, Tensor)
-    if not are_tensors or mask.ndim != 2 or image.shape != (3, *mask.shape):
-        found = " and ".join(
-            f"{type(it).__name__} {tuple(getattr(it, 'shape', ()))}" for it in (image, mask)
-        )
-        raise InputError(f"Pair {index} is {found}. Return tensors of (3,H,W) and (H,W).")
-    return mask.shape[0], mask.shape[1]
 
 
 def typical_side(shapes: list[tuple[int, int]]) -> int:
@@ -158,36 +142,51 @@ def segmentation_bunch(
     """Make a DataBunch that trains on random crops, and validates whole images on whole masks.
 
     Args:
+        dataset: The result of `open_dataset`, or a `SegmentationData` of your own data sets.
+        bs: The number of crops in a training batch.
         size: The shorter side at which the model sees images. None keeps `preprocessing`'s.
+        augmentation: How the crops are varied. By default, `Augmentation()`.
         transform: Your own albumentations pipeline or torchvision v2 transform, run first.
         preprocessing: The model's normalisation, such as `model.preprocessing`.
         group_by_orientation: Batch portrait images together, and turn their crop upright.
-        cache_mb: Memory for decoded pairs, which workers share.
-        val_bs: By default `bs`, or 1 where the images differ in size.
+        cache_mb: Megabytes of shared memory in which to keep decoded pairs.
+        val_bs: The validation batch size. By default `bs`, or 1 where the images differ in size.
+        num_workers: The number of processes that load batches, or 0 to load in this one.
         seed: Fixes order and augmentation. Without it they follow torch's generator.
+        device: Where batches are put. By default, fastai's default device.
         path: Where the Learner saves.
+
+    Returns:
+        A DataBunch of normalised float `(B,3,H,W)` images and int64 `(B,1,H,W)` masks.
+
+    Raises:
+        InputError: `bs` exceeds the training set, a pair of your own has the wrong shape, or the
+            cache doesn't fit into shared memory.
     """
-    train, augmentation = dataset["train"], augmentation or Augmentation()
-    shapes = pair_shapes(train)
+    augmentation = augmentation or Augmentation()
+    splits = {name: checked_split(dataset, name) for name in ("train", *dataset)}
+    splits.setdefault("val", CustomSplit([], len(dataset.classes), dataset.ignore_index))
+    shapes = splits["train"].shapes
     if not 1 <= bs <= len(shapes):
         raise InputError(
             f"The batch size {bs} must be from 1 to the {len(shapes)} training images."
         )
     if isinstance(size, tuple | list):
-        raise InputError(f"size={size} must be one side. For a crop, use Augmentation(crop=...).")
+        raise InputError(f"size={size} must be one length. For a crop, use Augmentation(crop=...).")
     if size is not None:
         preprocessing = replace(preprocessing, size=size)
-    sources, budget = {"val": [], **dataset.splits}, cache_mb << 20
-    val_shapes = {name: pair_shapes(it) for name, it in sources.items() if name != "train"}
+    sources: dict[str, Dataset] = {**splits, **dataset.splits}
+    budget = cache_mb << 20
     for name in ("train", "val") if budget else ():
-        if isinstance(split := sources[name], Split):
-            sources[name] = cached = CachedPairs(split, budget)
+        if splits[name].is_fixed:
+            sources[name] = cached = CachedPairs(splits[name], budget)
             budget -= cached.nbytes
 
-    def whole(name: str, shapes: list[tuple[int, int]]) -> DataLoader:
-        own_bs = val_bs or (bs if len(set(shapes)) == 1 else 1)
-        kind = LastingLoader if name == "val" else DataLoader
-        return kind(_Pairs(sources[name], dataset), own_bs, num_workers=num_workers)
+    def whole(name: str) -> DataLoader:
+        is_one_size = len(set(splits[name].shapes)) == 1
+        pairs = _Pairs(sources[name], splits[name], dataset)
+        loader = LastingLoader if name == "val" else DataLoader
+        return loader(pairs, val_bs or (bs if is_one_size else 1), num_workers=num_workers)
 
     crop = augmentation.crop_shape(preprocessing.size or typical_side(shapes))
     portrait = [height > width for height, width in shapes] if group_by_orientation else None
@@ -197,11 +196,15 @@ def segmentation_bunch(
     sampler = EpochSampler(len(shapes), seed, portrait, bs)
     data = _Bunch(
         LastingLoader(
-            _Pairs(crops, dataset), bs, sampler=sampler, drop_last=True, num_workers=num_workers
+            _Crops(crops, splits["train"], dataset),
+            bs,
+            sampler=sampler,
+            drop_last=True,
+            num_workers=num_workers,
         ),
-        whole("val", val_shapes["val"]),
-        fix_dl=whole("train", shapes),
-        test_dl=whole("test", val_shapes["test"]) if "test" in sources else None,
+        whole("val"),
+        fix_dl=whole("train"),
+        test_dl=whole("test") if "test" in sources else None,
         device=None if device is None else torch.device(device),
         dl_tfms=[preprocessing],
         path=path,

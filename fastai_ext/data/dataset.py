@@ -1,69 +1,55 @@
-"""Open a segmentation data set, checking every file first."""
+"""Open a segmentation data set: find its files, scan them, decide their labels, and split them."""
 
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
 from torch.utils.data import Dataset
 
-from fastai_ext.data.classes import ClassTable, find_class_file, read_class_table
-from fastai_ext.data.labels import LabelOptions, LabelReader, decide_labels
-from fastai_ext.data.layouts import Layout, children, folder_layout, split_name
-from fastai_ext.data.lists import list_layout, with_listed_splits
+from fastai_ext.data.labels import LabelReader
+from fastai_ext.data.labels.class_files import find_class_file, read_class_table
+from fastai_ext.data.labels.classes import ClassTable
+from fastai_ext.data.labels.decide import decide_labels, reuse_labels
+from fastai_ext.data.labels.draft import NO_TABLE, Draft, LabelOptions
 from fastai_ext.data.pairing import Pair, list_images
-from fastai_ext.data.public import public_layout
-from fastai_ext.data.scan import Facts, scan_pairs
+from fastai_ext.data.scan import scan_pairs
+from fastai_ext.data.sources import find_layout
+from fastai_ext.data.sources.layout import Layout, split_name
+from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split  # pickles name Split here
 from fastai_ext.errors import DataError, Fault, InputError, some
 from fastai_ext.files import PathLike
-from fastai_ext.images import read_image, read_mask
 from fastai_ext.notebooks import paragraph, swatch, table
 from fastai_ext.palette import Palette, default_palette
-from fastai_ext.preprocessing import as_tensor
 from fastai_ext.rng import derive_seed
 
-__all__ = ["SegmentationData", "Split", "open_dataset"]
-
-
-class Split(Dataset[tuple[Tensor, Tensor]]):
-    """`(image, mask)` pairs: `(3,H,W)` uint8, or 0-1 from deep files, and `(H,W)` labels."""
-
-    def __init__(self, facts: Mapping[Pair, Facts], reader: LabelReader) -> None:
-        self.pairs, self.facts, self.reader = list(facts), list(facts.values()), reader
-
-    def __len__(self) -> int:
-        return len(self.pairs)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        pair = self.pairs[index]
-        mask = self.reader.read(read_mask(pair.mask), self.facts[index], str(pair.mask))
-        return as_tensor(read_image(pair.image)), torch.from_numpy(mask)
-
-    @property
-    def shapes(self) -> list[tuple[int, int]]:
-        """Each pair's height and width."""
-        return [(facts.height, facts.width) for facts in self.facts]
-
-    def class_pixels(self) -> np.ndarray:
-        """Return the number of pixels of each class, from the scan."""
-        totals = np.zeros(len(self.reader.classes), np.int64)
-        for facts in self.facts:
-            labels = self.reader.meanings(facts.kind, facts.values, facts.colours)
-            for label, count in zip(labels, facts.counts, strict=True):
-                if label != self.reader.ignore_index:
-                    totals[label] += count
-        return totals
+__all__ = [
+    "SegmentationData",
+    "Split",
+    "checked_split",
+    "open_dataset",
+    "read_dataset",
+    "with_checked_splits",
+]
 
 
 @dataclass(frozen=True, repr=False)
 class SegmentationData:
-    """A checked data set. `data["train"]`, `["val"]` and perhaps `["test"]` are its splits.
+    """A segmentation data set. `data["train"]`, `["val"]` and perhaps `["test"]` are its splits.
 
-    `notes` says what was decided for you, such as the meaning of 255.
+    `open_dataset` makes one from files. Make one yourself to train on data sets of your own.
+
+    Args:
+        splits: Data sets of `(image, mask)` by name; "valid" and the like become "val". An image
+            is a `(3,H,W)` tensor, uint8 or floats in 0-1, and a mask is `(H,W)` integers.
+        classes: The name of each label, from 0.
+        ignore_index: The label of pixels that count in no loss or score.
+        colours: An `(r, g, b)` from 0 to 255 for each class, for pictures.
+        root: The folder of the files.
+        layout: How those files are arranged, in words.
+        notes: What was decided for you, such as the meaning of 255.
     """
 
     splits: Mapping[str, Dataset]
@@ -75,7 +61,7 @@ class SegmentationData:
     notes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        splits = {split_name(name) or name: it for name, it in self.splits.items()}
+        splits = {split_name(name) or name: split for name, split in self.splits.items()}
         object.__setattr__(self, "splits", splits)
 
     def __getitem__(self, name: str) -> Dataset:
@@ -87,11 +73,11 @@ class SegmentationData:
         return iter(self.splits)
 
     def __repr__(self) -> str:
-        sizes = ", ".join(f"{len(it)} {name}" for name, it in self.splits.items())  # type: ignore[arg-type]
+        sizes = ", ".join(f"{len(checked_split(self, name))} {name}" for name in self)
         return "\n".join([f"{self.root}: {len(self.classes)} classes; {sizes}", *self.notes])
 
     def _repr_html_(self) -> str:
-        sizes = [[len(split) for split in self.splits.values()]]  # type: ignore[arg-type]
+        sizes = [[len(checked_split(self, name)) for name in self]]
         named = enumerate(zip(self.classes, self.palette, strict=True))
         return "".join(
             [
@@ -107,12 +93,25 @@ class SegmentationData:
 
     @property
     def palette(self) -> Palette:
-        """A colour for each class: the class file's, or else distinct ones."""
+        """An `(r, g, b)` for each class: the class file's, or else distinct ones."""
         return self.colours or default_palette(len(self.classes))
 
 
 class _NoSuchSplit(InputError, KeyError):
     __str__ = InputError.__str__  # KeyError would quote the message
+
+
+def checked_split(dataset: SegmentationData, name: str) -> CheckedSplit:
+    """Return a split as the type that the pack works with, wrapping a user's own data set."""
+    pairs = dataset[name]
+    if isinstance(pairs, CheckedSplit):
+        return pairs
+    return CustomSplit(pairs, len(dataset.classes), dataset.ignore_index)
+
+
+def with_checked_splits(dataset: SegmentationData) -> SegmentationData:
+    """Return a copy that reads a user's own splits only once, however often it is asked."""
+    return replace(dataset, splits={name: checked_split(dataset, name) for name in dataset})
 
 
 def open_dataset(
@@ -128,11 +127,10 @@ def open_dataset(
     val_share: float = 0.2,
     seed: int = 0,
 ) -> SegmentationData:
-    """Check every file under `root`, a folder or a list of pairs, and return the data set.
-
-    All faults are raised together as one `DataError`. Nothing is written under `root`.
+    """Check every image and mask of a data set, and open it. Nothing is written under `root`.
 
     Args:
+        root: The data set's folder, or a file that lists its pairs.
         classes: The class file or the names, if `root` has no class file of a usual name.
         ignore_index: The stored value of unlabelled pixels, if not 255.
         label_map: Stored values to class ids, or to None for unlabelled. Others keep their meaning.
@@ -140,80 +138,83 @@ def open_dataset(
         threshold: The grey level from which a pixel of a black-and-white mask is the object.
         mask_suffix: What follows an image's stem in its mask's name.
         skip_unpaired: Leave out the images that have no mask.
-        val_share, seed: The size and the draw of the validation split, where there is none.
+        val_share: The fraction of the training pairs to hold out, if there is no validation split.
+        seed: Chooses those pairs.
+
+    Returns:
+        The splits and the classes. Its `notes` say what was decided for you.
+
+    Raises:
+        DataError: Files are missing, damaged or ambiguous. One error lists them all.
+        InputError: An option is out of range, or can't apply to these masks.
     """
-    root = Path(root).expanduser()
+    return read_dataset(
+        root,
+        classes=classes,
+        ignore_index=ignore_index,
+        label_map=label_map,
+        first_label=first_label,
+        threshold=threshold,
+        mask_suffix=mask_suffix,
+        skip_unpaired=skip_unpaired,
+        val_share=val_share,
+        seed=seed,
+    )
+
+
+def read_dataset(
+    root: PathLike,
+    *,
+    classes: PathLike | Sequence[str] | None,
+    mask_suffix: str | None,
+    skip_unpaired: bool,
+    val_share: float,
+    seed: int = 0,
+    stored: LabelReader | None = None,
+    **label_options: Any,
+) -> SegmentationData:
+    """Do the work of `open_dataset`. A run's `stored` labels replace the class file and options."""
+    path = Path(root).expanduser()
     if not 0 <= val_share < 1:
         raise InputError(f"val_share must be at least 0 and below 1, not {val_share}.")
-    if not root.exists():
-        raise DataError([Fault(str(root), "doesn't exist", "Check the path.")])
-    is_folder = root.is_dir()
-    root, layout = _find_layout(root, mask_suffix)
+    if not path.exists():
+        raise DataError([Fault(str(path), "doesn't exist", "Check the path.")])
+
+    root, layout = find_layout(path, mask_suffix)
     faults, notes = _pairing_faults(layout, skip_unpaired)
     try:
-        table = _class_table(root, classes, layout)
+        given = NO_TABLE if stored else _given_classes(root, classes, layout)
     except DataError as error:
         raise DataError([*error.faults, *faults]) from None
 
-    facts, damaged = scan_pairs(root, [pair for it in layout.splits.values() for pair in it.pairs])
-    if table is not None and table is layout.table:
-        if {value for it in facts.values() for value in it.values} == {0, 255}:
-            table = None  # the folders are borrowed, and the masks are black and white
-        else:
-            notes.append(f"There is no class file, so the labels are {table.source}.")
-    options = LabelOptions(
-        ignore_index=ignore_index, label_map=label_map, first_label=first_label, threshold=threshold
-    )
-    reader, unreadable = decide_labels(facts, table, options)
+    pairs = {name: split.pairs for name, split in layout.splits.items() if split.pairs}
+    facts, damaged = scan_pairs(root, [pair for split in pairs.values() for pair in split])
+
+    if stored:
+        reader, unreadable, doubts = reuse_labels(facts, stored)
+    else:
+        draft = Draft(facts, LabelOptions(**label_options), given, layout.table)
+        reader, unreadable, doubts = decide_labels(draft, infer=not layout.ids_are_known)
     if faults := [*faults, *damaged, *unreadable]:
         raise DataError(faults)
-    if table is None and threshold is None:
-        warnings.warn(f"{reader.notes[0]} To name them, add a classes.txt.", stacklevel=2)
 
-    pairs = {name: it.pairs for name, it in layout.splits.items() if it.pairs}
     if "train" in pairs and "val" not in pairs and val_share:
         pairs["train"], pairs["val"] = _hold_out(pairs["train"], val_share, seed)
         notes.append(f"There is no validation split: {len(pairs['val'])} image(s) are held out.")
-        if is_folder and layout.table is None and (unused := _unused_folders(root, layout)):
+        if path.is_dir() and layout.table is None and (unused := _unused_folders(root, layout)):
             notes.append(f"The images in {some(unused)} are in no split. Is one of them val?")
-            warnings.warn(notes[-1], stacklevel=2)
+            doubts.append(notes[-1])
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=3)
     splits: dict[str, Dataset] = {
         name: Split({pair: facts[pair] for pair in pairs[name]}, reader)
         for name in ("train", "val", "test")
         if name in pairs
     }
-    colours = {label: rgb for rgb, label in (table.colours if table else {}).items()}
-    has_colours = colours.keys() >= set(range(len(reader.classes)))
-    palette = [colours[label] for label in range(len(reader.classes))] if has_colours else None
     notes = [*reader.notes, *notes]
     return SegmentationData(
-        splits, reader.classes, reader.ignore_index, palette, root, layout.name, notes
+        splits, reader.classes, reader.ignore_index, reader.palette, root, layout.name, notes
     )
-
-
-def _find_layout(root: Path, mask_suffix: str | None) -> tuple[Path, Layout]:
-    if root.is_file():
-        if (listed := list_layout(root)) is None or not listed.splits:
-            raise DataError([Fault(str(root), "lists no pairs", "Pass the data set's folder.")])
-        return root.parent, listed
-    if layout := public_layout(root, mask_suffix) or list_layout(root):
-        return root, layout
-    try:
-        return root, with_listed_splits(folder_layout(root, mask_suffix), root)
-    except DataError:
-        wrapped = list(children(root).values())
-        if len(wrapped) != 1 or not children(wrapped[0]):
-            raise
-    return _find_layout(wrapped[0], mask_suffix)  # an archive's own folder, such as VOCdevkit
-
-
-def _unused_folders(root: Path, layout: Layout) -> list[Path]:
-    used = {
-        file.parent
-        for it in layout.splits.values()
-        for file in (*it.lone_images, *it.lone_masks, *(x for pair in it.pairs for x in pair[1:]))
-    }
-    return sorted({file.parent for file in list_images(root)} - used - {root})
 
 
 def _pairing_faults(layout: Layout, skip_unpaired: bool) -> tuple[list[Fault], list[str]]:
@@ -231,32 +232,35 @@ def _pairing_faults(layout: Layout, skip_unpaired: bool) -> tuple[list[Fault], l
         if pairing.lone_masks:
             count, names = len(pairing.lone_masks), some(pairing.lone_masks, 3)
             notes.append(f"{count} mask(s) have no image, and are left out: {names}.")
-            warnings.warn(notes[-1], stacklevel=3)
+            warnings.warn(notes[-1], stacklevel=4)
     return faults, notes
 
 
-def _class_table(
+def _given_classes(
     root: Path, classes: PathLike | Sequence[str] | None, layout: Layout
-) -> ClassTable | None:
-    if classes is not None and not isinstance(classes, str | os.PathLike):
+) -> ClassTable:
+    if isinstance(classes, str | os.PathLike):
+        return read_class_table(Path(classes))
+    if classes is not None:
         if not classes:
             raise InputError("classes is empty. Name them, or leave it out.")
-        table = ClassTable.of(list(classes))
-    elif path := find_class_file(root) if classes is None else Path(classes):
-        table = read_class_table(path)
-    else:
-        return layout.table
-    if (public := layout.table) and len(table.names) == len(public.names):
-        is_in_order = all(value == label for value, label in table.ids.items() if label is not None)
-        if is_in_order or table.ids.items() <= public.ids.items():
-            return replace(table, ids=public.ids)  # new names for the public set's own labels
-    return table
+        return ClassTable.from_names(classes, "the classes given")
+    path = None if layout.ids_are_known else find_class_file(root)
+    return read_class_table(path) if path else NO_TABLE
 
 
-def _hold_out(pairs: list[Pair], share: float, seed: int) -> tuple[list[Pair], list[Pair]]:
+def _unused_folders(root: Path, layout: Layout) -> list[Path]:
+    used = set()
+    for split in layout.splits.values():
+        paired = (file for pair in split.pairs for file in pair.files)
+        used |= {file.parent for file in (*split.lone_images, *split.lone_masks, *paired)}
+    return sorted({file.parent for file in list_images(root)} - used - {root})
+
+
+def _hold_out(pairs: list[Pair], fraction: float, seed: int) -> tuple[list[Pair], list[Pair]]:
     """Split by a hash of each name, so that adding files moves none of the others."""
     draws = {pair: derive_seed(seed, pair.name) / 2**63 for pair in pairs}
     ranked = sorted(pairs, key=draws.__getitem__)
-    count = sum(draw < share for draw in draws.values())
-    held = set(ranked[: min(max(count, 1), len(pairs) - 1)])  # a tiny set needs one on each side
+    count = sum(draw < fraction for draw in draws.values())
+    held = set(ranked[: min(max(count, 1), len(pairs) - 1)])  # a tiny set needs one in each split
     return [pair for pair in pairs if pair not in held], [pair for pair in pairs if pair in held]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from fastai_ext.data.masks import MaskFile, MaskSource
 from fastai_ext.errors import Fault
 from fastai_ext.images import IMAGE_SUFFIXES
 
@@ -20,7 +21,17 @@ class Pair(NamedTuple):
 
     name: str
     image: Path
-    mask: Path
+    mask: Path | MaskSource
+
+    @property
+    def mask_source(self) -> MaskSource:
+        """The mask as something that can be read, whether or not it is a file."""
+        return MaskFile(self.mask) if isinstance(self.mask, Path) else self.mask
+
+    @property
+    def files(self) -> list[Path]:
+        """The image, and the mask if it is a file."""
+        return [part for part in (self.image, self.mask) if isinstance(part, Path)]
 
 
 @dataclass
@@ -73,7 +84,8 @@ def _without_extension(name: str) -> str:
 
 def _shared_ending(names: Iterable[str]) -> str:
     """Return the last word, such as `_sat`, if all the names end in it."""
-    endings = {match[0] if (match := re.search(r"[_.-][^\W\d_]\w*?$", it)) else "" for it in names}
+    matches = (re.search(r"[_.-][^\W\d_]\w*?$", name) for name in names)
+    endings = {match[0] if match else "" for match in matches}
     last_words = {re.sub(r".*(?=[_.-])", "", ending) for ending in endings}
     return last_words.pop() if len(last_words) == 1 else ""
 
@@ -100,7 +112,10 @@ def pair_files(
     images, masks = _by_name(image_folder), _by_name(mask_folder)
     together = image_folder == mask_folder
     if not together and any(name not in images for name in masks):
-        masks = {it if it in images else _without_extension(it): ps for it, ps in masks.items()}
+        masks = {
+            name if name in images else _without_extension(name): files
+            for name, files in masks.items()
+        }
     if not image_suffix and not _suffix_votes(images, masks):
         image_suffix = _shared_ending(images)
     stems = {name: name.removesuffix(image_suffix) for name in images}

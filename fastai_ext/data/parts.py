@@ -12,9 +12,11 @@ from fastai_ext.bands import resized_bands
 from fastai_ext.errors import InputError
 from fastai_ext.files import PathLike
 from fastai_ext.ops import drop_channel_axis
-from fastai_ext.tables import read_lines, split_rows
+from fastai_ext.tables import plain, read_rows
 
 __all__ = ["PartTable"]
+
+_COLUMNS = {"objectlabel", "partlabels"}
 
 
 class PartPixels(NamedTuple):
@@ -38,6 +40,13 @@ class PartTable:
 
     The part head has one group of channels for each, in the table's order, and each group starts
     with the background, label 0. A part mask holds these labels.
+
+    Args:
+        parts: For each object's label, its distinct part labels, starting with 0.
+        n_objects: The number of object classes. Object 0 is the background, and has no parts.
+
+    Raises:
+        InputError: The table is empty, an object is out of range, or its parts break those rules.
     """
 
     def __init__(self, parts: Mapping[int, Sequence[int]], *, n_objects: int) -> None:
@@ -67,25 +76,31 @@ class PartTable:
 
     @classmethod
     def from_csv(cls, path: PathLike, *, n_objects: int) -> "PartTable":
-        """Read a table like Broden+'s, with `object_label`, and `part_labels` as in `0;5;8`."""
-        rows = split_rows(read_lines(Path(path)))
-        headers = [[cell.lower().replace(" ", "_") for cell in row.cells] for row in rows]
-        start = next(
-            (i for i, it in enumerate(headers) if {"object_label", "part_labels"} <= set(it)), None
-        )
-        if start is None:
+        """Read a table like Broden+'s `object_part_hierarchy.csv`.
+
+        Args:
+            path: A table with the columns `object_label`, and `part_labels` as in `0;5;8`.
+            n_objects: The number of object classes, with the background.
+
+        Raises:
+            InputError: The header is missing, or a line is wrong. The message names the line.
+        """
+        rows = iter(read_rows(Path(path)))
+        headers = ([plain(cell) for cell in row.cells] for row in rows)
+        header = next((cells for cells in headers if set(cells) >= _COLUMNS), None)
+        if header is None:
             raise InputError(
                 f"{path} needs a header with the columns object_label and part_labels."
             )
-        header, parts = headers[start], {}
-        for number, cells in rows[start + 1 :]:
+        parts = {}
+        for number, _, cells in rows:  # those below the header
             try:
                 if len(cells) != len(header):
                     raise ValueError(f"it has {len(cells)} cell(s)")
                 row = dict(zip(header, cells, strict=True))
-                if (label := _label(row["object_label"])) in parts:
+                if (label := _label(row["objectlabel"])) in parts:
                     raise ValueError(f"object {label} is there twice")
-                parts[label] = [_label(part) for part in row["part_labels"].split(";")]
+                parts[label] = [_label(part) for part in row["partlabels"].split(";")]
             except ValueError as error:
                 raise InputError(
                     f"{path}, line {number}: {error}. Expected {len(header)} cells, with one "
@@ -110,12 +125,32 @@ class PartTable:
         return lookups
 
     def pixels(self, logits: Tensor, objects: Tensor, parts: Tensor) -> PartPixels:
-        """Pick from `(B,n_channels,h,w)` logits the group of each pixel's object."""
+        """Select, for each pixel, the logits of its own object's parts.
+
+        Args:
+            logits: The part head's `(B,n_channels,h,w)` output. It is resized to the masks.
+            objects: The true object labels, `(B,H,W)` or `(B,1,H,W)`.
+            parts: The true part labels, in the same shape.
+
+        Returns:
+            `logits` of `(B,K,H*W)`, where K is the most parts that an object has, and four
+            `(B,H*W)` tensors: the true part's `place` among those K, the group's `first_channel`,
+            the `objects`, and whether each pixel is `counted`.
+
+        Raises:
+            InputError: `logits` has another number of channels than the table.
+        """
         fields = zip(*self.bands(logits, objects, parts), strict=True)
         return PartPixels(*(torch.cat(field, -1) for field in fields))
 
     def bands(self, logits: Tensor, objects: Tensor, parts: Tensor) -> Iterator[PartPixels]:
-        """Yield what `pixels` returns, in bands of rows where no gradient is needed."""
+        """Yield what `pixels` returns, in bands of rows to save memory if no gradient is needed.
+
+        Args:
+            logits: The part head's `(B,n_channels,h,w)` output. It is resized to the masks.
+            objects: The true object labels, `(B,H,W)` or `(B,1,H,W)`.
+            parts: The true part labels, in the same shape.
+        """
         if logits.shape[1] != self.n_channels:
             raise InputError(
                 f"The part head has {logits.shape[1]} channels, and the table {self.n_channels}. "

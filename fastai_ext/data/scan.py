@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import platformdirs
 
+from fastai_ext.data.masks import file_key
 from fastai_ext.data.pairing import Pair
 from fastai_ext.errors import DataError, Fault
 from fastai_ext.files import write_text
-from fastai_ext.images import read_image, read_mask
+from fastai_ext.images import read_image
 from fastai_ext.progress import track
 
-__all__ = ["Facts", "cache_folder", "scan_pairs"]
+__all__ = ["Facts", "cache_folder", "count_values", "scan_pairs"]
 
 _VERSION = 2  # raise it when decoding or `Facts` changes
 _MOST_VALUES = 4096  # a mask with more is a photo, and its first values are proof enough
@@ -29,9 +31,9 @@ class Facts(NamedTuple):
 
     height: int
     width: int
-    deep: bool
-    digest: str
-    kind: str
+    deep: bool  # whether the image has more than 8 bits a channel
+    digest: str  # a hash of the image's pixels
+    kind: str  # from here on, of the mask: see `RawMask`
     lossy: bool
     values: list[int]
     counts: list[int]
@@ -42,39 +44,42 @@ class Facts(NamedTuple):
 
 def cache_folder() -> Path:
     """Return where scans are remembered: `fastai_ext` in the user's cache."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastai_ext")
+    # platformdirs itself ignores the variable on Windows, and where it is a relative path.
+    return Path(os.environ.get("XDG_CACHE_HOME") or platformdirs.user_cache_dir(), "fastai_ext")
 
 
-def _histogram(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Count by runs of equal pixels, of which a mask has few."""
+def count_values(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a mask's distinct values and their counts, quickly where it has long runs."""
     flat = values.ravel()
     starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
     distinct, inverse = np.unique(flat[starts], return_inverse=True)
     counts = np.bincount(inverse, np.diff(starts, append=flat.size)).astype(np.int64)
-    return distinct[:_MOST_VALUES], counts[:_MOST_VALUES]
+    return distinct, counts
 
 
-def _examine(pair: Pair) -> Facts | list[Fault]:
+def _examine(pair: Pair) -> tuple[Facts | None, list[Fault]]:
     faults = []
     try:
         image = read_image(pair.image)
     except DataError as error:
         faults += error.faults
     try:
-        mask = read_mask(pair.mask)
+        mask = pair.mask_source.read()
     except DataError as error:
         faults += error.faults
     if faults:
-        return faults
+        return None, faults
     height, width = image.shape[:2]
     if mask.values.shape != (height, width):
         finding = f"is {mask.values.shape[1]}x{len(mask.values)}, but its image is {width}x{height}"
-        return [Fault(str(pair.mask), finding, "Save each mask at its upright image's size.")]
-    values, counts = _histogram(mask.values)
+        return None, [
+            Fault(pair.mask_source.name, finding, "Save each mask at its upright image's size.")
+        ]
+    values, counts = (part[:_MOST_VALUES] for part in count_values(mask.values))
     colours = [] if mask.palette is None else mask.palette[values].tolist()
     digest = hashlib.sha256(image.data).hexdigest()[:24]
     deep = image.dtype != np.uint8
-    return Facts(
+    facts = Facts(
         height,
         width,
         deep,
@@ -87,21 +92,16 @@ def _examine(pair: Pair) -> Facts | list[Fault]:
         mask.palette is not None and not mask.palette[len(values) :].any(),
         mask.bilevel,
     )
+    return facts, []
 
 
 def _key(pair: Pair) -> str:
-    """Name a pair's present content. The change time also shows an edit that kept the date."""
-    parts: list[object] = []
-    for path in (pair.image, pair.mask):
-        try:
-            stat = path.stat()
-            parts += [os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-        except OSError:  # a broken link, which decoding will report
-            parts.append(path)
+    """Identify a pair's present content."""
+    parts = [*file_key(pair.image), *pair.mask_source.cache_key()]
     return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
 
 
-def _recall(path: Path) -> dict[str, Facts]:
+def _read_cache(path: Path) -> dict[str, Facts]:
     try:
         return {key: Facts(*facts) for key, facts in json.loads(path.read_bytes()).items()}
     except FileNotFoundError:
@@ -111,7 +111,7 @@ def _recall(path: Path) -> dict[str, Facts]:
         return {}
 
 
-def _examine_all(pairs: list[Pair]) -> Iterator[Facts | list[Fault]]:
+def _examine_all(pairs: list[Pair]) -> Iterator[tuple[Facts | None, list[Fault]]]:
     # Decoders release the GIL, and threads need no importable main module.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         for start in range(0, len(pairs), _PAIRS_IN_FLIGHT):
@@ -121,18 +121,18 @@ def _examine_all(pairs: list[Pair]) -> Iterator[Facts | list[Fault]]:
 def scan_pairs(root: Path, pairs: Sequence[Pair]) -> tuple[dict[Pair, Facts], list[Fault]]:
     """Return the facts of the sound pairs, and the faults of the others."""
     name = hashlib.blake2b(os.fsencode(root.resolve()), digest_size=12).hexdigest()
-    memory = cache_folder() / f"scan-{_VERSION}-{name}.json"
-    known, keys, faults = _recall(memory), {pair: _key(pair) for pair in pairs}, []
+    cache = cache_folder() / f"scan-{_VERSION}-{name}.json"
+    known, keys, faults = _read_cache(cache), {pair: _key(pair) for pair in pairs}, []
     new = [pair for pair, key in keys.items() if key not in known]
-    for index, found in enumerate(track(_examine_all(new), len(new), "Checking files")):
-        if isinstance(found, Facts):
-            known[keys[new[index]]] = found
-        else:
-            faults += found
+    results = track(_examine_all(new), len(new), "Checking files")
+    for pair, (facts, own_faults) in zip(new, results, strict=True):
+        faults += own_faults
+        if facts is not None:
+            known[keys[pair]] = facts
     if new:
         try:
             write_text(
-                memory, json.dumps({key: known[key] for key in keys.values() if key in known})
+                cache, json.dumps({key: known[key] for key in keys.values() if key in known})
             )
         except OSError as error:
             message = f"The scan can't be remembered ({error}). Point XDG_CACHE_HOME elsewhere."

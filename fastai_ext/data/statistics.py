@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import InputError
 from fastai_ext.metrics.confusion import ConfusionMatrix
 
@@ -28,8 +29,15 @@ def _pixels(item: Any) -> Tensor:
 def dataset_mean_and_std(dataset: Any) -> tuple[Tensor, Tensor]:
     """Return each channel's mean and standard deviation, over all pixels pooled, in one pass.
 
-    Samples are `(C,H,W)` images of any size, or tuples that start with one. The results are in the
-    images' own units, so 0-255 for uint8.
+    Args:
+        dataset: `(C,H,W)` images of any size, or tuples that start with one. They may be tensors,
+            arrays or fastai's items.
+
+    Returns:
+        Two float32 `(C,)` tensors in the images' own units, so 0-255 for uint8.
+
+    Raises:
+        InputError: The data set is empty, or its images differ in their number of channels.
     """
     count, mean, squares = 0, torch.zeros((), dtype=torch.float64), torch.zeros(())
     for index, sample in enumerate(_samples(dataset)):
@@ -52,8 +60,21 @@ def dataset_mean_and_std(dataset: Any) -> tuple[Tensor, Tensor]:
 
 
 def class_pixels(dataset: Any, n_classes: int, *, ignore_index: int | None = 255) -> np.ndarray:
-    """Count the pixels of each class in a data set of `(image, mask)`."""
-    if hasattr(type(dataset), "class_pixels"):  # known from the scan
+    """Count the pixels of each class in a data set of `(image, mask)`.
+
+    Args:
+        dataset: Pairs with integer masks. A split from `open_dataset` isn't read again: it answers
+            from its scan, with its own classes and ignore label.
+        n_classes: The number of classes.
+        ignore_index: The label that isn't counted, or None to count all.
+
+    Returns:
+        An int64 array of `(n_classes,)`.
+
+    Raises:
+        InputError: A mask has a label that is neither a class nor `ignore_index`.
+    """
+    if isinstance(dataset, CheckedSplit):
         return dataset.class_pixels()
     counts = ConfusionMatrix(n_classes, ignore_index=ignore_index)
     for _, mask in _samples(dataset):

@@ -34,7 +34,7 @@ class Scene(NamedTuple):
 
 
 class _Painter:
-    """Draws each shape on the photo and on both masks. Coordinates are shares of the sides."""
+    """Draws each shape on the photo and on both masks. Coordinates are fractions of its size."""
 
     def __init__(self, rng: np.random.Generator, height: int, width: int) -> None:
         self.rng, self.scale = rng, np.array([width, height] * 2)

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
-from torch.utils.data import Dataset
-
 from fastai_ext import __version__
-from fastai_ext.data.dataset import SegmentationData, Split
+from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.data.labels import LabelReader
+from fastai_ext.data.labels.stored import labels_from_json, labels_to_json
 from fastai_ext.errors import CheckpointError, ConfigError, MissingFileError
 from fastai_ext.experiment.components import build_model, choose_device, preprocessing_of
 from fastai_ext.experiment.config import differences, load_config, to_yaml, with_run_values
+from fastai_ext.experiment.datasets import has_same_labels
 from fastai_ext.experiment.schema import Config
 from fastai_ext.files import write_text
 from fastai_ext.inference.predictor import Predictor
@@ -46,10 +47,12 @@ def _git_commit() -> str | None:
         return None
 
 
-def _fingerprints(pairs: Dataset) -> list[str]:
+def _fingerprints(dataset: SegmentationData, split: str) -> list[str]:
     """Return a hash of each image, and one of its mask's counts. Only files have them."""
-    facts = pairs.facts if isinstance(pairs, Split) else []
-    return [f"{it.digest} {crc32(repr((it.values, it.counts)).encode()):08x}" for it in facts]
+    return [
+        f"{facts.digest} {crc32(repr((facts.values, facts.counts)).encode()):08x}"
+        for facts in checked_split(dataset, split).facts
+    ]
 
 
 class RunFolder:
@@ -67,7 +70,7 @@ class RunFolder:
         self.best_path = path / "checkpoints" / f"{self.NAME}.pth"
 
     def record(self) -> dict[str, Any]:
-        """Return run.json: the classes, and the versions, commit and command of each start."""
+        """Return run.json: the classes and labels, and the versions and command of each start."""
         if not self.record_path.is_file():
             raise MissingFileError(
                 f"{self.path} is not a run: it has no run.json. Name the --out of a train command."
@@ -95,10 +98,26 @@ class RunFolder:
     def _recorded_pairs(self) -> dict[str, list[str]]:
         return json.loads(self.pairs_path.read_bytes()) if self.pairs_path.exists() else {}
 
-    def count_trained_on(self, pairs: Dataset) -> int:
-        """Return how many of these images were in the run's training split."""
-        trained = {it.split()[0] for it in self._recorded_pairs().get("train", ())}
-        return sum(it.split()[0] in trained for it in _fingerprints(pairs))
+    def count_trained_on(self, dataset: SegmentationData, split: str) -> int:
+        """Return how many of a split's images were in the run's training split."""
+        trained = {hashes.split()[0] for hashes in self._recorded_pairs().get("train", ())}
+        return sum(facts.digest in trained for facts in checked_split(dataset, split).facts)
+
+    def stored_labels(self, config: Config) -> LabelReader | None:
+        """Return what the run took its labels to mean, unless `config` has other data or options.
+
+        A run of the first release stored none, so its labels are decided again.
+        """
+        content = self.record().get("labels") if self._has_begun() else None
+        if content is None or not has_same_labels(config, self.config()):
+            return None
+        try:
+            return labels_from_json(content)
+        except ValueError as error:
+            raise CheckpointError(
+                f"The labels in {self.record_path} are damaged ({error}). Restore the file, or "
+                'delete its "labels" entry to have them decided from the data again.'
+            ) from None
 
     def is_finished(self) -> bool:
         """Return whether training has ended, and its results are all there."""
@@ -134,8 +153,8 @@ class RunFolder:
                     + "\nChoose another --out, or restore those values to resume."
                 )
             for name, before in self._recorded_pairs().items():
-                if changed := set(before) ^ set(_fingerprints(dataset[name])):
-                    count = len({it.split()[0] for it in changed})
+                if changed := set(before) ^ set(_fingerprints(dataset, name)):
+                    count = len({hashes.split()[0] for hashes in changed})
                     message = (
                         f"{count} {name} pair(s) are new, gone or changed since this run began."
                     )
@@ -153,17 +172,20 @@ class RunFolder:
             "versions": versions(),
         }
         earlier = self.record()["starts"] if self.record_path.exists() else []
+        # With data.custom, it is the user's code that says what the labels mean.
+        reader = None if config.data.custom else checked_split(dataset, "train").reader
         record = {
             "format": FORMAT,
             "classes": dataset.classes,
             "palette": dataset.palette,
             "settings": self.record().get("settings", {}) if self._has_begun() else settings,
             "starts": [*earlier, start],
+            "labels": reader and labels_to_json(reader),
         }
         write_text(self.record_path, json.dumps(record, indent=2) + "\n")
         write_text(self.config_path, to_yaml(config))
         if not any(self.best_path.parent.glob("*.pth")):
-            pairs = {name: _fingerprints(dataset[name]) for name in ("train", "val")}
+            pairs = {name: _fingerprints(dataset, name) for name in ("train", "val")}
             write_text(self.pairs_path, json.dumps(pairs))
 
     def best_so_far(self, device: str) -> Predictor:

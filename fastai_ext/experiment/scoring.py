@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fastai_ext.data.classes import find_class_file
 from fastai_ext.data.dataset import SegmentationData
+from fastai_ext.data.labels.class_files import find_class_file
 from fastai_ext.errors import InputError, some
 from fastai_ext.experiment.config import load_config
 from fastai_ext.experiment.datasets import open_data
@@ -29,7 +29,7 @@ def _open_split(
     config = load_config(None, settings) if run.path.is_file() else run.config(settings)
     own = config.data.path
     if data is None or data.resolve() == (own and own.resolve()):
-        return open_data(config), split or "val"
+        return open_data(config, stored=run.stored_labels(config)), split or "val"
     # Other data is scored whole, unless its validation part is asked for by name.
     changes: dict[str, Any] = {"root": data} | ({} if split == "val" else {"val_share": 0})
     if config.data.classes is None and not (data.is_dir() and find_class_file(data)):
@@ -47,7 +47,7 @@ def _evaluate(
             f"{run.path} predicts {len(predictor.classes)} classes ({some(predictor.classes)}), "
             f"and the data has {len(dataset.classes)} ({some(dataset.classes)}). They must match."
         )
-    if seen := run.count_trained_on(dataset[split]):
+    if seen := run.count_trained_on(dataset, split):
         warnings.warn(f"{run.path} was trained on {seen} of these {split} images.", stacklevel=2)
     return evaluate(predictor, dataset[split], dataset.ignore_index, **options)
 
@@ -101,10 +101,10 @@ def compare_runs(
     rows = [
         {
             "run": str(run),
-            "miou": it.confusion.miou,
-            "gain": it.confusion.miou - first.confusion.miou,
-            "gain_interval": list(paired_interval(first.overlaps, it.overlaps)),
+            "miou": evaluation.confusion.miou,
+            "gain": evaluation.confusion.miou - first.confusion.miou,
+            "gain_interval": list(paired_interval(first.overlaps, evaluation.overlaps)),
         }
-        for run, it in zip(runs, evaluations, strict=True)
+        for run, evaluation in zip(runs, evaluations, strict=True)
     ]
     return {"split": split, "images": len(first.overlaps), "runs": rows}

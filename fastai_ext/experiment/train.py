@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fastai_ext.data.dataset import SegmentationData, Split
+from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.distributed import get_world_size, is_main_process, on_main, process_group
 from fastai_ext.errors import InputError
 from fastai_ext.experiment.components import choose_device
@@ -39,8 +40,9 @@ def train(config: Config, out: Path) -> Evaluation | None:
     with ExitStack() as held:
         with process_group(choose_device(config.device)), ProgressBarCtx(show=is_main_process()):
             settings, config = given_settings(config), on_main(lambda: folder.continuing(config))
-            is_main, dataset = is_main_process(), open_data(config)
-            if not len(dataset["val"]):  # type: ignore[arg-type]
+            labels = on_main(lambda: folder.stored_labels(config))
+            is_main, dataset = is_main_process(), open_data(config, stored=labels)
+            if not len(checked_split(dataset, "val")):
                 raise InputError(f"{dataset.root} has no image to validate on. Add more pairs.")
             config = resolved(config, dataset)
             if is_main:
@@ -60,12 +62,13 @@ def train(config: Config, out: Path) -> Evaluation | None:
         return _write_results(folder, config, dataset, result, steps) if is_main else None
 
 
-def _examples(predictor: Predictor, pairs: Any, scores: np.ndarray, indices: Any) -> list[Example]:
+def _examples(
+    predictor: Predictor, pairs: CheckedSplit, scores: np.ndarray, indices: Any
+) -> list[Example]:
     shown = []
     for index in map(int, indices):
         image, mask = pairs[index]
-        name = pairs.pairs[index].name if isinstance(pairs, Split) else f"image {index}"
-        caption = f"{name} (mIoU {100 * scores[index]:.1f})"
+        caption = f"{pairs.pair_name(index)} (mIoU {100 * scores[index]:.1f})"
         shown.append(Example(caption, image, mask.numpy(), predictor.predict(image)))
     return shown
 
@@ -75,7 +78,8 @@ def _write_results(
 ) -> Evaluation:
     predictor = folder.best_so_far(config.device)
     predictor.save(folder.predictor_path)
-    evaluation = evaluate(predictor, dataset["val"], dataset.ignore_index)
+    val = checked_split(dataset, "val")
+    evaluation = evaluate(predictor, val, dataset.ignore_index)
     per_class = evaluation.per_class()
     write_csv(
         folder.scores_path, [per_class[0].keys(), *(row.values() for row in per_class)], bom=True
@@ -84,8 +88,8 @@ def _write_results(
     scores = evaluation.image_scores()
     ranked = np.argsort(scores)[: np.count_nonzero(~np.isnan(scores))]
     n_worst = min(_EXAMPLES, math.ceil(len(ranked) / 2))
-    worst = _examples(predictor, dataset["val"], scores, ranked[:n_worst])
-    best = _examples(predictor, dataset["val"], scores, ranked[n_worst:][::-1][:_EXAMPLES])
+    worst = _examples(predictor, val, scores, ranked[:n_worst])
+    best = _examples(predictor, val, scores, ranked[n_worst:][::-1][:_EXAMPLES])
     with atomic_write(folder.picture_path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the report has every name as text
         plot_predictions(best[:2] + worst[:1], dataset.classes, palette=predictor.palette).savefig(
@@ -94,8 +98,8 @@ def _write_results(
 
     schedule = build_schedule(config)
     rates = [
-        config.optimizer.lr * schedule(it, steps * config.epochs)
-        for it in range(steps * len(result.history))
+        config.optimizer.lr * schedule(step, steps * config.epochs)
+        for step in range(steps * len(result.history))
     ]
     page = render_report(
         folder.path.resolve().name,

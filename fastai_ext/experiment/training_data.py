@@ -1,4 +1,4 @@
-"""What a run takes from its data: open defaults, class weights and the DataBunch."""
+"""What a run takes from its data: some defaults, class weights and the DataBunch."""
 
 import os
 from pathlib import Path
@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastai_ext.bunch.segmentation import pair_shapes, segmentation_bunch, typical_side
-from fastai_ext.data.dataset import SegmentationData
+from fastai_ext.bunch.segmentation import segmentation_bunch, typical_side
+from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.cache import free_shared_memory
-from fastai_ext.data.statistics import class_pixels
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.components import preprocessing_of
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config
 from fastai_ext.files import PathLike
 from fastai_ext.losses.weights import class_weights, read_class_weights
+from fastai_ext.rng import seeded
 
 __all__ = ["build_bunch", "class_weights_for", "resolved"]
 
@@ -27,32 +27,37 @@ _LARGEST_AUTO_CACHE_MB = 2048
 
 def resolved(config: Config, dataset: SegmentationData) -> Config:
     """Settle the defaults that depend on the data, so that the saved config leaves nothing open."""
-    size, side = config.data.size, typical_side(pair_shapes(dataset["train"]))
+    train = checked_split(dataset, "train")
+    with seeded(config.seed):  # a user's data set may vary at random, and all ranks must agree
+        size, typical = config.data.size, typical_side(train.shapes)
     if size == "auto":
-        size = min(side, _LARGEST_AUTO_SIZE)
+        size = min(typical, _LARGEST_AUTO_SIZE)
     crop = Augmentation(crop=config.augmentation.crop).crop_shape(
-        side if size == "native" else size
+        typical if size == "native" else size
     )
     frozen = config.model.frozen_stages
     if frozen == "auto":  # freezing random weights would only cripple the model
         frozen = int(config.model.pretrained and not (config.model.custom or config.model.weights))
     momentum = config.model.bn_momentum
     if momentum == "auto":  # small batches give noisy statistics, and a long run can average more
-        steps = config.epochs * max(len(dataset["train"]) // config.data.batch_size, 1)  # type: ignore[arg-type]
+        steps = config.epochs * max(len(train) // config.data.batch_size, 1)
         momentum = round(min(max(20 / steps, 0.02), 0.1), 3)
     changes = {
         "data": {"size": size},
         "augmentation": {"crop": crop},
         "model": {"frozen_stages": frozen, "bn_momentum": momentum},
     }
-    sections = {name: getattr(config, name).model_copy(update=it) for name, it in changes.items()}
+    sections = {
+        name: getattr(config, name).model_copy(update=values) for name, values in changes.items()
+    }
     return config.model_copy(update=sections)
 
 
 def class_weights_for(config: Config, dataset: SegmentationData) -> Tensor | None:
+    """Return the weights that `loss.class_weights` asks for, or None for equal ones."""
     weights, n_classes = config.loss.class_weights, len(dataset.classes)
     if weights == "auto":
-        pixels = class_pixels(dataset["train"], n_classes, ignore_index=dataset.ignore_index)
+        pixels = checked_split(dataset, "train").class_pixels()
         return class_weights(pixels, power=config.loss.class_weight_power)
     if isinstance(weights, Path):
         return read_class_weights(weights, dataset.classes)
@@ -68,6 +73,7 @@ def build_bunch(
     device: torch.device,
     path: PathLike,
 ) -> Any:
+    """Return the config's DataBunch, normalised for `model`."""
     options, custom = config.data, config.augmentation.custom
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     workers, cache_mb = options.workers, options.cache_mb

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastai_ext.data.dataset import SegmentationData, Split
+from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.errors import some
 from fastai_ext.losses.weights import class_weights
 
@@ -14,12 +14,12 @@ __all__ = ["describe", "summarise"]
 
 def summarise(data: SegmentationData) -> dict[str, Any]:
     """Return a data set's layout, sizes and class counts as plain values, from its scan alone."""
-    splits = {name: split for name, split in data.splits.items() if isinstance(split, Split)}
+    splits = {name: checked_split(data, name) for name in data}
     pixels = {name: split.class_pixels() for name, split in splits.items()}
     copies: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for name, split in splits.items():
-        for pair, facts in zip(split.pairs, split.facts, strict=True):
-            copies[facts.digest].append((name, str(pair.image)))
+        for image, facts in zip(split.image_paths, split.facts, strict=True):
+            copies[facts.digest].append((name, str(image)))
     training = pixels.get("train", np.zeros(1))
     return {
         "root": str(data.root),
@@ -71,15 +71,9 @@ def describe(summary: dict[str, Any]) -> str:
     lines += ["", row("id", "class", [f"{name} pixels" for name in splits], "weight")]
     for index, name in enumerate(summary["classes"]):
         weight = f"{summary['class_weights'][index]:.2f}" if summary["class_weights"] else ""
-        lines.append(
-            row(
-                index,
-                name,
-                [amount(it["class_pixels"][index], it) for it in splits.values()],
-                weight,
-            )
-        )
-    ignored = [amount(it["ignored_pixels"], it) for it in splits.values()]
+        amounts = [amount(split["class_pixels"][index], split) for split in splits.values()]
+        lines.append(row(index, name, amounts, weight))
+    ignored = [amount(split["ignored_pixels"], split) for split in splits.values()]
     lines += [row(summary["ignore_index"], "ignored", ignored), ""]
     for name, split in splits.items():
         if split["absent_classes"] and split["images"]:

@@ -14,7 +14,8 @@ __all__ = ["Augmentation"]
 _LARGEST_USUAL_CROP = 512
 _FOCUS_GRID = 48  # samples along the shorter side, in which to look for classes
 _LUMA = (0.299, 0.587, 0.114)
-_NEAREST, _BILINEAR = (cv2.WARP_INVERSE_MAP | it for it in (cv2.INTER_NEAREST, cv2.INTER_LINEAR))
+_NEAREST = cv2.WARP_INVERSE_MAP | cv2.INTER_NEAREST
+_BILINEAR = cv2.WARP_INVERSE_MAP | cv2.INTER_LINEAR
 
 
 def _needed_part(
@@ -22,9 +23,9 @@ def _needed_part(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the box of `source` that a warp reads, and the matrix that leads into that box."""
     spans, rows = [], []
-    for (a, b, offset), side in zip(to_source.tolist(), source.shape[1::-1], strict=True):
+    for (a, b, offset), length in zip(to_source.tolist(), source.shape[1::-1], strict=True):
         across, down = a * shape[1], b * shape[0]
-        first = min(max(math.floor(offset + min(across, 0) + min(down, 0)) - 1, 0), side - 1)
+        first = min(max(math.floor(offset + min(across, 0) + min(down, 0)) - 1, 0), length - 1)
         last = max(math.ceil(offset + max(across, 0) + max(down, 0)) + 1, first)
         spans.append(slice(first, last + 1))
         rows.append([a, b, offset - first])
@@ -33,17 +34,23 @@ def _needed_part(
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """How training pairs are varied.
+    """How training pairs are varied at random: one warp, and one change of colour.
 
     Args:
-        crop: The `(height, width)` of the result, or one side. None takes a square of two thirds
-            of the model's size, up to 512.
+        crop: The `(height, width)` of the result, or one length for a square. None takes two
+            thirds of the model's size, up to 512.
         scale: The range of zooms, relative to the size at which the model is validated.
         focus: The chance that a crop is aimed at a class, each of the image's being as likely.
             Otherwise it is aimed at any pixel.
-        flip, flip_vertical: The chance of each mirroring.
+        flip: The chance of mirroring left and right.
+        flip_vertical: The chance of mirroring top and bottom.
         rotate: The largest rotation, in degrees.
-        brightness, contrast, saturation: How far each factor may stray from 1.
+        brightness: How far the factor on brightness may stray from 1.
+        contrast: How far the factor on contrast may stray from 1.
+        saturation: How far the factor on saturation may stray from 1.
+
+    Raises:
+        InputError: A chance or a factor is not from 0 to 1, or `scale` or `crop` isn't positive.
     """
 
     crop: int | tuple[int, int] | None = None
@@ -63,10 +70,14 @@ class Augmentation:
         if not 0 < self.scale[0] <= self.scale[1]:
             raise InputError(f"scale must be (smallest, largest), above 0, not {self.scale}.")
         if self.crop is not None and np.min(self.crop) < 1:
-            raise InputError(f"crop must be 1 pixel or more a side, not {self.crop}.")
+            raise InputError(f"crop must be 1 pixel or more each way, not {self.crop}.")
 
     def crop_shape(self, model_size: int) -> tuple[int, int]:
-        """Return the result's height and width, for a model that sees sides of `model_size`."""
+        """Return the height and width of the crops.
+
+        Args:
+            model_size: The shorter side of an image as the model sees it, in pixels.
+        """
         usual = min(max(round(model_size * 2 / 3 / 32), 2) * 32, model_size, _LARGEST_USUAL_CROP)
         crop = self.crop or usual
         return (crop, crop) if isinstance(crop, int) else crop
@@ -81,9 +92,18 @@ class Augmentation:
         base_scale: float = 1.0,
         ignore_index: int = 255,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return a varied `(H,W,3)` image and `(H,W)` mask of `shape`, in their own dtypes.
+        """Vary one pair.
 
-        Outside the source, the image is dark and the mask is `ignore_index`.
+        Args:
+            image: `(H,W,3)` RGB, uint8 or float32 in 0-1.
+            mask: `(H,W)` labels, as uint8, int16 or int32.
+            rng: The source of all randomness.
+            shape: The height and width of the result.
+            base_scale: The zoom at which the model is validated, which `scale` multiplies.
+            ignore_index: The label of pixels outside the source, where the image is dark.
+
+        Returns:
+            The image and the mask, of `shape` and in their own dtypes.
         """
         zoom = base_scale * math.exp(rng.uniform(math.log(self.scale[0]), math.log(self.scale[1])))
         aim = self._aim(mask, ignore_index, rng)
@@ -108,12 +128,10 @@ class Augmentation:
         if chance < self.focus:
             step = max(min(mask.shape) // _FOCUS_GRID, 1)
             grid = mask[::step, ::step]
-            if classes := [it for it in np.unique(grid).tolist() if it != ignore_index]:
+            if classes := [label for label in np.unique(grid).tolist() if label != ignore_index]:
                 places = np.flatnonzero(grid == classes[int(row * len(classes))])
-                return [
-                    step * it
-                    for it in divmod(int(places[int(column * len(places))]), grid.shape[1])
-                ]
+                cell = divmod(int(places[int(column * len(places))]), grid.shape[1])
+                return [step * cell[0], step * cell[1]]
         return [row * mask.shape[0], column * mask.shape[1]]
 
     def _inverse_warp(
@@ -134,7 +152,7 @@ class Augmentation:
         for axis, (a, b) in ((1, (cos * x, -sin * y)), (0, (sin * x, cos * y))):
             extent, shift = shape[axis] / zoom, shifts[axis] - 0.5
             if (room := source[axis] - extent) > 0:
-                # Pushed back inside, crops reach the borders. Drawn inside, they hardly ever do.
+                # Clamp, because a crop drawn within the image would seldom touch its borders.
                 wanted = aim[axis] + shift * extent / 2 - source[axis] / 2
                 shift = min(max(wanted / room, -0.5), 0.5)
             centre = (source[axis] - 1) / 2 + shift * room
@@ -145,7 +163,9 @@ class Augmentation:
         spreads = self.brightness, self.contrast, self.saturation
         if not any(spreads):
             return image
-        brightness, contrast, saturation = (1 + it * (2 * rng.random() - 1) for it in spreads)
+        brightness, contrast, saturation = (
+            1 + spread * (2 * rng.random() - 1) for spread in spreads
+        )
         mean_grey = sum(map(operator.mul, cv2.mean(image[::16]), _LUMA))
         gain = brightness * contrast
         to_grey = [gain * (1 - saturation) * weight for weight in _LUMA]

@@ -4,13 +4,13 @@ import math
 import shutil
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fastai_ext.data.dataset import Split
+from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import InputError
+from fastai_ext.images import CHANNELS
 
 __all__ = ["CachedPairs", "free_shared_memory"]
 
@@ -24,15 +24,10 @@ class CachedPairs(Dataset[tuple[Tensor, Tensor]]):
     returned are views of the cache: copy one before you change it.
     """
 
-    def __init__(self, split: Split, budget: int) -> None:
+    def __init__(self, split: CheckedSplit, budget: int) -> None:
         self.split, self._places, self.nbytes = split, [], 0
-        mask_dtype = torch.from_numpy(np.empty(0, split.reader.dtype)).dtype
-        for facts in split.facts:
-            image_dtype = torch.float32 if facts.deep else torch.uint8
-            parts = [
-                ((facts.height, facts.width, 3), image_dtype),
-                ((facts.height, facts.width), mask_dtype),
-            ]
+        for area, (image_dtype, mask_dtype) in zip(split.shapes, split.dtypes, strict=True):
+            parts = [((*area, CHANNELS), image_dtype), (area, mask_dtype)]
             end, place = self.nbytes, []
             for shape, dtype in parts:
                 size = math.prod(shape) * dtype.itemsize

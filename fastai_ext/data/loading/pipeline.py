@@ -12,6 +12,7 @@ from torch.utils.data import get_worker_info
 from torchvision import tv_tensors
 
 from fastai_ext.data.loading.augment import Augmentation
+from fastai_ext.data.loading.sampling import Draw
 from fastai_ext.errors import InputError
 from fastai_ext.preprocessing import Preprocessing, as_array, as_tensor, resize_labels
 from fastai_ext.rng import draw_seed, seeded
@@ -61,13 +62,14 @@ class TrainingPairs:
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         single_thread_in_worker()
-        seed = index.seed if hasattr(index, "seed") else draw_seed()
+        # Any sampler but ours gives plain indices.
+        draw = index if isinstance(index, Draw) else Draw(index, draw_seed())
         image, mask = self.pairs[int(index)]
         base_scale = self.preprocessing.scale_for(*mask.shape)
         if self.transform is not None:  # scaled first, so that its own sizes are the model's pixels
             image, base_scale = self.preprocessing.resize(image), 1.0
             mask = torch.from_numpy(resize_labels(mask.numpy(), image.shape[1:]))
-            image, mask = _transformed(self.transform, image.clone(), mask, seed)
+            image, mask = _transformed(self.transform, image.clone(), mask, draw.seed)
         labels = mask.numpy()
         if (
             labels.dtype == np.int64
@@ -77,8 +79,8 @@ class TrainingPairs:
         pixels, labels = self.augmentation.apply(
             as_array(image),
             labels,
-            np.random.default_rng(seed),
-            shape=self.shape[::-1] if getattr(index, "portrait", False) else self.shape,
+            np.random.default_rng(draw.seed),
+            shape=self.shape[::-1] if draw.portrait else self.shape,
             base_scale=base_scale,
             ignore_index=self.ignore_index,
         )
@@ -97,8 +99,8 @@ def _transformed(
                 image, mask = as_tensor(np.ascontiguousarray(image)), torch.tensor(np.array(mask))
         elif type(transform).__module__ == "torchvision.transforms.transforms":
             raise InputError(
-                f"torchvision's first {type(transform).__name__} takes no mask. Use the one in "
-                "torchvision.transforms.v2."
+                f"{type(transform).__name__} from torchvision.transforms takes no mask. Use the "
+                "one in torchvision.transforms.v2."
             )
         else:
             image, mask = transform(tv_tensors.Image(image), tv_tensors.Mask(mask))

@@ -18,8 +18,11 @@ __all__ = ["BalancingSampler", "Draw", "EpochSampler"]
 class BalancingSampler:
     """Draw one of `n` classes, favouring those that were drawn least.
 
-    Without a `seed` it follows torch's generator. Each DataLoader worker draws its own sequence,
-    and keeps its own counts.
+    Each DataLoader worker draws its own sequence, and keeps its own counts.
+
+    Args:
+        n: The number of classes.
+        seed: Fixes the sequence. Without it, the draws follow torch's generator.
     """
 
     def __init__(self, n: int, *, seed: int | None = None) -> None:
@@ -32,7 +35,14 @@ class BalancingSampler:
         self._draws = 0
 
     def sample(self, candidates: Sequence[int] | np.ndarray | Tensor) -> int:
-        """Draw one of `candidates` with weight `1 / count`, and count it."""
+        """Draw one of `candidates` with weight `1 / count`, and count it.
+
+        Args:
+            candidates: The classes to choose among, such as those in one image.
+
+        Raises:
+            InputError: There is no candidate, or one is not from 0 to `n - 1`.
+        """
         choices = [int(candidate) for candidate in candidates]
         if not choices or not all(0 <= choice < self.n for choice in choices):
             raise InputError(f"sample needs candidates from 0 to {self.n - 1}, not {choices}.")
@@ -52,9 +62,8 @@ class Draw(int):
     seed: int
     portrait: bool
 
-    @classmethod
-    def of(cls, index: int, seed: int, portrait: bool = False) -> Self:
-        draw = cls(index)
+    def __new__(cls, index: int, seed: int = 0, portrait: bool = False) -> Self:
+        draw = super().__new__(cls, index)
         draw.seed, draw.portrait = seed, portrait
         return draw
 
@@ -89,5 +98,5 @@ class EpochSampler(Sampler[int]):
             whole = self.n // self.bs
             runs[:whole] = [runs[place] for place in rng.permutation(whole)]
         for run in runs:
-            # The one run in which the orientations meet follows its first image.
-            yield from (Draw.of(it, derive_seed(seed, it), flags[run[0]]) for it in run)
+            # One batch may mix both orientations, and takes that of its first image.
+            yield from (Draw(index, derive_seed(seed, index), flags[run[0]]) for index in run)

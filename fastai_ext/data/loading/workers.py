@@ -29,7 +29,7 @@ def shared_memory_error(cause: str) -> ResourceError:
 def in_shared_memory(batch: T) -> T:
     """In a worker, move a batch to shared memory now.
 
-    Left to torch, that happens in a thread whose failure the main process never hears of.
+    torch would do it later, in a thread whose failure never reaches the main process.
     """
     if get_worker_info() is None:
         return batch
@@ -92,7 +92,8 @@ class LastingLoader(DataLoader):
         setting = fingerprint, self.collate_fn, self.num_workers
         idle, self._idle = self._idle, None
         # Ctrl-C also reaches the workers that wait, and ends them without a word.
-        if idle and idle.setting == setting and all(it.is_alive() for it in idle.iterator._workers):
+        is_alive = idle and all(worker.is_alive() for worker in idle.iterator._workers)
+        if idle and is_alive and idle.setting == setting:
             iterator, _, stop = idle
             # A new iterator draws a seed, and a seeded program counts on that.
             torch.empty((), dtype=torch.int64).random_(generator=self.generator)

@@ -1,0 +1,274 @@
+"""Read a class file: names, and perhaps ids and colours."""
+
+import json
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from fastai_ext.data.labels.classes import SPARE_IDS, ClassTable, Colour
+from fastai_ext.errors import DataError, Fault
+from fastai_ext.tables import Row, plain, read_rows, read_text
+
+__all__ = ["find_class_file", "read_class_table"]
+
+_FILE_STEMS = (
+    *("classdict", "classes", "classnames", "labelmap", "labelcolors", "labelcolours"),
+    *("labelclassdict", "classdictseg", "codes", "labels", "objectinfo150", "id2label"),
+)
+_VOID_NAMES = {"void", "ignore", "ignored"}
+_UNLABELLED = {"unlabeled", "unlabelled", "unknown", "nodata"}  # void only under a spare id
+_HEADINGS = {
+    "name": (
+        *("name", "names", "classname", "classnames", "labelname"),
+        *("category", "class", "classes", "label"),
+    ),
+    "id": ("id", "idx", "index", "classid", "labelid", "pixelvalue", "value", "label", "class"),
+    "r": ("r", "red"),
+    "g": ("g", "green"),
+    "b": ("b", "blue"),
+    "colour": ("color", "colour", "rgb", "hex", "colorrgb", "rgbvalues"),
+}
+# A line that is made of these words, or ends in a colon, is no class's name.
+_TITLE = re.compile(
+    r"(?i).*:|(.*\bclass (list|names|labels))|((my|our|the|all|list of|data ?set|mask|semantic"
+    r"|segmentation) )*(classes|labels)"
+)
+_TITLE_OR_NAME = re.compile(r"(?i).*\b(classes|labels)|label")  # "CamVid labels", "price labels"
+_FORMS = "Write one name a line, or a table with the columns name, r, g, b (and id, if you like)."
+
+
+class _Entry(NamedTuple):
+    name: str
+    id: int | None = None
+    colour: Colour | None = None
+
+
+def find_class_file(root: Path) -> Path | None:
+    """Return the class file in `root`, preferring one that has colours, or else Roboflow's."""
+    files = [
+        path
+        for path in [*sorted(root.iterdir()), *root.glob("train/_classes.csv")]
+        if path.suffix.lower() in (".txt", ".csv", ".tsv", ".json")
+        and plain(path.stem) in _FILE_STEMS
+        and not path.name.startswith(".")
+    ]
+    return min(files, key=lambda path: _FILE_STEMS.index(plain(path.stem)), default=None)
+
+
+def read_class_table(path: Path) -> ClassTable:
+    """Read a list of names, a table with or without a header, or a JSON list or mapping.
+
+    Where the text allows two readings, the less likely is the table's `alternative`.
+    """
+    try:
+        is_json = path.suffix.lower() == ".json"
+        readings = [_json_entries(path)] if is_json else _readings(read_rows(path))
+        table, *others = (_table(entries, path) for entries in readings)
+    except DataError:
+        raise
+    except ValueError as error:
+        raise DataError([Fault(str(path), str(error), _FORMS)]) from error
+    return replace(table, alternative=others[0] if others else None)
+
+
+def _json_entries(path: Path) -> list[_Entry]:
+    content = json.loads(read_text(path))
+    if isinstance(content, dict) and len(content) == 1:  # such as {"classes": [...]}
+        [inner] = content.values()
+        content = inner if isinstance(inner, list | dict) else content
+    if isinstance(content, dict):
+        items = enumerate(content.items(), 1)
+        return [_by_position(Row(number, "", [key, str(value)])) for number, (key, value) in items]
+    if isinstance(content, list) and all(isinstance(name, str) for name in content):
+        return [_Entry(name) for name in content]
+    if isinstance(content, list) and all(isinstance(record, dict) for record in content):
+        keys = list(content[0])
+        cells = [keys, *([str(record.get(key, "")) for key in keys] for record in content)]
+        if entries := _below_header([Row(number, "", own) for number, own in enumerate(cells)]):
+            return entries
+    raise ValueError("is neither a list of names nor a mapping of names and ids")
+
+
+def _readings(rows: list[Row]) -> list[list[_Entry]]:
+    """Return the entries of a text file, and those of a second reading if it has one."""
+    names = [row.text.strip().strip('",;').strip() for row in rows]
+    words = [row._replace(cells=re.split(r"\s+-\s+|[\s:=]+", row.text.strip())) for row in rows]
+    if (entries := _below_header(rows)) is not None:
+        return [entries]
+    if _is_numbered(rows):
+        return [_without_header(rows)]
+    if not _is_numbered(words):
+        return _list_readings(names)
+    if (entries := _below_header(words)) is not None:
+        return [entries]
+    return _numbered_readings(words, names)
+
+
+def _list_readings(names: list[str]) -> list[list[_Entry]]:
+    """Read a name a line, below a title or a header if there is one."""
+    widths = {len(_numbers(name)) for name in names[1:]}  # bare numbers may well be names
+    if widths in ({3}, {4}) or (widths == {1} and plain(names[0]) in ("id", "idx", "index")):
+        raise ValueError("has ids or colours, but no column of names")
+    first, *rest = names or [""]
+    if rest and rest[0] != "label" and plain(rest[0]) in _HEADINGS["name"] and _is_title(first):
+        return [_listed(rest[1:])]
+    if _TITLE.fullmatch(first) or (_is_title(first) and rest[:1] == ["__ignore__"]):
+        return [_listed(rest)]
+    if not _TITLE_OR_NAME.fullmatch(first):
+        return [_listed(rest if plain(first) in _HEADINGS["name"] else names)]
+    readings = [_listed(rest), _listed(names)]
+    if not rest or (first[0].islower() and first.endswith(" labels")):
+        readings.reverse()
+    return readings if len(rest) > 1 else readings[:1]
+
+
+def _numbered_readings(words: list[Row], names: list[str]) -> list[list[_Entry]]:
+    """Read lines such as `1 road`, where the number may be an id or part of the name."""
+    numbers = [[number for cell in row.cells for number in _numbers(cell)] for row in words]
+    ids = sorted(own[0] for own in numbers if own)
+    start = next(index for index, own in enumerate(numbers) if own)
+    has_marks = all(re.search(r"\s-\s|[:=\t]", row.text) for row in words[start:])
+    if has_marks or max(map(len, numbers)) > 2 or (0 in ids and plain(names[0]) != "background"):
+        return [_without_header(words)]
+    is_table = all(len(own) == 1 for own in numbers[start:]) and len(set(ids)) == len(ids)
+    if not is_table or plain(names[0]) == "background":
+        return _list_readings(names)
+    table, listed = _without_header(words), _list_readings(names)[0]
+    if len(listed) == len(table) and ids == list(range(1, len(ids) + 1)):
+        return [table]  # a list that is counted from 1
+    has_title = all(_is_title(name) or not name[0].islower() for name in names[:start])
+    return [table, listed] if has_title else [listed, table]
+
+
+def _is_title(line: str) -> bool:
+    return bool(_TITLE.fullmatch(line) or _TITLE_OR_NAME.fullmatch(line))
+
+
+def _listed(names: list[str]) -> list[_Entry]:
+    first = -1 if names[:1] == ["__ignore__"] else 0  # as labelme numbers them
+    return [_Entry(name, number) for number, name in enumerate(names, first)]
+
+
+def _numbers(cell: str) -> list[int]:
+    """Return the integers of a cell that holds nothing else: an id, or a colour in some form."""
+    if re.fullmatch(r"#[0-9a-fA-F]{6}", cell):
+        return list(bytes.fromhex(cell[1:]))
+    if re.fullmatch(r"[+-]?\d+([.,]0+)?", cell):
+        return [int(re.split("[.,]", cell)[0])]
+    is_list = re.fullmatch(r"(rgb)?[(\[]?\d[\d\s,;]*[)\]]?|\d+[)\]]", cell)
+    return [int(number) for number in re.findall(r"\d+", cell)] if is_list else []
+
+
+def _is_numbered(rows: list[Row]) -> bool:
+    """Return whether nearly every row has a colour, or begins or ends in a number."""
+    numbered = [
+        cells
+        for *_, cells in rows
+        if len(cells) > 1
+        and (_numbers(cells[0]) or _numbers(cells[-1]) or sum(map(len, map(_numbers, cells))) > 2)
+    ]
+    # "class 1" and "class 2" are names, because their words alone wouldn't tell them apart.
+    names = {" ".join(cell for cell in cells if not _numbers(cell)) for cells in numbered}
+    return len(numbered) > max(len(rows) - 3, len(rows) / 2) and len(names) == len(numbered)
+
+
+def _below_header(rows: list[Row]) -> list[_Entry] | None:
+    """Read the rows by their headings, if one of the first ten is a header."""
+    for position, header in enumerate(rows[:10]):
+        body = rows[position + 1 :]
+        if columns := _columns(header.cells, body):
+            return [_by_column(row, columns) for row in body if row.cells != header.cells]
+    return None
+
+
+def _columns(header: list[str], body: list[Row]) -> dict[str, int]:
+    """Return where each known heading stands, or nothing if `header` is no header."""
+    titles = [plain(cell) for cell in header]
+    columns: dict[str, int] = {}
+    first = body[0].cells if body else []
+    for role, headings in _HEADINGS.items():
+        for index in (titles.index(heading) for heading in headings if heading in titles):
+            # "label" and "class" head names in some files, and ids in others.
+            is_number = index < len(first) and bool(_numbers(first[index]))
+            if titles[index] not in ("label", "class") or is_number == (role == "id"):
+                columns.setdefault(role, index)
+    if "name" not in columns or len(header) < 2 or any(map(_numbers, header)):
+        return {}
+    others = [
+        index
+        for index, title in enumerate(titles)
+        if index not in columns.values() and "id" not in columns and _holds_ids(title, index, body)
+    ]
+    if len(others) > 1 and columns.keys() == {"name"}:
+        raise ValueError(f"could have its ids under {' or '.join(header[i] for i in others)}")
+    return columns | ({"id": others[0]} if len(others) == 1 else {})
+
+
+def _holds_ids(title: str, index: int, body: list[Row]) -> bool:
+    """Return whether a column under a heading that we don't know has an integer for each class."""
+    cells = [tuple(_numbers("".join(row.cells[index : index + 1]))) for row in body]
+    is_amount = re.search("count|weight|freq|pixels|total|images|area", title)
+    return not is_amount and set(map(len, cells)) == {1} and len(set(cells)) == len(cells)
+
+
+def _by_column(row: Row, columns: dict[str, int]) -> _Entry:
+    cells = {role: "".join(row.cells[index : index + 1]) for role, index in columns.items()}
+    name = cells.pop("name")
+    numbers = {role: _numbers(cell) for role, cell in cells.items()}
+    for role, found in numbers.items():
+        if len(found) != (3 if role == "colour" else 1):
+            raise ValueError(f"line {row.number} has {cells[role]!r} where its {role} should be")
+    rgb = numbers.get("colour") or [value for role in "rgb" for value in numbers.get(role, [])]
+    return _entry(row, name, numbers.get("id", []), rgb)
+
+
+def _without_header(rows: list[Row]) -> list[_Entry]:
+    """Read the rows below a title, or below a header that we don't know."""
+    start = next(index for index, row in enumerate(rows) if any(map(_numbers, row.cells)))
+    return [_by_position(row) for row in rows[start:]]
+
+
+def _by_position(row: Row) -> _Entry:
+    """Read a row without a header: one number is an id, three a colour, and four both."""
+    cells = row.cells
+    if len(cells) > 1 and ":" in cells[0]:  # CVAT's "name:r,g,b:parts:actions"
+        cells = re.split("[:,]", ",".join(cells))[:4]
+    numbers = [number for cell in cells for number in _numbers(cell)]
+    name = " ".join(cell for cell in cells if cell and not _numbers(cell))
+    if len(numbers) not in (1, 3, 4):
+        raise ValueError(f"line {row.number} has {len(numbers)} numbers, so no id or colour")
+    return _entry(row, name, numbers[: len(numbers) % 3], numbers[len(numbers) % 3 :])
+
+
+def _entry(row: Row, name: str, ids: list[int], rgb: list[int]) -> _Entry:
+    if not name:
+        raise ValueError(f"line {row.number} has no class name")
+    if rgb and (len(rgb) != 3 or not all(0 <= value <= 255 for value in rgb)):
+        raise ValueError(f"line {row.number} has the colour {rgb}, not three values from 0 to 255")
+    return _Entry(name, ids[0] if ids else None, (rgb[0], rgb[1], rgb[2]) if rgb else None)
+
+
+def _table(entries: list[_Entry], path: Path) -> ClassTable:
+    if len({(entry.id is None, entry.colour is None) for entry in entries}) > 1:
+        raise ValueError("has an id or a colour on some rows, and not on others")
+    for role in ("id", "colour"):
+        counts = Counter(getattr(entry, role) for entry in entries)
+        for value in (value for value, count in counts.items() if value is not None and count > 1):
+            names = " and ".join(entry.name for entry in entries if getattr(entry, role) == value)
+            finding = f"gives {names} the same {role}, {value}"
+            raise DataError([Fault(str(path), finding, f"Give each its own {role}.")])
+    by_id = {row if entry.id is None else entry.id: entry for row, entry in enumerate(entries)}
+    table = ClassTable([], {}, {}, str(path), path)
+    for value, entry in sorted(by_id.items()):
+        name = plain(entry.name)
+        is_void = name in _VOID_NAMES or (name in _UNLABELLED and value in SPARE_IDS)
+        table.ids[value] = None if is_void else len(table.names)
+        if entry.colour is not None:
+            table.colours[entry.colour] = table.ids[value]
+        if not is_void:
+            table.names.append(entry.name)
+    if not table.names:
+        raise ValueError("names no class")
+    return table

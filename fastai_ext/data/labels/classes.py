@@ -1,0 +1,37 @@
+"""A table of classes, from a file, a format or the user's list."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+__all__ = ["SPARE_IDS", "ClassTable", "Colour"]
+
+Colour = tuple[int, int, int]
+SPARE_IDS = frozenset({-100, -1, 255, 65535})  # the values that usually mark unlabelled pixels
+
+
+@dataclass(frozen=True)
+class ClassTable:
+    """Class names, with the stored value and the colour that stand for each.
+
+    `ids` and `colours` map to an index into `names`, or to None for unlabelled pixels.
+    """
+
+    names: list[str]
+    ids: dict[int, int | None]
+    colours: dict[Colour, int | None] = field(default_factory=dict)
+    source: str = "the classes given"  # for messages
+    file: Path | None = None
+    alternative: "ClassTable | None" = None  # a less likely reading of the same file
+
+    @classmethod
+    def from_ids(cls, names: Mapping[int, str], source: str, *, void: Iterable[int] = ()) -> Self:
+        """Make a table from each class's stored value. Other values in `void` are unlabelled."""
+        ids = dict.fromkeys(void) | {value: index for index, value in enumerate(names)}
+        return cls(list(names.values()), ids, source=source)
+
+    @classmethod
+    def from_names(cls, names: Iterable[str], source: str, *, void: Iterable[int] = ()) -> Self:
+        """Make a table whose classes are stored as 0, 1, 2 and so on."""
+        return cls.from_ids(dict(enumerate(names)), source, void=void)

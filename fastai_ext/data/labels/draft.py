@@ -1,0 +1,60 @@
+"""The evidence about a data set's labels, and what the rules have made of it so far."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fastai_ext.data.labels.classes import ClassTable
+from fastai_ext.data.labels.encodings import ids_in
+from fastai_ext.data.pairing import Pair
+from fastai_ext.data.scan import Facts
+from fastai_ext.errors import Fault
+
+__all__ = ["NO_TABLE", "Draft", "LabelOptions", "Note"]
+
+NO_TABLE = ClassTable([], {})
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelOptions:
+    """What the user has said about the masks' values. See `open_dataset`."""
+
+    ignore_index: int | None = None
+    label_map: Mapping[int, int | None] | None = None
+    first_label: int = 0
+    threshold: int | None = None
+
+
+class Note(NamedTuple):
+    """What a rule did. With `advice`, the user is also warned."""
+
+    text: str
+    advice: str = ""
+
+
+@dataclass
+class Draft:
+    """What the rules read and change. It ends as a `LabelReader`."""
+
+    facts: Mapping[Pair, Facts]
+    options: LabelOptions
+    table: ClassTable  # at first the user's, or NO_TABLE
+    layout_table: ClassTable | None
+    ids: dict[int, int | None] = field(default_factory=dict)
+    colours: dict[int, int | None] = field(default_factory=dict)
+    by_colour: frozenset[str] = frozenset()
+    faults: list[Fault] = field(default_factory=list)
+    is_final: bool = False  # set by a rule after which no other applies
+
+    def ids_by_mask(self) -> dict[Pair, list[int]]:
+        """Return the stored ids of each mask that isn't read by colour, and isn't lossy."""
+        coloured = self.by_colour | {"colour"}
+        return {
+            pair: ids_in(mask, self.by_colour)
+            for pair, mask in self.facts.items()
+            if mask.kind not in coloured and not mask.lossy
+        }
+
+    def stored_ids(self) -> set[int]:
+        """Return every id that one of those masks holds."""
+        return set().union(*self.ids_by_mask().values())

@@ -1,0 +1,36 @@
+"""Find a data set's images, masks and splits. Each way to arrange them has a reader."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from fastai_ext.data.sources import ade20k, camvid, cityscapes, folders, lists, oxford_pets, voc
+from fastai_ext.data.sources.layout import Layout, Search, subfolders
+from fastai_ext.errors import DataError
+
+__all__ = ["READERS", "find_layout"]
+
+# The first reader that returns a layout wins, so the particular comes before the general.
+# The last one takes any folder, or raises the error that says what was expected.
+READERS: list[Callable[[Search], Layout | None]] = [
+    voc.read,
+    ade20k.read,
+    cityscapes.read,
+    camvid.read,
+    oxford_pets.read,
+    lists.read,
+    folders.read,
+]
+
+
+def find_layout(path: Path, mask_suffix: str | None) -> tuple[Path, Layout]:
+    """Return the root folder and the layout of the data set at `path`, a folder or a list."""
+    if path.is_file():
+        return path.parent, lists.read_file(path)
+    search = Search(path, mask_suffix)
+    try:
+        return path, next(filter(None, (read(search) for read in READERS)))
+    except DataError:
+        inner = list(subfolders(path).values())
+        if len(inner) != 1 or not subfolders(inner[0]):
+            raise
+    return find_layout(inner[0], mask_suffix)  # an archive's own folder, such as VOCdevkit

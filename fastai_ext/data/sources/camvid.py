@@ -1,0 +1,18 @@
+"""CamVid with 11 classes, as SegNet's authors publish it."""
+
+from fastai_ext.data.labels.classes import ClassTable
+from fastai_ext.data.sources.folders import pair_folders
+from fastai_ext.data.sources.layout import Layout, Search, split_name, subfolders
+
+__all__ = ["read"]
+
+_NAMES = "sky building pole road pavement tree sign fence car pedestrian bicyclist"
+
+
+def read(search: Search) -> Layout | None:
+    """Read train with trainannot, and so on for each split."""
+    mask_folders = [name for name in subfolders(search.root) if name.endswith("annot")]
+    if not any(split_name(name.removesuffix("annot")) for name in mask_folders):
+        return None
+    table = ClassTable.from_names(_NAMES.split(), "CamVid's 11 classes", void=[11])
+    return Layout("CamVid", pair_folders(search), table)

@@ -1,0 +1,91 @@
+"""Text files that list an image and its mask on each line."""
+
+import os
+import re
+import unicodedata
+from pathlib import Path
+
+from fastai_ext.data.pairing import Pair, Pairing
+from fastai_ext.data.sources.layout import Layout, Search, split_name
+from fastai_ext.errors import DataError, Fault
+from fastai_ext.images import IMAGE_SUFFIXES
+from fastai_ext.tables import Row, read_rows
+
+__all__ = ["read", "read_file"]
+
+_NAME = "lists of pairs"
+_SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
+_MASK_WORD = re.compile("mask|label|^gt|truth|ann|seg|target", re.IGNORECASE)
+_IMAGE_WORD = re.compile("im|photo|input|rgb|file|path", re.IGNORECASE)
+
+
+def read(search: Search) -> Layout | None:
+    """Read train.txt, val.txt and test.txt, or pairs.csv, if the folder has such lists."""
+    splits: dict[str, Pairing] = {}
+    for path in sorted(search.root.iterdir()):
+        if _split_listed_in(path) or path.stem.lower() == "pairs":
+            splits |= _read_list(path)
+    return Layout(_NAME, splits) if any(split.pairs for split in splits.values()) else None
+
+
+def read_file(path: Path) -> Layout:
+    """Read the one list that the user has named."""
+    if not (splits := _read_list(path)):
+        raise DataError([Fault(str(path), "lists no pairs", "Pass the data set's folder.")])
+    return Layout(_NAME, splits)
+
+
+def _split_listed_in(path: Path) -> str | None:
+    return split_name(path.stem.lower().removesuffix("_pairs").removesuffix("_list"))
+
+
+def _read_list(path: Path) -> dict[str, Pairing]:
+    if path.suffix.lower() not in _SUFFIXES:
+        return {}
+    rows = [row if len(row.cells) > 1 else _split_at_spaces(row) for row in read_rows(path)]
+    mask_first = False
+    while rows and not any(map(_is_image_name, rows[0].cells)):  # a title or a header
+        mask_first = _has_mask_first(rows.pop(0).cells)
+
+    splits: dict[str, Pairing] = {}
+    default = _split_listed_in(path) or "train"
+    column = next((i for row in rows for i, cell in enumerate(row.cells) if split_name(cell)), None)
+    for number, line, cells in rows:
+        names = [cell.replace("\\", "/") for cell in cells if _is_image_name(cell)]
+        names = names[::-1] if mask_first else names
+        files = [_on_disk(path.parent, name) for name in names]
+        split = default if column is None else split_name("".join(cells[column : column + 1]))
+        pairing = splits.setdefault(split or default, Pairing())
+        if len(names) != 2:
+            remedy = "Give an image and its mask on each line, and quote paths that have spaces."
+            pairing.faults.append(Fault(str(path), f"line {number} is {line!r}", remedy))
+        elif split is None:
+            finding = f"line {number} names no split: {line!r}"
+            pairing.faults.append(Fault(str(path), finding, "Write train, val or test there."))
+        elif missing := [file for file in files if not file.is_file()]:
+            finding = f"line {number} names {missing[0]}, which isn't there"
+            pairing.faults.append(Fault(str(path), finding, "Paths are relative to the list."))
+        else:
+            pairing.pairs.append(Pair(os.path.splitext(names[0])[0], *files))
+    return splits
+
+
+def _split_at_spaces(row: Row) -> Row:
+    """Split at the spaces and tabs that stand outside double quotes."""
+    words = re.findall(r'"([^"]+)"|(\S+)', row.text)
+    return row._replace(cells=[quoted or bare for quoted, bare in words])
+
+
+def _is_image_name(cell: str) -> bool:
+    return os.path.splitext(cell)[1].lower() in IMAGE_SUFFIXES
+
+
+def _has_mask_first(header: list[str]) -> bool:
+    files = [cell for cell in header if _MASK_WORD.search(cell) or _IMAGE_WORD.search(cell)]
+    return [bool(_MASK_WORD.search(cell)) for cell in files[:2]] == [True, False]
+
+
+def _on_disk(folder: Path, name: str) -> Path:
+    """Return the file, whether its accents are stored joined, or apart as macOS has them."""
+    apart = folder / unicodedata.normalize("NFD", name)
+    return apart if not (folder / name).is_file() and apart.is_file() else folder / name

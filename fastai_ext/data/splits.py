@@ -1,0 +1,167 @@
+"""One split of a data set, and what is known about its pairs before training."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from fastai_ext.data.labels import LabelReader
+from fastai_ext.data.pairing import Pair
+from fastai_ext.data.scan import Facts, count_values
+from fastai_ext.errors import InputError
+from fastai_ext.images import CHANNELS, read_image
+from fastai_ext.preprocessing import as_tensor
+
+__all__ = ["CheckedSplit", "CustomSplit", "Split"]
+
+
+class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
+    """What both kinds of split offer: scanned files, and a data set of the user's own."""
+
+    is_fixed = False  # whether a pair is the same at every read, so that it may be cached
+    facts: Sequence[Facts] = ()  # the scan of each pair, where there was one
+    reader: LabelReader | None = None  # what the scanned masks were taken to mean
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def shapes(self) -> list[tuple[int, int]]:
+        """Each pair's height and width."""
+
+    @property
+    @abstractmethod
+    def dtypes(self) -> list[tuple[torch.dtype, torch.dtype]]:
+        """The types of each pair's image and mask."""
+
+    @property
+    @abstractmethod
+    def image_paths(self) -> list[Path]:
+        """Each image's file. It is empty if they aren't files."""
+
+    @abstractmethod
+    def pair_name(self, index: int) -> str:
+        """Return what a report calls a pair."""
+
+    @abstractmethod
+    def class_pixels(self) -> np.ndarray:
+        """Return the number of pixels of each class."""
+
+
+class Split(CheckedSplit):
+    """`(image, mask)` pairs: `(3,H,W)` uint8, or 0-1 from deep files, and `(H,W)` labels."""
+
+    is_fixed = True
+    reader: LabelReader
+
+    def __init__(self, facts: Mapping[Pair, Facts], reader: LabelReader) -> None:
+        self.pairs, self.facts, self.reader = list(facts), list(facts.values()), reader
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        pair = self.pairs[index]
+        source = pair.mask_source
+        mask = self.reader.read(source.read(), self.facts[index], source.name)
+        return as_tensor(read_image(pair.image)), torch.from_numpy(mask)
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        return [(facts.height, facts.width) for facts in self.facts]
+
+    @property
+    def dtypes(self) -> list[tuple[torch.dtype, torch.dtype]]:
+        mask = torch.from_numpy(np.empty(0, self.reader.dtype)).dtype
+        return [(torch.float32 if facts.deep else torch.uint8, mask) for facts in self.facts]
+
+    @property
+    def image_paths(self) -> list[Path]:
+        return [pair.image for pair in self.pairs]
+
+    def pair_name(self, index: int) -> str:
+        return self.pairs[index].name
+
+    def class_pixels(self) -> np.ndarray:
+        totals = np.zeros(len(self.reader.classes), np.int64)
+        for facts in self.facts:
+            labels = self.reader.meanings(facts.kind, facts.values, facts.colours)
+            for label, count in zip(labels, facts.counts, strict=True):
+                if label != self.reader.ignore_index:
+                    totals[label] += count
+        return totals
+
+
+class _Contents(NamedTuple):
+    shapes: list[tuple[int, int]]
+    dtypes: list[tuple[torch.dtype, torch.dtype]]
+    pixels: Counter[int]  # by label
+
+
+class CustomSplit(CheckedSplit):
+    """A user's own data set of `(image, mask)`. It is read once, at the first question about it."""
+
+    def __init__(self, pairs: Any, n_classes: int, ignore_index: int) -> None:
+        self.pairs, self.n_classes, self.ignore_index = pairs, n_classes, ignore_index
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.pairs[index]
+
+    @cached_property
+    def _contents(self) -> _Contents:
+        contents = _Contents([], [], Counter())
+        for index in range(len(self)):
+            image, mask = _checked_pair(index, *self[index])
+            labels, counts = count_values(mask.numpy(force=True))
+            contents.shapes.append((mask.shape[0], mask.shape[1]))
+            contents.dtypes.append((image.dtype, mask.dtype))
+            contents.pixels.update(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
+        return contents
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        return self._contents.shapes
+
+    @property
+    def dtypes(self) -> list[tuple[torch.dtype, torch.dtype]]:
+        return self._contents.dtypes
+
+    @property
+    def image_paths(self) -> list[Path]:
+        return []
+
+    def pair_name(self, index: int) -> str:
+        return f"image {index}"
+
+    def class_pixels(self) -> np.ndarray:
+        pixels, labels = self._contents.pixels, range(self.n_classes)
+        for index in (i for i, (_, mask) in enumerate(self.dtypes) if mask.is_floating_point):
+            raise InputError(f"Mask {index} holds floats. Convert the masks with .long().")
+        if stray := pixels.keys() - {*labels, self.ignore_index}:
+            raise InputError(
+                f"A mask has the label {min(stray)}; expected 0 to {self.n_classes - 1}. Give "
+                f"SegmentationData ignore_index={min(stray)} if it marks unlabelled pixels."
+            )
+        counts = [pixels[label] * (label != self.ignore_index) for label in labels]
+        return np.array(counts, np.int64)
+
+
+def _checked_pair(index: int, image: Any, mask: Any) -> tuple[Tensor, Tensor]:
+    are_tensors = isinstance(image, Tensor) and isinstance(mask, Tensor)
+    if not are_tensors or mask.ndim != 2 or image.shape != (CHANNELS, *mask.shape):
+        found = " and ".join(
+            f"{type(part).__name__} {tuple(getattr(part, 'shape', ()))}" for part in (image, mask)
+        )
+        raise InputError(f"Pair {index} is {found}. Return tensors of ({CHANNELS},H,W) and (H,W).")
+    return image, mask
