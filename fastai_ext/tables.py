@@ -41,8 +41,8 @@ def read_text(path: Path) -> str:
     if not content:  # bs4 would log a failure
         return ""
     text = str(UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup)
-    if "\0" in text:
-        finding = "has NUL bytes, so it is binary, or UTF-16 without a byte-order mark"
+    if "\0" in text[:8]:
+        finding = "starts with NUL bytes, so it is binary, or UTF-16 without a byte-order mark"
         raise DataError([Fault(str(path), finding, "Save it as UTF-8 text.")])
     return text
 

@@ -4,11 +4,13 @@ from typing import Any
 
 from fastai_ext.data.dataset import SegmentationData, read_dataset, with_checked_splits
 from fastai_ext.data.labels import LabelReader
+from fastai_ext.data.labels.decide import with_options
+from fastai_ext.data.labels.draft import LabelOptions
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config
 
-__all__ = ["has_same_labels", "open_data"]
+__all__ = ["labels_under", "open_data"]
 
 _READING_KEYS = (
     *("classes", "ignore_index", "label_map", "first_label", "threshold"),
@@ -42,7 +44,19 @@ def open_data(
     return read_dataset(stored=stored, **options)
 
 
-def has_same_labels(config: Config, other: Config) -> bool:
-    """Return whether two configs name the same masks, and say the same about their values."""
+def labels_under(config: Config, stored: LabelReader, run_config: Config) -> LabelReader | None:
+    """Return a run's labels under `config`'s options, or None if they must be decided again.
+
+    An `ignore_index` or `label_map` entry that the run lacked changes only the value that it names.
+    """
+    now, then = config.data, run_config.data
     keys = {"path", "custom", *_READING_KEYS} - {"skip_unpaired", "val_share"}
-    return config.data.model_dump(include=keys) == other.data.model_dump(include=keys)
+    changed = {key for key in keys if getattr(now, key) != getattr(then, key)}
+    if not changed:
+        return stored
+    keeps_map = (then.label_map or {}).keys() <= (now.label_map or {}).keys()
+    keeps_void = then.ignore_index in (None, now.ignore_index)
+    if changed - {"ignore_index", "label_map"} or not (keeps_map and keeps_void):
+        return None
+    options = LabelOptions(ignore_index=now.ignore_index, label_map=now.label_map)
+    return with_options(stored, options)

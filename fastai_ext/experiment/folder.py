@@ -20,7 +20,7 @@ from fastai_ext.data.labels.stored import labels_from_json, labels_to_json
 from fastai_ext.errors import CheckpointError, ConfigError, MissingFileError
 from fastai_ext.experiment.components import build_model, choose_device, preprocessing_of
 from fastai_ext.experiment.config import differences, load_config, to_yaml, with_run_values
-from fastai_ext.experiment.datasets import has_same_labels
+from fastai_ext.experiment.datasets import labels_under
 from fastai_ext.experiment.schema import Config
 from fastai_ext.files import write_text
 from fastai_ext.inference.predictor import Predictor
@@ -109,15 +109,16 @@ class RunFolder:
         A run of the first release stored none, so its labels are decided again.
         """
         content = self.record().get("labels") if self._has_begun() else None
-        if content is None or not has_same_labels(config, self.config()):
+        if content is None:
             return None
         try:
-            return labels_from_json(content)
+            stored = labels_from_json(content)
         except ValueError as error:
             raise CheckpointError(
                 f"The labels in {self.record_path} are damaged ({error}). Restore the file, or "
                 'delete its "labels" entry to have them decided from the data again.'
             ) from None
+        return stored and labels_under(config, stored, self.config())
 
     def is_finished(self) -> bool:
         """Return whether training has ended, and its results are all there."""

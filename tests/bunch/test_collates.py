@@ -102,7 +102,7 @@ def test_collates_survive_a_new_loader_and_a_new_batch_size(scenes):
         (3, 16, 16),
         (3, 24, 24),
     }
-    assert [it.shape[2:] for it in next(iter(data.valid_dl.new()))] == [(24, 32), (48, 64)]
+    assert [part.shape[2:] for part in next(iter(data.valid_dl.new()))] == [(24, 32), (48, 64)]
 
 
 def test_the_adapter_matches_the_reference_and_leaves_its_input(reference):

@@ -37,8 +37,10 @@ def test_a_transform_works_in_the_models_pixels(scenes):
     still = fx.Augmentation(crop=(24, 32), scale=(1, 1), flip=0)
     options = {"bs": 8, "size": 24, "augmentation": still, "num_workers": 0, "seed": 0}
     plain, resized = (
-        fx.segmentation_bunch(fx.open_dataset(scenes), transform=it, **options).one_batch()[1]
-        for it in (None, v2.Resize((24, 32)))
+        fx.segmentation_bunch(fx.open_dataset(scenes), transform=transform, **options).one_batch()[
+            1
+        ]
+        for transform in (None, v2.Resize((24, 32)))
     )
     assert (plain == resized).float().mean() > 0.9
 
@@ -86,7 +88,10 @@ def test_fastai_trains_shows_predicts_and_exports(tmp_path, scenes):
     learn.fit(1)
     for show in (data.show_batch, learn.show_results):
         show(rows=1, ds_type=DatasetType.Valid)
-        assert [it.get_array().shape for it in plt.gcf().axes[0].images] == [(24, 32, 3), (24, 32)]
+        assert [shown.get_array().shape for shown in plt.gcf().axes[0].images] == [
+            (24, 32, 3),
+            (24, 32),
+        ]
     probabilities = learn.predict(open_image(path))[2]
     torch.testing.assert_close(probabilities, learn.get_preds()[0][0], atol=0.01, rtol=0)
     torch.testing.assert_close(probabilities.sum(0), torch.ones(24, 32))

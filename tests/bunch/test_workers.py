@@ -14,7 +14,7 @@ import fastai_ext as fx
 
 
 def workers():
-    return {it.pid for it in multiprocessing.active_children()}
+    return {child.pid for child in multiprocessing.active_children()}
 
 
 class Watch(Callback):
@@ -75,8 +75,8 @@ def test_a_change_between_passes_reaches_the_workers(tmp_path, scenes):
     switch, fill = Switched(), v2.RandomErasing(p=0, scale=(0.9, 0.99), ratio=(0.75, 0.75))
     switch.on, dataset, plain = 1, fx.open_dataset(scenes), fx.Augmentation(contrast=0)
     by_function, by_object = (
-        fx.segmentation_bunch(dataset, bs=2, num_workers=1, transform=it, augmentation=plain)
-        for it in (switch.blacken, fill)
+        fx.segmentation_bunch(dataset, bs=2, num_workers=1, transform=transform, augmentation=plain)
+        for transform in (switch.blacken, fill)
     )
     assert brightest(by_function) > 100
     switch.on = 0
@@ -95,7 +95,7 @@ def test_a_seed_repeats_a_pass_also_after_ctrl_c_has_ended_the_workers(tmp_path,
 
     first = checksum()
     assert checksum() == first
-    [worker] = [it for it in multiprocessing.active_children() if it.pid not in before]
+    [worker] = [child for child in multiprocessing.active_children() if child.pid not in before]
     os.kill(worker.pid, signal.SIGINT)
     worker.join()
     assert checksum() == first

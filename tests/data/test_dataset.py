@@ -24,12 +24,12 @@ TWO_CLASSES = cases.two_class_case("two classes")
 def assert_reads_the_truth(dataset, case):
     assert len(dataset.classes) == case.n_classes
     for split in cases.SPLIT_SIZES:
-        truth = [it.labels.tobytes() for it in case.samples if it.split == split]
+        truth = [sample.labels.tobytes() for sample in case.samples if sample.split == split]
         read = []
         for image, mask in dataset[split]:
             labels = np.where(mask == dataset.ignore_index, cases.VOID, mask).astype(np.uint8)
             picture = image.permute(1, 2, 0).numpy() * (1 if image.dtype == torch.uint8 else 255)
-            assert cases.agreement(picture, labels) > 0.97
+            assert cases.matching_fraction(picture, labels) > 0.97
             read.append(labels.tobytes())
         assert sorted(read) == sorted(truth)
         assert fx.class_pixels(dataset[split], 0).tolist() == case.expected()["class_pixels"][split]
@@ -67,7 +67,7 @@ def one_class_layer(sample):
 
 
 def ones_or(other):
-    return lambda it: encode(it.labels if it.index % 2 else other(it.labels))
+    return lambda sample: encode(sample.labels if sample.index % 2 else other(sample.labels))
 
 
 ONE_CLASS_EACH = make_samples(relabel=lambda index, labels: labels * (labels == 1 + index % 3))
@@ -75,9 +75,13 @@ WHITE, BLACK = (255, 255, 255), (0, 0, 0)
 
 
 MORE_CASES = [
-    masks_as("grey GIF", lambda it: encode(it.labels, "GIF"), VOIDED, ".gif"),
-    masks_as("float TIFF", lambda it: encode(it.labels.astype(np.float32), "TIFF"), suffix=".TIF"),
-    masks_as("grey and alpha", lambda it: encode(np.dstack([it.labels, it.labels * 0 + 255]))),
+    masks_as("grey GIF", lambda sample: encode(sample.labels, "GIF"), VOIDED, ".gif"),
+    masks_as(
+        "float TIFF", lambda sample: encode(sample.labels.astype(np.float32), "TIFF"), suffix=".TIF"
+    ),
+    masks_as(
+        "grey and alpha", lambda sample: encode(np.dstack([sample.labels, sample.labels * 0 + 255]))
+    ),
     masks_as("optimised palettes", shuffled_palette, class_file=cases.class_dict()),
     masks_as("the image's extension kept", cases.id_mask, suffix=".png.png"),
     masks_as("a dotted suffix", cases.id_mask, suffix=".gt-fine.png"),
@@ -85,16 +89,21 @@ MORE_CASES = [
     replace(TWO_CLASSES, name="a red cut-out", mask_bytes=cut_out((200, 0, 0))),
     replace(TWO_CLASSES, name="black on clear white", mask_bytes=cut_out(BLACK, WHITE)),
     replace(TWO_CLASSES, name="a deep cut-out", mask_bytes=cut_out(WHITE, dtype=np.uint16)),
-    replace(TWO_CLASSES, name="1-bit among ids", mask_bytes=ones_or(lambda it: it > 0)),
+    replace(TWO_CLASSES, name="1-bit among ids", mask_bytes=ones_or(lambda labels: labels > 0)),
     replace(TWO_CLASSES, name="only the object's name", class_file=cases.classes_txt(["object"])),
     masks_as("one-class layers", one_class_layer, ONE_CLASS_EACH, class_file=cases.class_dict()),
-    masks_as("lossless WebP", lambda it: encode(it.labels, "WEBP", lossless=True), suffix=".webp"),
     masks_as(
-        "lossy WebP", lambda it: encode(it.labels, "WEBP"), suffix=".webp", refusal=["smears"]
+        "lossless WebP", lambda sample: encode(sample.labels, "WEBP", lossless=True), suffix=".webp"
+    ),
+    masks_as(
+        "lossy WebP",
+        lambda sample: encode(sample.labels, "WEBP"),
+        suffix=".webp",
+        refusal=["smears"],
     ),
     masks_as(
         "palettes cut to the colours in use",
-        lambda it: encode(with_palette(it.labels, cases.MASK_COLOURS), "GIF"),
+        lambda sample: encode(with_palette(sample.labels, cases.MASK_COLOURS), "GIF"),
         ONE_CLASS_EACH,
         ".gif",
         refusal=["class_dict.csv"],
@@ -107,7 +116,7 @@ MORE_CASES = [
         Case(
             f"EXIF orientation {turn}",
             BASE,
-            image_bytes=lambda it, turn=turn: cases.exif_jpeg(it.picture, turn),
+            image_bytes=lambda sample, turn=turn: cases.exif_jpeg(sample.picture, turn),
         )
         for turn in (3, 8)
     ),
@@ -116,7 +125,7 @@ MORE_CASES = [
 
 
 @pytest.mark.filterwarnings("ignore:.*have no image")
-@pytest.mark.parametrize("case", [*cases.all_cases(), *MORE_CASES], ids=lambda it: it.name)
+@pytest.mark.parametrize("case", [*cases.all_cases(), *MORE_CASES], ids=lambda case: case.name)
 def test_a_data_set_is_read_rightly_or_refused_by_name(tmp_path, case):
     before = contents(write_case(case, tmp_path))
     if case.refusal:
@@ -129,19 +138,26 @@ def test_a_data_set_is_read_rightly_or_refused_by_name(tmp_path, case):
 
 
 def void_as(value, shift=0):
-    return lambda it: encode(np.where(it.labels == 255, value, it.labels + shift).astype(np.uint8))
+    return lambda sample: encode(
+        np.where(sample.labels == 255, value, sample.labels + shift).astype(np.uint8)
+    )
 
 
 REMEDIES = [
     (masks_as("void is 9", void_as(9), VOIDED), {"ignore_index": 9}),
-    (replace(TWO_CLASSES, mask_bytes=ones_or(lambda it: it * 255)), {"label_map": {255: 1}}),
+    (
+        replace(TWO_CLASSES, mask_bytes=ones_or(lambda labels: labels * 255)),
+        {"label_map": {255: 1}},
+    ),
     (masks_as("ids from 1", void_as(0, shift=1), VOIDED), {"first_label": 1}),
     (
-        masks_as("spread levels", lambda it: encode(it.labels * 85)),
+        masks_as("spread levels", lambda sample: encode(sample.labels * 85)),
         {"label_map": {0: 0, 85: 1, 170: 2, 255: 3}},
     ),
     (
-        replace(TWO_CLASSES, mask_bytes=lambda it: encode(it.labels * 255, "JPEG", quality=95)),
+        replace(
+            TWO_CLASSES, mask_bytes=lambda sample: encode(sample.labels * 255, "JPEG", quality=95)
+        ),
         {"threshold": 128},
     ),
     (
@@ -149,7 +165,7 @@ REMEDIES = [
             "two masks each",
             cases.id_mask,
             suffix="_ids.png",
-            extra_files=[(f"masks/{it.split}/{it.stem}_edges.png", b"") for it in BASE],
+            extra_files=[(f"masks/{sample.split}/{sample.stem}_edges.png", b"") for sample in BASE],
         ),
         {"mask_suffix": "_ids"},
     ),
@@ -160,7 +176,9 @@ REMEDIES = [
 ]
 
 
-@pytest.mark.parametrize(("case", "option"), REMEDIES, ids=[next(iter(it)) for _, it in REMEDIES])
+@pytest.mark.parametrize(
+    ("case", "option"), REMEDIES, ids=[next(iter(option)) for _, option in REMEDIES]
+)
 def test_the_remedy_that_a_refusal_names_works(tmp_path, case, option):
     with pytest.raises(fx.DataError, match=next(iter(option))):
         fx.open_dataset(write_case(case, tmp_path))
@@ -170,7 +188,7 @@ def test_the_remedy_that_a_refusal_names_works(tmp_path, case, option):
 def test_the_threshold_gives_white_to_the_class_that_the_table_does(tmp_path):
     inverted = replace(
         TWO_CLASSES,
-        mask_bytes=lambda it: encode(255 - it.labels * 255, "JPEG", quality=95),
+        mask_bytes=lambda sample: encode(255 - sample.labels * 255, "JPEG", quality=95),
         class_file=("class_dict.csv", b"name,r,g,b\nbackground,255,255,255\nobject,0,0,0"),
     )
     assert_reads_the_truth(fx.open_dataset(write_case(inverted, tmp_path), threshold=128), inverted)
@@ -203,7 +221,7 @@ def test_one_error_lists_the_faults_of_every_kind(tmp_path):
     (tmp_path / "masks/val/img_007.png").write_bytes(encode(BASE[7].labels + 4))
     with pytest.raises(fx.DataError) as refusal:
         fx.open_dataset(tmp_path)
-    assert [it.file[-7:-4] for it in refusal.value.faults] == ["000", "001", "007"]
+    assert [fault.file[-7:-4] for fault in refusal.value.faults] == ["000", "001", "007"]
     assert all(part in str(refusal.value) for fault in refusal.value.faults for part in fault)
 
 
@@ -217,7 +235,7 @@ def test_what_255_means_is_reported(tmp_path):
 def test_more_than_255_classes_keep_their_ids(tmp_path):
     ids = np.array([0, 255, 256, 299], np.uint16)
     names = cases.classes_txt([f"thing {index}" for index in range(300)])
-    case = masks_as("", lambda it: encode(ids[it.labels]), class_file=names)
+    case = masks_as("", lambda sample: encode(ids[sample.labels]), class_file=names)
     dataset = fx.open_dataset(write_case(case, tmp_path))
     np.testing.assert_array_equal(dataset["train"][0][1], ids[BASE[0].labels])
     crops = fx.segmentation_bunch(dataset, bs=6, num_workers=0).one_batch()[1]

@@ -7,11 +7,13 @@ import fastai_ext as fx
 
 
 @pytest.mark.parametrize("channels", [1, 3, 5])
-@pytest.mark.parametrize("wrap", [lambda it: it, lambda it: (it, 0), lambda it: (Image(it), 0)])
+@pytest.mark.parametrize(
+    "wrap", [lambda image: image, lambda image: (image, 0), lambda image: (Image(image), 0)]
+)
 def test_mean_and_std_pool_all_pixels(channels, wrap):
     images = [torch.rand(channels, side, 2 * side) + 1000 + side for side in (1, 4, 9)]
-    pixels = np.concatenate([it.flatten(1).double() for it in images], 1)
-    mean, std = fx.dataset_mean_and_std([wrap(it) for it in images])
+    pixels = np.concatenate([image.flatten(1).double() for image in images], 1)
+    mean, std = fx.dataset_mean_and_std([wrap(image) for image in images])
     np.testing.assert_allclose([mean, std], [pixels.mean(1), pixels.std(1)], rtol=1e-6)
 
 
@@ -26,4 +28,4 @@ def test_a_set_without_one_mean_is_refused(images, message):
 
 def test_class_pixels_of_any_data_set():
     masks = [torch.tensor([[0, 2, 255]]), torch.tensor([[2, 2]])]
-    assert fx.class_pixels([(None, it) for it in masks], 4).tolist() == [1, 0, 3, 0]
+    assert fx.class_pixels([(None, mask) for mask in masks], 4).tolist() == [1, 0, 3, 0]

@@ -102,7 +102,11 @@ def _readings(rows: list[Row]) -> list[list[_Entry]]:
     if not _is_numbered(words):
         return _list_readings(names)
     if (entries := _below_header(words)) is not None:
-        return [entries]
+        # Of "price label" above "1 euro", only one word is a heading.
+        is_header = all(
+            any(plain(word) in own for own in _HEADINGS.values()) for word in words[0].cells
+        )
+        return [entries] if is_header or not names[0][:1].islower() else [entries, _listed(names)]
     return _numbered_readings(words, names)
 
 
@@ -112,8 +116,11 @@ def _list_readings(names: list[str]) -> list[list[_Entry]]:
     if widths in ({3}, {4}) or (widths == {1} and plain(names[0]) in ("id", "idx", "index")):
         raise ValueError("has ids or colours, but no column of names")
     first, *rest = names or [""]
-    if rest and rest[0] != "label" and plain(rest[0]) in _HEADINGS["name"] and _is_title(first):
-        return [_listed(rest[1:])]
+    if rest[1:] and plain(rest[0]) in _HEADINGS["name"] and plain(first) != "background":
+        if _TITLE.fullmatch(first):
+            return [_listed(rest[1:]), _listed(rest)]
+        readings = [_listed(rest[1:]), _listed(names)]  # "Our report" or "bottle", above "label"
+        return readings if " " in first and not first[0].islower() else readings[::-1]
     if _TITLE.fullmatch(first) or (_is_title(first) and rest[:1] == ["__ignore__"]):
         return [_listed(rest)]
     if not _TITLE_OR_NAME.fullmatch(first):
@@ -130,7 +137,11 @@ def _numbered_readings(words: list[Row], names: list[str]) -> list[list[_Entry]]
     ids = sorted(own[0] for own in numbers if own)
     start = next(index for index, own in enumerate(numbers) if own)
     has_marks = all(re.search(r"\s-\s|[:=\t]", row.text) for row in words[start:])
-    if has_marks or max(map(len, numbers)) > 2 or (0 in ids and plain(names[0]) != "background"):
+    has_title = (
+        all(_is_title(name) or name == "legend" or not name[:1].islower() for name in names[:start])
+        and plain(names[0]) != "background"
+    )
+    if has_marks or max(map(len, numbers)) > 2 or (0 in ids and has_title):
         return [_without_header(words)]
     is_table = all(len(own) == 1 for own in numbers[start:]) and len(set(ids)) == len(ids)
     if not is_table or plain(names[0]) == "background":
@@ -138,8 +149,7 @@ def _numbered_readings(words: list[Row], names: list[str]) -> list[list[_Entry]]
     table, listed = _without_header(words), _list_readings(names)[0]
     if len(listed) == len(table) and ids == list(range(1, len(ids) + 1)):
         return [table]  # a list that is counted from 1
-    has_title = all(_is_title(name) or not name[0].islower() for name in names[:start])
-    return [table, listed] if has_title else [listed, table]
+    return [table, listed] if has_title or 0 in ids else [listed, table]
 
 
 def _is_title(line: str) -> bool:

@@ -6,16 +6,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fastai_ext.data.labels.checks import mask_faults
-from fastai_ext.data.labels.draft import Draft
+from fastai_ext.data.labels.classes import ClassTable
+from fastai_ext.data.labels.draft import Draft, LabelOptions
 from fastai_ext.data.labels.encodings import kinds_read_by_colour
 from fastai_ext.data.labels.reader import LabelReader
-from fastai_ext.data.labels.rules import RULES
+from fastai_ext.data.labels.rules import RULES, ids_from_options
 from fastai_ext.data.pairing import Pair
 from fastai_ext.data.scan import Facts
-from fastai_ext.errors import Fault
+from fastai_ext.errors import Fault, some
 from fastai_ext.palette import Palette
 
-__all__ = ["Decision", "decide_labels", "reuse_labels"]
+__all__ = ["Decision", "decide_labels", "reuse_labels", "with_options"]
 
 _STORED_REMEDY = (
     "A run keeps the meaning that its labels had when it began. Correct the mask, or train into "
@@ -69,6 +70,17 @@ def reuse_labels(facts: Mapping[Pair, Facts], stored: LabelReader) -> Decision:
         kinds=stored.kinds | new,
     )
     return Decision(reader, mask_faults(facts, reader, "the run's labels", _STORED_REMEDY), [])
+
+
+def with_options(stored: LabelReader, options: LabelOptions) -> LabelReader | None:
+    """Apply `label_map` and `ignore_index` over a run's labels, or return None if it has no ids."""
+    if stored.threshold is not None or stored.kinds <= stored.by_colour:
+        return None
+    draft = Draft({}, options, ClassTable(stored.classes, {}), None, ids=dict(stored.ids))
+    ids_from_options(draft)
+    changed = [value for value, label in draft.ids.items() if stored.ids.get(value, -1) != label]
+    note = f"Your options change the run's labels for {some(changed, 20)}."
+    return replace(stored, ids=draft.ids, notes=[*stored.notes, note]) if changed else stored
 
 
 def _palette(draft: Draft) -> Palette | None:

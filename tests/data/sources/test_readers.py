@@ -1,8 +1,15 @@
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import fastai_ext as fx
+from fastai_ext.data import sources
+from fastai_ext.data.labels.classes import ClassTable
+from fastai_ext.data.pairing import Pair, Pairing
+from fastai_ext.data.sources.layout import Layout
+from fastai_ext.images import RawMask
 from tests.data.cases import full_palette, with_palette
 
 
@@ -21,13 +28,15 @@ def write(root, files):
 
 def named_labels(dataset):
     names = dict(enumerate(dataset.classes)) | {dataset.ignore_index: None}
-    return {it: [names[label] for label in dataset[it][0][1][0].tolist()] for it in dataset}
+    return {
+        split: [names[label] for label in dataset[split][0][1][0].tolist()] for split in dataset
+    }
 
 
 PUBLIC = {
     "Pascal VOC": (
         {
-            **{f"VOC2012/JPEGImages/{it}.jpg": None for it in "abc"},
+            **{f"VOC2012/JPEGImages/{stem}.jpg": None for stem in "abc"},
             "VOC2012/SegmentationClass/a.png": with_palette(
                 np.array([[0, 15, 255]], np.uint8), full_palette()
             ),
@@ -45,7 +54,7 @@ PUBLIC = {
             "annotations/training/ADE_train_1.png": [0, 1, 150],
             "annotations/validation/ADE_val_1.png": [2, 2, 0],
             "objectInfo150.txt": "Idx\tRatio\tTrain\tVal\tName\n"
-            + "".join(f"{it}\t0.1\t9\t9\tn{it}, alias\n" for it in range(1, 151)),
+            + "".join(f"{number}\t0.1\t9\t9\tn{number}, alias\n" for number in range(1, 151)),
         },
         {"train": [None, "n1, alias", "n150, alias"], "val": ["n2, alias", "n2, alias", None]},
     ),
@@ -185,7 +194,7 @@ def test_borrowed_folders_keep_the_users_own_labels(tmp_path):
     files = {"train/a.jpg": None, "trainannot/a.png": [0, 255, 0]}
     with pytest.warns(UserWarning, match="2 classes were inferred"):
         assert fx.open_dataset(write(tmp_path, files), val_share=0)["train"][0][1].sum() == 1
-    table = "id,name\n" + "".join(f"{it},n{it}\n" for it in range(1, 12))
+    table = "id,name\n" + "".join(f"{number},n{number}\n" for number in range(1, 12))
     write(tmp_path, {"trainannot/a.png": [1, 2, 11], "classes.csv": table})
     assert named_labels(fx.open_dataset(tmp_path, val_share=0)) == {"train": ["n1", "n2", "n11"]}
 
@@ -207,7 +216,9 @@ def test_an_unknown_split_is_not_trained_on(tmp_path):
 @pytest.mark.parametrize(("stored", "listed"), [("\xe9", "e\u0301"), ("e\u0301", "\xe9")])
 def test_a_list_finds_accents_in_either_form(tmp_path, stored, listed):
     lists = {
-        "pairs.txt": "".join(f"{listed}/{it}.jpg q/{it}.png {it}\n" for it in ("train", "valid"))
+        "pairs.txt": "".join(
+            f"{listed}/{split}.jpg q/{split}.png {split}\n" for split in ("train", "valid")
+        )
     }
     root = write(tmp_path, two_pairs(stored + "/{}.jpg", "q/{}.png") | lists)
     assert named_labels(fx.open_dataset(root)) == TRUTH
@@ -216,3 +227,33 @@ def test_a_list_finds_accents_in_either_form(tmp_path, stored, listed):
 def test_a_folder_without_data_says_what_is_expected(tmp_path):
     with pytest.raises(fx.DataError, match="images/train"):
         fx.open_dataset(write(tmp_path, {"notes/readme.txt": "Hello"}))
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A mask that is no file."""
+
+    name: str
+    row: tuple[int, ...]
+
+    def read(self):
+        return RawMask(np.array([self.row], np.uint8), "grey")
+
+    def cache_key(self):
+        return self.row
+
+
+def test_a_new_reader_brings_its_own_masks_and_ids(tmp_path, monkeypatch):
+    def read(search):
+        pair = Pair("a", search.root / "a.png", Drawn("the shapes of a", row))
+        table = ClassTable.from_names(["paper", "ink"], "the shapes' classes")
+        return Layout("shapes", {"train": Pairing([pair])}, table, ids_are_known=True)
+
+    monkeypatch.setattr(sources, "READERS", [read, *sources.READERS])
+    write(tmp_path, {"a.png": None, "labels.txt": "not\nthese\nnames"})
+    row = (0, 1, 1)
+    dataset = fx.open_dataset(tmp_path, val_share=0)
+    assert named_labels(dataset) == {"train": ["paper", "ink", "ink"]}
+    row = (0, 0, 255)  # inference would take this for black and white
+    with pytest.raises(fx.DataError, match="the shapes of a: has the value 255"):
+        fx.open_dataset(tmp_path, val_share=0)

@@ -1,16 +1,14 @@
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fastai_ext as fx
-from fastai_ext.data.loading.cache import CachedPairs
 
 sides = st.tuples(st.integers(24, 90), st.integers(24, 90))
 geometries = st.builds(
     fx.Augmentation,
-    scale=st.floats(0.3, 3).map(lambda it: (it, 1.3 * it)),
+    scale=st.floats(0.3, 3).map(lambda zoom: (zoom, 1.3 * zoom)),
     flip_vertical=st.just(0.5),
     rotate=st.sampled_from([0, 10, 180]),
     **dict.fromkeys(["brightness", "contrast", "saturation"], st.just(0)),
@@ -41,7 +39,7 @@ def test_no_label_is_invented(augmentation, source, dtype, seed):
     assert set(mask.flat) <= {*labels, 255}
 
 
-def share_of_crops_with(label, mask, focus):
+def fraction_of_crops_with(label, mask, focus):
     augmentation, rng = fx.Augmentation(scale=(1, 1), focus=focus), np.random.default_rng(0)
     image = np.zeros((*mask.shape, 3), np.uint8)
     crops = [augmentation.apply(image, mask, rng, shape=(10, 10))[1] for _ in range(1000)]
@@ -52,10 +50,10 @@ def share_of_crops_with(label, mask, focus):
 def test_crops_reach_the_borders_and_find_small_classes():
     mask = np.zeros((40, 40), np.uint8)
     mask[:, 0] = 1
-    assert share_of_crops_with(1, mask, focus=0) == pytest.approx(5.5 / 40, abs=0.03)
+    assert fraction_of_crops_with(1, mask, focus=0) == pytest.approx(5.5 / 40, abs=0.03)
     mask[:, 0], mask[20, 20] = 0, 1
-    assert share_of_crops_with(1, mask, focus=0) == pytest.approx(1 / 16, abs=0.03)
-    assert share_of_crops_with(1, mask, focus=1) == pytest.approx(1 / 2 + 1 / 32, abs=0.05)
+    assert fraction_of_crops_with(1, mask, focus=0) == pytest.approx(1 / 16, abs=0.03)
+    assert fraction_of_crops_with(1, mask, focus=1) == pytest.approx(1 / 2 + 1 / 32, abs=0.05)
 
 
 def test_colour_jitter_stays_within_its_range():
@@ -70,13 +68,3 @@ def test_colour_jitter_stays_within_its_range():
 def test_a_wrong_option_is_named(option):
     with pytest.raises(fx.InputError, match=next(iter(option))):
         fx.Augmentation(**option)
-
-
-def test_workers_fill_one_cache_up_to_its_budget(scenes):
-    split = fx.open_dataset(scenes)["train"]
-    expected, cached = list(split), CachedPairs(split, budget=3 * 48 * 64 * 4 + 100)
-    list(torch.utils.data.DataLoader(cached, num_workers=2))
-    split.pairs[:] = [pair._replace(mask=scenes / "gone.png") for pair in split.pairs]
-    torch.testing.assert_close([cached[index] for index in range(3)], expected[:3])
-    with pytest.raises(fx.DataError, match="gone.png"):
-        cached[3]

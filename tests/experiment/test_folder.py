@@ -1,0 +1,91 @@
+"""The labels that a run stores."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fastai_ext as fx
+from fastai_ext.data.labels import decide
+from fastai_ext.experiment.datasets import open_data
+from fastai_ext.experiment.folder import RunFolder
+from tests.data.cases import with_palette
+from tests.data.sources.test_readers import write
+from tests.processes import FIXTURES
+from tests.release import programs
+
+
+def begin(root, files):
+    """Return the folder of a run that has begun on one pair in each split."""
+    write(root / "data", {"images/train/a.png": None, "images/val/a.png": None, **files})
+    folder, config = RunFolder(root / "run"), fx.load_config(None, [f"data.path={root / 'data'}"])
+    folder.record_start(config, open_data(config), {})
+    folder.best_path.touch()
+    return folder
+
+
+def val_labels(folder, *settings):
+    config = folder.config(settings)
+    return open_data(config, stored=folder.stored_labels(config))["val"][0][1][0].tolist()
+
+
+@pytest.fixture
+def run(tmp_path):
+    masks = {"masks/train/a.png": [0, 255, 0], "masks/val/a.png": [255, 0, 0]}
+    return begin(tmp_path, {"classes.txt": "paper\nink", **masks})
+
+
+def test_new_masks_change_no_meaning_but_an_option_does(tmp_path, run):
+    write(tmp_path / "data", {"masks/train/a.png": [0, 1, 255]})  # 255 now looks unlabelled
+    assert val_labels(run) == val_labels(run, "data.skip_unpaired=true") == [1, 0, 0]
+    assert val_labels(run, "data.ignore_index=255") == [255, 0, 0]
+    assert run.stored_labels(run.config(["data.first_label=1"])) is None
+
+
+def test_a_value_with_no_stored_meaning_is_named(tmp_path, run):
+    write(tmp_path / "data", {"masks/val/a.png": [255, 17, 0]})
+    with pytest.raises(fx.DataError, match=r"(?s)a.png: has the value 17.*--set data.ignore_index"):
+        val_labels(run)
+    assert val_labels(run, "data.ignore_index=17") == [1, 255, 0]
+    assert val_labels(run, "data.label_map={17: 1}") == [1, 1, 0]
+
+
+def test_colours_are_stored_and_apply_to_a_later_palette(tmp_path):
+    colours = np.array([(0, 0, 0), (9, 0, 0), (0, 7, 0)], np.uint8)
+    masks = {f"masks/{split}/a.png": Image.fromarray(colours[None]) for split in ("train", "val")}
+    run = begin(tmp_path, {"classes.txt": "a,0,0,0\nb,9,0,0\nc,0,7,0", **masks})
+    assert val_labels(run) == [0, 1, 2]
+    reordered = with_palette(np.array([[0, 1, 2]]), colours[::-1])
+    write(tmp_path / "data", {"masks/val/a.png": reordered})
+    assert val_labels(run) == [2, 1, 0]
+
+
+def test_an_edited_class_file_is_read_again(tmp_path, run):
+    write(tmp_path / "data", {"classes.txt": "255,paper\n0,ink"})
+    with pytest.warns(UserWarning, match="classes.txt has changed"):
+        assert run.stored_labels(run.config()) is None
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda labels: [], lambda labels: labels | {"ids": {"0": 5}}, lambda labels: {"ids": {}}],
+)
+def test_damaged_labels_are_named_and_the_remedy_works(run, damage):
+    record = run.record()
+    run.record_path.write_text(json.dumps(record | {"labels": damage(record.pop("labels"))}))
+    with pytest.raises(fx.CheckpointError, match='run.json are damaged.*delete its "labels"'):
+        val_labels(run)
+    run.record_path.write_text(json.dumps(record))
+    assert val_labels(run) == [1, 0, 0]
+
+
+def test_an_old_run_gains_labels_which_the_commands_then_use(tmp_path, monkeypatch):
+    for name in ("scenes", "interrupted"):
+        shutil.copytree(FIXTURES / "release_1" / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    losses = programs.train("interrupted")
+    monkeypatch.setattr(decide, "RULES", None)  # deciding again would fail
+    assert programs.train("interrupted") == losses
+    assert programs.evaluate("interrupted")["images"] == 4
