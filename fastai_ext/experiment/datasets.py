@@ -2,21 +2,25 @@
 
 from typing import Any
 
-from fastai_ext.data.dataset import SegmentationData, open_dataset
+from fastai_ext.data.dataset import SegmentationData, read_dataset, with_checked_splits
+from fastai_ext.data.labels import LabelReader
+from fastai_ext.data.labels.decide import with_options
+from fastai_ext.data.labels.draft import LabelOptions
 from fastai_ext.errors import ConfigError
+from fastai_ext.experiment.facts import Fact
 from fastai_ext.experiment.imports import call_import
-from fastai_ext.experiment.schema import Config
+from fastai_ext.experiment.schema import Config, values_with
 
-__all__ = ["open_data"]
-
-_READING_KEYS = (
-    *("classes", "ignore_index", "label_map", "first_label", "threshold"),
-    *("mask_suffix", "skip_unpaired", "val_share"),
-)
+__all__ = ["labels_under", "open_data"]
 
 
-def open_data(config: Config, **changes: Any) -> SegmentationData:
-    """Open the config's data set. `changes` replace arguments of `open_dataset`."""
+def open_data(
+    config: Config, *, stored: LabelReader | None = None, **changes: Any
+) -> SegmentationData:
+    """Open the config's data set, with a run's `stored` labels if given.
+
+    `changes` replace arguments of `open_dataset`.
+    """
     if config.data.custom is not None and "root" not in changes:
         dataset = call_import(config.data.custom, "data.custom", root=config.data.path)
         if not isinstance(dataset, SegmentationData):
@@ -24,13 +28,29 @@ def open_data(config: Config, **changes: Any) -> SegmentationData:
                 f"data.custom returned a {type(dataset).__name__}. Return "
                 'SegmentationData({"train": ..., "val": ...}, classes).'
             )
-        return dataset
+        return with_checked_splits(dataset)
     # The split stays the same under another `seed`, so that such runs can be compared.
     options: dict[str, Any] = (
-        {"root": config.data.path}
-        | {key: getattr(config.data, key) for key in _READING_KEYS}
-        | changes
+        {"root": config.data.path} | values_with(config, Fact.FOR_OPEN_DATASET) | changes
     )
     if options["root"] is None:
         raise ConfigError("No data was named. Pass --data DIR, or set data.path in the config.")
-    return open_dataset(**options)
+    return read_dataset(stored=stored, **options)
+
+
+def labels_under(config: Config, stored: LabelReader, run_config: Config) -> LabelReader | None:
+    """Return a run's labels under `config`'s options, or None if they must be decided again.
+
+    An `ignore_index` or `label_map` entry that the run lacked changes only the value that it names.
+    """
+    now, then = config.data, run_config.data
+    before, after = (values_with(own, Fact.DECIDES_LABELS) for own in (run_config, config))
+    changed = {key for key in before if before[key] != after[key]}
+    if not changed:
+        return stored
+    keeps_map = (then.label_map or {}).keys() <= (now.label_map or {}).keys()
+    keeps_void = then.ignore_index in (None, now.ignore_index)
+    if changed - {"ignore_index", "label_map"} or not (keeps_map and keeps_void):
+        return None
+    options = LabelOptions(ignore_index=now.ignore_index, label_map=now.label_map)
+    return with_options(stored, options)

@@ -10,7 +10,7 @@ from torch import nn
 
 from fastai_ext.callbacks.segmentation import SegmentationMetrics
 from fastai_ext.callbacks.timing import DataTime
-from fastai_ext.data.dataset import SegmentationData
+from fastai_ext.data.dataset import SegmentationData, with_checked_splits
 from fastai_ext.devices import select_device
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.components import build_model, choose_device
@@ -97,7 +97,7 @@ def build_learner(
         DataError: The data set has faults.
         CheckpointError: The starting weights can't be read or downloaded.
     """
-    dataset = open_data(config) if dataset is None else dataset
+    dataset = open_data(config) if dataset is None else with_checked_splits(dataset)
     config = resolved(config, dataset)
     device = select_device(choose_device(config.device))
     seed_everything(config.seed)
