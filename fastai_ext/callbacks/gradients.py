@@ -67,13 +67,13 @@ class GradientAccumulation(FitCallback, LearnerCallback):
         self.exclude += ["_unsynced", "_total"]
 
     def _join(self, fit: Fit) -> None:
-        fit.batches_per_step = self.n_batches
+        fit.accumulation = fit.accumulation or self
 
     def on_train_begin(self, **kwargs: Any) -> None:
         refuse_to_fp16(self)
         loss = getattr(self.learn.loss_func, "func", self.learn.loss_func)
         if current_kind(kwargs).trains and isinstance(loss, WeightedSum):
-            LookAhead(current_fit(), self.learn, loss._terms(), self.n_batches)
+            LookAhead(current_fit(), self.learn, loss._terms(), self.n_batches).subscribe()
 
     def on_epoch_begin(self, **kwargs: Any) -> None:
         # Gradients are left over if the last epoch was stopped between two steps.

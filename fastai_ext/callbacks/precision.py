@@ -39,7 +39,7 @@ def _in_float32(x: Tensor) -> Tensor:
     return x.float() if x.dtype in _DTYPES.values() else x
 
 
-@saved_as("gradient_scaler")
+@saved_as("Autocast")
 class Autocast(FitCallback, LearnerCallback):
     """Run the forward pass in "bf16" or "fp16". Weights, outputs and the loss stay in float32.
 

@@ -97,7 +97,7 @@ class DistributedTraining(FitCallback, LearnerCallback):
         fit.enter(self._quiet_unless_main(fit))
         fit.enter(self._moved_to(device))
         self._wrap_model(fit, device)
-        RankSync(fit, self.learn)
+        RankSync(fit, self.learn).subscribe()
         seed_batches(fit, self.learn)
 
     @contextmanager

@@ -1,5 +1,6 @@
 """Callbacks that follow a plan over the steps or the epochs of a fit."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -33,20 +34,21 @@ class ScheduleLR(FitCallback, LearnerCallback):
         self.schedule = schedule
 
     def _join(self, fit: Fit) -> None:
-        if fit.schedule is None:
-            fit.schedule = self.schedule
+        fit.scheduler = fit.scheduler or self
 
     def on_train_begin(self, **kwargs: Any) -> None:
         if current_kind(kwargs).trains:
             self.peaks = [float(rate) for rate in self.learn.opt._lr]
+            self.batches_per_step = current_fit().batches_per_step
 
     def on_batch_begin(self, train: bool, **kwargs: Any) -> None:
         if not (train and current_kind(kwargs).trains):
             return
         # The step follows from the position, so there is no state to resume.
         fit = current_fit()
-        (epoch, batch), per_epoch = fit.position, fit.steps_per_epoch(self.learn.data.train_dl)
-        step, total = epoch * per_epoch + batch // fit.batches_per_step, fit.epochs * per_epoch
+        epoch, batch = fit.position
+        per_epoch = math.ceil(len(self.learn.data.train_dl) / self.batches_per_step)
+        step, total = epoch * per_epoch + batch // self.batches_per_step, fit.epochs * per_epoch
         self.learn.opt.lr = [peak * self.schedule(step, total) for peak in self.peaks]
         if isinstance(self.schedule, Schedule):  # a user's plain function has no momentum
             momentum = self.schedule.momentum(step, total)

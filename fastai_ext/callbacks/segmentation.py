@@ -108,10 +108,9 @@ class ConfusionMatrixClbk(FitCallback):
             self.cm.update(self.pred_func(last_output, last_target), target)
 
     def on_epoch_end(self, **kwargs: Any) -> None:
-        self._holds_other_counts = not current_kind(kwargs).trains
-        if current_kind(
-            kwargs
-        ).trains:  # `validate` is never sharded, and one rank may call it alone
+        trains = current_kind(kwargs).trains
+        self._holds_other_counts = not trains
+        if trains:  # `validate` is never sharded, and one rank may call it alone
             self.cm.sum_over_ranks()
 
 

@@ -17,13 +17,9 @@ def _from_format_1(state: State) -> State:
     monitor, _, mode = setup["monitor"].removesuffix(")").rpartition(" (")
     samples = setup.get("the schedule's shape")
     ranks = [rank | {"callbacks": dict(rank["callbacks"])} for rank in state["ranks"]]
-    seed = None
-    for callbacks in (rank["callbacks"] for rank in ranks):
-        seed = callbacks.pop("SeededBatches 1", {}).get("seed")
-        for key in [key for key in callbacks if key.startswith("Autocast ")]:
-            callbacks[key.replace("Autocast", "gradient_scaler")] = callbacks.pop(key)
+    seeds = [rank["callbacks"].pop("SeededBatches 1", {}).get("seed") for rank in ranks]
     return state | {
-        "seed": seed,
+        "seed": seeds[0],
         "ranks": ranks,
         "setup": {
             "columns": setup["the list of columns"],

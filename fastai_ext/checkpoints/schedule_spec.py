@@ -25,7 +25,10 @@ class ScheduleSpec:
     @classmethod
     def from_arguments(cls, name: str, arguments: dict[str, Any]) -> "ScheduleSpec":
         """Describe a schedule whose arguments are numbers, or sequences of them."""
-        numbers = {key: np.atleast_1d(np.asarray(value, float)) for key, value in arguments.items()}
+        numbers = {
+            key: np.hstack([*np.ravel(np.asarray(value, object)), []]).astype(float)
+            for key, value in arguments.items()
+        }
         # Seven digits, so that a float32 equals the number that it was typed as.
         return cls(name, {key: [float(f"{x:.7g}") for x in xs] for key, xs in numbers.items()})
 

@@ -104,6 +104,10 @@ class RunFolder:
         trained = {hashes.split()[0] for hashes in self._recorded_pairs().get("train", ())}
         return sum(facts.digest in trained for facts in checked_split(dataset, split).facts)
 
+    def classes(self) -> list[str] | None:
+        """Return the classes of the run in this folder, if one has begun."""
+        return self.record()["classes"] if self._has_begun() else None
+
     def stored_labels(self, config: Config) -> LabelReader | None:
         """Return what the run took its labels to mean, unless `config` has other data or options.
 
@@ -145,7 +149,7 @@ class RunFolder:
                         f"{self.path} is no run, but has a {path.name}. Choose another --out."
                     )
         elif self._has_begun():
-            classes = Change("the data's classes", self.record()["classes"], dataset.classes)
+            classes = Change("the data's classes", self.classes(), dataset.classes)
             if faults := refused([*changes(self.config(), config), classes]):
                 raise ConfigError(
                     f"{self.path} holds a run with another config:\n  "

@@ -81,19 +81,23 @@ class Import(Section):
 class DataConfig(Section):
     """Where the data is, what its labels mean, and how it is loaded."""
 
-    path: Annotated[Path | None, Fact.PATH] = None
+    path: Annotated[Path | None, Fact.PATH, Fact.DECIDES_LABELS] = None
     """The data set's folder, or its list of pairs. `--data` sets it too."""
-    classes: Annotated[Path | list[str] | None, Fact.PATH, Fact.FOR_OPEN_DATASET] = None
+    classes: Annotated[
+        Path | list[str] | None, Fact.PATH, Fact.FOR_OPEN_DATASET, Fact.DECIDES_LABELS
+    ] = None
     """The class file or the class names, if the data has no class file of a usual name."""
-    ignore_index: Annotated[int | None, Fact.FOR_OPEN_DATASET] = None
+    ignore_index: Annotated[int | None, Fact.FOR_OPEN_DATASET, Fact.DECIDES_LABELS] = None
     """The stored value of unlabelled pixels, if it isn't 255."""
-    label_map: Annotated[dict[int, int | None] | None, Fact.FOR_OPEN_DATASET] = None
+    label_map: Annotated[
+        dict[int, int | None] | None, Fact.FOR_OPEN_DATASET, Fact.DECIDES_LABELS
+    ] = None
     """Maps stored values to class ids, or to `null` for unlabelled."""
-    first_label: Annotated[int, Fact.FOR_OPEN_DATASET] = 0
+    first_label: Annotated[int, Fact.FOR_OPEN_DATASET, Fact.DECIDES_LABELS] = 0
     """1 if the first class is stored as 1. Then 0 is unlabelled."""
-    threshold: Annotated[PositiveInt | None, Fact.FOR_OPEN_DATASET] = None
+    threshold: Annotated[PositiveInt | None, Fact.FOR_OPEN_DATASET, Fact.DECIDES_LABELS] = None
     """The grey level from which a pixel of a black-and-white mask is the object."""
-    mask_suffix: Annotated[str | None, Fact.FOR_OPEN_DATASET] = None
+    mask_suffix: Annotated[str | None, Fact.FOR_OPEN_DATASET, Fact.DECIDES_LABELS] = None
     """What follows an image's stem in its mask's name, where an image has several masks."""
     skip_unpaired: Annotated[bool, Fact.FOR_OPEN_DATASET] = False
     """Leave out the images that have no mask."""
@@ -111,7 +115,7 @@ class DataConfig(Section):
     cache_mb: Annotated[NonNegativeInt | Auto, Fact.FREE_ON_RESUME] = "auto"
     """Megabytes of shared memory for decoded pairs. `auto` is a quarter of the free shared memory,
     up to 2048."""
-    custom: Import | None = None
+    custom: Annotated[Import | None, Fact.DECIDES_LABELS] = None
     """Returns a `SegmentationData`. Offered: `root`, which is `data.path`."""
 
 

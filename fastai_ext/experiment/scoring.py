@@ -29,13 +29,15 @@ def _open_split(
     config = load_config(None, settings) if run.path.is_file() else run.config(settings)
     own = config.data.path
     if data is None or data.resolve() == (own and own.resolve()):
-        return open_data(config, stored=run.stored_labels(config)), split or "val"
+        return open_data(
+            config, stored=run.stored_labels(config), run_classes=classes
+        ), split or "val"
     # Other data is scored whole, unless its validation part is asked for by name.
     changes: dict[str, Any] = {"root": data} | ({} if split == "val" else {"val_share": 0})
     if config.data.classes is None and not (data.is_dir() and find_class_file(data)):
         # The run's own file has the ids and the colours too.
         changes["classes"] = (own and own.is_dir() and find_class_file(own)) or classes
-    dataset = open_data(config, **changes)
+    dataset = open_data(config, run_classes=classes, **changes)
     return dataset, split or (next(iter(dataset)) if len(dataset.splits) == 1 else "val")
 
 

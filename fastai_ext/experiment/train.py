@@ -40,8 +40,9 @@ def train(config: Config, out: Path) -> Evaluation | None:
     with ExitStack() as held:
         with process_group(choose_device(config.device)), ProgressBarCtx(show=is_main_process()):
             settings, config = given_settings(config), on_main(lambda: folder.continuing(config))
-            labels = on_main(lambda: folder.stored_labels(config))
-            is_main, dataset = is_main_process(), open_data(config, stored=labels)
+            labels, classes = on_main(lambda: (folder.stored_labels(config), folder.classes()))
+            dataset = open_data(config, stored=labels, run_classes=classes)
+            is_main = is_main_process()
             if not len(checked_split(dataset, "val")):
                 raise InputError(f"{dataset.root} has no image to validate on. Add more pairs.")
             config = resolved(config, dataset)

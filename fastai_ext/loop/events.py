@@ -1,8 +1,11 @@
 """The moments of a fit for which fastai has no hook."""
 
 from enum import Enum, auto
+from math import inf
 
-__all__ = ["AFTER_HOOK", "AFTER_RECORDER", "BEFORE_HOOK", "Event"]
+from fastai_ext.loop.order import Order
+
+__all__ = ["AFTER_ORDER", "BEFORE_HOOK", "Event"]
 
 
 class Event(Enum):
@@ -20,21 +23,22 @@ class Event(Enum):
     VALIDATION_FINISHED = auto()
     EPOCH_FINISHING = auto()  # before `metrics=` report their values
     ROW_RECORDED = auto()
-    EPOCH_FINISHED = auto()
+    EPOCH_FINISHED = auto()  # before it is saved and logged
     FAILED = auto()  # before any `on_train_end`; the exception is `Fit.error`
 
 
-# The events that come before every callback's hook of this name, and after every one.
+# The events that come before any metric's or callback's hook of this name.
 BEFORE_HOOK = {
-    "epoch_begin": [Event.EPOCH_STARTING],
-    "batch_begin": [Event.BATCH_LOADED],
-    "epoch_end": [Event.EPOCH_FINISHING],
+    "epoch_begin": Event.EPOCH_STARTING,
+    "batch_begin": Event.BATCH_LOADED,
+    "epoch_end": Event.EPOCH_FINISHING,
 }
-AFTER_HOOK = {
-    "epoch_begin": [Event.EPOCH_STARTED, Event.BATCH_REQUESTED],
-    "batch_begin": [Event.BATCH_STARTED],
-    "backward_end": [Event.GRADIENTS_READY],
-    "batch_end": [Event.BATCH_FINISHED, Event.BATCH_REQUESTED],
-    "epoch_end": [Event.EPOCH_FINISHED],
+# Those that come once the callbacks up to an `_order` have run it.
+AFTER_ORDER: dict[str, list[tuple[float, Event]]] = {
+    "train_begin": [(Order.HEADER, Event.COLUMNS_KNOWN)],
+    "epoch_begin": [(inf, Event.EPOCH_STARTED), (inf, Event.BATCH_REQUESTED)],
+    "batch_begin": [(inf, Event.BATCH_STARTED)],
+    "backward_end": [(Order.STEP, Event.GRADIENTS_READY)],
+    "batch_end": [(Order.RANKS, Event.BATCH_FINISHED), (inf, Event.BATCH_REQUESTED)],
+    "epoch_end": [(Order.ROW, Event.ROW_RECORDED), (Order.RANKS, Event.EPOCH_FINISHED)],
 }
-AFTER_RECORDER = {"train_begin": [Event.COLUMNS_KNOWN], "epoch_end": [Event.ROW_RECORDED]}

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from fastai.basic_train import Recorder
 from fastai.callback import Callback, CallbackHandler
@@ -53,6 +53,18 @@ class Batch(NamedTuple):
     train: bool
 
 
+class Accumulation(Protocol):
+    """Whatever decides how many batches make an optimizer step."""
+
+    n_batches: int
+
+
+class Scheduler(Protocol):
+    """Whatever sets the learning rates."""
+
+    schedule: Callable[[int, int], float]
+
+
 class Fit:
     """What callbacks share during one fit, rate search, validation or prediction.
 
@@ -67,8 +79,8 @@ class Fit:
         self.in_epoch = self.in_validation = False
         self.error: BaseException | None = None
 
-        self.batches_per_step = 1
-        self.schedule: Callable[[int, int], float] | None = None
+        self.accumulation: Accumulation | None = None
+        self.scheduler: Scheduler | None = None
         self.requested_seed: int | None = None
         self.seed: int | None = None  # None unless the batches are seeded
         self.scaler: GradScaler | None = None
@@ -109,6 +121,11 @@ class Fit:
         state = self.handler.state_dict
         return Batch(state["last_input"], state["last_target"], state["train"])
 
+    @property
+    def batches_per_step(self) -> int:
+        """The number of batches in one optimizer step."""
+        return 1 if self.accumulation is None else self.accumulation.n_batches
+
     def steps_per_epoch(self, loader: Sized) -> int:
         """Return the number of optimizer steps in an epoch over `loader`."""
         return math.ceil(len(loader) / self.batches_per_step)
@@ -147,11 +164,10 @@ class Fit:
         """Call `action` at every `event`, after those that subscribed before it."""
         self._subscribers[event].append(action)
 
-    def emit(self, events: Iterable[Event]) -> None:
-        """Call the subscribers of each event."""
-        for event in events:
-            for action in self._subscribers[event]:
-                action()
+    def emit(self, event: Event) -> None:
+        """Call the subscribers of `event`."""
+        for action in self._subscribers[event]:
+            action()
 
     def enter(self, context: AbstractContextManager[T]) -> T:
         """Enter a context that lasts until the fit ends, however it ends."""
@@ -197,7 +213,10 @@ _current: ContextVar[Fit | None] = ContextVar("current_fit", default=None)
 def current_fit() -> Fit:
     """Return the fit that is calling the hooks."""
     if (fit := _current.get()) is None:
-        raise InputError("This callback needs fastai's loop. Pass it to learn.fit or fit_and_log.")
+        raise InputError(
+            "This callback needs fastai's loop. Create it before the fit begins, and pass it to "
+            "learn.fit or fit_and_log."
+        )
     return fit
 
 

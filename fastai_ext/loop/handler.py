@@ -6,6 +6,7 @@ the class itself is extended. A fit in which nothing subscribes runs as it would
 """
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 from fastai.callback import Callback, CallbackHandler
 
-from fastai_ext.loop.events import AFTER_HOOK, AFTER_RECORDER, BEFORE_HOOK, Event
+from fastai_ext.loop.events import AFTER_ORDER, BEFORE_HOOK, Event
 from fastai_ext.loop.fit import Fit, Kind
 
 __all__ = ["FitCallback"]
@@ -79,7 +80,7 @@ def _end(stock: Callable[..., None], handler: CallbackHandler, exception: Any) -
     with _ending_on_error(fit):
         if isinstance(exception, Exception):
             fit.error = exception
-            fit.emit([Event.FAILED])
+            fit.emit(Event.FAILED)
         stock(handler, exception)
     fit.end(None if in_flight is earlier_error else in_flight)
 
@@ -90,7 +91,7 @@ def _set_loader(stock: Callable[..., None], handler: CallbackHandler, dl: Any) -
     if (fit := _attached(handler).fit).in_epoch:
         fit.in_validation = True
         with fit.as_current():
-            fit.emit([Event.VALIDATION_STARTING])
+            fit.emit(Event.VALIDATION_STARTING)
 
 
 def _call_hooks(
@@ -103,15 +104,20 @@ def _call_hooks(
             fit.in_epoch = cb_name == "epoch_begin"
             if fit.in_validation:
                 fit.in_validation = False
-                fit.emit([Event.VALIDATION_FINISHED])
-        fit.emit(BEFORE_HOOK.get(cb_name, ()))
+                fit.emit(Event.VALIDATION_FINISHED)
+        if cb_name in BEFORE_HOOK:
+            fit.emit(BEFORE_HOOK[cb_name])
         if cb_name == "epoch_end":  # a rank that had no batch to validate now has the others' loss
             call_mets = call_mets or handler.state_dict["last_metrics"][0] is not None
-        for callback in [*(handler.metrics if call_mets else ()), *handler.callbacks]:
+        for metric in handler.metrics if call_mets else ():
+            handler._call_and_update(metric, cb_name, **kwargs)
+        waiting = deque(AFTER_ORDER.get(cb_name, ()))
+        for callback in handler.callbacks:
+            while waiting and waiting[0][0] < getattr(callback, "_order", 0):  # as fastai sorts
+                fit.emit(waiting.popleft()[1])
             handler._call_and_update(callback, cb_name, **kwargs)
-            if callback is fit.recorder:
-                fit.emit(AFTER_RECORDER.get(cb_name, ()))
-        fit.emit(AFTER_HOOK.get(cb_name, ()))
+        for _, event in waiting:
+            fit.emit(event)
 
 
 def _wrap(name: str, wrapper: Callable[..., None]) -> None:

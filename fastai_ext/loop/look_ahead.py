@@ -44,6 +44,10 @@ class LookAhead:
         self.fit, self.learn, self.terms, self.n_batches = fit, learn, terms, n_batches
         self._scales: deque[Tensor] = deque()
         self._replaced_loader: Any = None
+
+    def subscribe(self) -> None:
+        """Act from now until the fit ends."""
+        fit = self.fit
         fit.on(Event.EPOCH_STARTED, self._replace_loader)
         fit.on(Event.BATCH_STARTED, self._set_scales)
         fit.on(Event.GRADIENTS_READY, self._clear_scales)

@@ -6,7 +6,7 @@ __all__ = ["Order"]
 
 
 class Order(IntEnum):
-    """The `_order` of every callback in the pack."""
+    """The `_order` of every callback in the pack, and of the events that come among them."""
 
     PROCESSES = -100  # moves and wraps the model, before anything holds on to it
     SUPERVISOR = -90  # replaces the loaders, before a schedule counts their batches
@@ -16,7 +16,11 @@ class Order(IntEnum):
     SCHEDULE = -30  # sets the rate, before the Recorder notes it
     COUNTS = -25  # sums over ranks, before a column reads the counts
     COLUMNS = -15  # after fastai's own column callbacks at -20, and before the Recorder prints
+    HEADER = -9  # once the Recorder has the columns, and before plain callbacks begin
+    ROW = -5
     STOPPING = 100
     TARGET = 900  # after the callbacks that expect the plain input
-    CHECKPOINT = 10_200  # after everything that changes the model or may ask to stop
+    STEP = 10_000  # after everything that changes gradients
+    RANKS = 10_100  # after everything that may ask to stop
+    CHECKPOINT = 10_200
     LOG = 10_300  # only what the checkpoint has committed is logged

@@ -1,6 +1,7 @@
 """A loader whose every batch follows from the seed, the epoch and the batch's index."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -21,12 +22,13 @@ _WORKER_OPTIONS = (
 )
 
 
-class Pass(NamedTuple):
-    """What decides the batches of one pass over a loader."""
+@dataclass
+class Pass:
+    """What decides the batches of the next pass over a loader. The fit keeps it up to date."""
 
     seed: int
-    epoch: int
-    shards_validation: bool
+    epoch: int = 0
+    shards_validation: bool = False
 
 
 class _Proxy:
@@ -79,10 +81,8 @@ class PlannedLoader(_Proxy):
     Validation shards all of them, so every sample counts once, in its usual batch.
     """
 
-    def __init__(
-        self, loader: DeviceDataLoader, current_pass: Callable[[], Pass], *, train: bool
-    ) -> None:
-        self._target, self._current_pass, self._train = loader, current_pass, train
+    def __init__(self, loader: DeviceDataLoader, next_pass: Pass, *, train: bool) -> None:
+        self._target, self._pass, self._train = loader, next_pass, train
         self._plans: list[_Plan] = []
         self._built_from: tuple = ()
         self._loader: Any = None
@@ -98,7 +98,7 @@ class PlannedLoader(_Proxy):
         """Return the indices of this rank's batches."""
         if self._train and isinstance(self._target.dl.sampler, DistributedSampler):
             return range(n_batches)  # the user has sharded them already
-        if not (self._train or self._current_pass().shards_validation):
+        if not (self._train or self._pass.shards_validation):
             return range(n_batches)
         dropped = n_batches % get_world_size() if self._train else 0
         return range(get_rank(), n_batches - dropped, get_world_size())
@@ -107,8 +107,8 @@ class PlannedLoader(_Proxy):
         return len(self._shard(len(self._batches())))
 
     def _plan(self) -> list[_Plan]:
-        source, (run_seed, epoch, _) = self._target.dl, self._current_pass()
-        seed = derive_seed(run_seed, epoch, "train" if self._train else "valid")
+        source, epoch = self._target.dl, self._pass.epoch
+        seed = derive_seed(self._pass.seed, epoch, "train" if self._train else "valid")
         for sampler in (source.sampler, source.batch_sampler):
             if hasattr(type(sampler), "set_epoch"):
                 sampler.set_epoch(epoch)
@@ -142,7 +142,7 @@ class PlannedLoader(_Proxy):
             sampler=self._plans,
             collate_fn=_unchanged,
             pin_memory=source.pin_memory or torch.device(self._target.device).type == "cuda",
-            generator=torch.Generator().manual_seed(self._current_pass().seed + get_rank()),
+            generator=torch.Generator().manual_seed(self._pass.seed + get_rank()),
             **options,
         )
 

@@ -62,6 +62,10 @@ class RankSync:
 
     def __init__(self, fit: Fit, learn: Learner) -> None:
         self.fit, self.learn = fit, learn
+
+    def subscribe(self) -> None:
+        """Act from now until the fit ends."""
+        fit = self.fit
         fit.handler.smoothener = _MeanLossSmoother(fit.handler.beta)
         for metric in fit.handler.metrics:
             _prepare_metric(metric)

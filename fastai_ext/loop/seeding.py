@@ -27,7 +27,7 @@ def seed_batches(fit: Fit, learn: Learner) -> None:
     fit.seed = seed = on_main(lambda: draw_seed() if requested is None else requested)
     if requested is not None or get_world_size() > 1:
         seed_everything(derive_seed(seed, get_rank()) if get_rank() else seed)
-    _Loaders(fit, learn).plan()
+    _Loaders(fit, learn, seed).plan()
     if not len(learn.data.train_dl):
         raise InputError(
             f"The training set has fewer batches than the {get_world_size()} processes. "
@@ -48,8 +48,8 @@ def resume_seed(fit: Fit, seed: int | None) -> None:
 class _Loaders:
     """Keeps planned loaders in a Learner's data, and tells them which pass they are making."""
 
-    def __init__(self, fit: Fit, learn: Learner) -> None:
-        self.fit, self.learn, self.epoch, self.shards_validation = fit, learn, 0, False
+    def __init__(self, fit: Fit, learn: Learner, seed: int) -> None:
+        self.fit, self.learn, self.next_pass = fit, learn, Pass(seed)
         self._replaced: list[tuple[Any, str]] = []
         fit.on(Event.EPOCH_STARTING, self._start_epoch)
         # Only in the fit's own pass: a callback's `get_preds` or `validate` gets every batch.
@@ -58,14 +58,12 @@ class _Loaders:
         fit.on_end(self._restore)
 
     def _start_epoch(self) -> None:
-        self.epoch = self.fit.position.epoch
+        self.next_pass.epoch = self.fit.position.epoch
+        self.next_pass.seed = self.fit.seed or 0  # a resumed run has replaced it
         self.plan()  # progressive resizing replaces the loaders
 
     def _shard_validation(self, shards: bool) -> None:
-        self.shards_validation = shards
-
-    def _current_pass(self) -> Pass:
-        return Pass(self.fit.seed or 0, self.epoch, self.shards_validation)
+        self.next_pass.shards_validation = shards
 
     def plan(self) -> None:
         data = self.learn.data
@@ -74,7 +72,7 @@ class _Loaders:
             if isinstance(loader, PlannedLoader):
                 continue
             if can_be_planned(loader):
-                planned = PlannedLoader(loader, self._current_pass, train=name == "train_dl")
+                planned = PlannedLoader(loader, self.next_pass, train=name == "train_dl")
                 setattr(data, name, planned)
                 self._replaced.append((data, name))
             elif get_world_size() > 1:

@@ -8,6 +8,7 @@ import numpy as np
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.errors import some
 from fastai_ext.losses.weights import class_weights
+from fastai_ext.report.terminal import text_table
 
 __all__ = ["describe", "summarise"]
 
@@ -45,6 +46,22 @@ def summarise(data: SegmentationData) -> dict[str, Any]:
     }
 
 
+def _class_table(summary: dict[str, Any]) -> str:
+    splits, weights = summary["splits"], summary["class_weights"]
+
+    def amount(count: int, split: dict[str, Any]) -> str:
+        total = sum(split["class_pixels"]) + split["ignored_pixels"]
+        return f"{count:,} {count / max(total, 1):6.1%}"
+
+    rows = [["id", "class", *(f"{name} pixels" for name in splits), "weight"]]
+    for label, name in enumerate(summary["classes"]):
+        amounts = [amount(split["class_pixels"][label], split) for split in splits.values()]
+        rows.append([str(label), name[:32], *amounts, f"{weights[label]:.2f}" if weights else ""])
+    ignored = [amount(split["ignored_pixels"], split) for split in splits.values()]
+    rows.append([str(summary["ignore_index"]), "ignored", *ignored, ""])
+    return text_table(rows, ["right", "left", *["right"] * (len(splits) + 1)])
+
+
 def describe(summary: dict[str, Any]) -> str:
     """Lay out what `summarise` returned, for a terminal."""
     splits = summary["splits"]
@@ -58,23 +75,7 @@ def describe(summary: dict[str, Any]) -> str:
     for name, split in splits.items():
         sizes = some((f"{size} ({count})" for size, count in split["sizes"].items()), 3)
         lines.append(f"{name}: {split['images']} images, {sizes}")
-    wide = min(max(map(len, ["ignored", *summary["classes"]])), 32)
-
-    def row(label: object, name: str, cells: list[str], weight: str = "") -> str:
-        amounts = "".join(f"{cell:>22}" for cell in cells)
-        return f"{label:>4}  {name[:wide]:<{wide}}{amounts}  {weight:>6}".rstrip()
-
-    def amount(count: int, split: dict[str, Any]) -> str:
-        total = sum(split["class_pixels"]) + split["ignored_pixels"]
-        return f"{count:,} {count / max(total, 1):6.1%}"
-
-    lines += ["", row("id", "class", [f"{name} pixels" for name in splits], "weight")]
-    for index, name in enumerate(summary["classes"]):
-        weight = f"{summary['class_weights'][index]:.2f}" if summary["class_weights"] else ""
-        amounts = [amount(split["class_pixels"][index], split) for split in splits.values()]
-        lines.append(row(index, name, amounts, weight))
-    ignored = [amount(split["ignored_pixels"], split) for split in splits.values()]
-    lines += [row(summary["ignore_index"], "ignored", ignored), ""]
+    lines += ["", _class_table(summary), ""]
     for name, split in splits.items():
         if split["absent_classes"] and split["images"]:
             lines.append(f"Absent from {name}: {some(split['absent_classes'], 10)}")

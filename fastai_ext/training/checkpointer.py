@@ -19,7 +19,6 @@ from fastai_ext.checkpoints.store import RunFiles
 from fastai_ext.distributed import exchange, get_rank, get_world_size, is_main_process, on_main
 from fastai_ext.errors import CheckpointError, InputError, MissingFileError, NonFiniteError, some
 from fastai_ext.files import PathLike
-from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Fit, Kind, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.monitor import Mode, Monitor
@@ -79,13 +78,9 @@ class Checkpointer(FitCallback, LearnerCallback):
         self.best_score: float | None = None
         self._best_weights: Weights | None = None
         self._start: Start | None = None
-        self._loaded: Path | None = None
+        self._is_prepared = False
         self.exclude += ["files", "history", "watched", "_settings", "_states", "_start"]
-        self.exclude += ["_best_weights", "_loaded"]
-
-    def _join(self, fit: Fit) -> None:
-        if fit.kind is Kind.FIT:  # early, before other callbacks open files or copy the model
-            fit.on(Event.COLUMNS_KNOWN, self.prepare)
+        self.exclude += ["_best_weights", "_is_prepared"]
 
     def prepare(self) -> None:
         """Check the arguments against the fit, and take the weights of `load` if it is there."""
@@ -97,15 +92,15 @@ class Checkpointer(FitCallback, LearnerCallback):
             )
         self.history = fit.history
         self.watched = Monitor(self.monitor, self.mode, self.history, self.learn)
-        path = self._load_path()
-        if path and path != self._loaded and on_main(path.is_file):  # a resumed run can do without
+        if (path := self._load_path()) and on_main(path.is_file):  # a resumed run can do without
             self._load_weights(on_main(lambda: read_weights(path)), path)
-            fit.set(self, "_loaded", path)
+        fit.set(self, "_is_prepared", True)
 
     def on_train_begin(self, n_epochs: int, **kwargs: Any) -> dict[str, int] | None:
         if (fit := current_fit()).kind is not Kind.FIT:
             return None
-        self.prepare()  # again, for a subclass that has changed its arguments since
+        if not self._is_prepared:
+            self.prepare()
         self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
         self._settings = describe_setup(self.learn, fit, self.watched)
         self.best_epoch = self.best_score = self._best_weights = None
@@ -236,11 +231,11 @@ class Checkpointer(FitCallback, LearnerCallback):
         ranks = exchange(
             RankState(get_rng_state(self.learn.data.device), self._states.state_dict())
         )
-        own_score = self.watched.value(self.history.rows[-1])
-        scores, stops = zip(*exchange((own_score, bool(state["stop_training"]))), strict=True)
-        if self.watched.improves(scores[0], self.best_score):
-            self.best_epoch, self.best_score = epoch, scores[0]
-        on_main(lambda: self._write(self._run_state(epoch, state["iteration"], any(stops), ranks)))
+        score = exchange(self.watched.value(self.history.rows[-1]))[0]
+        if self.watched.improves(score, self.best_score):
+            self.best_epoch, self.best_score = epoch, score
+        stopped = bool(state["stop_training"])
+        on_main(lambda: self._write(self._run_state(epoch, state["iteration"], stopped, ranks)))
 
     def _run_state(
         self, epoch: int, iteration: int, stopped: bool, ranks: list[RankState]

@@ -127,7 +127,7 @@ def fit_and_log(
             DistributedTraining(
                 learn, sync_bn=sync_bn, find_unused_parameters=find_unused_parameters
             ),
-            Supervisor(learn, seed, batch_sizes),
+            Supervisor(learn, checkpointer, seed, batch_sizes),
             FiniteLossGuard(),
             checkpointer,
             RunLogger(learn, save, tensorboard=tensorboard),

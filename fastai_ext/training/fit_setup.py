@@ -24,9 +24,9 @@ def _describe_schedule(fit: Fit, steps: int) -> tuple[ScheduleSpec, list[float] 
     if stock := fit.find(OneCycleScheduler):
         arguments = {name: vars(stock)[name] for name in _FASTAI_ARGUMENTS}
         return ScheduleSpec.from_arguments(FASTAI_ONE_CYCLE, arguments), None
-    if (schedule := fit.schedule) is None:
+    if fit.scheduler is None:
         return ScheduleSpec(FLAT), None
-    if not isinstance(schedule, Schedule):
+    if not isinstance(schedule := fit.scheduler.schedule, Schedule):
         sampled = [(steps - 1) * index // (_SAMPLES - 1) for index in range(_SAMPLES)]
         return ScheduleSpec(FUNCTION), [float(f"{schedule(step, steps):.4g}") for step in sampled]
     if type(schedule) in _OWN_SCHEDULES:

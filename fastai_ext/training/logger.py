@@ -1,6 +1,6 @@
 """Write a fit's CSV, its plain-text log, and optionally TensorBoard events."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
@@ -29,10 +29,6 @@ def _summary_writer() -> Any:
     return SummaryWriter
 
 
-def _writes(keywords: Mapping[str, Any]) -> bool:
-    return current_kind(keywords) is Kind.FIT and is_main_process()
-
-
 @stateless
 class RunLogger(FitCallback, LearnerCallback):
     """Keep `<save>.csv` and `<save>.log` in `learn.path`, and events in `<save>.tensorboard`.
@@ -54,13 +50,13 @@ class RunLogger(FitCallback, LearnerCallback):
         if tensorboard:
             _summary_writer()
         super().__init__(learn)
-        self.save, self.tensorboard = save, tensorboard
-        self.exclude += ["files", "_history", "_events"]
+        self.save, self.tensorboard, self._writes = save, tensorboard, False
+        self.exclude += ["files", "_history", "_events", "_writes"]
 
     def on_train_begin(self, epoch: int, n_epochs: int, **kwargs: Any) -> None:
-        if not _writes(kwargs):
+        if (fit := current_fit()).kind is not Kind.FIT or not is_main_process():
             return
-        fit = current_fit()
+        fit.set(self, "_writes", True)
         self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
         self._history = fit.history
         is_tidy = self.save in fit.checkpointed_runs  # a Checkpointer has seen to the old files
@@ -105,11 +101,11 @@ class RunLogger(FitCallback, LearnerCallback):
             write_csv(self.files.csv, [self._history.columns, *self._history.rows])
 
     def jump_to_epoch(self, epoch: int) -> None:
-        if _writes({}):  # the history has just been restored
+        if self._writes:  # the history has just been restored
             self._write_csv()
 
     def on_epoch_end(self, epoch: int, **kwargs: Any) -> None:
-        if not _writes(kwargs):
+        if not self._writes or current_kind(kwargs) is not Kind.FIT:
             return
         self._write_csv()
         named = zip(self._history.columns[1:], self._history.rows[-1][1:], strict=True)

@@ -35,7 +35,7 @@ def test_the_scaler_and_the_seed_of_format_1_are_found(folder):
     fit("fp16", folder)
     run = read_checkpoint(folder / "models" / "fp16_3.pth").run
     assert run.seed == before["SeededBatches 1"]["seed"]
-    good_steps = run.ranks[0].callbacks["gradient_scaler 1"]["_growth_tracker"]
+    good_steps = run.ranks[0].callbacks["Autocast 1"]["_growth_tracker"]
     assert good_steps == before["Autocast 1"]["_growth_tracker"] + 8 > 8
 
 

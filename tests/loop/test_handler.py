@@ -1,3 +1,4 @@
+import copy
 import gc
 import weakref
 
@@ -143,12 +144,39 @@ def test_a_validation_within_an_epoch_disturbs_no_callback_of_the_learner(tmp_pa
     assert len(read_rows(tmp_path / "disturbed.csv")) == 2
 
 
+def test_a_subclass_may_settle_its_arguments_as_the_fit_begins(tmp_path):
+    class LateAccumulation(fx.GradientAccumulation):
+        def on_train_begin(self, **kwargs):
+            self.n_batches = 2
+            super().on_train_begin(**kwargs)
+
+    class LateMonitor(fx.Checkpointer):
+        def on_train_begin(self, **kwargs):
+            self.monitor = "valid_loss"
+            return super().on_train_begin(**kwargs)
+
+    learn = tiny_learner(tmp_path)
+    schedule = fx.ScheduleLR(learn, lambda step, total: 1 - step / total)
+    learn.fit(1, 1.0, callbacks=[LateAccumulation(learn, 1), LateMonitor(learn, "?"), schedule])
+    assert learn.recorder.lrs == [1, 1, 0.5, 0.5]
+
+
+def test_a_callback_can_copy_a_loader_during_a_fit(tmp_path):
+    class Copies(LearnerCallback):
+        def on_epoch_end(self, **kwargs):
+            self.sizes = [len(x) for x, _ in copy.deepcopy(self.learn.data.valid_dl)]
+
+    learn = tiny_learner(tmp_path)
+    fx.fit_and_log(learn, "valid_loss", epochs=1, callbacks=[copies := Copies(learn)])
+    assert copies.sizes == [4, 2]
+
+
 def test_each_public_callback_declares_its_state():
     public = [getattr(fx, name) for name in fx.__all__]
     kinds = [kind for kind in public if isinstance(kind, type) and issubclass(kind, Callback)]
     ids = {kind.__name__: state_id(kind) for kind in kinds if state_id(kind) is not None}
     assert len(kinds) > 10
-    assert ids == {"Autocast": "gradient_scaler"}
+    assert ids == {"Autocast": "Autocast"}
 
 
 def test_without_compat_an_import_alters_nothing_and_the_callbacks_work(tmp_path):

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from dataclasses import replace
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,12 +31,11 @@ _HEADINGS = {
     "b": ("b", "blue"),
     "colour": ("color", "colour", "rgb", "hex", "colorrgb", "rgbvalues"),
 }
-# A line that is made of these words, or ends in a colon, is no class's name.
-_TITLE = re.compile(
-    r"(?i).*:|(.*\bclass (list|names|labels))|((my|our|the|all|list of|data ?set|mask|semantic"
-    r"|segmentation) )*(classes|labels)"
+_TITLE = re.compile(r"(?i).*(:|\b(classes|labels|class list|class names))")  # or "price labels"
+_SURE_TITLE = re.compile(
+    r"(?i).*:|.*\bclass[ _]?(list|names?|labels)|names?|label[ _]?name|category|class"
+    r"|((my|our|the|all|list of|data ?set|mask|semantic|segmentation) )*(classes|labels)"
 )
-_TITLE_OR_NAME = re.compile(r"(?i).*\b(classes|labels)|label")  # "CamVid labels", "price labels"
 _FORMS = "Write one name a line, or a table with the columns name, r, g, b (and id, if you like)."
 
 
@@ -92,68 +92,53 @@ def _json_entries(path: Path) -> list[_Entry]:
 
 
 def _readings(rows: list[Row]) -> list[list[_Entry]]:
-    """Return the entries of a text file, and those of a second reading if it has one."""
-    names = [row.text.strip().strip('",;').strip() for row in rows]
-    words = [row._replace(cells=re.split(r"\s+-\s+|[\s:=]+", row.text.strip())) for row in rows]
-    if (entries := _below_header(rows)) is not None:
+    """Return the entries of a text file, and those of a less likely reading if it has one."""
+    if (entries := _table_entries(rows)) is not None:
         return [entries]
-    if _is_numbered(rows):
-        return [_without_header(rows)]
-    if not _is_numbered(words):
-        return _list_readings(names)
-    if (entries := _below_header(words)) is not None:
-        # Of "price label" above "1 euro", only one word is a heading.
-        is_header = all(
-            any(plain(word) in own for own in _HEADINGS.values()) for word in words[0].cells
-        )
-        return [entries] if is_header or not names[0][:1].islower() else [entries, _listed(names)]
-    return _numbered_readings(words, names)
+    lines = [row.text.strip().strip('",;').strip() for row in rows]
+    words = [row._replace(cells=re.split(r"\s+-\s+|[\s:=]+", row.text.strip())) for row in rows]
+    readings = _numbered_readings(words, lines) if _is_numbered(words) else _list_readings(lines)
+    # A title usually has a capital, so "price labels" is more likely the first class.
+    return readings[::-1] if lines and lines[0][:1].islower() else readings
 
 
-def _list_readings(names: list[str]) -> list[list[_Entry]]:
-    """Read a name a line, below a title or a header if there is one."""
-    widths = {len(_numbers(name)) for name in names[1:]}  # bare numbers may well be names
-    if widths in ({3}, {4}) or (widths == {1} and plain(names[0]) in ("id", "idx", "index")):
+def _table_entries(rows: list[Row]) -> list[_Entry] | None:
+    """Read rows by their header or by their numbers. Return None if they have neither."""
+    entries = _below_header(rows)
+    return _without_header(rows) if entries is None and _is_numbered(rows) else entries
+
+
+def _list_readings(lines: list[str]) -> list[list[_Entry]]:
+    """Read a name a line: without what may be a title or a header, and then with it."""
+    widths = {len(_numbers(line)) for line in lines[1:]}  # bare numbers may well be names
+    if widths in ({3}, {4}) or (widths == {1} and plain(lines[0]) in ("id", "idx", "index")):
         raise ValueError("has ids or colours, but no column of names")
-    first, *rest = names or [""]
-    if rest[1:] and plain(rest[0]) in _HEADINGS["name"] and plain(first) != "background":
-        if _TITLE.fullmatch(first):
-            return [_listed(rest[1:]), _listed(rest)]
-        readings = [_listed(rest[1:]), _listed(names)]  # "Our report" or "bottle", above "label"
-        return readings if " " in first and not first[0].islower() else readings[::-1]
-    if _TITLE.fullmatch(first) or (_is_title(first) and rest[:1] == ["__ignore__"]):
-        return [_listed(rest)]
-    if not _TITLE_OR_NAME.fullmatch(first):
-        return [_listed(rest if plain(first) in _HEADINGS["name"] else names)]
-    readings = [_listed(rest), _listed(names)]
-    if not rest or (first[0].islower() and first.endswith(" labels")):
-        readings.reverse()
-    return readings if len(rest) > 1 else readings[:1]
+    longest = list(dropwhile(_SURE_TITLE.fullmatch, lines[:2])) + lines[2:]
+    has_header = [plain(line) in _HEADINGS["name"] for line in lines[:2]]
+    if has_header == [False, True]:
+        shortest = lines[2:]
+    else:
+        shortest = lines[1:] if lines and (has_header[0] or _TITLE.fullmatch(lines[0])) else lines
+    if shortest == longest or (len(shortest) < 2 and _TITLE.fullmatch(lines[0])):
+        return [_listed(shortest)]
+    return [_listed(shortest), _listed(longest)]
 
 
-def _numbered_readings(words: list[Row], names: list[str]) -> list[list[_Entry]]:
-    """Read lines such as `1 road`, where the number may be an id or part of the name."""
+def _numbered_readings(words: list[Row], lines: list[str]) -> list[list[_Entry]]:
+    """Read lines such as `1 road`: with the number as an id, and then as part of the name."""
     numbers = [[number for cell in row.cells for number in _numbers(cell)] for row in words]
-    ids = sorted(own[0] for own in numbers if own)
-    start = next(index for index, own in enumerate(numbers) if own)
-    has_marks = all(re.search(r"\s-\s|[:=\t]", row.text) for row in words[start:])
-    has_title = (
-        all(_is_title(name) or name == "legend" or not name[:1].islower() for name in names[:start])
-        and plain(names[0]) != "background"
+    body = list(dropwhile(lambda own: not own, numbers))
+    is_marked = all(re.search(r"\s-\s|[:=\t]", row.text) for row in words[-len(body) :])
+    has_header = all(
+        any(plain(word) in own for own in _HEADINGS.values()) for word in words[0].cells
     )
-    if has_marks or max(map(len, numbers)) > 2 or (0 in ids and has_title):
-        return [_without_header(words)]
-    is_table = all(len(own) == 1 for own in numbers[start:]) and len(set(ids)) == len(ids)
-    if not is_table or plain(names[0]) == "background":
-        return _list_readings(names)
-    table, listed = _without_header(words), _list_readings(names)[0]
-    if len(listed) == len(table) and ids == list(range(1, len(ids) + 1)):
-        return [table]  # a list that is counted from 1
-    return [table, listed] if has_title or 0 in ids else [listed, table]
-
-
-def _is_title(line: str) -> bool:
-    return bool(_TITLE.fullmatch(line) or _TITLE_OR_NAME.fullmatch(line))
+    if is_marked or has_header or max(map(len, body)) > 2:
+        return [_table_entries(words) or []]
+    listed, ids = _list_readings(lines)[-1], sorted({own[0] for own in body if len(own) == 1})
+    if len(ids) < len(body):
+        return [listed]
+    is_counted = ids in (list(range(len(listed))), list(range(1, len(listed) + 1)))
+    return [_table_entries(words) or [], *([] if is_counted else [listed])]
 
 
 def _listed(names: list[str]) -> list[_Entry]:

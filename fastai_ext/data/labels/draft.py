@@ -23,6 +23,7 @@ class LabelOptions:
     label_map: Mapping[int, int | None] | None = None
     first_label: int = 0
     threshold: int | None = None
+    run_classes: list[str] | None = None  # those of the run that the data is opened for
 
 
 class Note(NamedTuple):

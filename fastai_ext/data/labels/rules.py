@@ -21,26 +21,34 @@ class Rule(NamedTuple):
 
 
 def ambiguous_class_file(draft: Draft) -> Note | None:
-    """Where a class file can be read in two ways, take the one that fits the masks."""
+    """Where a class file can be read in two ways, take a run's own, or the one that fits best."""
     likely, other, options = draft.table, draft.table.alternative, draft.options
-    if other is None or draft.layout_table or options.label_map or options.threshold:
+    if other is None:
         return None
+    for table in (likely, other):
+        if options.run_classes in (table.names, ["background", *table.names]):
+            draft.table = table
+            return None
     stored = draft.stored_ids() - SPARE_IDS - {options.ignore_index}
     stored -= {0} if options.first_label == 1 else set()
 
-    def mismatches(table: ClassTable) -> tuple[set[int], set[int]]:
-        """Return the ids that the table has and the masks lack, and the reverse."""
+    def misfit(table: ClassTable) -> tuple[bool, bool]:
+        """Return whether the masks have an id that the table lacks, and whether the reverse."""
         shift = options.first_label if min(table.ids) == 0 else 0
         ids = {value + shift: label for value, label in table.ids.items()}
-        return {value for value in ids if ids[value] is not None} - stored, stored - ids.keys()
+        named = {value for value in ids if ids[value] is not None} - {options.ignore_index}
+        return not stored <= ids.keys(), not named <= stored
 
-    (absent, unknown), (other_absent, other_unknown) = mismatches(likely), mismatches(other)
-    if other_unknown or (unknown and other_absent):
+    if draft.layout_table or options.label_map or options.threshold:  # the masks can't tell
+        in_doubt = len(likely.names) > len(other.names)
+    elif misfit(other)[0]:
         return None
-    draft.table = other if unknown else likely
+    else:
+        draft.table = min(likely, other, key=misfit)
+        in_doubt = any(misfit(draft.table)) or (draft.table is other and not misfit(likely)[0])
     text = f"{likely.source} can be read in two ways. The classes are {some(draft.table.names)}."
     advice = "If that is wrong, put the header id,name above rows such as 0,sky."
-    return Note(text, advice if absent and not unknown else "")
+    return Note(text, advice if in_doubt else "")
 
 
 def borrowed_layout(draft: Draft) -> Note | None:

@@ -46,9 +46,17 @@ def test_titles_and_ids_are_no_names(tmp_path, lines, values):
     assert (dataset.classes, dataset["train"][0][1].tolist()) == (["sky", "road"], [[0, 1, 1]])
 
 
-def test_a_list_that_the_masks_leave_in_doubt_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="two ways.*price labels, shelf, floor.*id,name"):
-        opened(tmp_path, ["price labels", "shelf", "floor"], [0, 1, 1])
+@pytest.mark.parametrize(
+    ("lines", "classes"),
+    [
+        (["price labels", "shelf", "floor", "cart"], "price labels, shelf, floor, cart"),
+        (["camvid labels", "sky", "road"], "sky, road"),
+        (["Coins", "1 euro", "2 euros"], "Coins, 1 euro, 2 euros"),
+    ],
+)
+def test_a_list_that_the_masks_leave_in_doubt_gets_a_warning(tmp_path, lines, classes):
+    with pytest.warns(UserWarning, match=f"two ways. The classes are {classes}. .*id,name"):
+        opened(tmp_path, lines, [0, 1, 1])
 
 
 def test_a_list_counted_from_one_is_not_shifted_to_fit(tmp_path):
