@@ -89,3 +89,18 @@ def test_an_old_run_gains_labels_which_the_commands_then_use(tmp_path, monkeypat
     monkeypatch.setattr(decide, "RULES", None)  # deciding again would fail
     assert programs.train("interrupted") == losses
     assert programs.evaluate("interrupted")["images"] == 4
+
+
+@pytest.mark.parametrize(
+    ("text", "as_first_released"),
+    [
+        ("background\n1 euro\n2 euros", ["euro", "euros"]),
+        ("names:\n0: sky\n1: road", ["0", "1"]),
+        ("Street survey\nName\nsky\nroad\ncar", ["Street survey", "Name", "sky", "road", "car"]),
+    ],
+)
+def test_a_run_without_stored_labels_keeps_its_reading_of_a_list(tmp_path, text, as_first_released):
+    masks = {f"masks/{split}/a.png": [1, 1, 1] for split in ("train", "val")}
+    run = begin(tmp_path, {"classes.txt": text, **masks})
+    assert run.classes() != as_first_released
+    assert open_data(run.config(), run_classes=as_first_released).classes == as_first_released

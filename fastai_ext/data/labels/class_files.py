@@ -97,9 +97,13 @@ def _readings(rows: list[Row]) -> list[list[_Entry]]:
         return [entries]
     lines = [row.text.strip().strip('",;').strip() for row in rows]
     words = [row._replace(cells=re.split(r"\s+-\s+|[\s:=]+", row.text.strip())) for row in rows]
-    readings = _numbered_readings(words, lines) if _is_numbered(words) else _list_readings(lines)
-    # A title usually has a capital, so "price labels" is more likely the first class.
-    return readings[::-1] if lines and lines[0][:1].islower() else readings
+    if not _is_numbered(words):
+        return _list_readings(lines)
+    if lines[0].endswith(":"):  # the first release took `names:` for a header, and runs keep that
+        entries, as_header = _without_header(words), _below_header(words)
+        return [entries, as_header] if as_header and as_header != entries else [entries]
+    readings = _numbered_readings(words, lines)
+    return readings[::-1] if plain(lines[0]) == "background" else readings
 
 
 def _table_entries(rows: list[Row]) -> list[_Entry] | None:
@@ -114,12 +118,13 @@ def _list_readings(lines: list[str]) -> list[list[_Entry]]:
     if widths in ({3}, {4}) or (widths == {1} and plain(lines[0]) in ("id", "idx", "index")):
         raise ValueError("has ids or colours, but no column of names")
     longest = list(dropwhile(_SURE_TITLE.fullmatch, lines[:2])) + lines[2:]
-    has_header = [plain(line) in _HEADINGS["name"] for line in lines[:2]]
-    if has_header == [False, True]:
+    first, second, *_ = *lines, "", ""
+    is_title = _TITLE.fullmatch(first) is not None
+    if plain(second) in _HEADINGS["name"] and (is_title or (" " in first and first[0].isupper())):
         shortest = lines[2:]
     else:
-        shortest = lines[1:] if lines and (has_header[0] or _TITLE.fullmatch(lines[0])) else lines
-    if shortest == longest or (len(shortest) < 2 and _TITLE.fullmatch(lines[0])):
+        shortest = lines[1:] if is_title or plain(first) in _HEADINGS["name"] else lines
+    if shortest == longest or (len(shortest) < 2 and len(longest) < 3):
         return [_listed(shortest)]
     return [_listed(shortest), _listed(longest)]
 

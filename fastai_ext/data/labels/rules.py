@@ -21,7 +21,7 @@ class Rule(NamedTuple):
 
 
 def ambiguous_class_file(draft: Draft) -> Note | None:
-    """Where a class file can be read in two ways, take a run's own, or the one that fits best."""
+    """Where a class file can be read in two ways, take a run's own, or the first that fits."""
     likely, other, options = draft.table, draft.table.alternative, draft.options
     if other is None:
         return None
@@ -32,20 +32,19 @@ def ambiguous_class_file(draft: Draft) -> Note | None:
     stored = draft.stored_ids() - SPARE_IDS - {options.ignore_index}
     stored -= {0} if options.first_label == 1 else set()
 
-    def misfit(table: ClassTable) -> tuple[bool, bool]:
-        """Return whether the masks have an id that the table lacks, and whether the reverse."""
+    def fits(table: ClassTable) -> bool:
         shift = options.first_label if min(table.ids) == 0 else 0
-        ids = {value + shift: label for value, label in table.ids.items()}
-        named = {value for value in ids if ids[value] is not None} - {options.ignore_index}
-        return not stored <= ids.keys(), not named <= stored
+        return stored <= {value + shift for value in table.ids}
 
-    if draft.layout_table or options.label_map or options.threshold:  # the masks can't tell
-        in_doubt = len(likely.names) > len(other.names)
-    elif misfit(other)[0]:
+    can_tell = not (draft.layout_table or options.label_map or options.threshold)
+    if can_tell and not fits(other):
         return None
+    # Titles have a capital and headers are one word, so "price labels" looks like a class.
+    is_lower_case = other.names[0][:1].islower()
+    if can_tell and not fits(likely):
+        draft.table, in_doubt = other, not is_lower_case or len(other.names) > len(stored)
     else:
-        draft.table = min(likely, other, key=misfit)
-        in_doubt = any(misfit(draft.table)) or (draft.table is other and not misfit(likely)[0])
+        in_doubt = is_lower_case and " " in other.names[0]
     text = f"{likely.source} can be read in two ways. The classes are {some(draft.table.names)}."
     advice = "If that is wrong, put the header id,name above rows such as 0,sky."
     return Note(text, advice if in_doubt else "")

@@ -14,14 +14,12 @@ def opened(root, lines, values):
     "names",
     [
         ["background", "1 euro", "2 euros"],
-        ["Coins", "1 euro", "2 euros"],
-        ["1 euro", "2 euros", "5 euros"],
         ["1 euro", "2 euros", "coin"],
+        ["1 euro", "2 euros", "5 euros"],
         ["price label", "1 euro", "2 euros"],
         ["none", "0 stars", "1 star"],
         ["apollo 11", "boeing 747", "airbus 320"],
         ["price labels", "shelf", "floor"],
-        ["Yoga classes", "Mat", "Floor"],
         ["label", "bottle", "cap"],
         ["bottle", "label", "cap"],
     ],
@@ -37,6 +35,8 @@ def test_a_plain_list_keeps_every_name(tmp_path, names):
     [
         (["CamVid classes", "sky", "road"], [0, 1, 1]),
         (["Street survey", "Name", "sky", "road"], [0, 1, 1]),
+        (["names:", "0: sky", "1: road"], [0, 1, 1]),
+        (["label", "sky", "road"], [0, 1, 1]),
         (["Legend", "1 sky", "2 road"], [1, 2, 2]),
         (["7 sky", "11 road"], [7, 11, 11]),
     ],
@@ -47,16 +47,17 @@ def test_titles_and_ids_are_no_names(tmp_path, lines, values):
 
 
 @pytest.mark.parametrize(
-    ("lines", "classes"),
+    ("lines", "values", "classes"),
     [
-        (["price labels", "shelf", "floor", "cart"], "price labels, shelf, floor, cart"),
-        (["camvid labels", "sky", "road"], "sky, road"),
-        (["Coins", "1 euro", "2 euros"], "Coins, 1 euro, 2 euros"),
+        (["price labels", "shelf", "floor"], [0, 1, 1], "shelf, floor"),
+        (["Yoga classes", "Mat", "Floor"], [0, 1, 2], "Yoga classes, Mat, Floor"),
+        (["Coins", "1 euro", "2 euros"], [0, 1, 2], "Coins, 1 euro, 2 euros"),
+        (["coins", "1 euro", "2 euros"], [0, 1, 1], "coins, 1 euro, 2 euros"),
     ],
 )
-def test_a_list_that_the_masks_leave_in_doubt_gets_a_warning(tmp_path, lines, classes):
+def test_a_list_that_the_masks_leave_in_doubt_gets_a_warning(tmp_path, lines, values, classes):
     with pytest.warns(UserWarning, match=f"two ways. The classes are {classes}. .*id,name"):
-        opened(tmp_path, lines, [0, 1, 1])
+        assert ", ".join(opened(tmp_path, lines, values).classes) == classes
 
 
 def test_a_list_counted_from_one_is_not_shifted_to_fit(tmp_path):
