@@ -86,7 +86,15 @@ def test_a_change_between_passes_reaches_the_workers(tmp_path, scenes):
     assert all((images == 0).float().mean() > 0.5 for images, _ in by_object.train_dl.dl)
 
 
-def test_a_seed_repeats_a_pass_also_after_ctrl_c_has_ended_the_workers(tmp_path, scenes):
+@pytest.fixture
+def ctrl_c():
+    """A shell's background job ignores SIGINT, and its workers would too."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_a_seed_repeats_a_pass_also_after_ctrl_c_has_ended_the_workers(tmp_path, scenes, ctrl_c):
     data, before = bunch(scenes, tmp_path), workers()
 
     def checksum():
