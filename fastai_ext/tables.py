@@ -12,8 +12,8 @@ from fastai_ext.errors import DataError, Fault
 __all__ = ["Row", "plain", "read_rows", "read_text"]
 
 _SEPARATORS = "\t;,|"
-# Mac Roman decodes any bytes, so bs4 never asks whichever detector happens to be installed.
-_ENCODINGS = ["utf-8", "cp1252", "mac_roman"]
+# Latin-1 decodes any bytes, so bs4 never asks whichever detector happens to be installed.
+_ENCODINGS = ["utf-8", "cp1252", "latin-1"]
 
 
 class Row(NamedTuple):

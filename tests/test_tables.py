@@ -4,13 +4,17 @@ import fastai_ext as fx
 from fastai_ext.tables import read_rows, read_text
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "mac_roman"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_text_is_decoded_without_a_detector(tmp_path, monkeypatch, encoding):
     monkeypatch.delattr("bs4.dammit._chardet_dammit")
     (tmp_path / "a").write_bytes("crème, 5 €".encode(encoding))
     assert read_text(tmp_path / "a") == "crème, 5 €"
+
+
+def test_a_byte_that_windows_lacks_spoils_no_accent(tmp_path, monkeypatch):
+    monkeypatch.delattr("bs4.dammit._chardet_dammit")
+    (tmp_path / "a").write_bytes(b"caf\xe9\nb\x81")
+    assert read_text(tmp_path / "a").startswith("café\nb")
 
 
 def test_an_empty_file_is_no_failure(tmp_path, caplog):

@@ -171,9 +171,14 @@ def read_dataset(
     val_share: float,
     seed: int = 0,
     stored: LabelReader | None = None,
+    run_classes: list[str] | None = None,
     **label_options: Any,
 ) -> SegmentationData:
-    """Do the work of `open_dataset`. A run's `stored` labels replace the class file and options."""
+    """Do the work of `open_dataset`, perhaps for a run.
+
+    Its `stored` labels replace the class file and the options. Without them, its `run_classes`
+    settle an ambiguous class file.
+    """
     path = Path(root).expanduser()
     if not 0 <= val_share < 1:
         raise InputError(f"val_share must be at least 0 and below 1, not {val_share}.")
@@ -193,7 +198,7 @@ def read_dataset(
     if stored:
         reader, unreadable, doubts = reuse_labels(facts, stored)
     else:
-        draft = Draft(facts, LabelOptions(**label_options), given, layout.table)
+        draft = Draft(facts, LabelOptions(**label_options), given, layout.table, run_classes)
         reader, unreadable, doubts = decide_labels(draft, infer=not layout.ids_are_known)
     if faults := [*faults, *damaged, *unreadable]:
         raise DataError(faults)

@@ -19,7 +19,7 @@ from fastai_ext.errors import InputError
 from fastai_ext.images import CHANNELS, read_image
 from fastai_ext.preprocessing import as_tensor
 
-__all__ = ["CheckedSplit", "CustomSplit", "Split"]
+__all__ = ["CheckedSplit", "CustomSplit", "Split", "counts_own_pixels"]
 
 
 class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
@@ -145,6 +145,8 @@ class CustomSplit(CheckedSplit):
         return f"image {index}"
 
     def class_pixels(self) -> np.ndarray:
+        if counts_own_pixels(self.pairs):
+            return self.pairs.class_pixels()
         pixels, labels = self._contents.pixels, range(self.n_classes)
         for index in (i for i, (_, mask) in enumerate(self.dtypes) if mask.is_floating_point):
             raise InputError(f"Mask {index} holds floats. Convert the masks with .long().")
@@ -155,6 +157,11 @@ class CustomSplit(CheckedSplit):
             )
         counts = [pixels[label] * (label != self.ignore_index) for label in labels]
         return np.array(counts, np.int64)
+
+
+def counts_own_pixels(dataset: Any) -> bool:
+    """Return whether a data set, which may be a user's, has a `class_pixels()` to ask."""
+    return hasattr(type(dataset), "class_pixels")
 
 
 def _checked_pair(index: int, image: Any, mask: Any) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from fastai_ext.data.splits import CheckedSplit
+from fastai_ext.data.splits import counts_own_pixels
 from fastai_ext.errors import InputError
 from fastai_ext.metrics.confusion import ConfusionMatrix
 
@@ -64,7 +64,8 @@ def class_pixels(dataset: Any, n_classes: int, *, ignore_index: int | None = 255
 
     Args:
         dataset: Pairs with integer masks. A split from `open_dataset` isn't read again: it answers
-            from its scan, with its own classes and ignore label.
+            from its scan, with its own classes and ignore label. Your own data set can answer
+            too, with a method `class_pixels()`.
         n_classes: The number of classes.
         ignore_index: The label that isn't counted, or None to count all.
 
@@ -74,7 +75,7 @@ def class_pixels(dataset: Any, n_classes: int, *, ignore_index: int | None = 255
     Raises:
         InputError: A mask has a label that is neither a class nor `ignore_index`.
     """
-    if isinstance(dataset, CheckedSplit):
+    if counts_own_pixels(dataset):
         return dataset.class_pixels()
     counts = ConfusionMatrix(n_classes, ignore_index=ignore_index)
     for _, mask in _samples(dataset):

@@ -10,7 +10,7 @@ from fastai_ext.devices import cuda_fault, default_device, local_device
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import DEVICE_NAMES, Config
-from fastai_ext.models.architectures import build_from_spec
+from fastai_ext.models.architectures import ARCHITECTURES, build_from_spec
 from fastai_ext.models.foreign import as_segmenter, prepare_custom_model, unwrap_logits
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.preprocessing import Preprocessing
@@ -36,9 +36,15 @@ def build_model(config: Config, n_classes: int, *, download: bool = True) -> nn.
     """Build the config's model. Pass `download=False` if its weights will be loaded afterwards."""
     options = config.model
     if options.custom is None:
+        if options.architecture not in ARCHITECTURES:
+            raise ConfigError(
+                f"model.architecture can't be {options.architecture!r}. Allowed: "
+                f"{', '.join(ARCHITECTURES)}. For your own model, set model.custom."
+            )
         pretrained = options.pretrained and download and options.weights is None
         arguments = {"backbone": options.backbone, "width": options.width}
-        return build_from_spec(ModelSpec("upernet", n_classes, arguments), pretrained=pretrained)
+        spec = ModelSpec(options.architecture, n_classes, arguments)
+        return build_from_spec(spec, pretrained=pretrained)
     offered = {"n_classes": n_classes, "num_classes": n_classes}
     return prepare_custom_model(call_import(options.custom, "model.custom", **offered))
 

@@ -11,7 +11,7 @@ from fastai_ext.experiment.facts import Fact
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config, values_with
 
-__all__ = ["labels_under", "open_data"]
+__all__ = ["label_options", "labels_under", "open_data"]
 
 
 def open_data(
@@ -36,6 +36,12 @@ def open_data(
     if options["root"] is None:
         raise ConfigError("No data was named. Pass --data DIR, or set data.path in the config.")
     return read_dataset(stored=stored, **options)
+
+
+def label_options(config: Config) -> dict[str, Any]:
+    """Return the options under which labels are decided, as JSON. A run stores them."""
+    keys = values_with(config, Fact.DECIDES_LABELS).keys() - {"path", "custom"}  # those may move
+    return config.data.model_dump(mode="json", include=keys)
 
 
 def labels_under(config: Config, stored: LabelReader, run_config: Config) -> LabelReader | None:

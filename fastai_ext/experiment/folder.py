@@ -21,7 +21,7 @@ from fastai_ext.data.labels.stored import labels_from_json, labels_to_json
 from fastai_ext.errors import CheckpointError, ConfigError, MissingFileError
 from fastai_ext.experiment.components import build_model, choose_device, preprocessing_of
 from fastai_ext.experiment.config import changes, load_config, to_yaml, with_run_values
-from fastai_ext.experiment.datasets import labels_under
+from fastai_ext.experiment.datasets import label_options, labels_under
 from fastai_ext.experiment.schema import Config
 from fastai_ext.files import write_text
 from fastai_ext.inference.predictor import Predictor
@@ -116,14 +116,17 @@ class RunFolder:
         content = self.record().get("labels") if self._has_begun() else None
         if content is None:
             return None
+        then = self.config().model_dump()
         try:
             stored = labels_from_json(content)
+            then["data"] |= self.record().get("label_options", {})  # config.yaml may be edited
+            run_config = Config.model_validate(then)
         except ValueError as error:
             raise CheckpointError(
                 f"The labels in {self.record_path} are damaged ({error}). Restore the file, or "
                 'delete its "labels" entry to have them decided from the data again.'
             ) from None
-        return stored and labels_under(config, stored, self.config())
+        return stored and labels_under(config, stored, run_config)
 
     def is_finished(self) -> bool:
         """Return whether training has ended, and its results are all there."""
@@ -186,6 +189,7 @@ class RunFolder:
             "palette": dataset.palette,
             "settings": self.record().get("settings", {}) if self._has_begun() else settings,
             "starts": [*earlier, start],
+            "label_options": label_options(config),
             "labels": reader and labels_to_json(reader),
         }
         write_text(self.record_path, json.dumps(record, indent=2) + "\n")

@@ -146,8 +146,10 @@ class AugmentationConfig(Section):
 
 
 class ModelConfig(Section):
-    """The network, which is a UPerNet unless `custom` is set, and its starting weights."""
+    """The network, which is `architecture` unless `custom` is set, and its starting weights."""
 
+    architecture: Annotated[str, AddedLater("upernet")] = "upernet"
+    """The kind of network. So far there is only `upernet`."""
     backbone: str = "resnet18"
     """The name of a timm model."""
     width: PositiveInt = 64

@@ -69,7 +69,7 @@ def read_class_weights(path: PathLike, classes: Sequence[str]) -> Tensor:
 
 def _named_weights(path: PathLike, rows: list[Row], classes: Sequence[str]) -> dict[str, float]:
     """Return the weight on each row that starts with a class's name, in any letter case."""
-    names = {name.casefold(): name for name in classes} | {name: name for name in classes}
+    exact, folded = set(classes), {name.casefold(): name for name in classes}
     named: dict[str, float] = {}
     header: list[str] = []
     for number, line, cells in rows:
@@ -78,7 +78,9 @@ def _named_weights(path: PathLike, rows: list[Row], classes: Sequence[str]) -> d
             header = [plain(cell) for cell in cells]
             continue
         for cell in dict.fromkeys([cell for cell in cells if cell][:2]):
-            if (name := names.get(cell) or names.get(cell.casefold())) is not None:
+            # A header, such as "Label,Value" above a class "label", has no number.
+            name = cell if cell in exact else folded.get(cell.casefold())
+            if name is not None and (cell in exact or _numbers(cells)):
                 weights = _numbers([other for other in cells if other != cell])
                 if len(cells) == len(header) > 2:  # there may be ids or counts too
                     weights = _numbers([cells[header.index("weight")]])

@@ -4,6 +4,7 @@ import torch
 from fastai.vision import Image
 
 import fastai_ext as fx
+from fastai_ext.data.dataset import checked_split
 
 
 @pytest.mark.parametrize("channels", [1, 3, 5])
@@ -29,3 +30,13 @@ def test_a_set_without_one_mean_is_refused(images, message):
 def test_class_pixels_of_any_data_set():
     masks = [torch.tensor([[0, 2, 255]]), torch.tensor([[2, 2]])]
     assert fx.class_pixels([(None, mask) for mask in masks], 4).tolist() == [1, 0, 3, 0]
+
+
+def test_a_users_data_set_may_count_its_own_pixels():
+    class Counted(list):
+        def class_pixels(self):
+            return np.array([70, 3])
+
+    pairs = Counted([(torch.zeros(3, 2, 2, dtype=torch.uint8), torch.zeros(2, 2).long())])
+    split = checked_split(fx.SegmentationData({"train": pairs}, ["a", "b"]), "train")
+    assert fx.class_pixels(pairs, 2).tolist() == split.class_pixels().tolist() == [70, 3]

@@ -104,3 +104,22 @@ def test_a_run_without_stored_labels_keeps_its_reading_of_a_list(tmp_path, text,
     run = begin(tmp_path, {"classes.txt": text, **masks})
     assert run.classes() != as_first_released
     assert open_data(run.config(), run_classes=as_first_released).classes == as_first_released
+
+
+def test_an_edit_to_the_runs_config_counts_as_an_option(run):
+    text = run.config_path.read_text()
+    run.config_path.write_text(text.replace("ignore_index: null", "ignore_index: 255"))
+    assert val_labels(run) == [255, 0, 0]
+
+
+def test_naming_the_runs_classes_switches_off_no_rule(tmp_path):
+    white = Image.fromarray(np.array([[True, False, False]]))
+    masks = {"masks/train/a.png": [0, 1, 0], "masks/val/a.png": white}
+    run = begin(tmp_path, {"classes.txt": "paper\nink", **masks})
+    dataset = open_data(run.config(), run_classes=run.classes())
+    assert dataset["val"][0][1].tolist() == [[1, 0, 0]]
+
+
+def test_an_unknown_architecture_is_named(run):
+    with pytest.raises(fx.ConfigError, match="architecture can't be 'unet'. Allowed: upernet"):
+        fx.build_learner(run.config(["model.architecture=unet"]))

@@ -42,3 +42,8 @@ def test_wrong_weight_files_are_refused(tmp_path, text, message):
 def test_letter_case_other_columns_and_quotes_change_no_weight(tmp_path, text):
     (tmp_path / "w.csv").write_text(text)
     assert fx.read_class_weights(tmp_path / "w.csv", ["sky", "road"]).tolist() == [0.5, 2]
+
+
+def test_a_header_is_no_class_in_another_letter_case(tmp_path):
+    (tmp_path / "w.csv").write_text("Label,Value\nlabel,2\ncap,3")
+    assert fx.read_class_weights(tmp_path / "w.csv", ["label", "cap"]).tolist() == [2, 3]

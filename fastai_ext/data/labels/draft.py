@@ -23,7 +23,6 @@ class LabelOptions:
     label_map: Mapping[int, int | None] | None = None
     first_label: int = 0
     threshold: int | None = None
-    run_classes: list[str] | None = None  # those of the run that the data is opened for
 
 
 class Note(NamedTuple):
@@ -41,6 +40,7 @@ class Draft:
     options: LabelOptions
     table: ClassTable  # at first the user's, or NO_TABLE
     layout_table: ClassTable | None
+    run_classes: list[str] | None = None  # those of the run that the data is opened for
     ids: dict[int, int | None] = field(default_factory=dict)
     colours: dict[int, int | None] = field(default_factory=dict)
     by_colour: frozenset[str] = frozenset()

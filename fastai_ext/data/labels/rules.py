@@ -26,7 +26,7 @@ def ambiguous_class_file(draft: Draft) -> Note | None:
     if other is None:
         return None
     for table in (likely, other):
-        if options.run_classes in (table.names, ["background", *table.names]):
+        if draft.run_classes in (table.names, ["background", *table.names]):
             draft.table = table
             return None
     stored = draft.stored_ids() - SPARE_IDS - {options.ignore_index}

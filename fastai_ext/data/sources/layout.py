@@ -35,6 +35,10 @@ class Layout:
     ids_are_known: bool = False  # the masks hold exactly that table's ids, so nothing is inferred
     lone_images_are_normal: bool = False
 
+    def __post_init__(self) -> None:
+        if self.ids_are_known and self.table is None:
+            raise ValueError(f"The {self.name} reader sets ids_are_known, so it must give a table.")
+
 
 def split_name(name: str) -> str | None:
     """Return "train", "val" or "test" for any of their usual names."""
