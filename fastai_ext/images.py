@@ -14,10 +14,12 @@ from PIL.ImageFile import ImageFile
 from fastai_ext.errors import DataError, Fault
 
 __all__ = [
+    "ARRAY_SUFFIXES",
     "CHANNELS",
     "GREY",
     "IMAGE_SUFFIXES",
     "MAX_PIXELS",
+    "UNREADABLE_FORMATS",
     "WHITES",
     "RawMask",
     "pack",
@@ -31,6 +33,13 @@ IMAGE_SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".avif"}
     | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2"}
 )
+ARRAY_SUFFIXES = frozenset({".npy"})
+# Files that are images to their owners, by their ending. They are refused by name, never skipped.
+UNREADABLE_FORMATS = {
+    **dict.fromkeys((".dcm", ".dicom", ".ima"), "DICOM"),
+    **dict.fromkeys((".nii", ".nii.gz"), "NIfTI"),
+    **dict.fromkeys((".heic", ".heif"), "HEIC"),
+}
 CHANNELS = 3  # of every decoded image: red, green and blue
 MAX_PIXELS = 2**29  # 23,170 squared; Pillow's own limit would refuse ordinary aerial tiles
 GREY = 0x010101  # times a grey level, it is that level as a packed colour

@@ -17,7 +17,7 @@ from fastai_ext.data.labels.draft import NO_TABLE, Draft, LabelOptions
 from fastai_ext.data.pairing import Pair, list_images
 from fastai_ext.data.scan import scan_pairs
 from fastai_ext.data.sources import find_layout
-from fastai_ext.data.sources.layout import Layout, split_name
+from fastai_ext.data.sources.layout import Layout, Search, split_name
 from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split  # pickles name Split here
 from fastai_ext.errors import DataError, Fault, InputError, some
 from fastai_ext.files import PathLike
@@ -126,6 +126,8 @@ def open_dataset(
     skip_unpaired: bool = False,
     val_share: float = 0.2,
     seed: int = 0,
+    images: str | None = None,
+    masks: str | None = None,
 ) -> SegmentationData:
     """Check every image and mask of a data set, and open it. Nothing is written under `root`.
 
@@ -140,6 +142,8 @@ def open_dataset(
         skip_unpaired: Leave out the images that have no mask.
         val_share: The fraction of the training pairs to hold out, if there is no validation split.
         seed: Chooses those pairs.
+        images: The name of the images' folder, within the set or within each split.
+        masks: The same for the masks, such as "1st_manual".
 
     Returns:
         The splits and the classes. Its `notes` say what was decided for you.
@@ -159,6 +163,8 @@ def open_dataset(
         skip_unpaired=skip_unpaired,
         val_share=val_share,
         seed=seed,
+        images=images,
+        masks=masks,
     )
 
 
@@ -170,6 +176,8 @@ def read_dataset(
     skip_unpaired: bool,
     val_share: float,
     seed: int = 0,
+    images: str | None = None,
+    masks: str | None = None,
     stored: LabelReader | None = None,
     run_classes: list[str] | None = None,
     **label_options: Any,
@@ -185,7 +193,7 @@ def read_dataset(
     if not path.exists():
         raise DataError([Fault(str(path), "doesn't exist", "Check the path.")])
 
-    root, layout = find_layout(path, mask_suffix)
+    root, layout = find_layout(Search(path, mask_suffix, images, masks))
     faults, notes = _pairing_faults(layout, skip_unpaired)
     try:
         given = NO_TABLE if stored else _given_classes(root, classes, layout)

@@ -4,16 +4,28 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from fastai_ext.data.masks import MaskFile, MaskSource
+import numpy as np
+
+from fastai_ext.data.masks import MaskFile, MaskSource, file_key
 from fastai_ext.errors import Fault
-from fastai_ext.images import IMAGE_SUFFIXES
+from fastai_ext.images import IMAGE_SUFFIXES, read_image
 
-__all__ = ["Pair", "Pairing", "is_hidden", "list_images", "pair_files"]
+__all__ = ["ImageSource", "Pair", "Pairing", "is_hidden", "list_images", "pair_files"]
+
+
+class ImageSource(Protocol):
+    """An image that isn't one whole image file. It must be hashable and picklable."""
+
+    def read(self) -> np.ndarray:
+        """Return the pixels as `read_image` would, or raise a `DataError`."""
+
+    def cache_key(self) -> Sequence[object]:
+        """Return plain values that change whenever `read` would return something else."""
 
 
 class Pair(NamedTuple):
@@ -22,6 +34,16 @@ class Pair(NamedTuple):
     name: str
     image: Path
     mask: Path | MaskSource
+    image_source: ImageSource | None = None  # then `image` is only the file that errors name
+
+    def read_image(self) -> np.ndarray:
+        """Return the image's `(H,W,C)` pixels."""
+        return read_image(self.image) if self.image_source is None else self.image_source.read()
+
+    def cache_key(self) -> list[object]:
+        """Identify the present content of the image and the mask."""
+        image = file_key(self.image) if self.image_source is None else self.image_source.cache_key()
+        return [*image, *self.mask_source.cache_key()]
 
     @property
     def mask_source(self) -> MaskSource:

@@ -12,11 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import platformdirs
 
-from fastai_ext.data.masks import file_key
 from fastai_ext.data.pairing import Pair
 from fastai_ext.errors import DataError, Fault
 from fastai_ext.files import write_text
-from fastai_ext.images import read_image
 from fastai_ext.progress import track
 
 __all__ = ["Facts", "cache_folder", "count_values", "scan_pairs"]
@@ -60,7 +58,7 @@ def count_values(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _examine(pair: Pair) -> tuple[Facts | None, list[Fault]]:
     faults = []
     try:
-        image = read_image(pair.image)
+        image = pair.read_image()
     except DataError as error:
         faults += error.faults
     try:
@@ -97,8 +95,7 @@ def _examine(pair: Pair) -> tuple[Facts | None, list[Fault]]:
 
 def _key(pair: Pair) -> str:
     """Identify a pair's present content."""
-    parts = [*file_key(pair.image), *pair.mask_source.cache_key()]
-    return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
+    return hashlib.blake2b(repr(pair.cache_key()).encode(), digest_size=12).hexdigest()
 
 
 def _read_cache(path: Path) -> dict[str, Facts]:

@@ -16,7 +16,7 @@ from fastai_ext.data.labels import LabelReader
 from fastai_ext.data.pairing import Pair
 from fastai_ext.data.scan import Facts, count_values
 from fastai_ext.errors import InputError
-from fastai_ext.images import CHANNELS, read_image
+from fastai_ext.images import CHANNELS
 from fastai_ext.preprocessing import as_tensor
 
 __all__ = ["CheckedSplit", "CustomSplit", "Split", "counts_own_pixels"]
@@ -72,7 +72,7 @@ class Split(CheckedSplit):
         pair = self.pairs[index]
         source = pair.mask_source
         mask = self.reader.read(source.read(), self.facts[index], source.name)
-        return as_tensor(read_image(pair.image)), torch.from_numpy(mask)
+        return as_tensor(pair.read_image()), torch.from_numpy(mask)
 
     @property
     def shapes(self) -> list[tuple[int, int]]:

@@ -99,6 +99,12 @@ class DataConfig(Section):
     """The grey level from which a pixel of a black-and-white mask is the object."""
     mask_suffix: Annotated[str | None, Fact.FOR_OPEN_DATASET, Fact.DECIDES_LABELS] = None
     """What follows an image's stem in its mask's name, where an image has several masks."""
+    images: Annotated[str | None, Fact.FOR_OPEN_DATASET, AddedLater(None)] = None
+    """The name of the images' folder, within the set or within each split."""
+    masks: Annotated[str | None, Fact.FOR_OPEN_DATASET, Fact.DECIDES_LABELS, AddedLater(None)] = (
+        None
+    )
+    """The name of the masks' folder, within the set or within each split."""
     skip_unpaired: Annotated[bool, Fact.FOR_OPEN_DATASET] = False
     """Leave out the images that have no mask."""
     val_share: Annotated[float, Field(gt=0, lt=1), Fact.FOR_OPEN_DATASET] = 0.2

@@ -1,6 +1,7 @@
 """Find a data set's images, masks and splits. Each way to arrange them has a reader."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from fastai_ext.data.sources import ade20k, camvid, cityscapes, folders, lists, oxford_pets, voc
@@ -22,15 +23,14 @@ READERS: list[Callable[[Search], Layout | None]] = [
 ]
 
 
-def find_layout(path: Path, mask_suffix: str | None) -> tuple[Path, Layout]:
-    """Return the root folder and the layout of the data set at `path`, a folder or a list."""
-    if path.is_file():
+def find_layout(search: Search) -> tuple[Path, Layout]:
+    """Return the root folder and the layout of the data set in a folder or a list."""
+    if (path := search.root).is_file():
         return path.parent, lists.read_file(path)
-    search = Search(path, mask_suffix)
     try:
         return path, next(filter(None, (read(search) for read in READERS)))
     except DataError:
         inner = list(subfolders(path).values())
         if len(inner) != 1 or not subfolders(inner[0]):
             raise
-    return find_layout(inner[0], mask_suffix)  # an archive's own folder, such as VOCdevkit
+    return find_layout(replace(search, root=inner[0]))  # an archive's own, such as VOCdevkit

@@ -23,6 +23,8 @@ class Search:
 
     root: Path
     mask_suffix: str | None = None
+    images: str | None = None  # the name of the folder, within the set or within each split
+    masks: str | None = None
 
 
 @dataclass
