@@ -60,6 +60,7 @@ class Preprocessing:
         gain: Multiplies the RGB values, which start in 0-1. Caffe's models need 255.
         bgr: Reverse the order of the channels.
         size: The length in pixels to which an image's shorter side is scaled. None keeps its size.
+        window: Validate and predict in square windows of this many pixels. None sees images whole.
     """
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
@@ -67,6 +68,7 @@ class Preprocessing:
     gain: float = 1.0
     bgr: bool = False
     size: int | None = None
+    window: int | None = None
 
     kept_on_export = normalises = True  # read by `compat.exports`
 

@@ -19,8 +19,10 @@ from fastai_ext.bunch.collates import StackPairs, set_collates
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.cache import CachedPairs
+from fastai_ext.data.loading.decoded import DecodedPairs
 from fastai_ext.data.loading.pipeline import TrainingPairs, Transform
 from fastai_ext.data.loading.sampling import EpochSampler
+from fastai_ext.data.loading.tiles import count_crops, is_large, training_tiles, validation_tiles
 from fastai_ext.data.loading.workers import LastingLoader
 from fastai_ext.data.splits import CheckedSplit, CustomSplit
 from fastai_ext.errors import InputError
@@ -123,6 +125,27 @@ def typical_side(shapes: list[tuple[int, int]]) -> int:
     return round(median(map(min, shapes)))
 
 
+def _sources(
+    dataset: SegmentationData,
+    splits: dict[str, CheckedSplit],
+    tile_shapes: dict[str, tuple[int, int]],
+    cache_mb: int,
+) -> dict[str, Dataset]:
+    """Return what each split's pairs are read from: the decoded file, the cache, or the split."""
+    sources: dict[str, Dataset] = {**splits, **dataset.splits}
+    budget = cache_mb << 20
+    for name, split in splits.items():
+        if not split.is_fixed:
+            continue
+        tile = tile_shapes.get(name)
+        if large := [i for i, shape in enumerate(split.shapes) if tile and is_large(shape, tile)]:
+            sources[name] = DecodedPairs(split, large)
+        elif budget and name in ("train", "val"):
+            sources[name] = cached = CachedPairs(split, budget)
+            budget -= cached.nbytes
+    return sources
+
+
 def segmentation_bunch(
     dataset: SegmentationData,
     *,
@@ -132,6 +155,7 @@ def segmentation_bunch(
     transform: Transform | None = None,
     preprocessing: Preprocessing = IMAGENET,
     group_by_orientation: bool = False,
+    tiles: bool = False,
     cache_mb: int = 0,
     val_bs: int | None = None,
     num_workers: int = min(defaults.cpus, 8),
@@ -149,6 +173,8 @@ def segmentation_bunch(
         transform: Your own albumentations pipeline or torchvision v2 transform, run first.
         preprocessing: The model's normalisation, such as `model.preprocessing`.
         group_by_orientation: Batch portrait images together, and turn their crop upright.
+        tiles: Make an epoch cover the images' area, and not one crop of each. The images must be
+            unscaled. To validate in tiles too, give `preprocessing` a `window`.
         cache_mb: Megabytes of shared memory in which to keep decoded pairs.
         val_bs: The validation batch size. By default `bs`, or 1 where the images differ in size.
         num_workers: The number of processes that load batches, or 0 to load in this one.
@@ -166,37 +192,45 @@ def segmentation_bunch(
     augmentation = augmentation or Augmentation()
     splits = {name: checked_split(dataset, name) for name in ("train", *dataset)}
     splits.setdefault("val", CustomSplit([], len(dataset.classes), dataset.ignore_index))
-    shapes = splits["train"].shapes
-    if not 1 <= bs <= len(shapes):
-        raise InputError(
-            f"The batch size {bs} must be from 1 to the {len(shapes)} training images."
-        )
     if isinstance(size, tuple | list):
         raise InputError(f"size={size} must be one length. For a crop, use Augmentation(crop=...).")
     if size is not None:
         preprocessing = replace(preprocessing, size=size)
-    sources: dict[str, Dataset] = {**splits, **dataset.splits}
-    budget = cache_mb << 20
-    for name in ("train", "val") if budget else ():
-        if splits[name].is_fixed:
-            sources[name] = cached = CachedPairs(splits[name], budget)
-            budget -= cached.nbytes
+    if (tiles or preprocessing.window) and preprocessing.size is not None:
+        raise InputError("Tiles and windows are cut from unscaled images. Leave size out.")
+    shapes = splits["train"].shapes
+    crop = augmentation.crop_shape(preprocessing.size or typical_side(shapes or [(1, 1)]))
+    if not 1 <= bs <= (count := count_crops(shapes, crop) if tiles else len(shapes)):
+        raise InputError(
+            f"The batch size {bs} must be from 1 to the {count} training "
+            f"{'crops' if tiles else 'images'}."
+        )
+    tile_shapes = {name: (preprocessing.window,) * 2 for name in splits if preprocessing.window}
+    sources = _sources(dataset, splits, tile_shapes | ({"train": crop} if tiles else {}), cache_mb)
 
     def whole(name: str) -> DataLoader:
-        is_one_size = len(set(splits[name].shapes)) == 1
-        pairs = _Pairs(sources[name], splits[name], dataset)
+        source, split = sources[name], splits[name]
+        if preprocessing.window:
+            source = split = validation_tiles(
+                split, source, preprocessing.window, dataset.ignore_index
+            )
+        is_one_size = len(set(split.shapes)) == 1
+        pairs = _Pairs(source, split, dataset)
         loader = LastingLoader if name == "val" else DataLoader
         return loader(pairs, val_bs or (bs if is_one_size else 1), num_workers=num_workers)
 
-    crop = augmentation.crop_shape(preprocessing.size or typical_side(shapes))
+    source, train = sources["train"], splits["train"]
+    if tiles:
+        source = train = training_tiles(train, source, crop, augmentation, dataset.ignore_index)
+        shapes = train.shapes
     portrait = [height > width for height, width in shapes] if group_by_orientation else None
     crops = TrainingPairs(
-        sources["train"], augmentation, preprocessing, crop, dataset.ignore_index, transform
+        source, augmentation, preprocessing, crop, dataset.ignore_index, transform
     )
     sampler = EpochSampler(len(shapes), seed, portrait, bs)
     data = _Bunch(
         LastingLoader(
-            _Crops(crops, splits["train"], dataset),
+            _Crops(crops, train, dataset),
             bs,
             sampler=sampler,
             drop_last=True,

@@ -15,7 +15,8 @@ from fastai_ext.data.labels.classes import ClassTable
 from fastai_ext.data.labels.decide import decide_labels, reuse_labels
 from fastai_ext.data.labels.draft import NO_TABLE, Draft, LabelOptions
 from fastai_ext.data.pairing import Pair, list_images
-from fastai_ext.data.scan import scan_pairs
+from fastai_ext.data.regions import SMALLEST_TO_SPLIT, split_by_region
+from fastai_ext.data.scan import Facts, scan_pairs
 from fastai_ext.data.sources import find_layout
 from fastai_ext.data.sources.layout import Layout, Search, split_name
 from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split  # pickles name Split here
@@ -211,7 +212,14 @@ def read_dataset(
     if faults := [*faults, *damaged, *unreadable]:
         raise DataError(faults)
 
-    if "train" in pairs and "val" not in pairs and val_share:
+    needs_val = "train" in pairs and "val" not in pairs and val_share
+    if needs_val and (regions := _regions(pairs["train"], facts, val_share)):
+        facts, damaged = scan_pairs(root, [*facts, *regions])
+        if damaged:
+            raise DataError(damaged)
+        pairs["train"], pairs["val"] = ([region] for region in regions)
+        notes.append(f"There is only one image, so {regions[1].name} are held out.")
+    elif needs_val:
         pairs["train"], pairs["val"] = _hold_out(pairs["train"], val_share, seed)
         notes.append(f"There is no validation split: {len(pairs['val'])} image(s) are held out.")
         if path.is_dir() and layout.table is None and (unused := _unused_folders(root, layout)):
@@ -268,6 +276,13 @@ def _unused_folders(root: Path, layout: Layout) -> list[Path]:
         paired = (file for pair in split.pairs for file in pair.files)
         used |= {file.parent for file in (*split.lone_images, *split.lone_masks, *paired)}
     return sorted({file.parent for file in list_images(root)} - used - {root})
+
+
+def _regions(pairs: list[Pair], facts: Mapping[Pair, Facts], fraction: float) -> Sequence[Pair]:
+    """Return the two regions of a single large image, or nothing for any other set."""
+    shape = facts[pairs[0]].height, facts[pairs[0]].width
+    is_one_large = len(pairs) == 1 and max(shape) >= SMALLEST_TO_SPLIT
+    return split_by_region(pairs[0], shape, fraction) if is_one_large else ()
 
 
 def _hold_out(pairs: list[Pair], fraction: float, seed: int) -> tuple[list[Pair], list[Pair]]:

@@ -50,6 +50,7 @@ def build_model(config: Config, n_classes: int, *, download: bool = True) -> nn.
 
 
 def preprocessing_of(config: Config, model: nn.Module) -> Preprocessing:
-    """Return the model's normalisation, with the size of a resolved config."""
+    """Return the model's normalisation, with the size and the window of a resolved config."""
     size = config.data.size if isinstance(config.data.size, int) else None
-    return replace(as_segmenter(model).preprocessing, size=size)
+    window = config.data.window if isinstance(config.data.window, int) else None
+    return replace(as_segmenter(model).preprocessing, size=size, window=window)

@@ -111,7 +111,13 @@ class DataConfig(Section):
     """The fraction of the pairs to validate on, if the data has no validation split."""
     size: PositiveInt | Literal["auto", "native"] = "auto"
     """Scale each image's shorter side to this many pixels. `auto` is the median, up to 512, and
-    `native` scales nothing."""
+    `native` scales nothing. With fewer large images than make a batch, `auto` is `native`."""
+    epoch: Annotated[Literal["auto", "images", "area"], AddedLater("images")] = "auto"
+    """What an epoch covers: one crop of each of the `images`, or their whole `area`, which needs
+    `size: native`. `auto` is `area` at that size."""
+    window: Annotated[PositiveInt | Auto | None, AddedLater(None)] = "auto"
+    """Validate and predict in square windows of this many pixels. It needs `size: native`. `auto`
+    is the crop's longer side, where an epoch covers the area and an image holds over four crops."""
     batch_size: PositiveInt = 4
     """The number of images in a batch of each process."""
     group_by_orientation: bool = False

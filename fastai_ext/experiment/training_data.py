@@ -11,6 +11,7 @@ from fastai_ext.bunch.segmentation import segmentation_bunch, typical_side
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.cache import free_shared_memory
+from fastai_ext.data.loading.tiles import count_crops, is_large
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.components import preprocessing_of
 from fastai_ext.experiment.imports import call_import
@@ -31,19 +32,22 @@ def resolved(config: Config, dataset: SegmentationData) -> Config:
     with seeded(config.seed):  # a user's data set may vary at random, and all ranks must agree
         size, typical = config.data.size, typical_side(train.shapes)
     if size == "auto":
-        size = min(typical, _LARGEST_AUTO_SIZE)
+        is_few_large = len(train) < config.data.batch_size and typical > _LARGEST_AUTO_SIZE
+        size = "native" if is_few_large else min(typical, _LARGEST_AUTO_SIZE)
     crop = Augmentation(crop=config.augmentation.crop).crop_shape(
         typical if size == "native" else size
     )
+    epoch, window = _tiling(config, dataset, size == "native", crop)
     frozen = config.model.frozen_stages
     if frozen == "auto":  # freezing random weights would only cripple the model
         frozen = int(config.model.pretrained and not (config.model.custom or config.model.weights))
     momentum = config.model.bn_momentum
     if momentum == "auto":  # small batches give noisy statistics, and a long run can average more
-        steps = config.epochs * max(len(train) // config.data.batch_size, 1)
+        crops = count_crops(train.shapes, crop) if epoch == "area" else len(train)
+        steps = config.epochs * max(crops // config.data.batch_size, 1)
         momentum = round(min(max(20 / steps, 0.02), 0.1), 3)
     changes = {
-        "data": {"size": size},
+        "data": {"size": size, "epoch": epoch, "window": window},
         "augmentation": {"crop": crop},
         "model": {"frozen_stages": frozen, "bn_momentum": momentum},
     }
@@ -51,6 +55,24 @@ def resolved(config: Config, dataset: SegmentationData) -> Config:
         name: getattr(config, name).model_copy(update=values) for name, values in changes.items()
     }
     return config.model_copy(update=sections)
+
+
+def _tiling(
+    config: Config, dataset: SegmentationData, is_native: bool, crop: tuple[int, int]
+) -> tuple[str, int | None]:
+    """Return `data.epoch` and `data.window`, without "auto"."""
+    epoch, window = config.data.epoch, config.data.window
+    if not is_native and (epoch == "area" or isinstance(window, int)):
+        raise ConfigError(
+            "data.epoch=area and data.window work on unscaled images. Set data.size=native, or "
+            "set them to auto."
+        )
+    if epoch == "auto":
+        epoch = "area" if is_native else "images"
+    if window != "auto":
+        return epoch, window
+    shapes = (shape for name in dataset for shape in checked_split(dataset, name).shapes)
+    return epoch, max(crop) if epoch == "area" and any(is_large(s, crop) for s in shapes) else None
 
 
 def class_weights_for(config: Config, dataset: SegmentationData) -> Tensor | None:
@@ -88,6 +110,7 @@ def build_bunch(
         transform=None if custom is None else call_import(custom, "augmentation.custom"),
         preprocessing=preprocessing_of(config, model),
         group_by_orientation=options.group_by_orientation,
+        tiles=options.epoch == "area",
         cache_mb=cache_mb,
         num_workers=workers,
         seed=config.seed,

@@ -127,7 +127,8 @@ class Predictor:
             flip: Average with the prediction for the mirror image.
             scales: Average over these zooms of the model's size.
             window: Slide a square window of this many pixels over the image, after the image is
-                scaled to the model's size. This bounds the memory for a large image.
+                scaled to the model's size. This bounds the memory for a large image. By default, it
+                is the window in `preprocessing`, which a run on large images has.
             overlap: The fraction of a window that the next one also covers.
             size: Scale the image's shorter side to this many pixels, in place of the size in
                 `preprocessing`. "native" doesn't scale it.
@@ -140,6 +141,7 @@ class Predictor:
                 channel for each class.
             ResourceError: The memory ran out.
         """
+        window = self.preprocessing.window if window is None else window
         _check_options(scales, window, overlap, size)
         photo, preprocessing = _as_image(image), self.preprocessing
         if size is not None:
