@@ -1,13 +1,14 @@
-"""Colours for classes."""
+"""Colours for classes, and images as they are shown."""
 
 import colorsys
 
 import numpy as np
 
-__all__ = ["Palette", "as_bytes", "default_palette", "overlay", "paint"]
+__all__ = ["Palette", "as_bytes", "as_picture", "default_palette", "overlay", "paint"]
 
 Palette = list[tuple[int, int, int]]
 _GOLDEN_TURN = 0.618033988749895
+_DIMMEST_WHITE = 0.25
 
 
 def default_palette(n_classes: int) -> Palette:
@@ -25,8 +26,25 @@ def paint(labels: np.ndarray, palette: Palette) -> np.ndarray:
 
 
 def overlay(photo: np.ndarray, labels: np.ndarray, palette: Palette) -> np.ndarray:
-    """Blend the labels' colours over an `(H,W,3)` photo, uint8 or in 0-1."""
-    return as_bytes(photo) // 2 + paint(labels, palette) // 2
+    """Blend the labels' colours over an `(H,W,C)` image."""
+    return as_picture(photo) // 2 + paint(labels, palette) // 2
+
+
+def as_picture(image: np.ndarray) -> np.ndarray:
+    """Return an `(H,W,C)` image of any depth as uint8 RGB, which shows its first three bands.
+
+    Floats that are dark or outside 0-1 are stretched between their own percentiles.
+    """
+    shown = image[..., :3] if image.shape[2] >= 3 else image[..., [0, -1, 0]]
+    if shown.dtype == np.uint8:
+        return shown
+    step = max(min(shown.shape[:2]) // 256, 1)
+    sample = shown[::step, ::step]
+    known = sample[np.abs(sample) < 1e38]
+    low, high = np.percentile(known, [0.5, 99.5]) if len(known) else (0, 1)
+    if high == low or (low >= 0 and _DIMMEST_WHITE <= high <= 1):
+        low, high = 0, 1
+    return as_bytes((np.nan_to_num(shown, nan=low).clip(low, high) - low) / (high - low))
 
 
 def as_bytes(photo: np.ndarray) -> np.ndarray:

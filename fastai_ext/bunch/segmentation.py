@@ -1,6 +1,7 @@
 """Turn a checked data set into a fastai DataBunch on the fast path."""
 
 import inspect
+import os
 import pickle
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from fastai_ext.bunch.collates import StackPairs, set_collates
 from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.data.fitting import fitted
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.cache import CachedPairs
 from fastai_ext.data.loading.pipeline import TrainingPairs, Transform
@@ -27,13 +29,29 @@ from fastai_ext.errors import InputError
 from fastai_ext.files import PathLike
 from fastai_ext.images import read_image
 from fastai_ext.losses.pixels import CrossEntropyLoss
-from fastai_ext.preprocessing import IMAGENET, Preprocessing, as_tensor
+from fastai_ext.palette import as_picture
+from fastai_ext.preprocessing import IMAGENET, Preprocessing, as_array, as_tensor
 
 __all__ = ["segmentation_bunch", "typical_side"]
 
 
+class _Bands(Image):
+    """An image of any depth and bands, which is shown as RGB."""
+
+    def _picture(self) -> Image:
+        return Image(as_tensor(as_picture(as_array(self.data.detach().cpu()))) / 255)
+
+    def show(self, *args: Any, **kwargs: Any) -> None:
+        self._picture().show(*args, **kwargs)
+
+    def _repr_image_format(self, format_str: str) -> bytes:
+        return self._picture()._repr_image_format(format_str)
+
+
 def _as_image(photo: Tensor) -> Image:
-    return Image(photo / 255 if photo.dtype == torch.uint8 else photo)
+    if photo.dtype != torch.uint8:
+        return _Bands(photo)
+    return (Image if len(photo) == 3 else _Bands)(photo / 255)
 
 
 def _photo_at(pairs: Any, index: int) -> Image:
@@ -51,7 +69,12 @@ class PhotoList(SegmentationItemList):
         return _as_image(as_tensor(read_image(fn)))
 
     def reconstruct(self, t: Tensor) -> Image:
-        return Image(t.float().clamp(0, 1))
+        return (Image if len(t) == 3 else _Bands)(t.float().clamp(0, 1))
+
+    def process_one(self, item: Any, processor: Any = None) -> Any:
+        """Let `learn.predict` take a path: fastai's `open_image` would cut a deep file to bytes."""
+        is_path = isinstance(item, str | os.PathLike)
+        return super().process_one(self.open(item) if is_path else item, processor)
 
 
 class _Pairs(LabelList):
@@ -107,6 +130,8 @@ class _Crops(_Pairs):
 class _Bunch(ImageDataBunch):
     """Keeps its batches stackable when the batch size changes."""
 
+    preprocessing: Preprocessing  # as it was fitted to the images, for a `Predictor`
+
     @property
     def batch_size(self) -> int:
         return self.train_dl.batch_size
@@ -147,7 +172,8 @@ def segmentation_bunch(
         size: The shorter side at which the model sees images. None keeps `preprocessing`'s.
         augmentation: How the crops are varied. By default, `Augmentation()`.
         transform: Your own albumentations pipeline or torchvision v2 transform, run first.
-        preprocessing: The model's normalisation, such as `model.preprocessing`.
+        preprocessing: The model's normalisation, such as `model.preprocessing`. The default gets
+            the `levels` of deep images. Yours gets them unless the images are RGB in 0-1.
         group_by_orientation: Batch portrait images together, and turn their crop upright.
         cache_mb: Megabytes of shared memory in which to keep decoded pairs.
         val_bs: The validation batch size. By default `bs`, or 1 where the images differ in size.
@@ -157,7 +183,8 @@ def segmentation_bunch(
         path: Where the Learner saves.
 
     Returns:
-        A DataBunch of normalised float `(B,3,H,W)` images and int64 `(B,1,H,W)` masks.
+        A DataBunch of normalised float `(B,C,H,W)` images and int64 `(B,1,H,W)` masks. Its
+        `.preprocessing` is the one to give to a `Predictor`.
 
     Raises:
         InputError: `bs` exceeds the training set, a pair of your own has the wrong shape, or the
@@ -173,6 +200,7 @@ def segmentation_bunch(
         )
     if isinstance(size, tuple | list):
         raise InputError(f"size={size} must be one length. For a crop, use Augmentation(crop=...).")
+    preprocessing = fitted(preprocessing, splits["train"])
     if size is not None:
         preprocessing = replace(preprocessing, size=size)
     sources: dict[str, Dataset] = {**splits, **dataset.splits}
@@ -210,5 +238,6 @@ def segmentation_bunch(
         path=path,
         no_check=True,
     )
+    data.preprocessing = preprocessing
     data.label_list = LabelLists(path, data.train_ds, data.valid_ds)
     return set_collates(data, train=StackPairs(), valid=StackPairs(preprocessing))

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,14 +13,16 @@ from typing import NamedTuple
 import numpy as np
 import platformdirs
 
+from fastai_ext.data.levels import Sketch, sketch_bands
 from fastai_ext.data.pairing import Pair
 from fastai_ext.errors import DataError, Fault
 from fastai_ext.files import write_text
+from fastai_ext.images import CHANNELS
 from fastai_ext.progress import track
 
 __all__ = ["Facts", "cache_folder", "count_values", "scan_pairs"]
 
-_VERSION = 2  # raise it when decoding or `Facts` changes
+_VERSION = 3  # raise it when decoding or `Facts` changes
 _MOST_VALUES = 4096  # a mask with more is a photo, and its first values are proof enough
 _PAIRS_IN_FLIGHT = 256
 
@@ -38,6 +41,8 @@ class Facts(NamedTuple):
     colours: list[int]  # for a palette mask, the colour of each value
     trimmed: bool  # whether that palette has only the colours in use, as an optimiser leaves it
     bilevel: bool
+    bands: int = CHANNELS  # of the image again
+    sketch: Sketch = []  # noqa: RUF012 (never changed; only a deep image has one)
 
 
 def cache_folder() -> Path:
@@ -75,7 +80,7 @@ def _examine(pair: Pair) -> tuple[Facts | None, list[Fault]]:
         ]
     values, counts = (part[:_MOST_VALUES] for part in count_values(mask.values))
     colours = [] if mask.palette is None else mask.palette[values].tolist()
-    digest = hashlib.sha256(image.data).hexdigest()[:24]
+    digest = hashlib.sha256(np.ascontiguousarray(image).data).hexdigest()[:24]
     deep = image.dtype != np.uint8
     facts = Facts(
         height,
@@ -89,6 +94,8 @@ def _examine(pair: Pair) -> tuple[Facts | None, list[Fault]]:
         colours,
         mask.palette is not None and not mask.palette[len(values) :].any(),
         mask.bilevel,
+        image.shape[2],
+        sketch_bands(image) if deep else [],
     )
     return facts, []
 
@@ -115,6 +122,18 @@ def _examine_all(pairs: list[Pair]) -> Iterator[tuple[Facts | None, list[Fault]]
             yield from pool.map(_examine, pairs[start : start + _PAIRS_IN_FLIGHT])
 
 
+def _band_faults(facts: dict[Pair, Facts]) -> list[Fault]:
+    """Name the images whose number of bands isn't the commonest."""
+    counts = Counter(own.bands for own in facts.values())
+    usual = max(counts, key=counts.__getitem__, default=CHANNELS)
+    remedy = "Save every image with the same bands. A grey image counts as three."
+    return [
+        Fault(str(pair.image), f"has {own.bands} bands, where others have {usual}", remedy)
+        for pair, own in facts.items()
+        if own.bands != usual
+    ]
+
+
 def scan_pairs(root: Path, pairs: Sequence[Pair]) -> tuple[dict[Pair, Facts], list[Fault]]:
     """Return the facts of the sound pairs, and the faults of the others."""
     name = hashlib.blake2b(os.fsencode(root.resolve()), digest_size=12).hexdigest()
@@ -134,4 +153,5 @@ def scan_pairs(root: Path, pairs: Sequence[Pair]) -> tuple[dict[Pair, Facts], li
         except OSError as error:
             message = f"The scan can't be remembered ({error}). Point XDG_CACHE_HOME elsewhere."
             warnings.warn(message, stacklevel=2)
-    return {pair: known[key] for pair, key in keys.items() if key in known}, faults
+    sound = {pair: known[key] for pair, key in keys.items() if key in known}
+    return sound, faults + _band_faults(sound)

@@ -38,6 +38,11 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
         """Each pair's height and width."""
 
     @property
+    def bands(self) -> int:
+        """The number of channels, which is the same in every image."""
+        return len(self[0][0]) if len(self) else CHANNELS
+
+    @property
     @abstractmethod
     def dtypes(self) -> list[tuple[torch.dtype, torch.dtype]]:
         """The types of each pair's image and mask."""
@@ -57,7 +62,7 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
 
 
 class Split(CheckedSplit):
-    """`(image, mask)` pairs: `(3,H,W)` uint8, or 0-1 from deep files, and `(H,W)` labels."""
+    """`(image, mask)` pairs: `(C,H,W)` uint8, or floats from deep files, and `(H,W)` labels."""
 
     is_fixed = True
     reader: LabelReader
@@ -77,6 +82,10 @@ class Split(CheckedSplit):
     @property
     def shapes(self) -> list[tuple[int, int]]:
         return [(facts.height, facts.width) for facts in self.facts]
+
+    @property
+    def bands(self) -> int:
+        return self.facts[0].bands if self.facts else CHANNELS
 
     @property
     def dtypes(self) -> list[tuple[torch.dtype, torch.dtype]]:
@@ -104,6 +113,7 @@ class _Contents(NamedTuple):
     shapes: list[tuple[int, int]]
     dtypes: list[tuple[torch.dtype, torch.dtype]]
     pixels: Counter[int]  # by label
+    bands: set[int]
 
 
 class CustomSplit(CheckedSplit):
@@ -120,9 +130,15 @@ class CustomSplit(CheckedSplit):
 
     @cached_property
     def _contents(self) -> _Contents:
-        contents = _Contents([], [], Counter())
+        contents = _Contents([], [], Counter(), set())
         for index in range(len(self)):
             image, mask = _checked_pair(index, *self[index])
+            contents.bands.add(len(image))
+            if len(contents.bands) > 1:
+                raise InputError(
+                    f"Image {index} has {len(image)} channels, unlike those before it. Return "
+                    "the same number for every image."
+                )
             labels, counts = count_values(mask.numpy(force=True))
             contents.shapes.append((mask.shape[0], mask.shape[1]))
             contents.dtypes.append((image.dtype, mask.dtype))
@@ -132,6 +148,10 @@ class CustomSplit(CheckedSplit):
     @property
     def shapes(self) -> list[tuple[int, int]]:
         return self._contents.shapes
+
+    @property
+    def bands(self) -> int:
+        return min(self._contents.bands, default=CHANNELS)
 
     @property
     def dtypes(self) -> list[tuple[torch.dtype, torch.dtype]]:
@@ -166,9 +186,9 @@ def counts_own_pixels(dataset: Any) -> bool:
 
 def _checked_pair(index: int, image: Any, mask: Any) -> tuple[Tensor, Tensor]:
     are_tensors = isinstance(image, Tensor) and isinstance(mask, Tensor)
-    if not are_tensors or mask.ndim != 2 or image.shape != (CHANNELS, *mask.shape):
+    if not are_tensors or mask.ndim != 2 or image.shape[1:] != mask.shape:
         found = " and ".join(
             f"{type(part).__name__} {tuple(getattr(part, 'shape', ()))}" for part in (image, mask)
         )
-        raise InputError(f"Pair {index} is {found}. Return tensors of ({CHANNELS},H,W) and (H,W).")
+        raise InputError(f"Pair {index} is {found}. Return tensors of (C,H,W) and (H,W).")
     return image, mask

@@ -10,6 +10,7 @@ from fastai_ext.devices import cuda_fault, default_device, local_device
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import DEVICE_NAMES, Config
+from fastai_ext.images import CHANNELS
 from fastai_ext.models.architectures import ARCHITECTURES, build_from_spec
 from fastai_ext.models.foreign import as_segmenter, prepare_custom_model, unwrap_logits
 from fastai_ext.models.spec import ModelSpec
@@ -32,6 +33,10 @@ def choose_device(name: str) -> torch.device:
     return local_device(device)
 
 
+def _bands(config: Config) -> int:
+    return config.model.in_channels if isinstance(config.model.in_channels, int) else CHANNELS
+
+
 def build_model(config: Config, n_classes: int, *, download: bool = True) -> nn.Module:
     """Build the config's model. Pass `download=False` if its weights will be loaded afterwards."""
     options = config.model
@@ -43,13 +48,17 @@ def build_model(config: Config, n_classes: int, *, download: bool = True) -> nn.
             )
         pretrained = options.pretrained and download and options.weights is None
         arguments = {"backbone": options.backbone, "width": options.width}
-        spec = ModelSpec(options.architecture, n_classes, arguments)
+        spec = ModelSpec(options.architecture, n_classes, arguments, _bands(config))
         return build_from_spec(spec, pretrained=pretrained)
     offered = {"n_classes": n_classes, "num_classes": n_classes}
+    if _bands(config) != CHANNELS:
+        offered |= dict.fromkeys(("in_channels", "in_chans"), _bands(config))
     return prepare_custom_model(call_import(options.custom, "model.custom", **offered))
 
 
 def preprocessing_of(config: Config, model: nn.Module) -> Preprocessing:
-    """Return the model's normalisation, with the size of a resolved config."""
+    """Return the model's normalisation, with the size, bands and levels of a resolved config."""
     size = config.data.size if isinstance(config.data.size, int) else None
-    return replace(as_segmenter(model).preprocessing, size=size)
+    own = as_segmenter(model).preprocessing.for_bands(_bands(config))
+    levels = tuple(config.data.levels) if isinstance(config.data.levels, list) else own.levels
+    return replace(own, size=size, levels=levels, rgb_only=config.model.in_channels == "rgb")

@@ -112,6 +112,9 @@ class DataConfig(Section):
     size: PositiveInt | Literal["auto", "native"] = "auto"
     """Scale each image's shorter side to this many pixels. `auto` is the median, up to 512, and
     `native` scales nothing."""
+    levels: Annotated[list[tuple[float, float]] | Auto | None, AddedLater(None)] = "auto"
+    """For images deeper than a byte, each band's `[low, high]`, which become 0 and 1. Integers
+    count in 65535ths. `auto` takes them from the training split, and `null` stretches nothing."""
     batch_size: PositiveInt = 4
     """The number of images in a batch of each process."""
     group_by_orientation: bool = False
@@ -160,12 +163,15 @@ class ModelConfig(Section):
     """The name of a timm model."""
     width: PositiveInt = 64
     """The number of channels in the decoder."""
+    in_channels: Annotated[PositiveInt | Literal["auto", "rgb"], AddedLater("rgb")] = "auto"
+    """The number of bands in an image, where grey counts as three. `auto` is the data's, and `rgb`
+    leaves out a fourth band, as the first release did."""
     pretrained: bool = True
     """Download the backbone's ImageNet weights, unless `weights` is set. A failed download stops
     the run."""
     frozen_stages: Annotated[int, Field(ge=0, le=4)] | Auto = "auto"
-    """How many of the backbone's four stages don't train. `auto` is 1 for downloaded weights, and
-    otherwise 0."""
+    """How many of the backbone's four stages don't train. `auto` is 1 for downloaded weights and
+    three bands, and otherwise 0."""
     bn_momentum: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
     """The momentum of the batch norms. `auto` is 20 / steps, limited to between 0.02 and 0.1."""
     weights: Annotated[Path | None, Fact.PATH] = None
@@ -173,7 +179,8 @@ class ModelConfig(Section):
     the keys that don't match."""
     custom: Import | None = None
     """Returns a torch module that gives logits, bare or in a dict under `out` or `logits`.
-    Offered: `n_classes`, `num_classes`."""
+    Offered: `n_classes`, `num_classes`, and unless there are three bands, `in_channels` and
+    `in_chans`."""
 
 
 class LossConfig(Section):

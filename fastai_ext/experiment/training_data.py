@@ -9,13 +9,16 @@ from torch import Tensor, nn
 
 from fastai_ext.bunch.segmentation import segmentation_bunch, typical_side
 from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.data.fitting import levels_of, needs_levels
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.cache import free_shared_memory
+from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.components import preprocessing_of
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config
 from fastai_ext.files import PathLike
+from fastai_ext.images import CHANNELS
 from fastai_ext.losses.weights import class_weights, read_class_weights
 from fastai_ext.rng import seeded
 
@@ -23,6 +26,29 @@ __all__ = ["build_bunch", "class_weights_for", "resolved"]
 
 _LARGEST_AUTO_SIZE = 512
 _LARGEST_AUTO_CACHE_MB = 2048
+
+
+def _with_bands_and_levels(config: Config, train: CheckedSplit) -> Config:
+    channels, levels = config.model.in_channels, config.data.levels
+    if channels == "auto":
+        channels = train.bands
+    bands = CHANNELS if channels == "rgb" else channels
+    if bands != train.bands and not (channels == "rgb" and train.bands == 4):
+        raise ConfigError(
+            f"model.in_channels is {channels}, but the images have {train.bands} bands. Set "
+            "model.in_channels=auto."
+        )
+    if levels == "auto":
+        found = levels_of(train)
+        levels = None if found is None else list(found[:bands])
+    elif levels is None and (needs_levels(train) or (bands != CHANNELS and levels_of(train))):
+        raise ConfigError("These deep images can't do without levels. Set data.levels=auto.")
+    return config.model_copy(
+        update={
+            "data": config.data.model_copy(update={"levels": levels}),
+            "model": config.model.model_copy(update={"in_channels": channels}),
+        }
+    )
 
 
 def resolved(config: Config, dataset: SegmentationData) -> Config:
@@ -35,7 +61,10 @@ def resolved(config: Config, dataset: SegmentationData) -> Config:
     crop = Augmentation(crop=config.augmentation.crop).crop_shape(
         typical if size == "native" else size
     )
+    config = _with_bands_and_levels(config, train)
     frozen = config.model.frozen_stages
+    if frozen == "auto" and config.model.in_channels not in (CHANNELS, "rgb"):
+        frozen = 0  # the stem has yet to learn these bands
     if frozen == "auto":  # freezing random weights would only cripple the model
         frozen = int(config.model.pretrained and not (config.model.custom or config.model.weights))
     momentum = config.model.bn_momentum

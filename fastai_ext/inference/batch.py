@@ -11,6 +11,8 @@ from fastai_ext.data.pairing import list_images
 from fastai_ext.errors import DataError, Fault, InputError
 from fastai_ext.files import atomic_write
 from fastai_ext.images import read_image
+from fastai_ext.images.geotiff import encode_geotiff, read_place
+from fastai_ext.inference.inputs import ImageMismatch
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.palette import Palette, overlay
 from fastai_ext.progress import track
@@ -18,15 +20,22 @@ from fastai_ext.progress import track
 __all__ = ["plan_outputs", "predict_files"]
 
 _SIGNATURE = "predicted by fastai_ext"
+_TIFF_SUFFIXES = (".tif", ".tiff")
 
 
 def _is_our_output(path: Path) -> bool:
     with path.open("rb") as file:
-        return _SIGNATURE.encode() in file.read(2048)  # both formats put it near the start
+        return _SIGNATURE.encode() in file.read(2048)  # every format puts it near the start
 
 
 def _overlay_path(mask_path: Path) -> Path:
     return mask_path.with_suffix(".overlay.jpg")
+
+
+def _map_path(image: Path, mask_path: Path) -> Path:
+    """Return where a GeoTIFF's mask goes, which is never the image itself."""
+    is_beside = mask_path.parent.resolve() == image.parent.resolve()
+    return mask_path.with_suffix(".mask.tif" if is_beside else ".tif")
 
 
 def plan_outputs(sources: Sequence[Path], out: Path) -> dict[Path, Path]:
@@ -46,7 +55,8 @@ def plan_outputs(sources: Sequence[Path], out: Path) -> dict[Path, Path]:
     inputs = {_identity(image) for image in plan if image.exists()}
     source_of: dict[Path, Path] = {}
     for image, mask in plan.items():
-        for target in (mask, _overlay_path(mask)):
+        maps = [_map_path(image, mask)] if image.suffix.lower() in _TIFF_SUFFIXES else []
+        for target in (mask, _overlay_path(mask), *maps):
             if target.exists() and _identity(target) in inputs:
                 raise InputError(
                     f"{target} is an input, and would be overwritten. Choose another --out."
@@ -83,15 +93,25 @@ def _write_mask(path: Path, mask: np.ndarray, palette: Palette) -> None:
 def predict_files(
     predictor: Predictor, plan: dict[Path, Path], *, overlays: bool = False, **options: Any
 ) -> Iterator[Fault]:
-    """Write the planned masks. Yield a fault for each image that can't be read, and carry on."""
+    """Write the planned masks, and for a GeoTIFF a second one that keeps its place on the map.
+
+    Yield a fault for each image that can't be read or doesn't fit the model, and carry on.
+    """
     for source, target in track(plan.items(), len(plan), "Predicting"):
         try:
             photo = read_image(source)
+            place = read_place(source) if source.suffix.lower() in _TIFF_SUFFIXES else None
+            mask = predictor.predict(photo, **options)
         except DataError as error:
             yield from error.faults
             continue
-        mask = predictor.predict(photo, **options)
+        except ImageMismatch as error:
+            yield Fault(str(source), f"doesn't fit the model. {error}", "Leave it out.")
+            continue
         _write_mask(target, mask, predictor.palette)
+        if place is not None:
+            with atomic_write(_map_path(source, target)) as file:
+                file.write(encode_geotiff(mask, place, predictor.palette, _SIGNATURE))
         if overlays:
             with atomic_write(_overlay_path(target)) as file:
                 blend = Image.fromarray(overlay(photo, mask, predictor.palette))

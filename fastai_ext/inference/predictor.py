@@ -12,13 +12,12 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from fastai_ext.devices import default_device, explained_out_of_memory
 from fastai_ext.errors import CheckpointError, InputError
 from fastai_ext.files import PathLike, atomic_write
-from fastai_ext.images import read_image, rgb_pixels
+from fastai_ext.inference.inputs import ImageLike, as_image
 from fastai_ext.inference.predictor_file import Header, encode_predictor, read_predictor
 from fastai_ext.inference.windows import blended_rows, fill_mask
 from fastai_ext.models.architectures import build_from_spec
@@ -26,30 +25,9 @@ from fastai_ext.models.foreign import as_segmenter
 from fastai_ext.models.weights import load_weights
 from fastai_ext.ops import resize
 from fastai_ext.palette import Palette, default_palette
-from fastai_ext.preprocessing import Preprocessing, as_tensor
+from fastai_ext.preprocessing import Preprocessing
 
 __all__ = ["Predictor"]
-
-ImageLike = PathLike | Image.Image | np.ndarray | Tensor
-
-
-def _as_image(image: ImageLike) -> Tensor:
-    """Return a `(3,H,W)` tensor on the CPU, of uint8 or of float32 in 0-1."""
-    if isinstance(image, Image.Image):
-        image = rgb_pixels(ImageOps.exif_transpose(image), Path(getattr(image, "filename", "")))
-    elif not isinstance(image, np.ndarray | Tensor):
-        image = read_image(Path(image))
-    if isinstance(image, np.ndarray):
-        if image.ndim != 3 or image.shape[2] != 3:
-            raise InputError(f"An array must be (H,W,3) RGB, not {image.shape}.")
-        image = as_tensor(np.require(image, requirements=["C", "W"]))
-    if image.ndim != 3 or len(image) != 3:
-        raise InputError(f"A tensor must be (3,H,W) RGB, not {tuple(image.shape)}.")
-    if image.dtype != torch.uint8 and (not image.is_floating_point() or image.max() > 1.001):
-        raise InputError(
-            f"Pixels must be uint8, or floats in 0-1; these are {image.dtype} up to {image.max()}."
-        )
-    return image.detach().cpu() if image.dtype == torch.uint8 else image.detach().float().cpu()
 
 
 def _check_options(scales: Sequence[float], window: int | None, overlap: float, size: Any) -> None:
@@ -66,11 +44,12 @@ class Predictor:
     """A model with its preprocessing, classes and palette, which turns images into masks.
 
     Args:
-        model: Maps normalised `(B,3,H,W)` images to `(B,C,h,w)` logits of any stride. Of a
+        model: Maps normalised `(B,bands,H,W)` images to `(B,C,h,w)` logits of any stride. Of a
             `MultiTaskUPerNet`, the object head is used. The model stays on its device.
         classes: The name of each of the `C` classes.
         preprocessing: How images are scaled and normalised. By default the model's own
-            `.preprocessing`, or else ImageNet's normalisation.
+            `.preprocessing`, or else ImageNet's normalisation. For images deeper than a byte, pass
+            the `.preprocessing` of the `segmentation_bunch` that the model was trained on.
         palette: An RGB colour in 0-255 for each class. By default, generated colours.
     """
 
@@ -122,8 +101,9 @@ class Predictor:
         """Return the `(H,W)` class ids of an image, at its own size.
 
         Args:
-            image: A path, a Pillow image, an `(H,W,3)` array or a `(3,H,W)` tensor. Pixels are
-                RGB, as uint8 or as floats in 0-1.
+            image: A path, a Pillow image, an `(H,W,C)` array or a `(C,H,W)` tensor, with the
+                model's bands. Pixels are uint8 or floats in 0-1. A model with `levels` takes an
+                array as its files store it, and a tensor as its data set gives it.
             flip: Average with the prediction for the mirror image.
             scales: Average over these zooms of the model's size.
             window: Slide a square window of this many pixels over the image, after the image is
@@ -141,7 +121,7 @@ class Predictor:
             ResourceError: The memory ran out.
         """
         _check_options(scales, window, overlap, size)
-        photo, preprocessing = _as_image(image), self.preprocessing
+        photo, preprocessing = as_image(image, self.preprocessing), self.preprocessing
         if size is not None:
             preprocessing = replace(preprocessing, size=None if size == "native" else size)
         elif window is not None and preprocessing.scale_for(*photo.shape[1:]) < 0.5:
@@ -233,7 +213,9 @@ class Predictor:
             raise CheckpointError(f"The predictor wasn't saved. {error} {remedy}") from None
         loaded.model.to(weight.dtype)
         size = self.preprocessing.size or 96
-        probe = torch.rand(3, size, size, generator=torch.Generator().manual_seed(0))
+        shape = self.preprocessing.bands, size, size
+        probe = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+        probe = self.preprocessing.unstretch(probe)
         with self._evaluating():
             live, saved = self._logits(probe), loaded._logits(probe)
         if not (live - saved).abs().max() <= 1e-2 * live.abs().max():  # a GPU may round in TF32

@@ -18,7 +18,7 @@ from fastai_ext.preprocessing import Preprocessing
 
 __all__ = ["Header", "encode_predictor", "read_predictor"]
 
-FORMAT = 1
+FORMAT = 2
 _METADATA_KEY = "fastai_ext"
 
 
@@ -37,13 +37,18 @@ class Header:
         specs: dict[str, Any] = dict.fromkeys(ARCHITECTURES)
         if (spec := self.spec) is not None:
             specs[spec.architecture] = {**spec.options, "n_classes": spec.n_classes}
+            if spec.in_channels != 3:
+                specs[spec.architecture]["in_channels"] = spec.in_channels
+        settings = asdict(self.preprocessing)
+        if self.preprocessing.rgb_only and self.preprocessing.levels is None:
+            del settings["levels"], settings["rgb_only"]  # a file of format 1 stays one
         return {
-            "format": FORMAT,
+            "format": FORMAT if "levels" in settings else 1,
             "model": self.model_name,
             **specs,
             "classes": self.classes,
             "palette": self.palette,
-            "preprocessing": asdict(self.preprocessing),
+            "preprocessing": settings,
         }
 
     @classmethod
@@ -53,11 +58,13 @@ class Header:
         for architecture in ARCHITECTURES:
             if stored.get(architecture) is not None:
                 options = dict(stored[architecture])
-                spec = ModelSpec(architecture, options.pop("n_classes"), options)
+                n_classes, bands = options.pop("n_classes"), options.pop("in_channels", 3)
+                spec = ModelSpec(architecture, n_classes, options, bands)
         settings: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in stored["preprocessing"].items()
         }
+        settings.setdefault("rgb_only", True)
         palette = [tuple(colour) for colour in stored["palette"]]
         return cls(stored["model"], spec, stored["classes"], palette, Preprocessing(**settings))
 

@@ -15,7 +15,8 @@ class Architecture(NamedTuple):
     """One row of `ARCHITECTURES`.
 
     Args:
-        model_class: Called as `model_class(n_classes, pretrained=..., **spec.options)`.
+        model_class: Called as `model_class(n_classes, pretrained=..., **spec.options)`, and with
+            `in_channels=` where the images aren't RGB.
         segmenter: Returns the `Segmenter` for an instance of exactly that class.
     """
 
@@ -31,4 +32,5 @@ ARCHITECTURES = {
 def build_from_spec(spec: ModelSpec, *, pretrained: bool = False) -> nn.Module:
     """Build the model that `spec` describes. `pretrained` downloads its backbone's weights."""
     model_class = ARCHITECTURES[spec.architecture].model_class
-    return model_class(spec.n_classes, pretrained=pretrained, **spec.options)
+    bands = {} if spec.in_channels == 3 else {"in_channels": spec.in_channels}
+    return model_class(spec.n_classes, pretrained=pretrained, **bands, **spec.options)

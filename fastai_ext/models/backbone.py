@@ -35,8 +35,15 @@ def _create(name: str, pretrained: bool, options: dict[str, Any]) -> Any:
 class Backbone(nn.Module):
     """The timm model `name`, returning its feature maps at strides 4, 8, 16 and 32."""
 
-    def __init__(self, name: str, *, pretrained: bool = False, **options: Any) -> None:
+    in_channels = 3  # for the first release's exports
+
+    def __init__(
+        self, name: str, *, pretrained: bool = False, in_channels: int = 3, **options: Any
+    ) -> None:
         super().__init__()
+        self.in_channels = in_channels
+        if in_channels != 3:  # timm adapts a pretrained stem
+            options = {**options, "in_chans": in_channels}
         self.body = _create(name, pretrained, options)
         if any(getattr(layer, "strict_img_size", False) for layer in self.body.modules()):
             self.body = _create(name, pretrained, {"strict_img_size": False, **options})
@@ -52,7 +59,8 @@ class Backbone(nn.Module):
         self.stages = [stages[stride] for stride in _STRIDES]
         self.channels = [self.body.feature_info.channels()[stage] for stage in self.stages]
         config = self.body.pretrained_cfg
-        self.preprocessing = Preprocessing(mean=tuple(config["mean"]), std=tuple(config["std"]))
+        pretraining = Preprocessing(mean=tuple(config["mean"]), std=tuple(config["std"]))
+        self.preprocessing = pretraining.for_bands(in_channels)
         self.multiple = self._find_multiple(name)
 
     @torch.no_grad()
@@ -62,7 +70,7 @@ class Backbone(nn.Module):
         for multiple in _MULTIPLES:
             shape = (70, 90) if multiple == 1 else (multiple, 3 * multiple)
             try:
-                self.body(next(self.body.parameters()).new_zeros(1, 3, *shape))
+                self.body(next(self.body.parameters()).new_zeros(1, self.in_channels, *shape))
             except (RuntimeError, AssertionError) as error:
                 failure = error
             else:
@@ -84,7 +92,7 @@ class Backbone(nn.Module):
         if not (n and trainable):
             return
         # Asking autograd what the map depends on works for any architecture.
-        was_training, probe = self.training, trainable[0].new_zeros(1, 3, 64, 64)
+        was_training, probe = self.training, trainable[0].new_zeros(1, self.in_channels, 64, 64)
         level = self.eval()(probe)[n - 1]
         self.train(was_training)
         if level.requires_grad:

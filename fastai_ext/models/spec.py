@@ -18,11 +18,13 @@ class ModelSpec:
         architecture: A key of `ARCHITECTURES`. It is never an import path.
         n_classes: The number of channels of the logits.
         options: The architecture's own arguments, such as `backbone` and `width`.
+        in_channels: The number of bands in an image.
     """
 
     architecture: str
     n_classes: int
     options: dict[str, Any] = field(default_factory=dict)
+    in_channels: int = 3
 
 
 class Segmenter(Protocol):
@@ -45,7 +47,7 @@ class Segmenter(Protocol):
         """The part that a file of backbone weights is loaded into, if there is one."""
 
     def logits(self, images: Tensor, *, coarse: bool = False) -> Tensor:
-        """Map normalised `(B,3,H,W)` images to `(B,C,h,w)` logits.
+        """Map normalised `(B,bands,H,W)` images to `(B,C,h,w)` logits.
 
         With `coarse`, the model may skip its last upsampling, which the caller then does.
         """

@@ -29,11 +29,16 @@ class _Trunk(nn.Module):
         pyramid_width: int | None,
         precise_pooling: bool,
         backbone_options: Mapping[str, Any] | None,
+        in_channels: int,
     ) -> None:
         super().__init__()
         if width < 1:
             raise InputError(f"width must be 1 or more, not {width}.")
-        self.backbone = Backbone(backbone, pretrained=pretrained, **(backbone_options or {}))
+        if in_channels < 1:
+            raise InputError(f"in_channels must be 1 or more, not {in_channels}.")
+        self.backbone = Backbone(
+            backbone, pretrained=pretrained, in_channels=in_channels, **(backbone_options or {})
+        )
         self.decoder = Decoder(
             self.backbone.channels,
             width,
@@ -76,6 +81,7 @@ class UPerNet(_Trunk):
         precise_pooling: Use precise RoI pooling in place of average pooling, as the published
             Broden+ network does.
         backbone_options: More arguments for `timm.create_model`.
+        in_channels: The number of bands in an image. A pretrained stem is adapted to it.
 
     Raises:
         InputError: timm has no such backbone, it lacks those strides, or a number is below 1.
@@ -92,11 +98,18 @@ class UPerNet(_Trunk):
         pyramid_width: int | None = None,
         precise_pooling: bool = False,
         backbone_options: Mapping[str, Any] | None = None,
+        in_channels: int = 3,
     ) -> None:
         if n_classes < 1:
             raise InputError(f"n_classes must be 1 or more, not {n_classes}.")
         super().__init__(
-            backbone, width, pretrained, pyramid_width, precise_pooling, backbone_options
+            backbone,
+            width,
+            pretrained,
+            pyramid_width,
+            precise_pooling,
+            backbone_options,
+            in_channels,
         )
         self.classifier = nn.Conv2d(width, n_classes, 1)
         self.options["n_classes"] = n_classes
@@ -109,7 +122,7 @@ class UPerNet(_Trunk):
         """Score every pixel.
 
         Args:
-            images: Normalised `(B,3,H,W)` floats.
+            images: Normalised `(B,in_channels,H,W)` floats.
 
         Returns:
             `(B,n_classes,H,W)` logits.
@@ -123,7 +136,9 @@ class UPerNetSegmenter:
     def __init__(self, model: UPerNet) -> None:
         self.model, self.preprocessing = model, model.preprocessing
         options = dict(model.options)
-        self.spec = ModelSpec("upernet", options.pop("n_classes"), options)
+        self.spec = ModelSpec(
+            "upernet", options.pop("n_classes"), options, model.backbone.in_channels
+        )
 
     @property
     def backbone(self) -> nn.Module:
@@ -145,8 +160,8 @@ class MultiTaskUPerNet(_Trunk):
     Args:
         n_classes: The number of output channels for each task to build a head for. The tasks are
             "object", "part", "material" and "scene".
-        backbone, width, pretrained, pyramid_width, precise_pooling, backbone_options: As in
-            `UPerNet`.
+        backbone, width, pretrained, pyramid_width, precise_pooling, backbone_options, in_channels:
+            As in `UPerNet`.
 
     Raises:
         InputError: A task is unknown, or the backbone is unsuitable.
@@ -163,11 +178,18 @@ class MultiTaskUPerNet(_Trunk):
         pyramid_width: int | None = None,
         precise_pooling: bool = False,
         backbone_options: Mapping[str, Any] | None = None,
+        in_channels: int = 3,
     ) -> None:
         for task in n_classes.keys() - _FEATURE_OF_HEAD.keys():
             raise InputError(f"There is no {task!r} head. {suggestion(task, _FEATURE_OF_HEAD)}")
         super().__init__(
-            backbone, width, pretrained, pyramid_width, precise_pooling, backbone_options
+            backbone,
+            width,
+            pretrained,
+            pyramid_width,
+            precise_pooling,
+            backbone_options,
+            in_channels,
         )
         self.heads = nn.ModuleDict()
         for task, channels in n_classes.items():
@@ -180,7 +202,7 @@ class MultiTaskUPerNet(_Trunk):
         """Run every head.
 
         Args:
-            images: Normalised `(B,3,H,W)` floats.
+            images: Normalised `(B,in_channels,H,W)` floats.
 
         Returns:
             The logits of each task: `(B,C)` for "scene", and `(B,C,h,w)` at stride 4 for the rest.

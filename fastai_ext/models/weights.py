@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
+from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
 from fastai_ext.errors import CheckpointError, MissingFileError, some
@@ -129,6 +130,9 @@ def load_model_or_backbone(model: nn.Module, backbone: nn.Module | None, path: P
     found = read_weights(path)
     if backbone is not None and next(iter(backbone.state_dict())) in found:
         model = backbone
+    stem, own = next(iter(model.state_dict().items()), ("", torch.empty(0)))
+    if stem in found and own.ndim == 4 and found[stem].shape == (len(own), 3, *own.shape[2:]):
+        found[stem] = adapt_input_conv(own.shape[1], found[stem])  # from RGB to the model's bands
     _load(model, found, os.fspath(path), prefix="", strict=False)
 
 

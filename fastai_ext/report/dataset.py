@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.data.fitting import levels_of
 from fastai_ext.errors import some
 from fastai_ext.losses.weights import class_weights
 from fastai_ext.report.terminal import text_table
@@ -22,9 +23,13 @@ def summarise(data: SegmentationData) -> dict[str, Any]:
         for image, facts in zip(split.image_paths, split.facts, strict=True):
             copies[facts.digest].append((name, str(image)))
     training = pixels.get("train", np.zeros(1))
+    first = splits.get("train", next(iter(splits.values())))
+    levels = levels_of(first)
     return {
         "root": str(data.root),
         "layout": data.layout,
+        "bands": first.bands,
+        "levels": levels and [list(pair) for pair in levels],
         "encoding": dict(Counter(facts.kind for split in splits.values() for facts in split.facts)),
         "classes": data.classes,
         "ignore_index": data.ignore_index,
@@ -62,6 +67,15 @@ def _class_table(summary: dict[str, Any]) -> str:
     return text_table(rows, ["right", "left", *["right"] * (len(splits) + 1)])
 
 
+def _image_lines(summary: dict[str, Any]) -> list[str]:
+    """Describe the images, unless they are plain photos."""
+    bands, levels = summary["bands"], summary["levels"]
+    if levels is None:
+        return [] if bands == 3 else [f"Images: {bands} bands of bytes"]
+    ranges = some((f"{low:.4g} to {high:.4g}" for low, high in levels), 8)
+    return [f"Images: {bands} deep bands, with the levels {ranges} (integers count in 65535ths)"]
+
+
 def describe(summary: dict[str, Any]) -> str:
     """Lay out what `summarise` returned, for a terminal."""
     splits = summary["splits"]
@@ -69,6 +83,7 @@ def describe(summary: dict[str, Any]) -> str:
     lines = [
         summary["root"],
         f"Layout: {summary['layout']}",
+        *_image_lines(summary),
         f"Masks: {encodings}",
         *summary["notes"],
     ]

@@ -9,8 +9,8 @@ from PIL import Image
 
 from fastai_ext.files import atomic_write
 from fastai_ext.ops import resize
-from fastai_ext.palette import Palette, as_bytes, overlay, paint
-from fastai_ext.preprocessing import Preprocessing, as_array
+from fastai_ext.palette import Palette, as_picture, overlay, paint
+from fastai_ext.preprocessing import Preprocessing, as_array, as_tensor
 
 __all__ = ["PANELS", "Example", "panels", "write_overlay_sheet"]
 
@@ -19,7 +19,7 @@ _ERROR_COLOUR = (255, 40, 40)
 
 
 class Example(NamedTuple):
-    """A `(3,H,W)` image, with its true and its predicted `(H,W)` labels."""
+    """A `(C,H,W)` image, with its true and its predicted `(H,W)` labels."""
 
     name: str
     image: torch.Tensor
@@ -30,10 +30,10 @@ class Example(NamedTuple):
 def _shrunk(
     image: torch.Tensor, masks: list[Any], longest: int
 ) -> tuple[np.ndarray, list[np.ndarray]]:
-    size = image.shape[1:]
+    size, image = image.shape[1:], as_tensor(as_picture(as_array(image)))
     small = Preprocessing(size=max(longest * min(size) // max(size), 1)).resize(image)
     labels = [resize(torch.as_tensor(mask), small.shape[1:]).numpy() for mask in masks]
-    return as_bytes(as_array(small)), labels
+    return as_array(small), labels
 
 
 def panels(example: Example, palette: Palette, longest: int = 400) -> list[np.ndarray]:

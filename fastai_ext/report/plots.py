@@ -129,8 +129,8 @@ def plot_predictions(
     """Plot images beside their true masks, their predicted masks and the wrong pixels.
 
     Args:
-        examples: One `(name, image, truth, prediction)` for each row. The image is a `(3,H,W)`
-            tensor, uint8 or float from 0 to 1, and the masks are `(H,W)` integer labels.
+        examples: One `(name, image, truth, prediction)` for each row. The image is a `(C,H,W)`
+            tensor, of which three bands are shown, and the masks are `(H,W)` integer labels.
         classes: The class names. Any other label is drawn black, as unlabelled.
         palette: An RGB colour, from 0 to 255, for each class. None gives the default colours.
 

@@ -2,12 +2,14 @@
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
 from fastai_ext.errors import InputError
+from fastai_ext.preprocessing import in_band_groups
 
 __all__ = ["Augmentation"]
 
@@ -32,6 +34,13 @@ def _needed_part(
     return source[spans[1], spans[0]], np.array(rows)
 
 
+def _warped(image: np.ndarray, matrix: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    if image.ndim == 2 or image.shape[2] != 3:
+        return cv2.warpAffine(image, matrix, shape[::-1], flags=_BILINEAR)
+    padded = cv2.cvtColor(image, cv2.COLOR_RGB2RGBA)  # four channels warp faster than three
+    return cv2.cvtColor(_warped(padded, matrix, shape), cv2.COLOR_RGBA2RGB)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
     """How training pairs are varied at random: one warp, and one change of colour.
@@ -47,7 +56,7 @@ class Augmentation:
         rotate: The largest rotation, in degrees.
         brightness: How far the factor on brightness may stray from 1.
         contrast: How far the factor on contrast may stray from 1.
-        saturation: How far the factor on saturation may stray from 1.
+        saturation: How far the factor on saturation may stray from 1. It needs three bands.
 
     Raises:
         InputError: A chance or a factor is not from 0 to 1, or `scale` or `crop` isn't positive.
@@ -91,16 +100,18 @@ class Augmentation:
         shape: tuple[int, int],
         base_scale: float = 1.0,
         ignore_index: int = 255,
+        prepare: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Vary one pair.
 
         Args:
-            image: `(H,W,3)` RGB, uint8 or float32 in 0-1.
+            image: `(H,W,C)`, uint8 or float32 in 0-1.
             mask: `(H,W)` labels, as uint8, int16 or int32.
             rng: The source of all randomness.
             shape: The height and width of the result.
             base_scale: The zoom at which the model is validated, which `scale` multiplies.
             ignore_index: The label of pixels outside the source, where the image is dark.
+            prepare: Brings pixels into 0-1 first. Where it can, it gets only those that are needed.
 
         Returns:
             The image and the mask, of `shape` and in their own dtypes.
@@ -115,11 +126,11 @@ class Augmentation:
             part.copy(), to_part, shape[::-1], flags=_NEAREST, borderValue=(ignore_index,)
         )
         while zoom <= 0.5:  # bilinear sampling would skip pixels
-            image, to_source, zoom = cv2.pyrDown(image), to_source / 2, zoom * 2
+            image, prepare = prepare(image) if prepare else image, None
+            image, to_source, zoom = in_band_groups(cv2.pyrDown, image), to_source / 2, zoom * 2
         part, to_part = _needed_part(image, to_source, shape)
-        padded = cv2.cvtColor(part, cv2.COLOR_RGB2RGBA)  # four channels warp faster than three
-        warped = cv2.warpAffine(padded, to_part, shape[::-1], flags=_BILINEAR)
-        image = cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB)
+        part = prepare(part) if prepare else part
+        image = in_band_groups(lambda bands: _warped(bands, to_part, shape), part)
         return self._recoloured(image, rng), mask
 
     def _aim(self, mask: np.ndarray, ignore_index: int, rng: np.random.Generator) -> list[float]:
@@ -166,6 +177,12 @@ class Augmentation:
         brightness, contrast, saturation = (
             1 + spread * (2 * rng.random() - 1) for spread in spreads
         )
+        if image.shape[2] != 3:  # such bands are no colours, so each keeps to itself
+            gain, means = brightness * contrast, image[::16].mean((0, 1), np.float32)
+            varied = image * np.float32(gain) + (brightness - gain) * means
+            if image.dtype == np.uint8:
+                return np.rint(varied).clip(0, 255).astype(np.uint8)
+            return varied.clip(0, 1)
         mean_grey = sum(map(operator.mul, cv2.mean(image[::16]), _LUMA))
         gain = brightness * contrast
         to_grey = [gain * (1 - saturation) * weight for weight in _LUMA]

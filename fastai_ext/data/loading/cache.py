@@ -10,7 +10,6 @@ from torch.utils.data import Dataset
 
 from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import InputError
-from fastai_ext.images import CHANNELS
 
 __all__ = ["CachedPairs", "free_shared_memory"]
 
@@ -26,8 +25,9 @@ class CachedPairs(Dataset[tuple[Tensor, Tensor]]):
 
     def __init__(self, split: CheckedSplit, budget: int) -> None:
         self.split, self._places, self.nbytes = split, [], 0
+        bands = split.bands
         for area, (image_dtype, mask_dtype) in zip(split.shapes, split.dtypes, strict=True):
-            parts = [((*area, CHANNELS), image_dtype), (area, mask_dtype)]
+            parts = [((*area, bands), image_dtype), (area, mask_dtype)]
             end, place = self.nbytes, []
             for shape, dtype in parts:
                 size = math.prod(shape) * dtype.itemsize

@@ -29,13 +29,13 @@ def single_thread_in_worker() -> None:
 
 
 def stack_images(images: Sequence[Tensor]) -> Tensor:
-    """Stack `(3,H,W)` images of one size into a contiguous batch: uint8 if all are, else float."""
+    """Stack `(C,H,W)` images of one size into a contiguous batch: uint8 if all are, else float."""
     all_bytes = all(image.dtype == torch.uint8 for image in images)
     batch = torch.empty(
         len(images), *images[0].shape, dtype=torch.uint8 if all_bytes else torch.float32
     )
     for planes, image in zip(batch, images, strict=True):
-        if all_bytes and as_array(image).flags.c_contiguous:
+        if all_bytes and len(image) <= 4 and as_array(image).flags.c_contiguous:
             cv2.split(as_array(image), list(planes.numpy()))  # several times torch's strided copy
         else:
             planes.copy_(image / 255 if image.dtype == torch.uint8 and not all_bytes else image)
@@ -66,8 +66,10 @@ class TrainingPairs:
         draw = index if isinstance(index, Draw) else Draw(index, draw_seed())
         image, mask = self.pairs[int(index)]
         base_scale = self.preprocessing.scale_for(*mask.shape)
+        stretch = self.preprocessing.stretch
+        is_ready = image.dtype == torch.uint8 and len(image) == 3 and not self.preprocessing.levels
         if self.transform is not None:  # scaled first, so that its own sizes are the model's pixels
-            image, base_scale = self.preprocessing.resize(image), 1.0
+            image, base_scale, is_ready = stretch(self.preprocessing.resize(image)), 1.0, True
             mask = torch.from_numpy(resize_labels(mask.numpy(), image.shape[1:]))
             image, mask = _transformed(self.transform, image.clone(), mask, draw.seed)
         labels = mask.numpy()
@@ -83,8 +85,10 @@ class TrainingPairs:
             shape=self.shape[::-1] if draw.portrait else self.shape,
             base_scale=base_scale,
             ignore_index=self.ignore_index,
+            prepare=None if is_ready else lambda part: as_array(stretch(as_tensor(part))),
         )
-        return as_tensor(pixels), torch.from_numpy(labels)
+        # Back in the file's units, which is what `normalize` takes from every source.
+        return self.preprocessing.unstretch(as_tensor(pixels)), torch.from_numpy(labels)
 
 
 def _transformed(

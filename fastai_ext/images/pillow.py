@@ -1,84 +1,26 @@
-"""Decode photos and masks, in whatever form they were saved."""
+"""Decode the everyday formats with Pillow, or with OpenCV where that is quicker or deeper."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 
-from fastai_ext.errors import DataError, Fault
+from fastai_ext.errors import DataError
+from fastai_ext.images.pixels import RawMask, as_mask, as_pixels, check_array, pack, refusal
+from fastai_ext.images.unreadable import unknown_format
 
-__all__ = [
-    "ARRAY_SUFFIXES",
-    "CHANNELS",
-    "GREY",
-    "IMAGE_SUFFIXES",
-    "MAX_PIXELS",
-    "UNREADABLE_FORMATS",
-    "WHITES",
-    "RawMask",
-    "pack",
-    "read_image",
-    "read_mask",
-    "rgb_pixels",
-    "unpack",
-]
+__all__ = ["read_image", "read_mask", "rgb_pixels"]
 
-IMAGE_SUFFIXES = frozenset(
-    {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".avif"}
-    | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2"}
-)
-ARRAY_SUFFIXES = frozenset({".npy"})
-# Files that are images to their owners, by their ending. They are refused by name, never skipped.
-UNREADABLE_FORMATS = {
-    **dict.fromkeys((".dcm", ".dicom", ".ima"), "DICOM"),
-    **dict.fromkeys((".nii", ".nii.gz"), "NIfTI"),
-    **dict.fromkeys((".heic", ".heif"), "HEIC"),
-}
-CHANNELS = 3  # of every decoded image: red, green and blue
-MAX_PIXELS = 2**29  # 23,170 squared; Pillow's own limit would refuse ordinary aerial tiles
-GREY = 0x010101  # times a grey level, it is that level as a packed colour
-WHITES = frozenset({255, 65535})  # in masks of 8 and of 16 bits
 _END_OF_JPEG = b"\xff\xd9"
 _END_OF_PNG = b"IEND\xaeB`\x82"
 _LOSSY = {"JPEG", "MPO", "AVIF"}
 _DEEP_GREY = {"I", "I;16", "I;16L", "I;16B", "I;16N", "F"}
-
-
-class RawMask(NamedTuple):
-    """A mask's pixels, before they are given a meaning.
-
-    `values` is `(H,W)`: grey levels, palette indices, or colours packed by `pack`.
-    `palette` holds the packed colour of each index.
-    """
-
-    values: np.ndarray
-    kind: str  # "grey", "palette" or "colour"
-    palette: np.ndarray | None = None
-    lossy: bool = False
-    bilevel: bool = False  # one bit a pixel
-
-
-def pack(rgb: np.ndarray | tuple[int, ...]) -> np.ndarray:
-    """Turn `(..., 3)` colours into one integer each."""
-    channels = np.asarray(rgb).astype(np.int32)
-    return channels[..., 0] << 16 | channels[..., 1] << 8 | channels[..., 2]
-
-
-def unpack(colour: int) -> tuple[int, int, int]:
-    """Undo `pack`."""
-    return colour >> 16, colour >> 8 & 255, colour & 255
-
-
-def _refusal(
-    path: Path, finding: str, remedy: str = "Replace the file, or remove the pair."
-) -> DataError:
-    return DataError([Fault(str(path), finding, remedy)])
+_SPREAD = {"L;2": 85, "L;4": 17}  # what Pillow multiplies grey levels of under a byte by
 
 
 class _PillowLimitLifted:
@@ -108,19 +50,14 @@ def _opened(path: Path) -> Iterator[ImageFile]:
     """Open a file by its content, and turn any failure to decode it into a `DataError`."""
     try:
         with _pillow_limit_lifted, Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                finding = (
-                    f"is {image.width}x{image.height}, over the limit of {MAX_PIXELS:,} pixels"
-                )
-                raise _refusal(path, finding, "Cut it into tiles.")
+            check_array(path, (image.height, image.width, 1), np.dtype(np.uint8))
             yield image
     except DataError:
         raise
     except UnidentifiedImageError as error:
-        finding = "is not an image that Pillow can read" if path.stat().st_size else "is empty"
-        raise _refusal(path, finding) from error
+        raise unknown_format(path) from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise _refusal(path, f"can't be decoded ({error})") from error
+        raise refusal(path, f"can't be decoded ({error})") from error
 
 
 def _stored_layouts(image: ImageFile) -> list[str]:
@@ -137,7 +74,7 @@ def _deep_colour(path: Path, *, with_alpha: bool = False) -> np.ndarray:
     flags = cv2.IMREAD_UNCHANGED if with_alpha else cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
     pixels = cv2.imdecode(np.fromfile(path, np.uint8), flags)
     if pixels is None:
-        raise _refusal(path, "can't be decoded")
+        raise refusal(path, "can't be decoded")
     return cv2.cvtColor(pixels, cv2.COLOR_BGRA2RGBA if with_alpha else cv2.COLOR_BGR2RGB)
 
 
@@ -172,24 +109,20 @@ def _plain_png(path: Path, image: ImageFile) -> np.ndarray | None:
 
 
 def read_image(path: Path) -> np.ndarray:
-    """Return an upright `(H,W,3)` RGB photo: uint8, or float32 in 0-1 where the file is deeper."""
+    """Return an upright `(H,W,3)` RGB photo, in the units of `as_pixels`."""
     with _opened(path) as image:
         if (pixels := _plain_jpeg(path, image)) is not None:
             return pixels
         if _has_deep_colour(image):
-            return _deep_colour(path).astype(np.float32) / 65535
+            return as_pixels(_deep_colour(path))
         _turn_upright(image)
-        return rgb_pixels(image, path)
+        return rgb_pixels(image)
 
 
-def rgb_pixels(image: Image.Image, path: Path) -> np.ndarray:
-    """Return a Pillow image as `read_image` would. `path` names it in an error."""
+def rgb_pixels(image: Image.Image) -> np.ndarray:
+    """Return a Pillow image as `read_image` would."""
     if image.mode in _DEEP_GREY:
-        grey = np.asarray(image).astype(np.float32) / (1 if image.mode == "F" else 65535)
-        if not (grey.min() >= 0 and grey.max() <= 1):
-            remedy = "Save it with 16-bit integers, or with floats from 0 to 1."
-            raise _refusal(path, "has values of no known range", remedy)
-        return np.dstack([grey] * CHANNELS)
+        return as_pixels(np.asarray(image))
     if image.mode in ("P", "PA"):  # a direct conversion warns of a palette's transparency
         image = image.convert("RGBA")
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
@@ -207,8 +140,9 @@ def read_mask(path: Path) -> RawMask:
         if (pixels := _plain_png(path, image)) is not None:
             return RawMask(pixels, "grey")
         if _has_deep_colour(image):
-            return _from_channels(path, _deep_colour(path, with_alpha=image.mode == "RGBA"))
-        lossy = _is_lossy(path, image)
+            has_alpha = image.mode == "RGBA"
+            return as_mask(path, _deep_colour(path, with_alpha=has_alpha), has_alpha=has_alpha)
+        lossy, spread = _is_lossy(path, image), _SPREAD.get("".join(_stored_layouts(image)))
         _turn_upright(image)
         if image.mode == "1":
             return RawMask(np.array(image.convert("L")), "grey", bilevel=True)
@@ -221,29 +155,6 @@ def read_mask(path: Path) -> RawMask:
             )
         is_usual = image.mode in ("L", "LA", "RGB", "RGBA", *_DEEP_GREY)
         pixels = np.array(image if is_usual else image.convert("RGB"))
-        return _from_channels(path, pixels)._replace(lossy=lossy)
-
-
-def _without_alpha(pixels: np.ndarray, alpha: np.ndarray) -> np.ndarray:
-    """Drop the alpha channel, unless it holds the shape that the colours lack."""
-    visible, is_flat = alpha > 0, (pixels == pixels[0, 0]).all()
-    if alpha.min() == alpha.max():  # all transparent is an empty layer, or alpha never filled in
-        return np.zeros_like(pixels) if is_flat and not visible.any() else pixels
-    if not pixels[visible].any():  # black strokes
-        return alpha
-    if not is_flat:
-        return pixels
-    is_soft = visible.all() or alpha[visible].min() != alpha.max()
-    return alpha if is_soft else pixels * visible[..., None]
-
-
-def _from_channels(path: Path, pixels: np.ndarray) -> RawMask:
-    if pixels.ndim == 3 and pixels.shape[2] in (2, 4):
-        pixels = _without_alpha(pixels[..., :-1], pixels[..., -1])
-    if pixels.ndim == 3:
-        if not (pixels == pixels[..., :1]).all():
-            return RawMask(pack(pixels if pixels.dtype == np.uint8 else pixels >> 8), "colour")
-        pixels = pixels[..., 0]
-    if pixels.dtype.kind == "f" and not np.array_equal(pixels, np.rint(pixels)):
-        raise _refusal(path, "holds fractions, and not class ids", "Save it with integers.")
-    return RawMask(pixels if pixels.dtype == np.uint8 else pixels.astype(np.int32), "grey")
+        if spread:
+            pixels //= spread
+        return as_mask(path, pixels, has_alpha=image.mode in ("LA", "RGBA"))._replace(lossy=lossy)

@@ -1,0 +1,75 @@
+"""Fit a `Preprocessing` to the bands and the depth of a training split."""
+
+import warnings
+from dataclasses import replace
+
+from fastai_ext.data.levels import extremes, pooled_levels
+from fastai_ext.data.splits import CheckedSplit
+from fastai_ext.errors import InputError
+from fastai_ext.images import CHANNELS
+from fastai_ext.preprocessing import DARK, IMAGENET, Levels, Preprocessing
+
+__all__ = ["fitted", "levels_of", "needs_levels"]
+
+
+def levels_of(split: CheckedSplit) -> Levels | None:
+    """Return the range of each band from a split's scan, or None if it has no deep file."""
+    if not (sketches := [facts.sketch for facts in split.facts if facts.deep]):
+        return None
+    levels = pooled_levels(sketches)
+    if len(sketches) == len(split.facts):
+        return levels
+    shared = tuple((min(low, 0.0), max(high, 1.0)) for low, high in levels)  # bytes span 0-1
+    if _coverage(levels, shared) < DARK or _coverage(((0, 1),) * len(shared), shared) < DARK:
+        warnings.warn(
+            f"{len(sketches)} of {len(split.facts)} images are deeper than a byte, and on another "
+            "scale than the rest, so one kind will be flat. Save them all with one depth.",
+            stacklevel=2,
+        )
+    return shared
+
+
+def needs_levels(split: CheckedSplit) -> bool:
+    """Return whether a split's files have values outside 0-1."""
+    sketches = [facts.sketch for facts in split.facts if facts.deep]
+    low, high = extremes(sketches) if sketches else (0, 1)
+    return low < 0 or high > 1
+
+
+def _coverage(data: Levels, given: Levels) -> float:
+    """Return the overlap of two ranges as a fraction of their union, for the best band."""
+    return max(
+        (min(own[1], other[1]) - max(own[0], other[0]))
+        / (max(own[1], other[1]) - min(own[0], other[0]))
+        for own, other in zip(data, given, strict=False)
+    )
+
+
+def fitted(preprocessing: Preprocessing, split: CheckedSplit) -> Preprocessing:
+    """Return `preprocessing` with the split's bands, and its levels where they are wanted.
+
+    A model's own normalisation stays as it is for RGB in 0-1, because that model's `Predictor`
+    will use it too.
+
+    Raises:
+        InputError: The preprocessing was made for another number of bands.
+    """
+    bands = CHANNELS if preprocessing.rgb_only else split.bands
+    if preprocessing.bands != bands and (preprocessing.levels or preprocessing.bands != CHANNELS):
+        raise InputError(
+            f"The preprocessing is for {preprocessing.bands} bands, but the images have {bands}. "
+            f"Build the model with in_channels={bands}."
+        )
+    result, levels = preprocessing.for_bands(bands), levels_of(split)
+    wants_levels = preprocessing is IMAGENET or bands != CHANNELS or needs_levels(split)
+    if wants_levels and result.levels is None and levels is not None:
+        return replace(result, levels=levels[:bands])
+    whole = ((0.0, 1.0),) * bands
+    if _coverage(levels or whole, result.levels or whole) < DARK:
+        warnings.warn(
+            "The images' range is far from the one that is normalised, so the model sees them "
+            "flat. For a new model, leave out segmentation_bunch's preprocessing, or in a config "
+            "set data.levels=auto.",
+            stacklevel=3,
+        )
+    return result

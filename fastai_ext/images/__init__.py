@@ -1,0 +1,33 @@
+"""Decode images and masks, in whatever form they were saved."""
+
+from fastai_ext.images.files import ARRAY_SUFFIXES, IMAGE_SUFFIXES, is_tiff, read_image, read_mask
+from fastai_ext.images.pillow import rgb_pixels
+from fastai_ext.images.pixels import (
+    CHANNELS,
+    GREY,
+    MAX_PIXELS,
+    WHITES,
+    RawMask,
+    as_pixels,
+    pack,
+    unpack,
+)
+from fastai_ext.images.unreadable import UNREADABLE_FORMATS
+
+__all__ = [
+    "ARRAY_SUFFIXES",
+    "CHANNELS",
+    "GREY",
+    "IMAGE_SUFFIXES",
+    "MAX_PIXELS",
+    "UNREADABLE_FORMATS",
+    "WHITES",
+    "RawMask",
+    "as_pixels",
+    "is_tiff",
+    "pack",
+    "read_image",
+    "read_mask",
+    "rgb_pixels",
+    "unpack",
+]

@@ -1,0 +1,53 @@
+"""Choose a file's decoder by its content."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fastai_ext.images import npy, pillow, tiff
+from fastai_ext.images.pixels import RawMask, refusal
+
+__all__ = ["ARRAY_SUFFIXES", "IMAGE_SUFFIXES", "is_tiff", "read_image", "read_mask"]
+
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".avif"}
+    | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2"}
+)
+ARRAY_SUFFIXES = frozenset({".npy"})
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_NPY_START = b"\x93NUM"
+
+
+def _start(path: Path) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(4)
+    except OSError as error:
+        raise refusal(path, f"can't be decoded ({error})") from error
+
+
+def is_tiff(path: Path) -> bool:
+    """Return whether a file is a TIFF, whatever its name."""
+    return _start(path) in _TIFF_STARTS
+
+
+def read_image(path: Path) -> np.ndarray:
+    """Return an upright `(H,W,C)` image with all its bands, in the units of `as_pixels`.
+
+    Raises:
+        DataError: The file is damaged, too large, a stack of slices or of an unknown format.
+    """
+    if (start := _start(path)) in _TIFF_STARTS:
+        return tiff.read_image(path)
+    return npy.read_image(path) if start == _NPY_START else pillow.read_image(path)
+
+
+def read_mask(path: Path) -> RawMask:
+    """Return an upright mask as it is stored.
+
+    Raises:
+        DataError: As `read_image`, or the file holds fractions, or a layer for each class.
+    """
+    if (start := _start(path)) in _TIFF_STARTS:
+        return tiff.read_mask(path)
+    return npy.read_mask(path) if start == _NPY_START else pillow.read_mask(path)

@@ -1,0 +1,94 @@
+"""Take an image in any form, and say where it isn't what the model was trained on."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from fastai_ext.errors import InputError
+from fastai_ext.files import PathLike
+from fastai_ext.images import CHANNELS, as_pixels, read_image, rgb_pixels
+from fastai_ext.preprocessing import DARK, Preprocessing, as_tensor
+
+__all__ = ["ImageLike", "ImageMismatch", "as_image"]
+
+ImageLike = PathLike | Image.Image | np.ndarray | Tensor
+_PASS_LEVELS = (
+    "If the model learnt from such images, give Predictor preprocessing=data.preprocessing."
+)
+
+
+class ImageMismatch(InputError):
+    """An image's bands or values aren't those that the model takes."""
+
+
+def as_image(image: ImageLike, preprocessing: Preprocessing) -> Tensor:
+    """Return a `(C,H,W)` tensor on the CPU, of uint8 or of float32 in the units of `read_image`.
+
+    Raises:
+        ImageMismatch: The model takes other bands, or it has no levels and the values need them.
+    """
+    bands = preprocessing.bands
+    if isinstance(image, Image.Image):
+        image = rgb_pixels(ImageOps.exif_transpose(image))
+    elif not isinstance(image, np.ndarray | Tensor):
+        image = read_image(Path(image))
+    kind = " RGB" if bands == CHANNELS else ""
+    expected = f"({bands},H,W){kind}"
+    if isinstance(image, np.ndarray):
+        expected = f"(H,W,{bands}){kind}"
+        if preprocessing.levels is not None and image.ndim in (2, 3) and image.dtype.kind in "iuf":
+            is_as_read = image.dtype == np.float32 and image.shape[2:] == (bands,)
+            image = image if is_as_read else as_pixels(image)
+        if image.ndim != 3:
+            raise ImageMismatch(f"An array must be {expected}, not {image.shape}.")
+        image = as_tensor(np.require(image, requirements=["C", "W"]))
+    if image.ndim != 3:
+        raise ImageMismatch(f"A tensor must be {expected}, not {tuple(image.shape)}.")
+    if preprocessing.rgb_only and bands == CHANNELS and len(image) == 4:
+        image = image[:CHANNELS]
+    if len(image) != bands:
+        raise ImageMismatch(
+            f"The image has {len(image)} bands, and the model takes {bands}. It must be "
+            f"{expected}, with the bands that the model was trained on."
+        )
+    if image.dtype != torch.uint8 and not image.is_floating_point():
+        raise ImageMismatch(f"Pixels must be uint8, or floats in 0-1; these are {image.dtype}.")
+    image = image.detach().cpu() if image.dtype == torch.uint8 else image.detach().float().cpu()
+    if preprocessing.levels is not None:
+        _compare_with_levels(image, preprocessing)
+    elif image.is_floating_point():
+        _check_unit_range(image)
+    return image
+
+
+def _check_unit_range(image: Tensor) -> None:
+    pixels = image.numpy()
+    low, high = np.fmin.reduce(pixels, None), np.fmax.reduce(pixels, None)  # these skip NaN
+    if high > 1.001:
+        raise ImageMismatch(
+            f"Pixels must be uint8, or floats in 0-1; these are {image.dtype} up to {high}. "
+            + _PASS_LEVELS
+        )
+    if low < -0.001 or 0 < high < DARK:
+        warnings.warn(
+            "The model takes values in 0-1, and an image deeper than a byte is dark or negative "
+            f"on that scale. {_PASS_LEVELS}",
+            stacklevel=4,
+        )
+
+
+def _compare_with_levels(image: Tensor, preprocessing: Preprocessing) -> None:
+    step = max(min(image.shape[1:]) // 64, 1)
+    sample = image[:, ::step, ::step]
+    seen = preprocessing.stretch(sample)[sample.isfinite()]
+    is_flat = len(seen) and (seen.max() < 0.01 or ((seen == 0) | (seen == 1)).float().mean() > 0.9)
+    if is_flat and sample.nan_to_num().diff().any():  # a blank tile is no mismatch
+        warnings.warn(
+            "An image's values lie outside the levels that the model was trained on, so the "
+            "model sees it flat. Give it images of the same depth and units.",
+            stacklevel=4,
+        )
