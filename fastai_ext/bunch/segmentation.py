@@ -156,6 +156,7 @@ def segmentation_bunch(
     augmentation: Augmentation | None = None,
     transform: Transform | None = None,
     preprocessing: Preprocessing = IMAGENET,
+    stretch: bool | None = None,
     group_by_orientation: bool = False,
     cache_mb: int = 0,
     val_bs: int | None = None,
@@ -172,8 +173,9 @@ def segmentation_bunch(
         size: The shorter side at which the model sees images. None keeps `preprocessing`'s.
         augmentation: How the crops are varied. By default, `Augmentation()`.
         transform: Your own albumentations pipeline or torchvision v2 transform, run first.
-        preprocessing: The model's normalisation, such as `model.preprocessing`. The default gets
-            the `levels` of deep images. Yours gets them unless the images are RGB in 0-1.
+        preprocessing: The model's normalisation, such as `model.preprocessing`.
+        stretch: Give `preprocessing` the `levels` of images that are deeper than a byte. By
+            default yes, unless you pass a `preprocessing` and the images are RGB within 0-1.
         group_by_orientation: Batch portrait images together, and turn their crop upright.
         cache_mb: Megabytes of shared memory in which to keep decoded pairs.
         val_bs: The validation batch size. By default `bs`, or 1 where the images differ in size.
@@ -200,7 +202,7 @@ def segmentation_bunch(
         )
     if isinstance(size, tuple | list):
         raise InputError(f"size={size} must be one length. For a crop, use Augmentation(crop=...).")
-    preprocessing = fitted(preprocessing, splits["train"])
+    preprocessing = fitted(preprocessing, splits["train"], stretch)
     if size is not None:
         preprocessing = replace(preprocessing, size=size)
     sources: dict[str, Dataset] = {**splits, **dataset.splits}

@@ -45,11 +45,13 @@ def _coverage(data: Levels, given: Levels) -> float:
     )
 
 
-def fitted(preprocessing: Preprocessing, split: CheckedSplit) -> Preprocessing:
+def fitted(
+    preprocessing: Preprocessing, split: CheckedSplit, stretch: bool | None = None
+) -> Preprocessing:
     """Return `preprocessing` with the split's bands, and its levels where they are wanted.
 
-    A model's own normalisation stays as it is for RGB in 0-1, because that model's `Predictor`
-    will use it too.
+    Unless `stretch` decides, a model's own normalisation stays as it is for RGB in 0-1, because
+    that model's `Predictor` will use it too.
 
     Raises:
         InputError: The preprocessing was made for another number of bands.
@@ -61,15 +63,17 @@ def fitted(preprocessing: Preprocessing, split: CheckedSplit) -> Preprocessing:
             f"Build the model with in_channels={bands}."
         )
     result, levels = preprocessing.for_bands(bands), levels_of(split)
-    wants_levels = preprocessing is IMAGENET or bands != CHANNELS or needs_levels(split)
+    if stretch is False:
+        return result
+    wants_levels = stretch or preprocessing is IMAGENET or bands != CHANNELS or needs_levels(split)
     if wants_levels and result.levels is None and levels is not None:
         return replace(result, levels=levels[:bands])
     whole = ((0.0, 1.0),) * bands
-    if _coverage(levels or whole, result.levels or whole) < DARK:
+    if split.facts and _coverage(levels or whole, result.levels or whole) < DARK:
         warnings.warn(
             "The images' range is far from the one that is normalised, so the model sees them "
-            "flat. For a new model, leave out segmentation_bunch's preprocessing, or in a config "
-            "set data.levels=auto.",
+            "flat. For a new model, give segmentation_bunch stretch=True, or in a config set "
+            "data.levels=auto.",
             stacklevel=3,
         )
     return result

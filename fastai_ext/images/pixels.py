@@ -144,7 +144,10 @@ def as_mask(path: Path, samples: np.ndarray, *, has_alpha: bool = False) -> RawM
         return RawMask(np.ascontiguousarray(samples) * np.uint8(255), "grey", bilevel=True)
     if samples.ndim == 2:
         return RawMask(_as_ids(path, samples), "grey")
-    if samples.shape[2] != CHANNELS or samples.max() <= 1:
+    is_one_hot = (
+        samples.max() == 1 and (samples.sum(2) == 1).all() and not samples.all((0, 1)).any()
+    )
+    if samples.shape[2] != CHANNELS or is_one_hot:
         finding = f"has {samples.shape[2]} bands or pages, perhaps one for each class"
         raise refusal(path, finding, "Save it as one band of class ids.")
     colours = _as_ids(path, samples)

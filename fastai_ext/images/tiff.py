@@ -11,6 +11,7 @@ import numpy as np
 from fastai_ext.errors import DataError
 from fastai_ext.images import pillow
 from fastai_ext.images.pixels import RawMask, as_mask, as_pixels, check_array, pack, refusal
+from fastai_ext.images.unreadable import unknown_format
 
 __all__ = ["opened", "orientation_of", "read_image", "read_mask", "upright"]
 
@@ -67,6 +68,8 @@ def upright(samples: np.ndarray, orientation: int) -> np.ndarray:
 
 def _main_image(path: Path, file: Any, remedy: str) -> tuple[Any, str]:
     """Return the full-size series and its axes. Overviews and thumbnails are passed over."""
+    if not file.pages:  # a DICOM file may begin as a TIFF does
+        raise unknown_format(path)
     wholes = [own for own in file.series if not (own.keyframe.is_reduced or own.keyframe.is_mask)]
     series, *others = wholes or file.series
     if series.is_multifile and len(file.pages) == 1:  # the other planes are images of their own

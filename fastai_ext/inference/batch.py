@@ -1,6 +1,7 @@
 """Predict files and folders, and write their masks."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,6 @@ from fastai_ext.progress import track
 __all__ = ["plan_outputs", "predict_files"]
 
 _SIGNATURE = "predicted by fastai_ext"
-_TIFF_SUFFIXES = (".tif", ".tiff")
 
 
 def _is_our_output(path: Path) -> bool:
@@ -55,8 +55,11 @@ def plan_outputs(sources: Sequence[Path], out: Path) -> dict[Path, Path]:
     inputs = {_identity(image) for image in plan if image.exists()}
     source_of: dict[Path, Path] = {}
     for image, mask in plan.items():
-        maps = [_map_path(image, mask)] if image.suffix.lower() in _TIFF_SUFFIXES else []
-        for target in (mask, _overlay_path(mask), *maps):
+        targets = [mask, _overlay_path(mask)]
+        with suppress(DataError):  # predicting it will name the fault
+            if _map_path(image, mask).exists() and read_place(image):
+                targets.append(_map_path(image, mask))
+        for target in targets:
             if target.exists() and _identity(target) in inputs:
                 raise InputError(
                     f"{target} is an input, and would be overwritten. Choose another --out."
@@ -100,7 +103,7 @@ def predict_files(
     for source, target in track(plan.items(), len(plan), "Predicting"):
         try:
             photo = read_image(source)
-            place = read_place(source) if source.suffix.lower() in _TIFF_SUFFIXES else None
+            place = read_place(source)
             mask = predictor.predict(photo, **options)
         except DataError as error:
             yield from error.faults

@@ -31,7 +31,7 @@ def as_image(image: ImageLike, preprocessing: Preprocessing) -> Tensor:
     Raises:
         ImageMismatch: The model takes other bands, or it has no levels and the values need them.
     """
-    bands = preprocessing.bands
+    bands, is_file = preprocessing.bands, not isinstance(image, np.ndarray | Tensor)
     if isinstance(image, Image.Image):
         image = rgb_pixels(ImageOps.exif_transpose(image))
     elif not isinstance(image, np.ndarray | Tensor):
@@ -61,11 +61,12 @@ def as_image(image: ImageLike, preprocessing: Preprocessing) -> Tensor:
     if preprocessing.levels is not None:
         _compare_with_levels(image, preprocessing)
     elif image.is_floating_point():
-        _check_unit_range(image)
+        # The first release had no levels, so its models are sure to need none.
+        _check_unit_range(image, in_doubt=is_file and not preprocessing.rgb_only)
     return image
 
 
-def _check_unit_range(image: Tensor) -> None:
+def _check_unit_range(image: Tensor, *, in_doubt: bool) -> None:
     pixels = image.numpy()
     low, high = np.fmin.reduce(pixels, None), np.fmax.reduce(pixels, None)  # these skip NaN
     if high > 1.001:
@@ -73,10 +74,10 @@ def _check_unit_range(image: Tensor) -> None:
             f"Pixels must be uint8, or floats in 0-1; these are {image.dtype} up to {high}. "
             + _PASS_LEVELS
         )
-    if low < -0.001 or 0 < high < DARK:
+    if in_doubt or low < -0.001 or 0 < high < DARK:
         warnings.warn(
-            "The model takes values in 0-1, and an image deeper than a byte is dark or negative "
-            f"on that scale. {_PASS_LEVELS}",
+            "An image is deeper than a byte, and the predictor has no levels for it, so it is "
+            f"taken as 0-1, with integers divided by 65535. {_PASS_LEVELS}",
             stacklevel=4,
         )
 
