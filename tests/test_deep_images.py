@@ -59,7 +59,8 @@ def test_five_bands_train_export_and_predict_from_the_command_line(tmp_path, cap
     assert run(*train, "data.batch_size=2") == 0
     assert run(*train, "data.batch_size=2") == 0
     assert "is finished" in capsys.readouterr().out
-    assert run("export", tmp_path / "run", model := tmp_path / "model.safetensors") == 0
+    model = tmp_path / "model.safetensors"
+    assert run("export", tmp_path / "run", model) == 0
 
     Image.new("RGB", (48, 48)).save(photo := tmp_path / "photo.png")
     (scan := tmp_path / "scan.dcm").write_bytes(bytes(200))

@@ -16,7 +16,8 @@ from fastai_ext.images.unreadable import unknown_format
 __all__ = ["opened", "orientation_of", "read_image", "read_mask", "upright"]
 
 _WHITE_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 2, 3, 5, 6, 8
-_PREMULTIPLIED_ALPHA, _ALPHA = 1, 2
+_PREMULTIPLIED_ALPHA = (1,)
+_ALPHAS = (_PREMULTIPLIED_ALPHA, (2,))  # as extra samples
 _OLD_JPEG, _JPEG = 6, 7
 _ORIENTATION, _NO_DATA = 274, 42113
 _PLACE_TAGS = (33922, 34264, 34735)
@@ -87,7 +88,7 @@ def _main_image(path: Path, file: Any, remedy: str) -> tuple[Any, str]:
 
 def _is_alpha(page: Any, band: np.ndarray) -> bool:
     """Return whether a page's last band is transparency."""
-    if not page.extrasamples or page.extrasamples[-1] not in (_PREMULTIPLIED_ALPHA, _ALPHA):
+    if page.samplesperpixel == 1 or page.extrasamples[-1:] not in _ALPHAS:
         return False
     if not (page.parent.is_shaped or any(tag in page.tags for tag in _PLACE_TAGS)):
         return True
@@ -110,7 +111,7 @@ def _needs_conversion(page: Any) -> bool:
         page.photometric in (_CMYK, _LAB)
         or page.compression == _OLD_JPEG
         or (page.photometric == _YCBCR and page.compression != _JPEG)
-        or (page.photometric == _RGB and page.extrasamples == (_PREMULTIPLIED_ALPHA,))
+        or (page.photometric == _RGB and page.extrasamples == _PREMULTIPLIED_ALPHA)
     )
 
 
@@ -121,11 +122,12 @@ def _read(path: Path, remedy_for_stacks: str) -> _Stored | None:
             return None
         places = axes.index("Y"), axes.index("X")
         height, width = (image.shape[place] for place in places)
-        check_array(path, (height, width, image.size // (height * width)), image.dtype)
+        shape = height, width, image.size // (height * width)
+        check_array(path, shape, image.dtype)
         if max(np.add(page.dataoffsets, page.databytecounts)) > file.filehandle.size:
             raise refusal(path, "is cut short")
         samples = np.moveaxis(image.asarray(maxworkers=1), places, (0, 1))
-        samples = upright(samples.reshape(height, width, -1), orientation_of(page))
+        samples = upright(samples.reshape(shape), orientation_of(page))
         no_data = page.tags.valueof(_NO_DATA)
         return _Stored(
             samples,
@@ -160,6 +162,7 @@ def read_mask(path: Path) -> RawMask:
     samples = stored.samples
     if stored.colours is not None:
         return RawMask(samples[..., 0].astype(np.uint8, order="C"), "palette", pack(stored.colours))
-    if stored.photometric == _RGB and not stored.has_alpha and np.ptp(samples[..., -1]) == 0:
-        samples = samples[..., :3]  # a fourth sample is only padding
+    has_spare = stored.photometric == _RGB and samples.shape[2] == 4 and not stored.has_alpha
+    if has_spare and (samples[..., 3] == samples[0, 0, 3]).all():  # it is only padding
+        samples = samples[..., :3]
     return as_mask(path, samples, has_alpha=stored.has_alpha)._replace(lossy=stored.lossy)

@@ -122,6 +122,7 @@ def test_a_model_of_tiles_sees_a_large_image_at_its_native_size():
     assert (predictor.predict(image, window=16, size="native") == expected).mean() > 0.999
 
 
+@pytest.mark.filterwarnings("ignore:An image is deeper than a byte")
 def test_a_deep_pillow_image_is_read_like_its_file(tmp_path):
     levels = np.linspace(0, 65535, 64).astype(np.uint16).reshape(8, 8)
     Image.fromarray(levels).save(path := tmp_path / "deep.png")
