@@ -1,6 +1,7 @@
 """Turn a checked data set into a fastai DataBunch on the fast path."""
 
 import inspect
+import os
 import pickle
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from fastai_ext.bunch.collates import StackPairs, set_collates
 from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.data.fitting import fitted
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.cache import CachedPairs
 from fastai_ext.data.loading.decoded import DecodedPairs
@@ -29,13 +31,29 @@ from fastai_ext.errors import InputError
 from fastai_ext.files import PathLike
 from fastai_ext.images import read_image
 from fastai_ext.losses.pixels import CrossEntropyLoss
-from fastai_ext.preprocessing import IMAGENET, Preprocessing, as_tensor
+from fastai_ext.palette import as_picture
+from fastai_ext.preprocessing import IMAGENET, Preprocessing, as_array, as_tensor
 
 __all__ = ["segmentation_bunch", "typical_side"]
 
 
+class _Bands(Image):
+    """An image of any depth and bands, which is shown as RGB."""
+
+    def _picture(self) -> Image:
+        return Image(as_tensor(as_picture(as_array(self.data.detach().cpu()))) / 255)
+
+    def show(self, *args: Any, **kwargs: Any) -> None:
+        self._picture().show(*args, **kwargs)
+
+    def _repr_image_format(self, format_str: str) -> bytes:
+        return self._picture()._repr_image_format(format_str)
+
+
 def _as_image(photo: Tensor) -> Image:
-    return Image(photo / 255 if photo.dtype == torch.uint8 else photo)
+    if photo.dtype != torch.uint8:
+        return _Bands(photo)
+    return (Image if len(photo) == 3 else _Bands)(photo / 255)
 
 
 def _photo_at(pairs: Any, index: int) -> Image:
@@ -53,7 +71,12 @@ class PhotoList(SegmentationItemList):
         return _as_image(as_tensor(read_image(fn)))
 
     def reconstruct(self, t: Tensor) -> Image:
-        return Image(t.float().clamp(0, 1))
+        return (Image if len(t) == 3 else _Bands)(t.float().clamp(0, 1))
+
+    def process_one(self, item: Any, processor: Any = None) -> Any:
+        """Let `learn.predict` take a path: fastai's `open_image` would cut a deep file to bytes."""
+        is_path = isinstance(item, str | os.PathLike)
+        return super().process_one(self.open(item) if is_path else item, processor)
 
 
 class _Pairs(LabelList):
@@ -109,6 +132,8 @@ class _Crops(_Pairs):
 class _Bunch(ImageDataBunch):
     """Keeps its batches stackable when the batch size changes."""
 
+    preprocessing: Preprocessing  # as it was fitted to the images, for a `Predictor`
+
     @property
     def batch_size(self) -> int:
         return self.train_dl.batch_size
@@ -154,6 +179,7 @@ def segmentation_bunch(
     augmentation: Augmentation | None = None,
     transform: Transform | None = None,
     preprocessing: Preprocessing = IMAGENET,
+    stretch: bool | None = None,
     group_by_orientation: bool = False,
     tiles: bool = False,
     cache_mb: int = 0,
@@ -172,6 +198,8 @@ def segmentation_bunch(
         augmentation: How the crops are varied. By default, `Augmentation()`.
         transform: Your own albumentations pipeline or torchvision v2 transform, run first.
         preprocessing: The model's normalisation, such as `model.preprocessing`.
+        stretch: Give `preprocessing` the `levels` of images that are deeper than a byte. By
+            default yes, unless you pass a `preprocessing` and the images are RGB within 0-1.
         group_by_orientation: Batch portrait images together, and turn their crop upright.
         tiles: Make an epoch cover the images' area, and not one crop of each. The images must be
             unscaled. To validate in tiles too, give `preprocessing` a `window`.
@@ -183,7 +211,8 @@ def segmentation_bunch(
         path: Where the Learner saves.
 
     Returns:
-        A DataBunch of normalised float `(B,3,H,W)` images and int64 `(B,1,H,W)` masks.
+        A DataBunch of normalised float `(B,C,H,W)` images and int64 `(B,1,H,W)` masks. Its
+        `.preprocessing` is the one to give to a `Predictor`.
 
     Raises:
         InputError: `bs` exceeds the training set, a pair of your own has the wrong shape, or the
@@ -194,6 +223,7 @@ def segmentation_bunch(
     splits.setdefault("val", CustomSplit([], len(dataset.classes), dataset.ignore_index))
     if isinstance(size, tuple | list):
         raise InputError(f"size={size} must be one length. For a crop, use Augmentation(crop=...).")
+    preprocessing = fitted(preprocessing, splits["train"], stretch)
     if size is not None:
         preprocessing = replace(preprocessing, size=size)
     if (tiles or preprocessing.window) and preprocessing.size is not None:
@@ -244,5 +274,6 @@ def segmentation_bunch(
         path=path,
         no_check=True,
     )
+    data.preprocessing = preprocessing
     data.label_list = LabelLists(path, data.train_ds, data.valid_ds)
     return set_collates(data, train=StackPairs(), valid=StackPairs(preprocessing))

@@ -60,6 +60,10 @@ class Tiles(CheckedSplit):
         return [(height, width) for height, width in sizes.tolist()]
 
     @property
+    def bands(self) -> int:
+        return self.split.bands
+
+    @property
     def dtypes(self) -> list[tuple[torch.dtype, torch.dtype]]:
         whole = self.split.dtypes
         return [whole[pair] for pair in self.boxes[:, 0]]
