@@ -86,7 +86,7 @@ class _Pairs(LabelList):
 
     def __init__(self, pairs: Any, split: CheckedSplit, dataset: SegmentationData) -> None:
         self.pairs, self.is_fixed = pairs, split.is_fixed
-        paths = split.image_paths
+        paths = split.image_paths if split.images_are_files else []
         x = PhotoList(paths or range(len(split)), path=dataset.root, ignore_empty=True)
         if not paths:
             x.open = partial(_photo_at, split)  # type: ignore[method-assign]

@@ -218,7 +218,7 @@ def read_dataset(
         if damaged:
             raise DataError(damaged)
         pairs["train"], pairs["val"] = ([region] for region in regions)
-        notes.append(f"There is only one image, so {regions[1].name} are held out.")
+        notes.append(f"There is only one image, so a strip is held out: {regions[1].name}.")
     elif needs_val:
         pairs["train"], pairs["val"] = _hold_out(pairs["train"], val_share, seed)
         notes.append(f"There is no validation split: {len(pairs['val'])} image(s) are held out.")

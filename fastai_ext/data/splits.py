@@ -52,6 +52,11 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
     def image_paths(self) -> list[Path]:
         """Each image's file. It is empty if they aren't files."""
 
+    @property
+    def images_are_files(self) -> bool:
+        """Whether opening one of `image_paths` gives that pair's image."""
+        return False
+
     @abstractmethod
     def pair_name(self, index: int) -> str:
         """Return what a report calls a pair."""
@@ -95,6 +100,10 @@ class Split(CheckedSplit):
     @property
     def image_paths(self) -> list[Path]:
         return [pair.image for pair in self.pairs]
+
+    @property
+    def images_are_files(self) -> bool:
+        return all(pair.image_source is None for pair in self.pairs)
 
     def pair_name(self, index: int) -> str:
         return self.pairs[index].name
