@@ -4,7 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from fastai_ext.data.sources import ade20k, camvid, cityscapes, folders, lists, oxford_pets, voc
+from fastai_ext.data.sources import (
+    ade20k,
+    annotation_files,
+    camvid,
+    cityscapes,
+    folders,
+    lists,
+    oxford_pets,
+    voc,
+)
 from fastai_ext.data.sources.layout import Layout, Search, subfolders
 from fastai_ext.errors import DataError
 
@@ -24,7 +33,24 @@ READERS: list[Callable[[Search], Layout | None]] = [
 
 
 def find_layout(search: Search) -> tuple[Path, Layout]:
-    """Return the root folder and the layout of the data set in a folder or a list."""
+    """Return the root folder and the layout of the data set in a folder, a list or annotations.
+
+    Mask files come first, so annotation files that lie beside them change nothing.
+    """
+    if search.root.is_file() or annotation_files.are_chosen(search):
+        return annotation_files.read(search) or _find_masks(search)
+    try:
+        root, layout = _find_masks(search)
+    except DataError:
+        if annotated := annotation_files.read(search):
+            return annotated
+        raise
+    if annotation_files.has_mask_files(layout):
+        return root, layout
+    return annotation_files.read(search) or (root, layout)
+
+
+def _find_masks(search: Search) -> tuple[Path, Layout]:
     if (path := search.root).is_file():
         return path.parent, lists.read_file(path)
     try:
@@ -33,4 +59,4 @@ def find_layout(search: Search) -> tuple[Path, Layout]:
         inner = list(subfolders(path).values())
         if len(inner) != 1 or not subfolders(inner[0]):
             raise
-    return find_layout(replace(search, root=inner[0]))  # an archive's own, such as VOCdevkit
+    return _find_masks(replace(search, root=inner[0]))  # an archive's own, such as VOCdevkit

@@ -1,0 +1,118 @@
+"""Find a data set's annotation files, and hand them to their format's reader."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from fastai_ext.data.pairing import is_hidden, list_images
+from fastai_ext.data.shapes.index import reading
+from fastai_ext.data.sources import coco, cvat, kaggle, label_studio, labelme, labelme_folders, yolo
+from fastai_ext.data.sources.image_finder import ImageFinder
+from fastai_ext.data.sources.layout import Layout, Search
+from fastai_ext.errors import DataError, Fault, some
+
+__all__ = ["FORMATS", "are_chosen", "has_mask_files", "read"]
+
+_SUFFIXES = (".json", ".xml", ".yaml", ".yml", ".csv", ".tsv")
+_DEPTH = 3  # of the folders that are searched for annotation files
+_SAMPLE = 2**15  # bytes, from each end of a file
+
+
+class Format(NamedTuple):
+    """How to tell a format's files by their text, and how to read them."""
+
+    knows: Callable[[Path, str], bool]
+    read: Callable[[Sequence[Path], ImageFinder], Layout]
+
+
+FORMATS = {
+    "LabelMe": Format(labelme.knows, labelme.read),
+    "converted LabelMe": Format(labelme_folders.knows, labelme_folders.read),
+    "COCO": Format(coco.knows, coco.read),
+    "Label Studio": Format(label_studio.knows, label_studio.read),
+    "CVAT": Format(cvat.knows, cvat.read),
+    "YOLO": Format(yolo.knows, yolo.read),
+    "Kaggle": Format(kaggle.knows, kaggle.read),
+}
+
+
+def are_chosen(search: Search) -> bool:
+    """Return whether `masks` names annotation files, and not a folder."""
+    return (search.masks or "").lower().endswith((*_SUFFIXES, labelme_folders.NAMES_FILE))
+
+
+def has_mask_files(layout: Layout) -> bool:
+    """Return whether a layout's pairs are more than photos whose names happen to be alike."""
+    pairs = [pair for split in layout.splits.values() for pair in split.pairs]
+    masks = {pair.image: pair.mask for pair in pairs if isinstance(pair.mask, Path)}
+    if any(labelme_folders.is_converted(mask) for mask in masks.values()):
+        return False
+    return len(pairs) > sum(len(split.lone_images) for split in layout.splits.values()) or any(
+        mask.parent != image.parent
+        or mask.suffix != image.suffix
+        or re.search("(?i)mask|label|seg|gt", mask.stem.removeprefix(image.stem))
+        for image, mask in masks.items()
+    )
+
+
+def read(search: Search) -> tuple[Path, Layout] | None:
+    """Return the root and the layout of the annotation files, or None if there are none.
+
+    Raises:
+        DataError: The files are damaged, or are of several formats.
+    """
+    root, found = search.root, defaultdict(list)
+    for path in [root] if root.is_file() else _candidates(root, _DEPTH):
+        if path == root or _is_chosen(path.relative_to(root), search.masks):
+            sample = _sample(path)
+            name = next((name for name, own in FORMATS.items() if own.knows(path, sample)), None)
+            found[name].append(path)
+    found.pop(None, None)
+    if "LabelMe" in found:  # the folders were made from these files
+        found.pop("converted LabelMe", None)
+    if len(found) > 1:
+        finding = f"has annotations as {some(f'{name} ({own[0]})' for name, own in found.items())}"
+        remedy = 'Pass one file as the data set, or choose some with masks=, as in masks="*.json".'
+        raise DataError([Fault(str(root), finding, remedy)])
+    for name, files in found.items():
+        if root.is_file():
+            root = root.parent if name == "YOLO" else _root_above(root, search.images)
+        return root, FORMATS[str(name)].read(files, ImageFinder(root, search.images))
+    return None
+
+
+def _root_above(file: Path, images: str | None) -> Path:
+    """Return a file's folder, or the one above where it is `annotations` or the like."""
+    folder = file.parent
+    has_images = (folder / images).is_dir() if images else bool(list_images(folder))
+    is_apart = re.search("(?i)ann|label|json|xml|csv|coco|export", folder.absolute().name)
+    return Path(os.path.normpath(folder / "..")) if is_apart and not has_images else folder
+
+
+def _candidates(folder: Path, depth: int) -> Iterator[Path]:
+    with os.scandir(folder) as entries:
+        visible = sorted((entry.name, entry.is_dir()) for entry in entries)
+    for name, is_folder in visible:
+        if is_hidden(name):
+            continue
+        if not is_folder:
+            if name.lower().endswith(_SUFFIXES) or name == labelme_folders.NAMES_FILE:
+                yield folder / name
+        elif depth and os.access(folder / name, os.R_OK | os.X_OK):  # not so lost+found
+            yield from _candidates(folder / name, depth - 1)
+
+
+def _is_chosen(path: Path, masks: str | None) -> bool:
+    """Return whether `masks` matches a file, or one of its folders."""
+    return not masks or any(own.match(masks) for own in (path, *path.parents))
+
+
+def _sample(path: Path) -> str:
+    """Return the ASCII in a file's start and end, which is enough to tell its format."""
+    with reading(path), path.open("rb") as file:
+        start = file.read(_SAMPLE)
+        file.seek(max(len(start), file.seek(0, os.SEEK_END) - _SAMPLE))
+        return (start + file.read()).replace(b"\0", b"").decode("ascii", "ignore").lstrip()

@@ -1,0 +1,95 @@
+"""LabelMe's JSON file for each image."""
+
+import base64
+import io
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from fastai_ext.data.masks import file_key
+from fastai_ext.data.shapes.drawing import floats
+from fastai_ext.data.shapes.index import reading
+from fastai_ext.data.sources.annotated import Annotations, Shape, Sheet, class_name, stated_size
+from fastai_ext.data.sources.image_finder import ImageFinder
+from fastai_ext.data.sources.layout import Layout
+from fastai_ext.images import rgb_pixels
+from fastai_ext.tables import read_text
+
+__all__ = ["knows", "read"]
+
+_NO_AREA = ("point", "points", "line", "linestrip")
+
+
+@dataclass(frozen=True)
+class EmbeddedImage:
+    """The picture within a LabelMe file."""
+
+    path: Path
+
+    def read(self) -> np.ndarray:
+        with reading(self.path, "imageData"):
+            content = base64.b64decode(json.loads(read_text(self.path))["imageData"])
+            with Image.open(io.BytesIO(content)) as image:
+                ImageOps.exif_transpose(image, in_place=True)
+                return rgb_pixels(image, self.path)
+
+    def cache_key(self) -> Sequence[object]:
+        return file_key(self.path)
+
+
+def knows(path: Path, sample: str) -> bool:
+    """Return whether a file is LabelMe's, given a sample of its text."""
+    keys = (r'"shapes"\s*:', r'"(imagePath|imageData|shape_type)"\s*:')
+    return path.suffix.lower() == ".json" and all(re.search(key, sample) for key in keys)
+
+
+def read(files: Sequence[Path], finder: ImageFinder) -> Layout:
+    """Read the files. An image without one may be empty or not yet done, so it is unpaired."""
+    found = Annotations("LabelMe", finder, lists_images=False)
+    for path in files:
+        with reading(path):
+            found.sheets.append(_sheet(path, found))
+    return found.layout(files)
+
+
+def _sheet(path: Path, found: Annotations) -> Sheet:
+    content, shapes = json.loads(read_text(path)), []
+    for shape in content["shapes"]:
+        kind = shape.get("shape_type") or "polygon"
+        if kind in _NO_AREA or (kind == "polygon" and len(shape["points"]) < 3):
+            found.skipped[kind] += 1
+        else:
+            drawing = _drawing(kind, shape)
+            shapes.append(Shape(class_name(shape["label"]), *drawing, is_box=kind == "rectangle"))
+
+    finder, name, source = found.finder, content.get("imagePath") or path.stem, None
+    split = finder.split_of(path)
+    image = finder.find(name, path, split)
+    if image is None or image.stem != path.stem:
+        # Renaming both files leaves the old name inside, which may by now be another image's.
+        image = finder.find(path.stem, path, split) or (None if content.get("imageData") else image)
+    if image is None and content.get("imageData"):
+        image, source = path, EmbeddedImage(path)
+    size = stated_size(content.get("imageHeight"), content.get("imageWidth"))
+    return Sheet(path, name, image, split, shapes, size, source)
+
+
+def _drawing(kind: str, shape: dict[str, Any]) -> tuple[str, Any]:
+    points = [(float(x), float(y)) for x, y in shape["points"]]
+    if kind in ("polygon", "oriented_rectangle", "rotation"):
+        return "pillow", ("polygon", floats(points))
+    if kind == "rectangle":  # two corners, or all four as AnyLabeling saves them
+        return "pillow", ("box", floats([np.min(points, 0), np.max(points, 0)]))
+    if kind == "circle":
+        (x, y), radius = points[0], math.dist(*points)
+        return "pillow", ("ellipse", floats([x - radius, y - radius, x + radius, y + radius]))
+    if kind == "mask":
+        return "picture", (int(points[0][1]), int(points[0][0]), base64.b64decode(shape["mask"]))
+    raise ValueError(f"the shape_type {kind!r} is unknown")
