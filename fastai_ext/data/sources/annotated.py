@@ -20,7 +20,16 @@ from fastai_ext.data.sources.image_finder import ImageFinder
 from fastai_ext.data.sources.layout import Layout
 from fastai_ext.errors import DataError, Fault, some
 
-__all__ = ["IGNORED", "Annotations", "Shape", "Sheet", "class_name", "class_table", "stated_size"]
+__all__ = [
+    "IGNORED",
+    "Annotations",
+    "Shape",
+    "Sheet",
+    "by_name",
+    "class_name",
+    "class_table",
+    "stated_size",
+]
 
 IGNORED = "__ignore__"  # LabelMe's label for pixels that count in no loss or score
 _BACKGROUND = re.compile(r"(?i)_*background_*")
@@ -63,6 +72,13 @@ def stated_size(height: Any, width: Any) -> Size | None:
     return size if min(size) > 0 else None
 
 
+def by_name(names: Iterable[str]) -> list[str]:
+    """Sort names, with 2 before 10."""
+    return sorted(
+        names, key=lambda name: (re.sub(r"\d+", lambda own: own[0].zfill(20), name), name)
+    )
+
+
 def class_table(
     declared: Iterable[str], used: Iterable[str], source: str
 ) -> tuple[ClassTable, dict[str, int]]:
@@ -70,11 +86,7 @@ def class_table(
 
     The background is first, then come the declared classes, and then the others by name.
     """
-
-    def natural(name: str) -> list[str]:
-        return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
-
-    labels = dict.fromkeys(["background", *declared, *sorted(sorted(used), key=natural)])
+    labels = dict.fromkeys(["background", *declared, *by_name(used)])
     names = [name for name in labels if name != IGNORED]
     if len(names) > _MOST_CLASSES:
         finding = f"are {len(names):,}, over the limit of {_MOST_CLASSES:,}"
@@ -110,7 +122,8 @@ class Annotations:
         for split, sheets in self._by_split().items():
             pairing = splits[split] = Pairing()
             # A split with no shape at all is unlabelled, as a challenge's test images are.
-            is_labelled, seen = any(sheet.shapes for sheet in sheets), {}
+            is_labelled = any(sheet.shapes for sheet in sheets)
+            seen: dict[Path, Sheet] = {}
             for sheet in sheets:
                 file, name, image, _, shapes, size, source = sheet
                 if image is None:

@@ -16,7 +16,7 @@ from fastai_ext.errors import DataError, Fault, some
 
 __all__ = ["FORMATS", "are_chosen", "has_mask_files", "read"]
 
-_SUFFIXES = (".json", ".xml", ".yaml", ".yml", ".csv", ".tsv")
+_ENDINGS = (".json", ".xml", ".yaml", ".yml", ".csv", ".tsv", labelme_folders.NAMES_FILE)
 _DEPTH = 3  # of the folders that are searched for annotation files
 _SAMPLE = 2**15  # bytes, from each end of a file
 
@@ -41,7 +41,7 @@ FORMATS = {
 
 def are_chosen(search: Search) -> bool:
     """Return whether `masks` names annotation files, and not a folder."""
-    return (search.masks or "").lower().endswith((*_SUFFIXES, labelme_folders.NAMES_FILE))
+    return (search.masks or "").lower().endswith(_ENDINGS)
 
 
 def has_mask_files(layout: Layout) -> bool:
@@ -94,15 +94,12 @@ def _root_above(file: Path, images: str | None) -> Path:
 
 def _candidates(folder: Path, depth: int) -> Iterator[Path]:
     with os.scandir(folder) as entries:
-        visible = sorted((entry.name, entry.is_dir()) for entry in entries)
-    for name, is_folder in visible:
-        if is_hidden(name):
-            continue
-        if not is_folder:
-            if name.lower().endswith(_SUFFIXES) or name == labelme_folders.NAMES_FILE:
-                yield folder / name
-        elif depth and os.access(folder / name, os.R_OK | os.X_OK):  # not so lost+found
-            yield from _candidates(folder / name, depth - 1)
+        visible = [entry for entry in entries if not is_hidden(entry.name)]
+    for entry in sorted(visible, key=lambda entry: entry.name):
+        if entry.is_file() and entry.name.lower().endswith(_ENDINGS):
+            yield folder / entry.name
+        elif depth and entry.is_dir() and os.access(entry, os.R_OK | os.X_OK):  # not lost+found
+            yield from _candidates(folder / entry.name, depth - 1)
 
 
 def _is_chosen(path: Path, masks: str | None) -> bool:

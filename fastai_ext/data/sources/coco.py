@@ -119,7 +119,7 @@ def _shape(note: dict[str, Any], label: str) -> Shape:
         if not isinstance(outline, tuple):
             raise ValueError(f"annotation {note.get('id')} has neither polygons nor run lengths")
         is_crowd = note.get("iscrowd") in (1, "1")
-        return Shape(label, *outline, _CROWDS if is_crowd else _OBJECTS)
+        return Shape(label, outline[0], outline[1], _CROWDS if is_crowd else _OBJECTS)
     left, top, width, height = map(float, note["bbox"])
     corners = box_corners(left, top, left + width, top + height)
     return Shape(IGNORED, "polygons", (floats(corners),), _BOXES, is_box=True)

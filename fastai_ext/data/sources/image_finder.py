@@ -1,11 +1,13 @@
 """Find the images that annotation files name, wherever in the data set they have been put."""
 
+import operator
 import os
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
+from itertools import takewhile
 from pathlib import Path
 
 from fastai_ext.data.pairing import list_images
@@ -34,7 +36,8 @@ def _key(name: str) -> str:
 
 
 def _shared(first: Iterable[str], second: Iterable[str]) -> int:
-    return len(os.path.commonprefix([list(first), list(second)]))
+    """Count the names with which two paths both begin."""
+    return sum(takewhile(bool, map(operator.eq, first, second)))
 
 
 class ImageFinder:
@@ -120,7 +123,8 @@ class ImageFinder:
                 _shared(path.parts[:-1], file.parts[:-1]),
                 path.parent == file.parent,
                 any(map(_IMAGE_FOLDER.fullmatch, self._folders(path))),
-                last in (path.name, path.stem),
+                last == path.name,
+                last == path.stem,
             )
 
         best, second, *_ = sorted(found, key=fit, reverse=True)

@@ -1,5 +1,6 @@
 """Kaggle's run lengths: a CSV with a row for each class or each object of an image."""
 
+import csv
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from fastai_ext.data.shapes.drawing import integers
 from fastai_ext.data.shapes.index import reading
 from fastai_ext.data.shapes.pictures import upright_size
-from fastai_ext.data.sources.annotated import Annotations, Shape, Sheet, class_name
+from fastai_ext.data.sources.annotated import Annotations, Shape, Sheet, by_name, class_name
 from fastai_ext.data.sources.image_finder import ImageFinder
 from fastai_ext.data.sources.layout import Layout
 from fastai_ext.tables import plain, read_rows
@@ -60,19 +61,19 @@ def knows(path: Path, sample: str) -> bool:
 def read(files: Sequence[Path], finder: ImageFinder) -> Layout:
     """Read the tables. Without a column of classes, every row is of the class "object"."""
     found = Annotations("Kaggle", finder, lists_images=False)
-    has_empty_rows = False
+    has_empty_rows, labels = False, set[str]()
     for path in files:
         split, shapes = finder.split_named_by(path), dict[str, list[Shape]]()
         with reading(path):
             for name, label, runs in _rows(path):
                 own = shapes.setdefault(name, [])
-                found.declared += [label] if label and label not in found.declared else []
+                labels.update([label] if label else [])
                 own += [Shape(label or "object", "column runs", runs)] if runs else []
                 has_empty_rows |= not runs
             for name, own in shapes.items():
                 found.sheets.append(Sheet(path, name, finder.find(name, path, split), split, own))
     if _go_along_rows(found.sheets):
-        message = "its runs form shapes along the rows, and not down the columns, so are read so"
+        message = "its runs are read along the rows, since down the columns they form no shapes"
         warnings.warn(f"{files[0]}: {message}.", stacklevel=2)
         for own in (sheet.shapes or [] for sheet in found.sheets):
             own[:] = [shape._replace(kind="row runs") for shape in own]
@@ -81,13 +82,17 @@ def read(files: Sequence[Path], finder: ImageFinder) -> Layout:
         message = f"{len(unlisted)} image(s) have no row, and are taken to show only background"
         warnings.warn(f"{files[0]}: {message}.", stacklevel=2)
         found.sheets += [Sheet(files[0], image.name, image, None, []) for image in unlisted]
-    found.declared.sort(key=lambda name: (not name.isdigit(), name.zfill(20 * name.isdigit())))
+    found.declared = by_name(labels)
     return found.layout(files)
 
 
 def _rows(path: Path) -> Iterator[tuple[str, str | None, bytes]]:
     """Yield each row's image, class and runs."""
-    rows = iter(read_rows(path))
+    limit = csv.field_size_limit(2**31 - 1)  # a large image's runs are megabytes in one cell
+    try:
+        rows = iter(read_rows(path))
+    finally:
+        csv.field_size_limit(limit)
     for row in rows:
         if columns := _columns(headings := [*map(plain, row.cells)]):
             break

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -69,14 +69,14 @@ def _sheet(path: Path, found: Annotations) -> Sheet:
             drawing = _drawing(kind, shape)
             shapes.append(Shape(class_name(shape["label"]), *drawing, is_box=kind == "rectangle"))
 
-    finder, name, source = found.finder, content.get("imagePath") or path.stem, None
+    finder, name, source = found.finder, content.get("imagePath") or path.name, None
     split = finder.split_of(path)
-    image = finder.find(name, path, split)
-    if image is None or image.stem != path.stem:
-        # Renaming both files leaves the old name inside, which may by now be another image's.
-        image = finder.find(path.stem, path, split) or (None if content.get("imageData") else image)
+    # Renaming both files leaves the old name inside, which may by now be another image's.
+    image = finder.find(name, path, split) if PureWindowsPath(name).stem == path.stem else None
+    image = image or finder.find(path.stem + PureWindowsPath(name).suffix, path, split)
     if image is None and content.get("imageData"):
         image, source = path, EmbeddedImage(path)
+    image = image or finder.find(name, path, split) or finder.find(path.stem, path, split)
     size = stated_size(content.get("imageHeight"), content.get("imageWidth"))
     return Sheet(path, name, image, split, shapes, size, source)
 
