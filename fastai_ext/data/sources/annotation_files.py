@@ -17,6 +17,7 @@ from fastai_ext.errors import DataError, Fault, some
 __all__ = ["FORMATS", "are_chosen", "has_mask_files", "read"]
 
 _ENDINGS = (".json", ".xml", ".yaml", ".yml", ".csv", ".tsv", labelme_folders.NAMES_FILE)
+_MASK_WORD = re.compile("(?i)mask|label|seg|gt|truth|ann|target")
 _DEPTH = 3  # of the folders that are searched for annotation files
 _SAMPLE = 2**15  # bytes, from each end of a file
 
@@ -48,14 +49,25 @@ def has_mask_files(layout: Layout) -> bool:
     """Return whether a layout's pairs are more than photos whose names happen to be alike."""
     pairs = [pair for split in layout.splits.values() for pair in split.pairs]
     masks = {pair.image: pair.mask for pair in pairs if isinstance(pair.mask, Path)}
-    if any(labelme_folders.is_converted(mask) for mask in masks.values()):
+    if any(map(labelme_folders.is_converted, masks.values())):
         return False
-    return len(pairs) > sum(len(split.lone_images) for split in layout.splits.values()) or any(
-        mask.parent != image.parent
-        or mask.suffix != image.suffix
-        or re.search("(?i)mask|label|seg|gt", mask.stem.removeprefix(image.stem))
+    if any(_MASK_WORD.search(_own_part(mask, image)) for image, mask in masks.items()):
+        return True
+    twins = sum(mask.name == image.name and _is_jpeg(mask) for image, mask in masks.items())
+    lone = sum(len(split.lone_images) for split in layout.splits.values())
+    return len(pairs) - twins > lone or any(
+        not _is_jpeg(mask) and (mask.parent, mask.suffix) != (image.parent, image.suffix)
         for image, mask in masks.items()
     )
+
+
+def _own_part(mask: Path, image: Path) -> str:
+    """Return what a mask's path has that its image's lacks."""
+    return "/".join(part for part in mask.parts if part not in image.parts).replace(image.stem, "")
+
+
+def _is_jpeg(path: Path) -> bool:
+    return path.suffix.lower() in (".jpg", ".jpeg")
 
 
 def read(search: Search) -> tuple[Path, Layout] | None:
