@@ -91,6 +91,10 @@ def class_table(
     if len(names) > _MOST_CLASSES:
         finding = f"are {len(names):,}, over the limit of {_MOST_CLASSES:,}"
         raise DataError([Fault(source, finding, "Label each shape with its class alone.")])
+    spellings = Counter(map(str.casefold, names))
+    if alike := [name for name in names if spellings[name.casefold()] > 1]:
+        advice = "If they are one class, correct the files, or merge them with label_map."
+        warnings.warn(f"Among {source}, {some(alike)} differ only in case. {advice}", stacklevel=2)
     void = 255 if len(names) <= 255 else 65535
     values = {name: value for value, name in enumerate(names)} | {IGNORED: void}
     return ClassTable.from_names(names, source, void=[void]), values

@@ -34,7 +34,7 @@ def knows(path: Path, sample: str) -> bool:
     has_lists = re.search(r'"(images|annotations|categories)"\s*:\s*\[', sample)
     has_records = re.search(r'"(file_name|category_id|coco_url)"\s*:', sample)
     by_name = path.name.startswith("instances_") or path.name.endswith(".coco.json")
-    return by_name or bool(sample.startswith("{") and has_lists and has_records)
+    return by_name or bool(has_lists and has_records and not sample.startswith("["))
 
 
 def read(files: Sequence[Path], finder: ImageFinder) -> Layout:

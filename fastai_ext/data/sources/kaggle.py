@@ -16,6 +16,7 @@ from fastai_ext.data.shapes.pictures import upright_size
 from fastai_ext.data.sources.annotated import Annotations, Shape, Sheet, by_name, class_name
 from fastai_ext.data.sources.image_finder import ImageFinder
 from fastai_ext.data.sources.layout import Layout
+from fastai_ext.errors import some
 from fastai_ext.tables import plain, read_rows
 
 __all__ = ["knows", "read"]
@@ -98,15 +99,19 @@ def _rows(path: Path) -> Iterator[tuple[str, str | None, bytes]]:
             break
     else:
         raise ValueError("it has no header such as ImageId,ClassId,EncodedPixels")
+    others = set(headings) - {columns.image, columns.runs, "", "width", "height"}
+    if others and not columns.label and columns.image not in _JOINED:
+        advice = f"If one of {some(sorted(others))} holds classes, call it ClassId."
+        warnings.warn(f'{path}: every row is of the class "object". {advice}', stacklevel=2)
     for number, _, cells in rows:
         with reading(path, f"line {number}"):
-            if any(cells[len(headings) :]):
-                raise ValueError("it has more cells than the header")
+            if len(cells) < len(headings) or any(cells[len(headings) :]):
+                raise ValueError(f"it has {len(cells)} cells, and the header {len(headings)}")
             fields = dict(zip(headings, cells, strict=False))
-            name, label = fields[columns.image], fields.get(columns.label or "")
+            name, label = fields[columns.image], columns.label and fields[columns.label]
             if columns.image in _JOINED:
                 name, label = re.split(r"(?<=\.\w{3})_|_(?=[^_]*$)", name, maxsplit=1)
-            text = fields.get(columns.runs, "")
+            text = fields[columns.runs]
             words = [] if text.lower() in _NO_RUNS else text.strip("[]").replace(",", " ").split()
             if len(words) % 2:
                 raise ValueError("its runs aren't pairs of a start and a length")

@@ -364,6 +364,15 @@ def test_kaggle_runs_may_be_longer_than_a_usual_cell(tmp_path):
     assert opened(tmp_path, files)["train"].class_pixels().tolist() == [20_000, 20_000]
 
 
+@pytest.mark.parametrize(
+    ("heading", "words"),
+    [("class", "Cat, cat differ only in case"), ("Species", "call it ClassId")],
+)
+def test_doubtful_classes_are_warned_of(tmp_path, heading, words):
+    with pytest.warns(UserWarning, match=words):
+        opened(tmp_path, IMAGES | {"train.csv": f"id,{heading},rle\na,cat,1 2\nb,Cat,1 2"})
+
+
 def test_kaggle_images_need_a_row_where_empty_ones_have_one(tmp_path):
     with pytest.raises(DataError, match="c.jpg: has no mask"):
         opened(tmp_path, IMAGES | SETS["kaggle"] | {"images/c.jpg": None})
