@@ -17,6 +17,7 @@ from fastai_ext.devices import default_device
 
 USUAL = ["kernels", "pipeline", "tiles", "upernet", "step", "loop", "startup"]
 LONG = ["growth", "large_image", "kills"]
+LONG = ["growth", "large_image", "kills", "annotations"]
 
 
 def camvid_like(root: Path) -> Path:
