@@ -70,6 +70,13 @@ def _parser() -> argparse.ArgumentParser:
         "--overlays", type=Path, metavar="FILE.png", help="write a sheet of masks over their images"
     )
 
+    convert = command("convert", "write a data set as plain images, palette masks and classes.txt")
+    convert.set_defaults(inline_settings=True)
+    add = convert.add_argument
+    add("data", type=Path, metavar="DATA", help="a folder, or a list of pairs")
+    add("settings", nargs="*", metavar="data.KEY=VALUE", help="how to read it, as in a config")
+    add("--out", type=Path, metavar="DIR", required=True, help="a new or empty folder")
+
     train = command("train", "train a model, or resume the run that is in --out")
     train.set_defaults(inline_settings=True)
     add = train.add_argument

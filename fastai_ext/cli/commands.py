@@ -16,6 +16,7 @@ from fastai_ext.cli.tables import (
     machine_table,
     score_table,
 )
+from fastai_ext.data.convert import check_destination, write_dataset
 from fastai_ext.data.synthetic import write_scenes
 from fastai_ext.devices import cuda_fault
 from fastai_ext.doctor.machine import describe_machine
@@ -83,6 +84,14 @@ def check(args: Namespace) -> None:
         if args.json:
             print(json.dumps({"faults": [fault._asdict() for fault in error.faults]}, indent=2))
         raise
+
+
+def convert(args: Namespace) -> None:
+    out = args.out.expanduser()
+    check_destination(out, [args.data.expanduser()])  # before the scan, which may take minutes
+    dataset = open_data(load_config(None, _data_settings(args)), root=args.data)
+    print(dataset)
+    print(f"Wrote {write_dataset(dataset, out)} image(s), their masks and classes.txt to {out}")
 
 
 def _train(config: Config, out: Path) -> None:
@@ -176,6 +185,7 @@ def _checkup(args: Namespace) -> dict[str, Any]:
 # By the names that `arguments` gives them. Each returns its exit status, or None for 0.
 COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "check": check,
+    "convert": convert,
     "train": train,
     "evaluate": evaluate,
     "predict": predict,

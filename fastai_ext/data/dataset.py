@@ -1,6 +1,5 @@
 """Open a segmentation data set: find its files, scan them, decide their labels, and split them."""
 
-import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,17 +9,19 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from fastai_ext.data.labels import LabelReader
-from fastai_ext.data.labels.class_files import find_class_file, read_class_table
-from fastai_ext.data.labels.classes import ClassTable
-from fastai_ext.data.labels.decide import decide_labels, reuse_labels
+from fastai_ext.data.labels.class_files import given_classes
+from fastai_ext.data.labels.decide import decide_labels, renumbered_classes, reuse_labels
 from fastai_ext.data.labels.draft import NO_TABLE, Draft, LabelOptions
-from fastai_ext.data.pairing import Pair, list_images
+from fastai_ext.data.listing import list_files
+from fastai_ext.data.pairing import Pair
 from fastai_ext.data.scan import scan_pairs
 from fastai_ext.data.sources import find_layout
 from fastai_ext.data.sources.layout import Layout, Search, split_name
 from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split  # pickles name Split here
+from fastai_ext.data.unreadable import naming_unreadable, unreadable_files
 from fastai_ext.errors import DataError, Fault, InputError, some
 from fastai_ext.files import PathLike
+from fastai_ext.images import IMAGE_SUFFIXES
 from fastai_ext.notebooks import paragraph, swatch, table
 from fastai_ext.palette import Palette, default_palette
 from fastai_ext.rng import derive_seed
@@ -138,6 +139,7 @@ def open_dataset(
         label_map: Stored values to class ids, or to None for unlabelled. Others keep their meaning.
         first_label: 1 if the first class is stored as 1. Then 0 is unlabelled.
         threshold: The grey level from which a pixel of a black-and-white mask is the object.
+            With 1, masks of instance ids become one class.
         mask_suffix: What follows an image's stem in its mask's name.
         skip_unpaired: Leave out the images that have no mask.
         val_share: The fraction of the training pairs to hold out, if there is no validation split.
@@ -180,12 +182,14 @@ def read_dataset(
     masks: str | None = None,
     stored: LabelReader | None = None,
     run_classes: list[str] | None = None,
+    is_runs_own: bool = False,
     **label_options: Any,
 ) -> SegmentationData:
     """Do the work of `open_dataset`, perhaps for a run.
 
     Its `stored` labels replace the class file and the options. Without them, its `run_classes`
-    settle an ambiguous class file.
+    settle an ambiguous class file. Data that `is_runs_own` is read as when the run began, even
+    where a new run would be asked to choose.
     """
     path = Path(root).expanduser()
     if not 0 <= val_share < 1:
@@ -193,10 +197,19 @@ def read_dataset(
     if not path.exists():
         raise DataError([Fault(str(path), "doesn't exist", "Check the path.")])
 
-    root, layout = find_layout(Search(path, mask_suffix, images, masks))
+    begun = stored.classes if stored else run_classes if is_runs_own else None
+    threshold = label_options.get("threshold")
+    search = Search(path, mask_suffix, images, masks, classes, threshold, skip_unpaired, begun)
+    with naming_unreadable(path):
+        root, layout = find_layout(search)
     faults, notes = _pairing_faults(layout, skip_unpaired)
+    refused, left_out = unreadable_files(search, layout)
+    faults += refused
+    if layout.applies_threshold:
+        label_options["threshold"] = None
     try:
-        given = NO_TABLE if stored else _given_classes(root, classes, layout)
+        has_own = layout.ids_are_known and classes is None
+        given = NO_TABLE if stored or has_own else given_classes(root, classes)
     except DataError as error:
         raise DataError([*error.faults, *faults]) from None
 
@@ -205,11 +218,17 @@ def read_dataset(
 
     if stored:
         reader, unreadable, doubts = reuse_labels(facts, stored)
+        if layout.table and layout.ids_are_known and not label_options.get("label_map"):
+            unreadable += renumbered_classes(layout.table, stored)
     else:
         draft = Draft(facts, LabelOptions(**label_options), given, layout.table, run_classes)
-        reader, unreadable, doubts = decide_labels(draft, infer=not layout.ids_are_known)
+        draft.ids_are_known = layout.ids_are_known
+        infer = not (layout.ids_are_known or given.is_exact)
+        reader, unreadable, doubts = decide_labels(draft, infer=infer)
     if faults := [*faults, *damaged, *unreadable]:
         raise DataError(faults)
+    notes += [*layout.notes, *layout.doubts, *left_out]
+    doubts += [*layout.doubts, *left_out]
 
     if "train" in pairs and "val" not in pairs and val_share:
         pairs["train"], pairs["val"] = _hold_out(pairs["train"], val_share, seed)
@@ -231,7 +250,8 @@ def read_dataset(
 
 
 def _pairing_faults(layout: Layout, skip_unpaired: bool) -> tuple[list[Fault], list[str]]:
-    faults, notes = [], []
+    faults: list[Fault] = []
+    notes = [pairing.note for pairing in layout.splits.values() if pairing.note][:1]
     remedy = "Add the mask, set mask_suffix if it is named otherwise, or set skip_unpaired=True."
     for name, pairing in layout.splits.items():
         faults += pairing.faults
@@ -249,25 +269,12 @@ def _pairing_faults(layout: Layout, skip_unpaired: bool) -> tuple[list[Fault], l
     return faults, notes
 
 
-def _given_classes(
-    root: Path, classes: PathLike | Sequence[str] | None, layout: Layout
-) -> ClassTable:
-    if isinstance(classes, str | os.PathLike):
-        return read_class_table(Path(classes))
-    if classes is not None:
-        if not classes:
-            raise InputError("classes is empty. Name them, or leave it out.")
-        return ClassTable.from_names(classes, "the classes given")
-    path = None if layout.ids_are_known else find_class_file(root)
-    return read_class_table(path) if path else NO_TABLE
-
-
 def _unused_folders(root: Path, layout: Layout) -> list[Path]:
     used = set()
     for split in layout.splits.values():
         paired = (file for pair in split.pairs for file in pair.files)
         used |= {file.parent for file in (*split.lone_images, *split.lone_masks, *paired)}
-    return sorted({file.parent for file in list_images(root)} - used - {root})
+    return sorted({file.parent for file in list_files(root, IMAGE_SUFFIXES)} - used - {root})
 
 
 def _hold_out(pairs: list[Pair], fraction: float, seed: int) -> tuple[list[Pair], list[Pair]]:

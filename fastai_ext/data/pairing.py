@@ -6,16 +6,33 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from fastai_ext.data.listing import READABLE_SUFFIXES, is_array, is_hidden, list_files, list_images
 from fastai_ext.data.masks import MaskFile, MaskSource, file_key
+from fastai_ext.data.samples import look_like_masks
+from fastai_ext.data.words import says_labels, words_in
 from fastai_ext.errors import Fault
-from fastai_ext.images import IMAGE_SUFFIXES, read_image
+from fastai_ext.images import read_image
 
-__all__ = ["ImageSource", "Pair", "Pairing", "is_hidden", "list_images", "pair_files"]
+__all__ = [
+    "ImageSource",
+    "Pair",
+    "Pairing",
+    "by_name",
+    "files_to_pair",
+    "is_hidden",
+    "list_images",
+    "pair_files",
+    "shared_ending",
+]
+
+Named = dict[str, list[Path]]
+_JPEG = {".jpg", ".jpeg", ".jpe", ".jfif"}
 
 
 class ImageSource(Protocol):
@@ -64,47 +81,39 @@ class Pairing:
     lone_images: list[Path] = field(default_factory=list)
     lone_masks: list[Path] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
+    note: str | None = None  # how the files were matched, if not by their stems
 
 
-def is_hidden(name: str) -> bool:
-    """Return whether a file or folder is one that systems and tools leave beside the data."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-
-
-def list_images(folder: Path) -> list[Path]:
-    """Return the image files at any depth under `folder`, sorted, following links."""
-    found, visited = [], set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not is_hidden(name))
-        found += [
-            Path(parent, name)
-            for name in sorted(files)
-            if not is_hidden(name) and os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
-        ]
-    return found
-
-
-def _by_name(folder: Path) -> dict[str, list[Path]]:
-    files, depth = defaultdict(list), len(folder.parts)
-    for path in list_images(folder):
+def by_name(folder: Path, files: Iterable[Path]) -> Named:
+    """Group files by their path in `folder`, less the extension."""
+    named, depth = defaultdict(list), len(folder.parts)
+    for path in files:
         # macOS stores an accent apart from its letter.
-        files[unicodedata.normalize("NFC", "/".join([*path.parts[depth:-1], path.stem]))].append(
-            path
-        )
-    return files
+        name = unicodedata.normalize("NFC", "/".join([*path.parts[depth:-1], path.stem]))
+        named[name].append(path)
+    return dict(named)
+
+
+def files_to_pair(image_folder: Path, mask_folder: Path) -> tuple[list[Path], list[Path]]:
+    """List both folders. Predictions count only in a folder of masks, as pseudo-labels."""
+    images = list_files(image_folder)
+    if image_folder == mask_folder:
+        return images, images
+    if mask_folder.is_relative_to(image_folder):
+        images = [path for path in images if not path.is_relative_to(mask_folder)]
+    masks = list_files(mask_folder, predictions=True)
+    if image_folder.is_relative_to(mask_folder):
+        masks = [path for path in masks if not path.is_relative_to(image_folder)]
+    return images, masks
 
 
 def _without_extension(name: str) -> str:
     """Cut the image's extension from a mask's name, as in `photo.jpg.png`."""
     stem, extension = os.path.splitext(name)
-    return stem if extension.lower() in IMAGE_SUFFIXES else name
+    return stem if extension.lower() in READABLE_SUFFIXES else name
 
 
-def _shared_ending(names: Iterable[str]) -> str:
+def shared_ending(names: Iterable[str]) -> str:
     """Return the last word, such as `_sat`, if all the names end in it."""
     matches = (re.search(r"[_.-][^\W\d_]\w*?$", name) for name in names)
     endings = {match[0] if match else "" for match in matches}
@@ -129,17 +138,107 @@ def pair_files(
 ) -> Pairing:
     """Pair by relative path and whole stem. The masks' suffix is inferred unless it is given.
 
-    The two folders may be one, if the masks have a suffix.
+    If that pairs nothing, names may differ in a word, as `image_7` and `gt_7` do. The two folders
+    may be one, if a word or the extension tells the masks apart.
     """
-    images, masks = _by_name(image_folder), _by_name(mask_folder)
-    together = image_folder == mask_folder
+    together, pairings = image_folder == mask_folder, []
+    image_choices, mask_choices = map(_choices, files_to_pair(image_folder, mask_folder))
+    for image_files, mask_files in (zip if together else product)(image_choices, mask_choices):
+        images, masks = by_name(image_folder, image_files), by_name(mask_folder, mask_files)
+        pairing = _by_suffix(images, masks, mask_folder, together, mask_suffix, image_suffix)
+        if not pairing.pairs:
+            if together:
+                images, masks = _told_apart(images)
+            suffix = mask_suffix or ""
+            masks = {name: files for name, files in masks.items() if name.endswith(suffix)}
+            pairing = _by_words(images, masks) or pairing
+        if pairing.pairs and not (pairing.lone_images or pairing.lone_masks):
+            return pairing
+        pairings.append(pairing)
+    return max(pairings, key=lambda pairing: len(pairing.pairs))
+
+
+def _choices(files: list[Path]) -> list[list[Path]]:
+    """Return the files without arrays and then with them, since an array may be a stray."""
+    ordinary = [path for path in files if not is_array(path)]
+    return [ordinary, files] if 0 < len(ordinary) < len(files) else [files]
+
+
+def _told_apart(named: Named) -> tuple[Named, Named]:
+    """Divide one folder's files into images and masks: by a word, or else by their extensions."""
+    counts = Counter(word for name in named for word in set(words_in(name.rpartition("/")[2])))
+    marks = {word for word, count in counts.items() if count < len(named) and says_labels(word)}
+    masks = {name: files for name, files in named.items() if marks & set(words_in(name))}
+    if 4 * len(masks) > len(named):
+        return {name: files for name, files in named.items() if name not in masks}, masks
+    twins = defaultdict(list)
+    for path in (path for files in named.values() if len(files) > 1 for path in files):
+        twins[path.suffix.lower()].append(path)
+    endings = twins.keys() - _JPEG
+    if len(endings) > 1:
+        endings = {ending for ending in endings if look_like_masks(twins[ending])}
+    images, masks = {}, {}
+    for name, files in named.items():
+        for path in files:
+            (masks if path.suffix.lower() in endings else images).setdefault(name, []).append(path)
+    return images, masks
+
+
+def _by_words(images: Named, masks: Named) -> Pairing | None:
+    """Pair names that are equal but for the words which mark nearly all of one side."""
+    image_words, mask_words = (
+        Counter(word for name in side for word in set(words_in(name))) for side in (images, masks)
+    )
+
+    def keys(side: Named, own: Counter[str], other: Counter[str]) -> dict[tuple[str, ...], str]:
+        common = {word for word, count in own.items() if count > 0.75 * len(side)}
+        marks = {word for word in common if word.isalpha() and word not in other}
+        return {tuple(w for w in words_in(name) if w not in marks): name for name in side}
+
+    image_keys = keys(images, image_words, mask_words)
+    mask_keys = keys(masks, mask_words, image_words)
+    if len(image_keys) < len(images) or len(mask_keys) < len(masks):
+        return None
+    result = Pairing()
+    for key, name in image_keys.items():
+        if key and key in mask_keys:
+            _add_pair(result, name, images[name], masks[mask_keys.pop(key)])
+        else:
+            result.lone_images += images[name]
+    if not result.pairs:
+        return None
+    result.lone_masks = sorted(path for name in mask_keys.values() for path in masks[name])
+    image, mask = result.pairs[0].files
+    result.note = f"Files are paired as {image.name} is with its mask {mask.name}."
+    return result
+
+
+def _add_pair(result: Pairing, name: str, images: list[Path], masks: list[Path]) -> None:
+    chosen = []
+    for files in (images, masks):
+        first, *twins = _choices(files)[0]
+        if twins:
+            finding = f"has the same name as {twins[0].name}"
+            result.faults.append(Fault(str(first), finding, "Remove or rename one of the two."))
+        chosen.append(first)
+    result.pairs.append(Pair(name, chosen[0], chosen[1]))
+
+
+def _by_suffix(
+    images: Named,
+    masks: Named,
+    mask_folder: Path,
+    together: bool,
+    mask_suffix: str | None,
+    image_suffix: str,
+) -> Pairing:
     if not together and any(name not in images for name in masks):
         masks = {
             name if name in images else _without_extension(name): files
             for name, files in masks.items()
         }
     if not image_suffix and not _suffix_votes(images, masks):
-        image_suffix = _shared_ending(images)
+        image_suffix = shared_ending(images)
     stems = {name: name.removesuffix(image_suffix) for name in images}
     result = Pairing()
     if mask_suffix is None:
@@ -162,10 +261,6 @@ def pair_files(
         if mask_name not in masks:
             result.lone_images += files
             continue
-        for first, *twins in (files, masks[mask_name]):
-            if twins:
-                finding = f"has the same name as {twins[0].name}"
-                result.faults.append(Fault(str(first), finding, "Remove or rename one of the two."))
-        result.pairs.append(Pair(name, files[0], masks[mask_name][0]))
+        _add_pair(result, name, files, masks[mask_name])
     result.lone_masks = sorted(path for name in unused for path in masks[name])
     return result

@@ -35,7 +35,7 @@ def open_data(
     )
     if options["root"] is None:
         raise ConfigError("No data was named. Pass --data DIR, or set data.path in the config.")
-    return read_dataset(stored=stored, **options)
+    return read_dataset(stored=stored, is_runs_own="root" not in changes, **options)
 
 
 def label_options(config: Config) -> dict[str, Any]:

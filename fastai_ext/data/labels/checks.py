@@ -16,10 +16,13 @@ _LOSSY_REMEDY = (
 )
 _ID_REMEDY = (
     "Correct the mask or the class file, or say what the value means: ignore_index for "
-    "unlabelled pixels, first_label=1 if the ids start at 1, label_map for other ids, or "
-    "threshold for soft-edged black and white."
+    "unlabelled pixels, first_label=1 if the ids start at 1, label_map for other ids, "
+    "threshold=128 for soft-edged black and white, or threshold=1 for the ids of objects."
 )
-_COLOUR_REMEDY = "Correct the mask, or add the colour as a class or as Void."
+_COLOUR_REMEDY = (
+    "Correct the mask, or add the colour as a class or as Void. For two classes with soft edges, "
+    "set threshold."
+)
 _TABLE_REMEDY = "Add a class_dict.csv with the columns name, r, g, b"
 
 

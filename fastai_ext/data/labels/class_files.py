@@ -1,24 +1,28 @@
 """Read a class file: names, and perhaps ids and colours."""
 
 import json
+import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
-from fastai_ext.data.labels.classes import SPARE_IDS, ClassTable, Colour
-from fastai_ext.errors import DataError, Fault
+from fastai_ext.data.labels.classes import SPARE_IDS, VOID_NAMES, ClassTable, Colour
+from fastai_ext.data.labels.draft import NO_TABLE
+from fastai_ext.data.labels.exact_table import read_exact_table
+from fastai_ext.errors import DataError, Fault, InputError
+from fastai_ext.files import PathLike
 from fastai_ext.tables import Row, plain, read_rows, read_text
 
-__all__ = ["find_class_file", "read_class_table"]
+__all__ = ["find_class_file", "given_classes", "read_class_table"]
 
 _FILE_STEMS = (
     *("classdict", "classes", "classnames", "labelmap", "labelcolors", "labelcolours"),
     *("labelclassdict", "classdictseg", "codes", "labels", "objectinfo150", "id2label"),
 )
-_VOID_NAMES = {"void", "ignore", "ignored"}
 _UNLABELLED = {"unlabeled", "unlabelled", "unknown", "nodata"}  # void only under a spare id
 _HEADINGS = {
     "name": (
@@ -57,11 +61,25 @@ def find_class_file(root: Path) -> Path | None:
     return min(files, key=lambda path: _FILE_STEMS.index(plain(path.stem)), default=None)
 
 
+def given_classes(root: Path, classes: PathLike | Sequence[str] | None) -> ClassTable:
+    """Return the table of the option `classes`, of the class file in `root`, or else `NO_TABLE`."""
+    if isinstance(classes, str | os.PathLike):
+        return read_class_table(Path(classes))
+    if classes is not None:
+        if not classes:
+            raise InputError("classes is empty. Name them, or leave it out.")
+        return ClassTable.from_names(classes, "the classes given")
+    path = find_class_file(root)
+    return read_class_table(path) if path else NO_TABLE
+
+
 def read_class_table(path: Path) -> ClassTable:
     """Read a list of names, a table with or without a header, or a JSON list or mapping.
 
     Where the text allows two readings, the less likely is the table's `alternative`.
     """
+    if exact := read_exact_table(path):
+        return exact
     try:
         is_json = path.suffix.lower() == ".json"
         readings = [_json_entries(path)] if is_json else _readings(read_rows(path))
@@ -263,7 +281,7 @@ def _table(entries: list[_Entry], path: Path) -> ClassTable:
     table = ClassTable([], {}, {}, str(path), path)
     for value, entry in sorted(by_id.items()):
         name = plain(entry.name)
-        is_void = name in _VOID_NAMES or (name in _UNLABELLED and value in SPARE_IDS)
+        is_void = name in VOID_NAMES or (name in _UNLABELLED and value in SPARE_IDS)
         table.ids[value] = None if is_void else len(table.names)
         if entry.colour is not None:
             table.colours[entry.colour] = table.ids[value]

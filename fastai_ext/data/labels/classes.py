@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-__all__ = ["SPARE_IDS", "ClassTable", "Colour"]
+__all__ = ["BACKGROUNDS", "SPARE_IDS", "VOID_NAMES", "ClassTable", "Colour"]
 
 Colour = tuple[int, int, int]
 SPARE_IDS = frozenset({-100, -1, 255, 65535})  # the values that usually mark unlabelled pixels
+VOID_NAMES = frozenset({"void", "ignore", "ignored"})
+BACKGROUNDS = frozenset({"background", "bg"})
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class ClassTable:
     source: str = "the classes given"  # for messages
     file: Path | None = None
     alternative: "ClassTable | None" = None  # a less likely reading of the same file
+    is_exact: bool = False  # it says what every stored value means, so nothing is inferred
 
     @classmethod
     def from_ids(cls, names: Mapping[int, str], source: str, *, void: Iterable[int] = ()) -> Self:

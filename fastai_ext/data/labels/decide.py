@@ -16,7 +16,7 @@ from fastai_ext.data.scan import Facts
 from fastai_ext.errors import Fault, some
 from fastai_ext.palette import Palette
 
-__all__ = ["Decision", "decide_labels", "reuse_labels", "with_options"]
+__all__ = ["Decision", "decide_labels", "renumbered_classes", "reuse_labels", "with_options"]
 
 _STORED_REMEDY = (
     "A run keeps the meaning that its labels had when it began. Correct the mask, or train into "
@@ -53,6 +53,7 @@ def decide_labels(draft: Draft, *, infer: bool = True) -> Decision:
         kinds=frozenset(mask.kind for mask in draft.facts.values()),
         palette=_palette(draft),
         class_file=os.path.abspath(table.file) if table.file else None,
+        palette_ids=draft.palette_ids,
     )
     faults = draft.faults or mask_faults(draft.facts, reader, table.source)
     return Decision(reader, faults, [" ".join(note) for note in notes if note.advice])
@@ -70,6 +71,22 @@ def reuse_labels(facts: Mapping[Pair, Facts], stored: LabelReader) -> Decision:
         kinds=stored.kinds | new,
     )
     return Decision(reader, mask_faults(facts, reader, "the run's labels", _STORED_REMEDY), [])
+
+
+def renumbered_classes(table: ClassTable, stored: LabelReader) -> list[Fault]:
+    """Find a format's classes whose ids a run knows by another of the format's names."""
+    if stored.threshold is not None:
+        return []
+    remedy = "Restore the classes that the run began with, or train into another --out."
+    faults = []
+    for value, label in table.ids.items():
+        if label is not None and (earlier := stored.ids.get(value)) is not None:
+            now, then = table.names[label], stored.classes[earlier]
+            if now != then and (now in stored.classes or then in table.names):
+                faults.append(
+                    Fault(table.source, f"has {now!r} where the run has {then!r}", remedy)
+                )
+    return faults
 
 
 def with_options(stored: LabelReader, options: LabelOptions) -> LabelReader | None:

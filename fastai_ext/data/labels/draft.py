@@ -41,6 +41,8 @@ class Draft:
     table: ClassTable  # at first the user's, or NO_TABLE
     layout_table: ClassTable | None
     run_classes: list[str] | None = None  # those of the run that the data is opened for
+    ids_are_known: bool = False  # whether the masks hold exactly the ids of `layout_table`
+    palette_ids: bool = False
     ids: dict[int, int | None] = field(default_factory=dict)
     colours: dict[int, int | None] = field(default_factory=dict)
     by_colour: frozenset[str] = frozenset()

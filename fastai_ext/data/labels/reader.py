@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import cv2
 import numpy as np
 
+from fastai_ext.data.layers import levels
 from fastai_ext.data.scan import Facts
 from fastai_ext.errors import DataError, Fault
 from fastai_ext.images import GREY, RawMask, unpack
@@ -30,6 +31,7 @@ class LabelReader:
     kinds: frozenset[str] = frozenset()  # the kinds of mask that there were to decide on
     palette: Palette | None = None
     class_file: str | None = None
+    palette_ids: bool = False  # whether `threshold` applies to a palette's indices, not its colours
 
     @property
     def dtype(self) -> type:
@@ -44,8 +46,9 @@ class LabelReader:
         """Return the label of each stored value, or None where it has none."""
         colours = colours or [value * GREY if kind == "grey" else value for value in values]
         if self.threshold is not None:
-            levels = values if kind == "grey" else [max(unpack(colour)) for colour in colours]
-            return [self.ids[level >= self.threshold] for level in levels]
+            is_level = kind == "grey" or (kind == "palette" and self.palette_ids)
+            greys = values if is_level else [max(unpack(colour)) for colour in colours]
+            return [self.ids[level >= self.threshold] for level in greys]
         if kind in self.by_colour:
             table, keys = self.colours, colours
         elif kind == "palette" and "grey palette" in self.by_colour:
@@ -69,6 +72,11 @@ class LabelReader:
             unchanged = unchanged or bool(np.isin(mask.values, facts.values).all())
             is_as_stored = labels == facts.values and self.dtype is np.uint8
             result = mask.values if is_as_stored else cv2.LUT(mask.values, lookup)
+        elif self.threshold is not None and mask.kind != "palette":
+            # The scan keeps only the first few thousand of a mask's instance ids.
+            unchanged = True
+            classes: np.ndarray = np.array([self.ids[0], self.ids[1]], self.dtype)
+            result = np.where(levels(mask) >= self.threshold, classes[1], classes[0])
         else:
             places = np.searchsorted(facts.values, mask.values).clip(max=len(labels) - 1)
             unchanged = np.array_equal(np.take(facts.values, places), mask.values)

@@ -4,13 +4,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from fastai_ext.data.labels.classes import SPARE_IDS, ClassTable
+from fastai_ext.data.labels.classes import BACKGROUNDS, SPARE_IDS, ClassTable
 from fastai_ext.data.labels.draft import NO_TABLE, Draft, LabelOptions, Note
 from fastai_ext.data.labels.encodings import kinds_read_by_colour
+from fastai_ext.data.samples import has_soft_edges
 from fastai_ext.errors import Fault, InputError, some
 from fastai_ext.images import WHITES, pack, unpack
+from fastai_ext.tables import plain
 
 __all__ = ["RULES", "Rule"]
+
+_FEW_LEVELS = 8  # soft edges with no more than these leave gaps that `infer_classes` refuses
+_INSTANCES = " If they are the ids of objects, set threshold=1."
 
 
 class Rule(NamedTuple):
@@ -60,6 +65,37 @@ def borrowed_layout(draft: Draft) -> Note | None:
     return Note(f"The masks hold only 0 and 255, so they aren't {source}.")
 
 
+def classes_by_name(draft: Draft) -> Note | None:
+    """Where the files name their classes, a list that has all those names only orders them."""
+    own, table = draft.layout_table, draft.table
+    if own is None or not draft.ids_are_known or not table.names:
+        return None
+    names, has_background = table.names, plain(own.names[0]) in BACKGROUNDS
+    if has_background and not BACKGROUNDS & set(map(plain, names)):
+        is_named = set(own.names[1:]) <= set(names)
+        if names[0] in own.names if is_named else len(names) == len(own.names) - 1:
+            names = [own.names[0], *names]
+    places = {name: label for label, name in enumerate(names)}
+    if has_background:
+        first = next((label for name, label in places.items() if plain(name) in BACKGROUNDS), 0)
+        places.setdefault(own.names[0], first)
+    if (
+        names != own.names
+        and places.keys() >= set(own.names)
+        and len(set(own.names)) == len(own.names)
+    ):
+        ids = {
+            v: None if label is None else places[own.names[label]] for v, label in own.ids.items()
+        }
+    elif names is not table.names:
+        ids = own.ids
+    else:
+        return None
+    colours = table.colours if names is table.names else {}
+    draft.table, draft.layout_table = replace(table, names=names, ids=ids, colours=colours), None
+    return Note(f"The labels are {own.source}, in the order of {table.source}.")
+
+
 def classes_from_layout(draft: Draft) -> Note | None:
     """Use the format's own classes. A class file with as many only renames them."""
     own, table = draft.layout_table, draft.table
@@ -90,6 +126,11 @@ def threshold(draft: Draft) -> Note | None:
     brightness = {label: max(rgb) for rgb, label in draft.table.colours.items()}
     bright = 0 if brightness.get(0, 0) > brightness.get(1, 255) else 1
     draft.ids, draft.is_final = {0: 1 - bright, 1: bright}, True
+    palettes = [mask for mask in draft.facts.values() if mask.kind == "palette"]
+    firsts = {mask.colours[0] for mask in palettes if mask.values[0] == 0}
+    # Instance ids may have any colours. Only black at another index shows that colours count.
+    if level == 1 and len(firsts) == 1:
+        draft.palette_ids = firsts == {0} or not any(0 in mask.colours for mask in palettes)
     return Note(f"Levels from {level} up are {draft.table.names[bright]!r}.")
 
 
@@ -105,6 +146,27 @@ def read_by_colour(draft: Draft) -> Note | None:
         return Note("The masks' palettes are grey, so their levels are the ids.")
     if kinds & draft.by_colour:
         return Note(f"Masks are read by the colours in {table.source}.")
+    return None
+
+
+def soft_edges(draft: Draft) -> Note | None:
+    """With no table, refuse the levels of blurred outlines, which would pass for many classes."""
+    if draft.table is not NO_TABLE or draft.options.label_map or len(draft.run_classes or ()) > 2:
+        return None
+    ids = draft.ids_by_mask()
+    rich = [pair for pair, own in ids.items() if len(own) > _FEW_LEVELS]
+    richest = sorted(rich, key=lambda pair: -len(ids[pair]))[:3]
+    if not rich or not all(has_soft_edges(pair.mask_source.read()) for pair in richest):
+        return None
+    remedy = (
+        "If they are black and white, set threshold=128. If each level is a class, add a "
+        "classes.txt."
+    )
+    draft.faults = [
+        Fault(pair.mask_source.name, f"has soft edges, with {len(ids[pair])} levels", remedy)
+        for pair in rich
+    ]
+    draft.is_final = True
     return None
 
 
@@ -126,7 +188,7 @@ def infer_classes(draft: Draft) -> Note | None:
     names = [f"class {index}" for index in range(count)]
     draft.table = ClassTable.from_names(names, "the inferred classes")
     text = f"There is no class file, so {count} classes were inferred from the masks."
-    return Note(text, "To name them, add a classes.txt.")
+    return Note(text, "To name them, add a classes.txt." + (_INSTANCES if count > 2 else ""))
 
 
 def one_colour_on_black(draft: Draft) -> Note | None:
@@ -227,9 +289,11 @@ def class_stored_as_255(draft: Draft) -> Note | None:
 RULES = [
     Rule(ambiguous_class_file, infers=True),
     Rule(borrowed_layout, infers=True),
+    Rule(classes_by_name, infers=False),
     Rule(classes_from_layout, infers=False),
     Rule(threshold, infers=False),
     Rule(read_by_colour, infers=True),
+    Rule(soft_edges, infers=True),
     Rule(infer_classes, infers=True),
     Rule(one_colour_on_black, infers=True),
     Rule(white_beside_ones, infers=True),

@@ -12,6 +12,7 @@ from fastai_ext.data.labels.reader import LabelReader
 __all__ = ["labels_from_json", "labels_to_json"]
 
 _READER = TypeAdapter(LabelReader)
+_ADDED_LATER = {"palette_ids"}
 
 
 def labels_to_json(reader: LabelReader) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def labels_from_json(content: Any) -> LabelReader | None:
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()) from None
-    if missing := {*vars(reader), "class_file_hash"} - content.keys():
+    if missing := {*vars(reader), "class_file_hash"} - content.keys() - _ADDED_LATER:
         raise ValueError(f"{min(missing)} is missing")
     labels = {*reader.ids.values(), *reader.colours.values()} - {None}
     if not labels or not labels <= set(range(len(reader.classes))):

@@ -4,9 +4,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from fastai_ext.data.sources import ade20k, camvid, cityscapes, folders, lists, oxford_pets, voc
+from fastai_ext.data.sources import (
+    ade20k,
+    camvid,
+    cityscapes,
+    folder_per_image,
+    folders,
+    lists,
+    nnunet,
+    oxford_pets,
+    voc,
+)
 from fastai_ext.data.sources.layout import Layout, Search, subfolders
-from fastai_ext.errors import DataError
+from fastai_ext.errors import DataError, Fault
 
 __all__ = ["READERS", "find_layout"]
 
@@ -18,7 +28,9 @@ READERS: list[Callable[[Search], Layout | None]] = [
     cityscapes.read,
     camvid.read,
     oxford_pets.read,
+    nnunet.read,
     lists.read,
+    folder_per_image.read,
     folders.read,
 ]
 
@@ -26,6 +38,11 @@ READERS: list[Callable[[Search], Layout | None]] = [
 def find_layout(search: Search) -> tuple[Path, Layout]:
     """Return the root folder and the layout of the data set in a folder or a list."""
     if (path := search.root).is_file():
+        if search.images is not None or search.masks is not None:
+            remedy = "Pass the data set's folder, or leave those options out."
+            raise DataError(
+                [Fault(str(path), "is a file, so images= and masks= can't apply", remedy)]
+            )
         return path.parent, lists.read_file(path)
     try:
         return path, next(filter(None, (read(search) for read in READERS)))

@@ -11,7 +11,9 @@ __all__ = ["read"]
 def read(search: Search) -> Layout | None:
     """Read images with annotations, if the files are named ADE_*."""
     folders = subfolders(search.root)
-    if not {"images", "annotations"} <= folders.keys():
+    if not {"images", "annotations"} <= folders.keys() or search.names_other_folders(
+        "images", "annotations"
+    ):
         return None
     if not any(path.name.startswith("ADE_") for path in list_images(folders["annotations"])[:1]):
         return None

@@ -11,6 +11,8 @@ _NAMES = "sky building pole road pavement tree sign fence car pedestrian bicycli
 
 def read(search: Search) -> Layout | None:
     """Read train with trainannot, and so on for each split."""
+    if search.names_other_folders("", "annot"):
+        return None
     mask_folders = [name for name in subfolders(search.root) if name.endswith("annot")]
     if not any(split_name(name.removesuffix("annot")) for name in mask_folders):
         return None

@@ -17,12 +17,14 @@ _NAMES = {  # the 19 training classes, by their labelIds
 def read(search: Search) -> Layout | None:
     """Read leftImg8bit with gtFine, whose masks hold labelIds or trainIds."""
     folders = subfolders(search.root)
-    if not {"leftimg8bit", "gtfine"} <= folders.keys():
+    kind = "gtCoarse" if (search.masks or "").lower() == "gtcoarse" else "gtFine"
+    names = ("leftimg8bit", kind.lower())
+    if not set(names) <= folders.keys() or search.names_other_folders(*names):
         return None
-    images, masks, suffix = folders["leftimg8bit"], folders["gtfine"], search.mask_suffix
+    images, masks, suffix = folders[names[0]], folders[names[1]], search.mask_suffix
     if suffix is None:
         has_ids = any(path.stem.endswith("_labelIds") for path in list_images(masks))
-        suffix = "_gtFine_labelIds" if has_ids else "_gtFine_labelTrainIds"
+        suffix = f"_{kind}_labelIds" if has_ids else f"_{kind}_labelTrainIds"
     if "TrainIds" in suffix:
         table = ClassTable.from_names(_NAMES.values(), "Cityscapes' trainIds", void=[255])
     else:

@@ -5,13 +5,14 @@ import re
 import unicodedata
 from pathlib import Path
 
+from fastai_ext.data.listing import READABLE_SUFFIXES, is_hidden, unreadable_ending
 from fastai_ext.data.pairing import Pair, Pairing
-from fastai_ext.data.sources.layout import Layout, Search, split_name
-from fastai_ext.errors import DataError, Fault
+from fastai_ext.data.sources.layout import Layout, Search, split_name, split_word
+from fastai_ext.errors import DataError, Fault, some
 from fastai_ext.images import IMAGE_SUFFIXES
 from fastai_ext.tables import Row, read_rows
 
-__all__ = ["read", "read_file"]
+__all__ = ["read", "read_any", "read_file"]
 
 _NAME = "lists of pairs"
 _SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
@@ -21,11 +22,33 @@ _IMAGE_WORD = re.compile("im|photo|input|rgb|file|path", re.IGNORECASE)
 
 def read(search: Search) -> Layout | None:
     """Read train.txt, val.txt and test.txt, or pairs.csv, if the folder has such lists."""
+    if search.images is not None or search.masks is not None:
+        return None
     splits: dict[str, Pairing] = {}
     for path in sorted(search.root.iterdir()):
         if _split_listed_in(path) or path.stem.lower() == "pairs":
             splits |= _read_list(path)
     return Layout(_NAME, splits) if any(split.pairs for split in splits.values()) else None
+
+
+def read_any(search: Search) -> Layout | None:
+    """Read the folder's lists of pairs, whatever they are called."""
+    splits: dict[str, Pairing] = {}
+    paths = []
+    for path in sorted(search.root.iterdir()):
+        if is_hidden(path.name) or not path.is_file():
+            continue
+        own = _read_list(path, split_word(path.stem)[0])
+        if any(split.pairs for split in own.values()):
+            paths.append(path.name)
+            if own.keys() & splits.keys():
+                finding = f"has several lists of pairs: {some(paths)}"
+                remedy = "Pass one in place of the folder, or put train and val in their names."
+                raise DataError([Fault(str(search.root), finding, remedy)])
+            splits |= own
+    return (
+        Layout(_NAME, splits, notes=[f"The pairs are those in {some(paths)}."]) if paths else None
+    )
 
 
 def read_file(path: Path) -> Layout:
@@ -39,7 +62,7 @@ def _split_listed_in(path: Path) -> str | None:
     return split_name(path.stem.lower().removesuffix("_pairs").removesuffix("_list"))
 
 
-def _read_list(path: Path) -> dict[str, Pairing]:
+def _read_list(path: Path, default: str | None = None) -> dict[str, Pairing]:
     if path.suffix.lower() not in _SUFFIXES:
         return {}
     rows = [row if len(row.cells) > 1 else _split_at_spaces(row) for row in read_rows(path)]
@@ -48,10 +71,10 @@ def _read_list(path: Path) -> dict[str, Pairing]:
         mask_first = _has_mask_first(rows.pop(0).cells)
 
     splits: dict[str, Pairing] = {}
-    default = _split_listed_in(path) or "train"
+    default = default or _split_listed_in(path) or "train"
     column = next((i for row in rows for i, cell in enumerate(row.cells) if split_name(cell)), None)
     for number, line, cells in rows:
-        names = [cell.replace("\\", "/") for cell in cells if _is_image_name(cell)]
+        names = [cell.replace("\\", "/") for cell in _file_cells(cells)]
         names = names[::-1] if mask_first else names
         files = [_on_disk(path.parent, name) for name in names]
         split = default if column is None else split_name("".join(cells[column : column + 1]))
@@ -77,7 +100,13 @@ def _split_at_spaces(row: Row) -> Row:
 
 
 def _is_image_name(cell: str) -> bool:
-    return os.path.splitext(cell)[1].lower() in IMAGE_SUFFIXES
+    return os.path.splitext(cell)[1].lower() in READABLE_SUFFIXES or bool(unreadable_ending(cell))
+
+
+def _file_cells(cells: list[str]) -> list[str]:
+    """Return the cells that name files. Beside two images, an array or a DICOM is a remark."""
+    ordinary = [cell for cell in cells if os.path.splitext(cell)[1].lower() in IMAGE_SUFFIXES]
+    return ordinary if len(ordinary) > 1 else list(filter(_is_image_name, cells))
 
 
 def _has_mask_first(header: list[str]) -> bool:

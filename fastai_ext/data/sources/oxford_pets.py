@@ -13,6 +13,8 @@ def read(search: Search) -> Layout | None:
     images, annotations = search.root / "images", search.root / "annotations"
     if not ((annotations / "trimaps").is_dir() and images.is_dir()):
         return None
+    if search.names_other_folders("images", "annotations/trimaps"):
+        return None
     pairing = pair_files(images, annotations / "trimaps", mask_suffix=search.mask_suffix)
     lists = {"train": annotations / "trainval.txt", "test": annotations / "test.txt"}
     table = ClassTable.from_ids({1: "pet", 2: "background", 3: "border"}, "Oxford Pets' trimaps")

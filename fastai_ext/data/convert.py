@@ -1,0 +1,145 @@
+"""Write a data set as plain images, palette masks and classes.txt."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fastai_ext.data.dataset import SegmentationData
+from fastai_ext.data.labels.class_files import read_class_table
+from fastai_ext.data.labels.exact_table import exact_table_text
+from fastai_ext.data.listing import READABLE_SUFFIXES, is_hidden
+from fastai_ext.data.pairing import Pair
+from fastai_ext.data.splits import Split
+from fastai_ext.errors import DataError, InputError
+from fastai_ext.files import write_text
+from fastai_ext.progress import track
+
+__all__ = ["check_destination", "write_dataset"]
+
+_STAGE = ".fastai-ext-convert.partial"
+_VOID_COLOUR = (224, 224, 192)  # Pascal VOC's
+
+
+def check_destination(out: Path, sources: Iterable[Path]) -> None:
+    """Raise `InputError` unless `out` is a new or empty folder outside all of `sources`."""
+    for source in sources:
+        if out.resolve().is_relative_to(source.resolve()):
+            raise InputError(f"{out} is inside the data, {source}. Choose another --out.")
+    if out.exists() and not (out.is_dir() and all(map(is_hidden, os.listdir(out)))):
+        raise InputError(f"{out} is there already, and is no empty folder. Choose another --out.")
+
+
+def write_dataset(dataset: SegmentationData, out: Path) -> int:
+    """Write `images/SPLIT`, `masks/SPLIT` and `classes.txt`, which read back as `dataset`.
+
+    Args:
+        dataset: What `open_dataset` returned.
+        out: A new or empty folder outside the data.
+
+    Returns:
+        The number of pairs.
+
+    Raises:
+        InputError: `out` is no such folder, or the data set isn't made of files.
+    """
+    splits = {name: split for name, split in dataset.splits.items() if isinstance(split, Split)}
+    if len(splits) < len(dataset.splits):
+        raise InputError("Only a data set that was opened from files can be converted.")
+    folders = {path.parent for own in splits.values() for pair in own.pairs for path in pair.files}
+    check_destination(out, [dataset.root, *folders])  # links and lists may lead out of the root
+    stage = out / _STAGE
+    if stage.exists():  # a killed conversion's
+        shutil.rmtree(stage)
+    stage.mkdir(parents=True)
+    try:
+        # Readers skip hidden folders, so there is no set until the images get their name.
+        has_void = False
+        for name, split in splits.items():
+            has_void |= _write_split(
+                dataset, split, stage / ".images" / name, stage / ".masks" / name
+            )
+        _write_classes(dataset, stage / ".classes", has_void)
+        for name in ("classes.txt", "masks", "images"):
+            (stage / f".{name.removesuffix('.txt')}").rename(out / name)
+    finally:
+        shutil.rmtree(stage)
+    return sum(map(len, splits.values()))
+
+
+def _void(dataset: SegmentationData) -> int:
+    return 255 if len(dataset.classes) <= 255 else 65535
+
+
+def _write_split(dataset: SegmentationData, split: Split, images: Path, masks: Path) -> bool:
+    """Write the pairs, and return whether any pixel is ignored."""
+    void, has_void = _void(dataset), False
+    palette = np.full((256, 3), _VOID_COLOUR, np.uint8)
+    if void == 255:
+        palette[: len(dataset.classes)] = dataset.palette
+    work = zip(split.pairs, split.facts, _file_names(split.pairs), strict=True)
+    for pair, facts, name in track(work, len(split), f"Writing {images.name}"):
+        for folder in (images, masks):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        _write_image(pair, images / name)
+        source = pair.mask_source
+        labels = split.reader.read(source.read(), facts, source.name)
+        values = labels.astype(np.uint8 if void == 255 else np.uint16)
+        values[labels == dataset.ignore_index] = void
+        has_void |= bool(values.max() == void)
+        mask = Image.fromarray(values)
+        if void == 255:
+            mask.putpalette(palette.tobytes())
+        mask.save(masks / f"{name}.png")
+    return has_void
+
+
+def _file_names(pairs: Iterable[Pair]) -> Iterator[str]:
+    """Yield the pairs' names, changing those that would be hidden, outside the folder, or taken."""
+    taken = set()
+    for pair in pairs:
+        path = Path(pair.name)
+        parts = [part for part in path.parts if part not in ("..", path.anchor)]
+        name = stem = "/".join(f"_{part}" if is_hidden(part) else part for part in parts)
+        copy = 1
+        while name.casefold() in taken:  # some file systems ignore case
+            name = f"{stem}-{(copy := copy + 1)}"
+        taken.add(name.casefold())
+        yield name
+
+
+def _write_image(pair: Pair, stem: Path) -> None:
+    if pair.image_source is None and pair.image.suffix.lower() in READABLE_SUFFIXES:
+        shutil.copyfile(pair.image, f"{stem}{pair.image.suffix}")
+        return
+    pixels = pair.read_image()
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+        Image.fromarray(pixels).save(f"{stem}.png")
+        return
+    import tifffile
+
+    bands, order = (pixels[..., 0], None) if pixels.shape[2] == 1 else (pixels, "contig")
+    tifffile.imwrite(
+        f"{stem}.tif", bands, photometric="minisblack", planarconfig=order, compression="zlib"
+    )
+
+
+def _write_classes(dataset: SegmentationData, path: Path, has_void: bool) -> None:
+    """Write a name on each line, or an exact table where that would lose or change something."""
+    names = dataset.classes
+    write_text(path, "".join(f"{name}\n" for name in names))
+    # With two classes, a reader may take 255 for the object.
+    if dataset.colours or (has_void and len(names) <= 2) or not _lists_exactly(path, names):
+        write_text(path, exact_table_text(names, _void(dataset), dataset.colours))
+
+
+def _lists_exactly(path: Path, names: list[str]) -> bool:
+    try:
+        table = read_class_table(path)
+    except DataError:  # the names look like a damaged table
+        return False
+    is_in_order = table.ids == {label: label for label in range(len(names))}
+    return table.names == names and is_in_order and not (table.alternative or table.colours)

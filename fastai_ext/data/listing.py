@@ -1,0 +1,124 @@
+"""List the files of a data set, without what tools and runs have left among them."""
+
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from fastai_ext.images import ARRAY_SUFFIXES, IMAGE_SUFFIXES, UNREADABLE_FORMATS
+
+__all__ = [
+    "PREDICTION_SIGNATURE",
+    "READABLE_SUFFIXES",
+    "holds_only_runs",
+    "is_array",
+    "is_hidden",
+    "is_prediction",
+    "list_files",
+    "list_images",
+    "list_unreadable",
+    "unreadable_ending",
+]
+
+READABLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES
+PREDICTION_SIGNATURE = "predicted by fastai_ext"
+_RUN_FILES = ("run.json", "config.yaml")
+_UNREADABLE = tuple(UNREADABLE_FORMATS)
+
+
+def is_hidden(name: str) -> bool:
+    """Return whether a file or folder is one that systems and tools leave beside the data."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+
+def is_array(path: Path) -> bool:
+    """Return whether a file is a saved array, which need not be an image."""
+    return path.suffix.lower() in ARRAY_SUFFIXES
+
+
+def unreadable_ending(name: str) -> str | None:
+    """Return the key in `UNREADABLE_FORMATS` that a file's name ends in, if there is one."""
+    return next((ending for ending in _UNREADABLE if name.lower().endswith(ending)), None)
+
+
+def is_prediction(path: Path) -> bool:
+    """Return whether `predict` wrote this file."""
+    if not (path.is_file() and os.access(path, os.R_OK)):  # decoding will report it
+        return False
+    with path.open("rb") as file:
+        return PREDICTION_SIGNATURE.encode() in file.read(2048)
+
+
+def _is_run(folder: str | Path) -> bool:
+    return all(os.path.isfile(os.path.join(folder, name)) for name in _RUN_FILES)
+
+
+def holds_only_runs(folder: Path) -> bool:
+    """Return whether a folder is a run, or holds runs and nothing else."""
+    if _is_run(folder):
+        return True
+    if not os.access(folder, os.R_OK):
+        return False
+    with os.scandir(folder) as entries:
+        runs = (_is_run(entry.path) for entry in entries if not is_hidden(entry.name))
+        return next(runs, False) and all(runs)
+
+
+def _walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
+    """Yield each folder with its visible files, sorted, following links and skipping runs."""
+    visited: set[str] = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        is_run = all(name in files for name in _RUN_FILES)
+        if (real := os.path.realpath(parent)) in visited or (is_run and visited):
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        own = "predictions.png" if is_run else None  # the run was written into the data's folder
+        yield parent, sorted(name for name in files if not is_hidden(name) and name != own)
+
+
+def _kind(path: Path) -> str:
+    return "overlay" if path.name.endswith(".overlay.jpg") else path.suffix
+
+
+def list_files(
+    folder: Path, suffixes: Collection[str] = READABLE_SUFFIXES, *, predictions: bool = False
+) -> list[Path]:
+    """Return the files with these suffixes at any depth, sorted. Predictions only on request."""
+    found = []
+    for parent, names in _walk(folder):
+        files = [
+            Path(parent, name) for name in names if os.path.splitext(name)[1].lower() in suffixes
+        ]
+        if not predictions:  # opening every file would be slow, so one of each kind speaks first
+            samples = {_kind(path): path for path in files}
+            if kinds := {kind for kind, path in samples.items() if is_prediction(path)}:
+                files = [
+                    file for file in files if not (_kind(file) in kinds and is_prediction(file))
+                ]
+        found += files
+    return found
+
+
+def list_unreadable(folder: Path) -> list[Path]:
+    """Return the DICOM, NIfTI and HEIC files at any depth."""
+    return [
+        Path(parent, name)
+        for parent, names in _walk(folder)
+        for name in names
+        if name.lower().endswith(_UNREADABLE)
+    ]
+
+
+def list_images(folder: Path) -> list[Path]:
+    """Return the image files at any depth under `folder`, following links.
+
+    Arrays count where there are no other images. DICOM and the like come last, so that decoding
+    refuses them by name, unless they have been converted to a file of the same stem.
+    """
+    files = list_files(folder)
+    images = [path for path in files if not is_array(path)] or files
+    if unreadable := list_unreadable(folder):
+        stems = {path.with_suffix("") for path in images}
+        images += [path for path in unreadable if path.with_suffix("") not in stems]
+    return images

@@ -1,0 +1,98 @@
+"""Judge files by the pixels of a few, where their names leave a doubt."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from fastai_ext.data.layers import levels
+from fastai_ext.errors import DataError
+from fastai_ext.images import RawMask, read_mask
+
+__all__ = [
+    "are_alike",
+    "are_black_and_white",
+    "few",
+    "has_soft_edges",
+    "look_like_masks",
+    "mostly_overlap",
+    "show_the_same",
+]
+
+T = TypeVar("T")
+
+
+def few(items: Sequence[T], count: int = 4) -> Sequence[T]:
+    """Return a few evenly spread items."""
+    return items[:: max(len(items) // count, 1)][:count]
+
+
+def _masks(files: Sequence[Path]) -> list[RawMask]:
+    """Read files as masks, or return none if one of them is no mask."""
+    try:
+        return [read_mask(path) for path in files]
+    except DataError:  # that is the answer here; the scan reports the files that are used
+        return []
+
+
+def _of_one_size(masks: Sequence[RawMask]) -> bool:
+    return len({mask.values.shape for mask in masks}) == 1
+
+
+def look_like_masks(files: Sequence[Path]) -> bool:
+    """Return whether the files have few values or are mostly flat, as photos aren't."""
+    masks = [mask.values for path in few(files) for mask in _masks([path])]
+    return bool(masks) and all(
+        len(np.unique(values)) <= 24 or np.mean(values.flat[1:] == values.flat[:-1]) > 0.8
+        for values in masks
+    )
+
+
+def are_black_and_white(files: Sequence[Path]) -> bool:
+    """Return whether the files have one level on black, apart from soft edges."""
+    masks = _masks(files)
+    return bool(masks) and all(
+        mask.lossy or len(np.unique(mask.values)) <= 2 or has_soft_edges(mask) for mask in masks
+    )
+
+
+def has_soft_edges(mask: RawMask) -> bool:
+    """Return whether the levels between a mask's two ends form thin lines, and not areas."""
+    grey = levels(mask)
+    between = (grey != grey.min()) & (grey != grey.max())
+    if not 0 < between.mean() < 0.75:
+        return False
+    padded = np.pad(mask.values.astype(np.int32), 1, constant_values=-1)
+    middle = padded[1:-1, 1:-1]
+    is_wide = (middle == padded[1:-1, :-2]) | (middle == padded[1:-1, 2:])
+    is_high = (middle == padded[:-2, 1:-1]) | (middle == padded[2:, 1:-1])
+    return bool((is_wide & is_high)[between].mean() < 0.4)
+
+
+def are_alike(files: Sequence[Path]) -> bool:
+    """Return whether different images have almost the same mask, as with a field of view."""
+    masks = _masks(few(files))
+    if len(masks) < 2 or not _of_one_size(masks):
+        return False
+    inside = np.array([levels(mask) > 0 for mask in masks])
+    return bool(inside.all(0).sum() > 0.9 * inside.any(0).sum() and not inside.all())
+
+
+def show_the_same(first: Path, second: Path) -> bool:
+    """Return whether two masks have the same regions, whatever their values or colours."""
+    if not _of_one_size(masks := _masks([first, second])):
+        return False
+    left, right = (mask.values.astype(np.int64) for mask in masks)
+    return len({len(np.unique(values)) for values in (left, right, (left << 32) + right)}) == 1
+
+
+def mostly_overlap(groups: Sequence[Sequence[Path]]) -> bool:
+    """Return whether each image's masks cover the same pixels, as two people's labels would."""
+    shared = covered = 0
+    for masks in map(_masks, few([files[:16] for files in groups if len(files) > 1])):
+        if _of_one_size(masks):
+            greys = map(levels, masks)
+            depth = np.sum([grey > grey.max() / 2 for grey in greys], axis=0)
+            shared, covered = shared + (depth > 1).sum(), covered + (depth > 0).sum()
+    return shared > 0.3 * covered

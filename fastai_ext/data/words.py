@@ -1,0 +1,41 @@
+"""What the words in the names of files and folders say about their content."""
+
+import re
+
+__all__ = ["says_annotator", "says_images", "says_labels", "says_other", "words_in"]
+
+_LABELS = re.compile(
+    r"\w*(mask|label|truth|annot|segment)\w*|gts?|anns?|segs?|segmaps?|lbls?|msks?|targets?"
+)
+_ANNOTATOR = re.compile(r"(manual|expert|observer|rater|grader|reader|annotator|doctor)s?")
+_IMAGES = re.compile(r"\w*(image|img|photo|picture)s?|(frame|input|original|scan|pic)s?|rgb|raw")
+_OTHER = re.compile(
+    r"(pred|visuali[sz]|overla|preview|thumb|backup|instance|panoptic|boundar|dispar)\w*"
+    r"|(old|bak|copy|vis|viz|inst|edge|contour|border|depth|weight|normal|result|output|fov|roi)s?"
+    r"|colou?r(ed|s)?"
+)
+
+
+def words_in(name: str) -> list[str]:
+    """Return a name's runs of letters and its runs of digits, in lower case."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def says_annotator(name: str) -> bool:
+    """Return whether a name is that of one person's labels, such as `1st_manual`."""
+    return any(map(_ANNOTATOR.fullmatch, words_in(name)))
+
+
+def says_labels(name: str) -> bool:
+    """Return whether a name is one for labels, such as `PedMasks`."""
+    return any(map(_LABELS.fullmatch, words_in(name))) or says_annotator(name)
+
+
+def says_images(name: str) -> bool:
+    """Return whether a name is one for images, such as `PNGImages`."""
+    return any(map(_IMAGES.fullmatch, words_in(name))) and not says_labels(name)
+
+
+def says_other(name: str) -> bool:
+    """Return whether a name is one for what may look like labels, such as `depth` or `masks_old`."""
+    return any(map(_OTHER.fullmatch, words_in(name)))
