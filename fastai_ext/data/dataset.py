@@ -233,7 +233,11 @@ def read_dataset(
     if "train" in pairs and "val" not in pairs and val_share:
         pairs["train"], pairs["val"] = _hold_out(pairs["train"], val_share, seed)
         notes.append(f"There is no validation split: {len(pairs['val'])} image(s) are held out.")
-        if path.is_dir() and layout.table is None and (unused := _unused_folders(root, layout)):
+        if (
+            path.is_dir()
+            and layout.table is None
+            and (unused := _unused_folders(search, root, layout))
+        ):
             notes.append(f"The images in {some(unused)} are in no split. Is one of them val?")
             doubts.append(notes[-1])
     for doubt in doubts:
@@ -269,7 +273,11 @@ def _pairing_faults(layout: Layout, skip_unpaired: bool) -> tuple[list[Fault], l
     return faults, notes
 
 
-def _unused_folders(root: Path, layout: Layout) -> list[Path]:
+def _unused_folders(search: Search, root: Path, layout: Layout) -> list[Path]:
+    pairs = (pair for split in layout.splits.values() for pair in split.pairs)
+    is_composed = any(not isinstance(pair.mask, Path) for pair in pairs)
+    if is_composed or search.images or search.masks or layout.doubts:
+        return []  # other folders are to be expected, or have been named already
     used = set()
     for split in layout.splits.values():
         paired = (file for pair in split.pairs for file in pair.files)

@@ -55,7 +55,7 @@ class ObjectLayers:
         united = next(masks, None) or _blank(self.image)
         for mask in masks:
             lossy, bilevel = united.lossy or mask.lossy, united.bilevel and mask.bilevel
-            if mask.kind != united.kind or not np.array_equal(mask.palette, united.palette):
+            if mask.kind != united.kind or np.any(mask.palette != united.palette):
                 united, mask = RawMask(levels(united), "grey"), RawMask(levels(mask), "grey")
             values = np.maximum(united.values, mask.values)
             if mask.palette is not None:  # black need not be the first index

@@ -1,6 +1,7 @@
 """List the files of a data set, without what tools and runs have left among them."""
 
 import os
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -77,26 +78,29 @@ def _walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
         yield parent, sorted(name for name in files if not is_hidden(name) and name != own)
 
 
-def _kind(path: Path) -> str:
-    return "overlay" if path.name.endswith(".overlay.jpg") else path.suffix
+def _without_predictions(parent: str, names: list[str]) -> list[str]:
+    """Drop one folder's predictions. Opening every file is slow, so one of each kind goes first."""
+    parts = [os.path.splitext(name) for name in names]
+    stems = Counter(stem for stem, _ in parts)
+    kinds = [(end, stems[stem] > 1, stem.endswith((".overlay", ".mask"))) for stem, end in parts]
+    samples = dict(zip(kinds, names, strict=True))
+    suspect = {kind for kind, name in samples.items() if is_prediction(Path(parent, name))}
+    return [
+        name
+        for name, kind in zip(names, kinds, strict=True)
+        if not (kind in suspect and is_prediction(Path(parent, name)))
+    ]
 
 
 def list_files(
     folder: Path, suffixes: Collection[str] = READABLE_SUFFIXES, *, predictions: bool = False
 ) -> list[Path]:
     """Return the files with these suffixes at any depth, sorted. Predictions only on request."""
-    found = []
+    found: list[Path] = []
     for parent, names in _walk(folder):
-        files = [
-            Path(parent, name) for name in names if os.path.splitext(name)[1].lower() in suffixes
-        ]
-        if not predictions:  # opening every file would be slow, so one of each kind speaks first
-            samples = {_kind(path): path for path in files}
-            if kinds := {kind for kind, path in samples.items() if is_prediction(path)}:
-                files = [
-                    file for file in files if not (_kind(file) in kinds and is_prediction(file))
-                ]
-        found += files
+        own = [name for name in names if os.path.splitext(name)[1].lower() in suffixes]
+        own = own if predictions else _without_predictions(parent, own)
+        found += map(Path(parent).joinpath, own)
     return found
 
 

@@ -81,6 +81,7 @@ class Pairing:
     lone_images: list[Path] = field(default_factory=list)
     lone_masks: list[Path] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
+    has_spare_files: bool = False  # whether the masks' folder has files that are in no pair
     note: str | None = None  # how the files were matched, if not by their stems
 
 
@@ -152,6 +153,7 @@ def pair_files(
             suffix = mask_suffix or ""
             masks = {name: files for name, files in masks.items() if name.endswith(suffix)}
             pairing = _by_words(images, masks) or pairing
+        pairing.has_spare_files = len(mask_files) > len(pairing.pairs) * (1 + together)
         if pairing.pairs and not (pairing.lone_images or pairing.lone_masks):
             return pairing
         pairings.append(pairing)
@@ -164,20 +166,23 @@ def _choices(files: list[Path]) -> list[list[Path]]:
     return [ordinary, files] if 0 < len(ordinary) < len(files) else [files]
 
 
+def _words(name: str) -> list[str]:
+    return words_in(name.rpartition("/")[2])
+
+
 def _told_apart(named: Named) -> tuple[Named, Named]:
     """Divide one folder's files into images and masks: by a word, or else by their extensions."""
-    counts = Counter(word for name in named for word in set(words_in(name.rpartition("/")[2])))
+    counts = Counter(word for name in named for word in set(_words(name)))
     marks = {word for word, count in counts.items() if count < len(named) and says_labels(word)}
-    masks = {name: files for name, files in named.items() if marks & set(words_in(name))}
+    masks = {name: files for name, files in named.items() if marks & set(_words(name))}
     if 4 * len(masks) > len(named):
         return {name: files for name, files in named.items() if name not in masks}, masks
     twins = defaultdict(list)
     for path in (path for files in named.values() if len(files) > 1 for path in files):
         twins[path.suffix.lower()].append(path)
-    endings = twins.keys() - _JPEG
-    if len(endings) > 1:
-        endings = {ending for ending in endings if look_like_masks(twins[ending])}
-    images, masks = {}, {}
+    endings = {ending for ending in twins.keys() - _JPEG if look_like_masks(twins[ending])}
+    images: Named = {}
+    masks = {}
     for name, files in named.items():
         for path in files:
             (masks if path.suffix.lower() in endings else images).setdefault(name, []).append(path)
@@ -187,13 +192,16 @@ def _told_apart(named: Named) -> tuple[Named, Named]:
 def _by_words(images: Named, masks: Named) -> Pairing | None:
     """Pair names that are equal but for the words which mark nearly all of one side."""
     image_words, mask_words = (
-        Counter(word for name in side for word in set(words_in(name))) for side in (images, masks)
+        Counter(word for name in side for word in set(_words(name))) for side in (images, masks)
     )
 
     def keys(side: Named, own: Counter[str], other: Counter[str]) -> dict[tuple[str, ...], str]:
         common = {word for word, count in own.items() if count > 0.75 * len(side)}
         marks = {word for word in common if word.isalpha() and word not in other}
-        return {tuple(w for w in words_in(name) if w not in marks): name for name in side}
+        return {
+            (name.rpartition("/")[0], *(word for word in _words(name) if word not in marks)): name
+            for name in side
+        }
 
     image_keys = keys(images, image_words, mask_words)
     mask_keys = keys(masks, mask_words, image_words)
@@ -201,7 +209,7 @@ def _by_words(images: Named, masks: Named) -> Pairing | None:
         return None
     result = Pairing()
     for key, name in image_keys.items():
-        if key and key in mask_keys:
+        if len(key) > 1 and key in mask_keys:
             _add_pair(result, name, images[name], masks[mask_keys.pop(key)])
         else:
             result.lone_images += images[name]

@@ -13,11 +13,11 @@ from fastai_ext.images import RawMask, read_mask
 __all__ = [
     "are_alike",
     "are_black_and_white",
+    "disagree",
     "few",
     "has_soft_edges",
     "look_like_masks",
     "mostly_overlap",
-    "show_the_same",
 ]
 
 T = TypeVar("T")
@@ -79,12 +79,13 @@ def are_alike(files: Sequence[Path]) -> bool:
     return bool(inside.all(0).sum() > 0.9 * inside.any(0).sum() and not inside.all())
 
 
-def show_the_same(first: Path, second: Path) -> bool:
-    """Return whether two masks have the same regions, whatever their values or colours."""
-    if not _of_one_size(masks := _masks([first, second])):
+def disagree(first: Path, second: Path) -> bool:
+    """Return whether two masks have other regions, and not just other values, colours or sizes."""
+    masks = _masks([first, second])
+    if not _of_one_size(masks) or masks[1].lossy:
         return False
     left, right = (mask.values.astype(np.int64) for mask in masks)
-    return len({len(np.unique(values)) for values in (left, right, (left << 32) + right)}) == 1
+    return len({len(np.unique(values)) for values in (left, right, (left << 32) + right)}) > 1
 
 
 def mostly_overlap(groups: Sequence[Sequence[Path]]) -> bool:

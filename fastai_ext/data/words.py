@@ -37,5 +37,5 @@ def says_images(name: str) -> bool:
 
 
 def says_other(name: str) -> bool:
-    """Return whether a name is one for what may look like labels, such as `depth` or `masks_old`."""
+    """Return whether a name is one for what only looks like labels, such as `masks_old`."""
     return any(map(_OTHER.fullmatch, words_in(name)))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fastai_ext.data.listing import READABLE_SUFFIXES, is_array, list_files
 from fastai_ext.data.pairing import pair_files
-from fastai_ext.data.samples import are_alike, few, look_like_masks, show_the_same
+from fastai_ext.data.samples import are_alike, disagree, few, look_like_masks
 from fastai_ext.data.sources.layout import (
     Layout,
     Search,
@@ -30,9 +30,8 @@ def _parts(root: Path) -> dict[str, Part]:
     for name, folder in subfolders(root).items():
         if split := split_name(name):
             for inner in subfolders(folder).values():
-                parts[split_word(inner.name)[1] if split_word(inner.name)[0] else inner.name][
-                    split
-                ] = inner
+                says_split, others = split_word(inner.name)
+                parts[others if says_split and others else inner.name][split] = inner
             if _has_own_files(folder):
                 parts["."][split] = folder
             continue
@@ -60,11 +59,9 @@ def _named(search: Search, parts: dict[str, Part], option: str, name: str) -> Pa
     first, *rest = Path(name).parts or ["."]
     known = {key.lower(): part for key, part in parts.items()}
     part = known.get(first.lower()) or known.get(split_word(first)[1], {})
-    if found := {
-        split: path for split, own in part.items() if (path := own.joinpath(*rest)).is_dir()
-    }:
-        if not (rest and (search.root / name).is_dir()):
-            return found
+    found = {split: path for split, own in part.items() if (path := own.joinpath(*rest)).is_dir()}
+    if found and not (rest and (search.root / name).is_dir()):
+        return found
     if (folder := search.root / name).is_dir():
         return split_folders(folder) or {"train": folder}
     remedy = f"Set {option}= to one of: {some(parts, 20)}."
@@ -88,7 +85,11 @@ def named_folders(search: Search) -> list[SplitFolders]:
 
 def own_folders(search: Search) -> list[SplitFolders]:
     """Return the only folders that hold images and their masks, or none, or raise if several do."""
-    return _choose(search, _parts(search.root), None, None)
+    parts = _parts(search.root)
+    if len(parts) == 1 and _has_own_files(_first(alone := next(iter(parts.values())))):
+        together = _side_by_side(alone, alone)
+        return together if _have_pairs(search, together) else []
+    return _choose(search, parts, None, None)
 
 
 def _choose(
@@ -189,5 +190,5 @@ def _has_other_labels(images: Path, folder: Path, own: dict[str, Path]) -> bool:
     return (
         2 * len(others) > len(own)
         and look_like_masks(list(others.values()))
-        and not all(show_the_same(own[name], others[name]) for name in few(list(others)))
+        and any(disagree(own[name], others[name]) for name in few(list(others)))
     )

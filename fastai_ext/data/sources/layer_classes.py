@@ -112,7 +112,9 @@ def compose_layers(
     if words != kinds or any(map(says_labels, kinds)):
         return None
     samples = few([layer.path for layer in layers], 8)
-    if not (is_needed or says_class or are_black_and_white(samples)):
+    # Beside a mask that pairs, other endings may be anything, unless classes are unaccounted for.
+    may_be_classes = len(given.names) not in (1, 2) and are_black_and_white(samples)
+    if not (is_needed or says_class or may_be_classes):
         return None
     return _classes(search, found, names, given)
 

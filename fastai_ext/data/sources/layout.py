@@ -66,7 +66,7 @@ def split_name(name: str) -> str | None:
 
 
 def split_word(name: str) -> tuple[str | None, str]:
-    """Return the split in a name such as `train_frames`, if it has just one, and the other words."""
+    """Return the split in a name such as `train_frames`, or None, and the other words."""
     words = words_in(name)
     splits = set(filter(None, map(split_name, words)))
     others = "_".join(word for word in words if not split_name(word))

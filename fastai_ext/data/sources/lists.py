@@ -28,7 +28,12 @@ def read(search: Search) -> Layout | None:
     for path in sorted(search.root.iterdir()):
         if _split_listed_in(path) or path.stem.lower() == "pairs":
             splits |= _read_list(path)
-    return Layout(_NAME, splits) if any(split.pairs for split in splits.values()) else None
+    # A column of arrays may hold anything, so such a list waits until the folders have been tried.
+    pairs = (pair for split in splits.values() for pair in split.pairs)
+    has_images = any(
+        {file.suffix.lower() for file in pair.files} <= IMAGE_SUFFIXES for pair in pairs
+    )
+    return Layout(_NAME, splits) if has_images else None
 
 
 def read_any(search: Search) -> Layout | None:
@@ -36,7 +41,7 @@ def read_any(search: Search) -> Layout | None:
     splits: dict[str, Pairing] = {}
     paths = []
     for path in sorted(search.root.iterdir()):
-        if is_hidden(path.name) or not path.is_file():
+        if is_hidden(path.name) or not _starts_with_pairs(path):
             continue
         own = _read_list(path, split_word(path.stem)[0])
         if any(split.pairs for split in own.values()):
@@ -49,6 +54,16 @@ def read_any(search: Search) -> Layout | None:
     return (
         Layout(_NAME, splits, notes=[f"The pairs are those in {some(paths)}."]) if paths else None
     )
+
+
+def _starts_with_pairs(path: Path) -> bool:
+    """Return whether an early line names two files, so that other tables needn't be read."""
+    if path.suffix.lower() not in _SUFFIXES or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(4096).replace(b"\0", b"").decode("latin-1")  # endings are ASCII
+    lines = (re.split(r"[\s,;|\"]", line) for line in start.splitlines())
+    return any(sum(map(_is_image_name, words)) > 1 for words in lines)
 
 
 def read_file(path: Path) -> Layout:
@@ -89,7 +104,7 @@ def _read_list(path: Path, default: str | None = None) -> dict[str, Pairing]:
             finding = f"line {number} names {missing[0]}, which isn't there"
             pairing.faults.append(Fault(str(path), finding, "Paths are relative to the list."))
         else:
-            pairing.pairs.append(Pair(os.path.splitext(names[0])[0], *files))
+            pairing.pairs.append(Pair(os.path.splitext(names[0])[0], files[0], files[1]))
     return splits
 
 

@@ -9,6 +9,7 @@ from fastai_ext.data.listing import is_array, list_images
 from fastai_ext.data.pairing import Pairing, by_name, files_to_pair, pair_files, shared_ending
 from fastai_ext.data.sources.layer_classes import Layer, Layered, compose_layers
 from fastai_ext.data.sources.layout import Layout, Search, split_folders, subfolders
+from fastai_ext.errors import DataError
 
 __all__ = ["SplitFolders", "pair_splits"]
 
@@ -24,7 +25,7 @@ def pair_splits(search: Search, folders: list[SplitFolders], *, compose: bool = 
         for split, images, masks in folders
     }
     layout = Layout("folders", plain)
-    if not compose:
+    if not (compose and any(own.has_spare_files or own.lone_images for own in plain.values())):
         return layout
     has_pairs = any(pairing.pairs for pairing in plain.values())
     labelled = [(split, images, masks) for split, images, masks in folders if masks is not None]
@@ -38,24 +39,29 @@ def pair_splits(search: Search, folders: list[SplitFolders], *, compose: bool = 
         }
     used = {path for pairing in plain.values() for pair in pairing.pairs for path in pair.files}
     if all(layer.path in used for own in found.values() for layer in own.all_layers()):
-        # Each image may still have one file only, which names its class.
-        if not any(pairing.lone_images for pairing in plain.values()):
-            return layout
-    composed = compose_layers(search, found, in_folders=in_folders, is_needed=not has_pairs)
-    if composed is None:
         return layout
     # A run that began on one file for each image goes on with it.
-    is_sound = has_pairs and not any(pairing.faults for pairing in plain.values())
-    if is_sound and composed.table and search.run_classes not in (None, composed.table.names):
+    may_go_on = has_pairs and search.run_classes and not any(own.faults for own in plain.values())
+    try:
+        composed = compose_layers(search, found, in_folders=in_folders, is_needed=not has_pairs)
+    except DataError as error:
+        if not may_go_on:
+            raise
+        layout.doubts.append(f"The run goes on with one mask for each image. A new one has {error}")
+        return layout
+    if composed is None:
+        return layout
+    if may_go_on and composed.table and search.run_classes != composed.table.names:
+        layout.doubts.append("The run goes on with one mask for each image, though there are more.")
         return layout
     composed.splits = plain | composed.splits
     return composed
 
 
-def _owner(name: str, stems: Container[str]) -> str | None:
-    """Return the longest stem that a name begins with, up to a separator."""
-    cuts = [len(name), *(match.start() for match in re.finditer(r"[\W_]", name))]
-    return next((name[:cut] for cut in sorted(cuts, reverse=True) if name[:cut] in stems), None)
+def _owner(name: str, stems: Container[str], *, whole: bool = True) -> str | None:
+    """Return the longest stem that a name begins with, up to a separator or perhaps its end."""
+    cuts = [match.start() for match in re.finditer(r"[\W_]", name)] + [len(name)] * whole
+    return next((name[:cut] for cut in reversed(cuts) if name[:cut] in stems), None)
 
 
 def _without_strays(files: list[Path]) -> list[Path]:
@@ -71,7 +77,7 @@ def _by_name(image_folder: Path, mask_folder: Path, plain: Pairing) -> Layered:
         masks = {
             name: files
             for name, files in masks.items()
-            if name not in sure and _owner(re.sub(r"[\W_]*[^\W_]*$", "", name), images)
+            if name not in sure and _owner(name, images, whole=False)
         }
         images = {name: files for name, files in images.items() if name not in masks}
     ending = "" if any(_owner(name, images) for name in masks) else shared_ending(images)

@@ -1,6 +1,10 @@
+import cv2
+import numpy as np
 import pytest
+from PIL import Image
 
 import fastai_ext as fx
+from tests.data.cases import with_palette
 from tests.data.sources.test_readers import write
 
 
@@ -69,3 +73,44 @@ def test_a_rule_that_acts_leaves_a_note(tmp_path):
     assert opened(tmp_path / "a", ["paper", "ink"], [0, 1, 1]).notes == []
     [note] = opened(tmp_path / "b", ["ink"], [0, 1, 1]).notes
     assert "0 is 'background'" in note
+
+
+def one_mask(root, mask):
+    return write(root, {"images/a.png": Image.new("RGB", mask.size), "masks/a.png": mask})
+
+
+@pytest.mark.parametrize("sigma", [0.5, 1.5, 6])
+@pytest.mark.parametrize("is_inverted", [False, True])
+def test_soft_edges_never_become_classes(tmp_path, sigma, is_inverted):
+    disc = cv2.circle(np.zeros((128, 128), np.uint8), (60, 70), 30, 255, -1)
+    soft = cv2.GaussianBlur(255 - disc if is_inverted else disc, (0, 0), sigma)
+    with pytest.raises(fx.DataError, match=r"a\.png: has soft edges.*\n.*threshold"):
+        fx.open_dataset(one_mask(tmp_path, Image.fromarray(soft)))
+    labels = fx.open_dataset(tmp_path, threshold=128, val_share=0)["train"][0][1]
+    np.testing.assert_array_equal(labels, soft >= 128)
+
+
+@pytest.mark.parametrize(("side", "margin"), [(1, 0), (2, 30)])
+def test_many_real_classes_are_no_soft_edges(tmp_path, side, margin):
+    ids = np.arange(200, dtype=np.uint8).reshape(10, 20).repeat(side, 0).repeat(side, 1)
+    with pytest.warns(UserWarning, match="200 classes were inferred"):
+        fx.open_dataset(one_mask(tmp_path, Image.fromarray(np.pad(ids, margin))))
+
+
+IDS = np.arange(6000).reshape(60, 100)
+FEW_IDS = (IDS % 7).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("mask", "ids"),
+    [
+        (Image.fromarray(IDS.astype(np.uint16)), IDS),
+        (Image.fromarray(np.dstack([IDS * 0, IDS >> 8, IDS & 255]).astype(np.uint8)), IDS),
+        (with_palette(FEW_IDS, np.arange(1, 22).reshape(7, 3)), FEW_IDS),
+        (with_palette(FEW_IDS, np.eye(7, 3, -1) * 200), FEW_IDS),  # most are black
+        (with_palette(FEW_IDS % 2, np.array([[255] * 3, [0] * 3])), 1 - FEW_IDS % 2),
+    ],
+)
+def test_a_threshold_of_one_unites_instances(tmp_path, mask, ids):
+    dataset = fx.open_dataset(one_mask(tmp_path, mask), threshold=1, val_share=0)
+    np.testing.assert_array_equal(dataset["train"][0][1], ids > 0)
