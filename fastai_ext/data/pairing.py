@@ -209,7 +209,7 @@ def _by_words(images: Named, masks: Named) -> Pairing | None:
         return None
     result = Pairing()
     for key, name in image_keys.items():
-        if len(key) > 1 and key in mask_keys:
+        if any(key) and key in mask_keys:
             _add_pair(result, name, images[name], masks[mask_keys.pop(key)])
         else:
             result.lone_images += images[name]

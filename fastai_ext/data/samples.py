@@ -16,6 +16,7 @@ __all__ = [
     "disagree",
     "few",
     "has_soft_edges",
+    "have_own_ids",
     "look_like_masks",
     "mostly_overlap",
 ]
@@ -55,6 +56,11 @@ def are_black_and_white(files: Sequence[Path]) -> bool:
     return bool(masks) and all(
         mask.lossy or len(np.unique(mask.values)) <= 2 or has_soft_edges(mask) for mask in masks
     )
+
+
+def have_own_ids(files: Sequence[Path]) -> bool:
+    """Return whether the files draw with different values, which then say more than their names."""
+    return len({mask.values.max() for mask in _masks(few(files, 16)) if not mask.lossy} - {0}) > 1
 
 
 def has_soft_edges(mask: RawMask) -> bool:

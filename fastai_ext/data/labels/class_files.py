@@ -78,10 +78,10 @@ def read_class_table(path: Path) -> ClassTable:
 
     Where the text allows two readings, the less likely is the table's `alternative`.
     """
-    if exact := read_exact_table(path):
+    is_json = path.suffix.lower() == ".json"
+    if not is_json and (exact := read_exact_table(path)):
         return exact
     try:
-        is_json = path.suffix.lower() == ".json"
         readings = [_json_entries(path)] if is_json else _readings(read_rows(path))
         table, *others = (_table(entries, path) for entries in readings)
     except DataError:

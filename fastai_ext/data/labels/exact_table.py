@@ -3,12 +3,13 @@
 import csv
 import io
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 from fastai_ext.data.labels.classes import ClassTable
 from fastai_ext.errors import DataError, Fault
 from fastai_ext.palette import Palette
-from fastai_ext.tables import read_text
+from fastai_ext.tables import plain, read_rows, read_text
 
 __all__ = ["exact_table_text", "read_exact_table"]
 
@@ -29,23 +30,32 @@ def exact_table_text(names: Sequence[str], void: int, colours: Palette | None) -
 
 def read_exact_table(path: Path) -> ClassTable | None:
     """Read such a table, or return None if the file is of another form."""
-    header, _, body = read_text(path).partition("\n")
-    if header.strip() not in (_HEADER, f"{_HEADER},shown as"):
-        return None
     table = ClassTable([], {}, {}, str(path), path, is_exact=True)
+    records = _records(path)
+    if not any(plain(record["role"]) == "class" for record in records):  # a user's own column
+        return None
     try:
-        rows = [row for row in csv.reader(io.StringIO(body, newline="")) if any(row)]
-        if not any(row[2:3] == ["class"] for row in rows):  # a user's own column of that name
-            return None
-        for value, name, role, *colour in rows:
-            if role.strip() not in ("class", "unlabelled") or int(value) in table.ids:
-                raise ValueError(f"the row of {name!r} has another role, or an earlier row's id")
-            label = table.ids[int(value)] = len(table.names) if role.strip() == "class" else None
+        for record in records:
+            value, role = int(record["id"].removesuffix(".0")), plain(record["role"])
+            if role not in ("class", "unlabelled", "unlabeled") or value in table.ids:
+                raise ValueError(f"{record['name']!r} has another role, or an earlier row's id")
+            label = table.ids[value] = len(table.names) if role == "class" else None
             if label is not None:
-                table.names.append(name)
-            if any(colour):
-                red, green, blue = bytes.fromhex(colour[0].removeprefix("#"))
+                table.names.append(record["name"])
+            if colour := record.get("shownas"):
+                red, green, blue = bytes.fromhex(colour.removeprefix("#"))
                 table.colours[red, green, blue] = label
-    except (ValueError, csv.Error) as error:
+    except ValueError as error:
         raise DataError([Fault(str(path), f"has a wrong row ({error})", _FORM)]) from error
     return table
+
+
+def _records(path: Path) -> list[dict[str, str]]:
+    """Return the rows under the header: to the letter, unless a spreadsheet has saved them anew."""
+    rows, text = [row.cells for row in read_rows(path)], read_text(path)
+    if text.startswith((f"{_HEADER}\r", f"{_HEADER}\n", f"{_HEADER},shown as")):
+        rows = [row for row in csv.reader(io.StringIO(text, newline="")) if "".join(row).strip()]
+    for place, row in enumerate(rows[:10]):
+        if set(header := [plain(cell) for cell in row]) >= set(_HEADER.split(",")):
+            return [dict(zip_longest(header, own, fillvalue="")) for own in rows[place + 1 :]]
+    return []

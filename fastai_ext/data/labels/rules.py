@@ -79,18 +79,18 @@ def classes_by_name(draft: Draft) -> Note | None:
     if has_background:
         first = next((label for name, label in places.items() if plain(name) in BACKGROUNDS), 0)
         places.setdefault(own.names[0], first)
-    if (
-        names != own.names
-        and places.keys() >= set(own.names)
-        and len(set(own.names)) == len(own.names)
-    ):
-        ids = {
-            v: None if label is None else places[own.names[label]] for v, label in own.ids.items()
-        }
-    elif names is not table.names:
-        ids = own.ids
+    if places.keys() >= set(own.names) and len(set(own.names)) == len(own.names):
+        labels = dict(enumerate(places[name] for name in own.names))
+        ids = {value: None if label is None else labels[label] for value, label in own.ids.items()}
     else:
-        return None
+        moved = [name for label, name in enumerate(own.names) if places.get(name, label) != label]
+        if moved and names != own.names and not draft.options.label_map:
+            finding = f"lacks {some(name for name in own.names if name not in places)}"
+            remedy = f"List all of {own.source}, or give new names in their order."
+            draft.faults, draft.is_final = [Fault(table.source, finding, remedy)], True
+        if draft.faults or names is table.names:
+            return None
+        ids = own.ids
     colours = table.colours if names is table.names else {}
     draft.table, draft.layout_table = replace(table, names=names, ids=ids, colours=colours), None
     return Note(f"The labels are {own.source}, in the order of {table.source}.")

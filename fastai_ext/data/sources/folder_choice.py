@@ -1,5 +1,6 @@
 """Choose the folders of images and of masks: by the user's word, or by their names and content."""
 
+import os
 from collections import defaultdict
 from pathlib import Path
 
@@ -28,6 +29,8 @@ def _parts(root: Path) -> dict[str, Part]:
     """Find NAME/train, train/NAME and train_NAME. Files directly in a split have the name "."."""
     parts: dict[str, Part] = defaultdict(dict)
     for name, folder in subfolders(root).items():
+        if not os.access(folder, os.R_OK):  # such as lost+found
+            continue
         if split := split_name(name):
             for inner in subfolders(folder).values():
                 says_split, others = split_word(inner.name)
@@ -89,7 +92,16 @@ def own_folders(search: Search) -> list[SplitFolders]:
     if len(parts) == 1 and _has_own_files(_first(alone := next(iter(parts.values())))):
         together = _side_by_side(alone, alone)
         return together if _have_pairs(search, together) else []
-    return _choose(search, parts, None, None)
+    if chosen := _choose(search, parts, None, None):
+        return chosen
+    # Each folder may be a patient or a kind, with the masks beside the images.
+    root = search.root
+    if not parts or not all(
+        own.keys() == {"train"} and _has_own_files(own["train"]) for own in parts.values()
+    ):
+        return []
+    masks = [pair.files[1] for pair in pair_files(root, root, mask_suffix=search.mask_suffix).pairs]
+    return [("train", root, root)] if look_like_masks(masks) else []
 
 
 def _choose(

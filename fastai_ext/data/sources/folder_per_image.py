@@ -1,5 +1,6 @@
 """A folder for each image, with `images` and `masks` in it, as in the 2018 Data Science Bowl."""
 
+import os
 from pathlib import Path
 
 from fastai_ext.data.layers import ObjectLayers
@@ -20,13 +21,10 @@ def read(search: Search) -> Layout | None:
     folders = subfolders(search.root)
     if _inner(search.root, images):
         return None
-    parents = [("train", search.root)]
-    if not any(_inner(path, images) for name, path in folders.items() if not split_name(name)):
-        parents = [
-            (split, path) for name, path in folders.items() if (split := split_word(name)[0])
-        ]
+    splits = ((split_word(name)[0], path) for name, path in folders.items())
+    parents = [(split, path) for split, path in splits if split and not _inner(path, images)]
     found: dict[str, Layered] = {}
-    for split, parent in parents:
+    for split, parent in parents or [("train", search.root)]:
         for folder in subfolders(parent).values():
             if (inner := _inner(folder, images)) is None:
                 continue
@@ -47,7 +45,7 @@ def read(search: Search) -> Layout | None:
                     Layer(f"/{tag}", path) for tag, path in zip(tags, paths, strict=True)
                 ]
     layers_found = [layer for own in found.values() for layer in own.all_layers()]
-    if not layers_found:
+    if not layers_found or sum(len(own.images) for own in found.values()) < 2:
         return None
     if any(len(words_in(layer.label)) > 4 for layer in layers_found):  # hashes
         return _united(found)
@@ -56,7 +54,7 @@ def read(search: Search) -> Layout | None:
 
 
 def _inner(folder: Path, names: tuple[str, ...]) -> Path | None:
-    present = subfolders(folder)
+    present = subfolders(folder) if os.access(folder, os.R_OK) else {}  # such as lost+found
     return next((present[name] for name in names if name in present), None)
 
 

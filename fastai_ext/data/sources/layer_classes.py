@@ -11,7 +11,7 @@ from fastai_ext.data.labels.classes import BACKGROUNDS, VOID_NAMES, ClassTable
 from fastai_ext.data.layers import UNLABELLED, ClassLayers, ObjectLayers
 from fastai_ext.data.masks import MaskSource
 from fastai_ext.data.pairing import Pair, Pairing
-from fastai_ext.data.samples import are_black_and_white, few, mostly_overlap
+from fastai_ext.data.samples import are_black_and_white, few, have_own_ids, mostly_overlap
 from fastai_ext.data.sources.layout import Layout, Search
 from fastai_ext.data.words import says_annotator, says_labels, says_other
 from fastai_ext.errors import DataError, Fault, some
@@ -134,7 +134,8 @@ def _numbered(
     varies = len(set(map(len, numbers))) > 1
     if all("obj" in tag or "inst" in tag for tag in tags) or len(names) == 1:
         return _objects(found)
-    if len(given.names) > 2:
+    files = [layer.path for group in groups for layer in group]
+    if len(given.names) > 2 and not (is_counted and varies and have_own_ids(files)):
         return _classes(search, found, names, given)
     if given.names or (is_counted and varies):
         return _objects(found)

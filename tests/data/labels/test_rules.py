@@ -114,3 +114,15 @@ FEW_IDS = (IDS % 7).astype(np.uint8)
 def test_a_threshold_of_one_unites_instances(tmp_path, mask, ids):
     dataset = fx.open_dataset(one_mask(tmp_path, mask), threshold=1, val_share=0)
     np.testing.assert_array_equal(dataset["train"][0][1], ids > 0)
+
+
+@pytest.mark.parametrize("form", ["{},{},{}", "{2};{1};{0};", '"{}"\t"{}"\t"{}"'])
+def test_roles_say_what_is_a_class_however_the_table_was_saved(tmp_path, form):
+    rows = [
+        ("id", "name", "role"),
+        (0, "void", "class"),
+        (1, "ink", "Class"),
+        (7, "rim", "unlabelled"),
+    ]
+    dataset = opened(tmp_path, [form.format(*row) for row in rows], [0, 1, 7])
+    assert (dataset.classes, dataset["train"][0][1].tolist()) == (["void", "ink"], [[0, 1, 255]])

@@ -61,6 +61,8 @@ def assert_reads(root, truth=LABELS, *, has_splits=False, **options):
         ("{split}/{n:02}_sat.jpg", "{split}/{n:02}_mask.png"),
         ("all/{n}.jpg", "all/{n}.png"),
         ("{n}.tif", "{n}.png"),
+        ("patient{n}/a.png", "patient{n}/a_mask.png"),
+        ("{n}/image.png", "{n}/mask.png"),
     ],
 )
 def test_own_names_need_no_option(tmp_path, image, mask):
@@ -68,10 +70,9 @@ def test_own_names_need_no_option(tmp_path, image, mask):
     assert_reads(tmp_path, has_splits="split" in image)
 
 
-@pytest.mark.filterwarnings("ignore:.*have no image")
 def test_numbers_that_differ_are_not_paired(tmp_path):
     write(tmp_path, each("images/img_{n}.png", PHOTOS) | each("masks/gt_{n}00.png", LABELS))
-    with pytest.raises(fx.DataError, match=r"img_1\.png: has no mask"):
+    with pytest.warns(UserWarning, match="no image"), pytest.raises(fx.DataError, match="no mask"):
         fx.open_dataset(tmp_path)
 
 
@@ -216,6 +217,14 @@ def test_nnunet(tmp_path, labels, classes, row):
     image, mask = dataset["train"][0]
     assert (dataset.classes, mask.tolist()) == (classes, [row])
     assert image[:, 0].tolist() == [[band, 7, 8, 9] for band in range(3)]
+
+
+def test_classes_that_are_given_order_or_rename_a_formats_own(tmp_path):
+    write(tmp_path, nnunet({"background": 0, "a": 1, "b": 2, "c": 3}))
+    assert_reads(tmp_path, {1: [0, 3, 1, 2]}, classes=["b", "c", "a"])
+    assert_reads(tmp_path, {1: [0, 1, 2, 3]}, classes=["x", "y", "z"])
+    with pytest.raises(fx.DataError, match="lacks c"):
+        fx.open_dataset(tmp_path, classes=["background", "b", "a", "z"])
 
 
 def test_nnunets_regions_need_names_for_the_stored_values(tmp_path):

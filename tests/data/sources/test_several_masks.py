@@ -113,6 +113,23 @@ def test_the_same_numbers_for_each_image_are_ambiguous(tmp_path):
     assert rows(fx.open_dataset(tmp_path, classes=["background", "r"]))["a"] == "..rrrr.rr."
 
 
+def test_objects_that_hold_their_class_keep_it(tmp_path):
+    files = {
+        f"masks/{stem}_{number}.png": [(letter == own) * ".rc".index(own) for letter in row]
+        for stem, row in {"a": TRUTH["a"], "b": TRUTH["b"]}.items()
+        for number, own in enumerate(sorted(set(row) - {"."}), 7)
+    }
+    write(tmp_path, files | {"images/a.png": [9] * 10, "images/b.png": [9] * 10})
+    dataset = fx.open_dataset(tmp_path, classes=["background", "road", "car"])
+    assert rows(dataset) == {"a": TRUTH["a"], "b": TRUTH["b"]}
+
+
+def test_the_ids_of_a_class_file_elsewhere_do_not_move_named_classes(tmp_path):
+    write(tmp_path, PHOTOS | layers("masks/{name}/{stem}.png"))
+    write(tmp_path, {"mine.csv": "id,name\n1,background\n2,road\n9,car"})
+    assert rows(fx.open_dataset(tmp_path, classes=tmp_path / "mine.csv")) == TRUTH
+
+
 def test_the_smaller_class_wins_and_ignored_pixels_win_over_all(tmp_path):
     drawn = {"cup": "....cc....", "disc": ".dddddddd.", "ignore": "iiiii....."}
     files = {f"masks/{name}/a.png": white(row, name[0]) for name, row in drawn.items()}
