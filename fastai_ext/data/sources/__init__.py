@@ -9,13 +9,15 @@ from fastai_ext.data.sources import (
     annotation_files,
     camvid,
     cityscapes,
+    folder_per_image,
     folders,
     lists,
+    nnunet,
     oxford_pets,
     voc,
 )
 from fastai_ext.data.sources.layout import Layout, Search, subfolders
-from fastai_ext.errors import DataError
+from fastai_ext.errors import DataError, Fault
 
 __all__ = ["READERS", "find_layout"]
 
@@ -27,7 +29,9 @@ READERS: list[Callable[[Search], Layout | None]] = [
     cityscapes.read,
     camvid.read,
     oxford_pets.read,
+    nnunet.read,
     lists.read,
+    folder_per_image.read,
     folders.read,
 ]
 
@@ -52,6 +56,11 @@ def find_layout(search: Search) -> tuple[Path, Layout]:
 
 def _find_masks(search: Search) -> tuple[Path, Layout]:
     if (path := search.root).is_file():
+        if search.images is not None or search.masks is not None:
+            remedy = "Pass the data set's folder, or leave those options out."
+            raise DataError(
+                [Fault(str(path), "is a file, so images= and masks= can't apply", remedy)]
+            )
         return path.parent, lists.read_file(path)
     try:
         return path, next(filter(None, (read(search) for read in READERS)))
