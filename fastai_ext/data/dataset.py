@@ -219,7 +219,7 @@ def read_dataset(
 
     if stored:
         reader, unreadable, doubts = reuse_labels(facts, stored)
-        if layout.table and layout.ids_are_known and not label_options.get("label_map"):
+        if layout.table and layout.ids_are_known:
             unreadable += renumbered_classes(layout.table, stored)
     else:
         draft = Draft(facts, LabelOptions(**label_options), given, layout.table, run_classes)

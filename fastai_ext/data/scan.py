@@ -79,6 +79,7 @@ def _examine(pair: Pair) -> tuple[Facts | None, list[Fault]]:
             Fault(pair.mask_source.name, finding, "Save each mask at its upright image's size.")
         ]
     values, counts = (part[:_MOST_VALUES] for part in count_values(mask.values))
+    counts[-1] += height * width - counts.sum()  # under a threshold, the rest are of its class
     colours = [] if mask.palette is None else mask.palette[values].tolist()
     digest = hashlib.sha256(np.ascontiguousarray(image).data).hexdigest()[:24]
     deep = image.dtype != np.uint8

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from fastai_ext.data.pairing import list_images
+from fastai_ext.data.listing import PREDICTION_SIGNATURE, is_prediction, list_images
 from fastai_ext.errors import DataError, Fault, InputError
 from fastai_ext.files import atomic_write
 from fastai_ext.images import read_image
@@ -19,13 +19,6 @@ from fastai_ext.palette import Palette, overlay
 from fastai_ext.progress import track
 
 __all__ = ["plan_outputs", "predict_files"]
-
-_SIGNATURE = "predicted by fastai_ext"
-
-
-def _is_our_output(path: Path) -> bool:
-    with path.open("rb") as file:
-        return _SIGNATURE.encode() in file.read(2048)  # every format puts it near the start
 
 
 def _overlay_path(mask_path: Path) -> Path:
@@ -48,7 +41,7 @@ def plan_outputs(sources: Sequence[Path], out: Path) -> dict[Path, Path]:
             plan[source] = out / f"{source.stem}.png"
             continue
         for image in list_images(source):
-            if not (image.resolve().is_relative_to(out.resolve()) and _is_our_output(image)):
+            if not (image.resolve().is_relative_to(out.resolve()) and is_prediction(image)):
                 plan[image] = out / image.relative_to(source).with_suffix(".png")
     if not plan:
         raise InputError(f"There are no images in {', '.join(map(str, sources))}. Check the path.")
@@ -64,7 +57,7 @@ def plan_outputs(sources: Sequence[Path], out: Path) -> dict[Path, Path]:
                 raise InputError(
                     f"{target} is an input, and would be overwritten. Choose another --out."
                 )
-            if target.exists() and not _is_our_output(target):
+            if target.exists() and not is_prediction(target):
                 raise InputError(
                     f"{target} is no prediction, and would be overwritten. Choose another --out."
                 )
@@ -88,7 +81,7 @@ def _write_mask(path: Path, mask: np.ndarray, palette: Palette) -> None:
     if mask.dtype == np.uint8:
         image.putpalette(np.array(palette, np.uint8).tobytes())
     text = PngImagePlugin.PngInfo()
-    text.add_text("Comment", _SIGNATURE)
+    text.add_text("Comment", PREDICTION_SIGNATURE)
     with atomic_write(path) as file:
         image.save(file, "PNG", pnginfo=text)
 
@@ -114,8 +107,8 @@ def predict_files(
         _write_mask(target, mask, predictor.palette)
         if place is not None:
             with atomic_write(_map_path(source, target)) as file:
-                file.write(encode_geotiff(mask, place, predictor.palette, _SIGNATURE))
+                file.write(encode_geotiff(mask, place, predictor.palette, PREDICTION_SIGNATURE))
         if overlays:
             with atomic_write(_overlay_path(target)) as file:
                 blend = Image.fromarray(overlay(photo, mask, predictor.palette))
-                blend.save(file, "JPEG", quality=90, comment=_SIGNATURE)
+                blend.save(file, "JPEG", quality=90, comment=PREDICTION_SIGNATURE)

@@ -35,7 +35,7 @@ class Decision(NamedTuple):
 
 def decide_labels(draft: Draft, *, infer: bool = True) -> Decision:
     """Apply the rules in their order. `infer=False` skips those that guess from the masks."""
-    notes = []
+    notes, own = [], draft.layout_table if draft.ids_are_known else None
     for rule in RULES:
         if not draft.is_final and (infer or not rule.infers) and (note := rule.apply(draft)):
             notes.append(note)
@@ -54,6 +54,7 @@ def decide_labels(draft: Draft, *, infer: bool = True) -> Decision:
         palette=_palette(draft),
         class_file=os.path.abspath(table.file) if table.file else None,
         palette_ids=draft.palette_ids,
+        value_names=_value_names(own) if own else None,
     )
     faults = draft.faults or mask_faults(draft.facts, reader, table.source)
     return Decision(reader, faults, [" ".join(note) for note in notes if note.advice])
@@ -73,20 +74,21 @@ def reuse_labels(facts: Mapping[Pair, Facts], stored: LabelReader) -> Decision:
     return Decision(reader, mask_faults(facts, reader, "the run's labels", _STORED_REMEDY), [])
 
 
+def _value_names(table: ClassTable) -> dict[int, str]:
+    return {value: table.names[label] for value, label in table.ids.items() if label is not None}
+
+
 def renumbered_classes(table: ClassTable, stored: LabelReader) -> list[Fault]:
-    """Find a format's classes whose ids a run knows by another of the format's names."""
+    """Find the values that a format's files called otherwise when the run began."""
     if stored.threshold is not None:
         return []
     remedy = "Restore the classes that the run began with, or train into another --out."
-    faults = []
-    for value, label in table.ids.items():
-        if label is not None and (earlier := stored.ids.get(value)) is not None:
-            now, then = table.names[label], stored.classes[earlier]
-            if now != then and (now in stored.classes or then in table.names):
-                faults.append(
-                    Fault(table.source, f"has {now!r} where the run has {then!r}", remedy)
-                )
-    return faults
+    then = stored.value_names or {}
+    return [
+        Fault(table.source, f"has {name!r} where the run has {then[value]!r}", remedy)
+        for value, name in _value_names(table).items()
+        if then.get(value, name) != name
+    ]
 
 
 def with_options(stored: LabelReader, options: LabelOptions) -> LabelReader | None:

@@ -32,6 +32,7 @@ class LabelReader:
     palette: Palette | None = None
     class_file: str | None = None
     palette_ids: bool = False  # whether `threshold` applies to a palette's indices, not its colours
+    value_names: dict[int, str] | None = None  # what the files called each value, if they name it
 
     @property
     def dtype(self) -> type:

@@ -12,7 +12,7 @@ from fastai_ext.data.labels.reader import LabelReader
 __all__ = ["labels_from_json", "labels_to_json"]
 
 _READER = TypeAdapter(LabelReader)
-_ADDED_LATER = {"palette_ids"}
+_ADDED_LATER = {"palette_ids", "value_names"}
 
 
 def labels_to_json(reader: LabelReader) -> dict[str, Any]:

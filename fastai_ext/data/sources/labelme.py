@@ -38,7 +38,7 @@ class EmbeddedImage:
             content = base64.b64decode(json.loads(read_text(self.path))["imageData"])
             with Image.open(io.BytesIO(content)) as image:
                 ImageOps.exif_transpose(image, in_place=True)
-                return rgb_pixels(image, self.path)
+                return rgb_pixels(image)
 
     def cache_key(self) -> Sequence[object]:
         return file_key(self.path)

@@ -11,7 +11,9 @@ import pytest
 from PIL import Image
 from pycocotools.mask import encode
 
-from fastai_ext import DataError, open_dataset
+from fastai_ext import DataError, InputError, open_dataset
+from fastai_ext.data.dataset import read_dataset
+from fastai_ext.data.labels.stored import labels_from_json, labels_to_json
 from fastai_ext.data.sources import find_layout
 from fastai_ext.data.sources.layout import Search
 from tests.data.annotated import (
@@ -189,6 +191,26 @@ def test_label_map_takes_the_classes_numbers(tmp_path):
     data = opened(tmp_path, IMAGES | SETS["coco"], label_map={2: 1, 0: None})
     expected = painted(("-", block(0, 0, 30, 20)), ("cat", BOTH != "background"))
     np.testing.assert_array_equal(named_masks(data)["a"], expected)
+
+
+def test_given_classes_are_matched_by_name(tmp_path):
+    data = opened(tmp_path, IMAGES | SETS["coco"], classes=["dog", "fox", "cat"])
+    assert data.classes == ["background", "dog", "fox", "cat"]
+    assert_masks(data, a=BOTH, b=EMPTY)
+    with pytest.raises(InputError, match="'dog' in another place"):
+        opened(tmp_path, {}, classes=["background", "dog", "kat"])
+
+
+@pytest.mark.parametrize("options", [{}, {"classes": ["x", "y"]}, {"label_map": {2: 1}}])
+@pytest.mark.parametrize("names", [{1: "dog", 2: "cat"}, {1: "fox", 2: "dog"}])
+def test_a_run_refuses_values_whose_meaning_has_changed(tmp_path, options, names):
+    reader = opened(tmp_path, {"a.jpg": None, "x.json": ONE_CAT}, **options)["train"].reader
+    usual = {"classes": None, "mask_suffix": None, "skip_unpaired": False, "val_share": 0}
+    usual |= options | {"stored": labels_from_json(json.loads(json.dumps(labels_to_json(reader))))}
+    assert read_dataset(tmp_path, **usual).classes == reader.classes
+    write(tmp_path, {"x.json": coco({"a.jpg": [(1, polygon(*CAT))]}, names)})
+    with pytest.raises(DataError, match="where the run has 'cat'"):
+        read_dataset(tmp_path, **usual)
 
 
 def test_two_folders_of_the_same_names_need_the_option(tmp_path):
