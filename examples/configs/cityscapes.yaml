@@ -3,7 +3,7 @@
 #   fastai-ext train examples/configs/cityscapes.yaml --data CITYSCAPES --out runs/cityscapes
 data:
   size: native
-  epoch: images  # one crop of each, and whole images in validation, as published results have it
+  coverage: images  # one crop of each, and whole images in validation, as published results have it
   batch_size: 8
 augmentation:
   crop: [512, 1024]

@@ -45,7 +45,7 @@ class SegmentationData:
 
     Args:
         splits: Data sets of `(image, mask)` by name; "valid" and the like become "val". An image
-            is a `(3,H,W)` tensor, uint8 or floats in 0-1, and a mask is `(H,W)` integers.
+            is a `(C,H,W)` tensor, uint8 or floats in 0-1, and a mask is `(H,W)` integers.
         classes: The name of each label, from 0.
         ignore_index: The label of pixels that count in no loss or score.
         colours: An `(r, g, b)` from 0 to 255 for each class, for pictures.

@@ -112,7 +112,7 @@ class DataConfig(Section):
     size: PositiveInt | Literal["auto", "native"] = "auto"
     """Scale each image's shorter side to this many pixels. `auto` is the median, up to 512, and
     `native` scales nothing. With fewer large images than make a batch, `auto` is `native`."""
-    epoch: Annotated[Literal["auto", "images", "area"], AddedLater("images")] = "auto"
+    coverage: Annotated[Literal["auto", "images", "area"], AddedLater("images")] = "auto"
     """What an epoch covers: one crop of each of the `images`, or their whole `area`, which needs
     `size: native`. `auto` is `area` at that size."""
     window: Annotated[PositiveInt | Auto | None, AddedLater(None)] = "auto"

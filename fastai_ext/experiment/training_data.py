@@ -63,7 +63,7 @@ def resolved(config: Config, dataset: SegmentationData) -> Config:
     crop = Augmentation(crop=config.augmentation.crop).crop_shape(
         typical if size == "native" else size
     )
-    epoch, window = _tiling(config, dataset, size == "native", crop)
+    coverage, window = _tiling(config, dataset, size == "native", crop)
     config = _with_bands_and_levels(config, train)
     frozen = config.model.frozen_stages
     if frozen == "auto" and config.model.in_channels not in (CHANNELS, "rgb"):
@@ -72,11 +72,11 @@ def resolved(config: Config, dataset: SegmentationData) -> Config:
         frozen = int(config.model.pretrained and not (config.model.custom or config.model.weights))
     momentum = config.model.bn_momentum
     if momentum == "auto":  # small batches give noisy statistics, and a long run can average more
-        crops = count_crops(train.shapes, crop) if epoch == "area" else len(train)
+        crops = count_crops(train.shapes, crop) if coverage == "area" else len(train)
         steps = config.epochs * max(crops // config.data.batch_size, 1)
         momentum = round(min(max(20 / steps, 0.02), 0.1), 3)
     changes = {
-        "data": {"size": size, "epoch": epoch, "window": window},
+        "data": {"size": size, "coverage": coverage, "window": window},
         "augmentation": {"crop": crop},
         "model": {"frozen_stages": frozen, "bn_momentum": momentum},
     }
@@ -89,19 +89,20 @@ def resolved(config: Config, dataset: SegmentationData) -> Config:
 def _tiling(
     config: Config, dataset: SegmentationData, is_native: bool, crop: tuple[int, int]
 ) -> tuple[str, int | None]:
-    """Return `data.epoch` and `data.window`, without "auto"."""
-    epoch, window = config.data.epoch, config.data.window
-    if not is_native and (epoch == "area" or isinstance(window, int)):
+    """Return `data.coverage` and `data.window`, without "auto"."""
+    coverage, window = config.data.coverage, config.data.window
+    if not is_native and (coverage == "area" or isinstance(window, int)):
         raise ConfigError(
-            "data.epoch=area and data.window work on unscaled images. Set data.size=native, or "
+            "data.coverage=area and data.window work on unscaled images. Set data.size=native, or "
             "set them to auto."
         )
-    if epoch == "auto":
-        epoch = "area" if is_native else "images"
+    if coverage == "auto":
+        coverage = "area" if is_native else "images"
     if window != "auto":
-        return epoch, window
+        return coverage, window
     shapes = (shape for name in dataset for shape in checked_split(dataset, name).shapes)
-    return epoch, max(crop) if epoch == "area" and any(is_large(s, crop) for s in shapes) else None
+    has_large = coverage == "area" and any(is_large(shape, crop) for shape in shapes)
+    return coverage, max(crop) if has_large else None
 
 
 def class_weights_for(config: Config, dataset: SegmentationData) -> Tensor | None:
@@ -139,7 +140,7 @@ def build_bunch(
         transform=None if custom is None else call_import(custom, "augmentation.custom"),
         preprocessing=preprocessing_of(config, model),
         group_by_orientation=options.group_by_orientation,
-        tiles=options.epoch == "area",
+        tiles=options.coverage == "area",
         cache_mb=cache_mb,
         num_workers=workers,
         seed=config.seed,

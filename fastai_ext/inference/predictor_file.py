@@ -40,8 +40,8 @@ class Header:
             if spec.in_channels != 3:
                 specs[spec.architecture]["in_channels"] = spec.in_channels
         settings = asdict(self.preprocessing)
-        if self.preprocessing.rgb_only and self.preprocessing.levels is None:
-            del settings["levels"], settings["rgb_only"]  # a file of format 1 stays one
+        if settings["rgb_only"] and settings["levels"] is None and settings["window"] is None:
+            del settings["levels"], settings["rgb_only"], settings["window"]  # format 1 stays so
         return {
             "format": FORMAT if "levels" in settings else 1,
             "model": self.model_name,

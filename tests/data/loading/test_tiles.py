@@ -104,14 +104,14 @@ def test_a_single_large_image_is_split_by_region(tmp_path, shape):
     [
         (["data.size=native", "augmentation.crop=32"], ("area", 32)),
         (["data.size=native", "augmentation.crop=64"], ("area", None)),
-        (["data.size=native", "augmentation.crop=32", "data.epoch=images"], ("images", None)),
+        (["data.size=native", "augmentation.crop=32", "data.coverage=images"], ("images", None)),
         (["augmentation.crop=32"], ("images", None)),
     ],
 )
 def test_tiles_and_windows_follow_from_the_size_and_the_crop(tmp_path, settings, expected):
     dataset = fx.open_dataset(write_tiles(tmp_path, (100, 100), (100, 100)))
     data = resolved(fx.load_config(None, settings), dataset).data
-    assert (data.epoch, data.window) == expected
+    assert (data.coverage, data.window) == expected
 
 
 def test_two_large_images_are_learnt_in_one_epoch_and_predicted_in_windows(tmp_path, capsys):

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 from pycocotools.mask import encode
 
-from fastai_ext import DataError, InputError, open_dataset
+from fastai_ext import DataError, open_dataset
 from fastai_ext.data.dataset import read_dataset
 from fastai_ext.data.labels.stored import labels_from_json, labels_to_json
 from fastai_ext.data.sources import find_layout
@@ -197,7 +197,7 @@ def test_given_classes_are_matched_by_name(tmp_path):
     data = opened(tmp_path, IMAGES | SETS["coco"], classes=["dog", "fox", "cat"])
     assert data.classes == ["background", "dog", "fox", "cat"]
     assert_masks(data, a=BOTH, b=EMPTY)
-    with pytest.raises(InputError, match="'dog' in another place"):
+    with pytest.raises(DataError, match="lacks cat"):
         opened(tmp_path, {}, classes=["background", "dog", "kat"])
 
 
