@@ -228,6 +228,11 @@ def segmentation_bunch(
         preprocessing = replace(preprocessing, size=size)
     if (tiles or preprocessing.window) and preprocessing.size is not None:
         raise InputError("Tiles and windows are cut from unscaled images. Leave size out.")
+    if splits["train"].is_region and preprocessing.size is not None:
+        raise InputError(
+            "The two regions of one image would be scaled differently. Leave size out (in a "
+            "config, set data.size=native), or scale the image's file."
+        )
     shapes = splits["train"].shapes
     crop = augmentation.crop_shape(preprocessing.size or typical_side(shapes or [(1, 1)]))
     if not 1 <= bs <= (count := count_crops(shapes, crop) if tiles else len(shapes)):

@@ -139,7 +139,7 @@ def compare(args: Namespace) -> None:
 
 def predict(args: Namespace) -> int:
     predictor = RunFolder(args.run).predictor(args.device)
-    plan = plan_outputs(args.images, args.out)
+    plan = plan_outputs(args.images, args.out, predictor.preprocessing.bands)
     failures = 0
     for fault in predict_files(predictor, plan, overlays=args.overlay, **_prediction_options(args)):
         print(f"error: {fault.file} {fault.finding}", file=sys.stderr)

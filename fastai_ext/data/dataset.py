@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from fastai_ext.data.first_release import as_first_released
 from fastai_ext.data.labels import LabelReader
 from fastai_ext.data.labels.class_files import given_classes
 from fastai_ext.data.labels.decide import decide_labels, renumbered_classes, reuse_labels
@@ -184,13 +185,14 @@ def read_dataset(
     stored: LabelReader | None = None,
     run_classes: list[str] | None = None,
     is_runs_own: bool = False,
+    rgb_only: bool = False,
     **label_options: Any,
 ) -> SegmentationData:
     """Do the work of `open_dataset`, perhaps for a run.
 
     Its `stored` labels replace the class file and the options. Without them, its `run_classes`
     settle an ambiguous class file. Data that `is_runs_own` is read as when the run began, even
-    where a new run would be asked to choose.
+    where a new run would be asked to choose. `rgb_only` is for a model of the first release.
     """
     path = Path(root).expanduser()
     if not 0 <= val_share < 1:
@@ -215,6 +217,11 @@ def read_dataset(
         raise DataError([*error.faults, *faults]) from None
 
     pairs = {name: split.pairs for name, split in layout.splits.items() if split.pairs}
+    if rgb_only:
+        pairs = {
+            name: [as_first_released(pair, mask_too=begun is not None) for pair in own]
+            for name, own in pairs.items()
+        }
     facts, damaged = scan_pairs(root, [pair for split in pairs.values() for pair in split])
 
     if stored:
@@ -232,7 +239,7 @@ def read_dataset(
     doubts += [*layout.doubts, *left_out]
 
     needs_val = "train" in pairs and "val" not in pairs and val_share
-    if needs_val and (regions := _regions(pairs["train"], facts, val_share)):
+    if regions := _regions(pairs["train"], facts, val_share) if needs_val else ():
         facts, damaged = scan_pairs(root, [*facts, *regions])
         if damaged:
             raise DataError(damaged)
@@ -251,7 +258,7 @@ def read_dataset(
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=3)
     splits: dict[str, Dataset] = {
-        name: Split({pair: facts[pair] for pair in pairs[name]}, reader)
+        name: Split({pair: facts[pair] for pair in pairs[name]}, reader, is_region=bool(regions))
         for name in ("train", "val", "test")
         if name in pairs
     }

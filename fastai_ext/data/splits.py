@@ -26,6 +26,7 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
     """What both kinds of split offer: scanned files, and a data set of the user's own."""
 
     is_fixed = False  # whether a pair is the same at every read, so that it may be cached
+    is_region = False  # of an image whose rest is another split, so its size says nothing of scale
     facts: Sequence[Facts] = ()  # the scan of each pair, where there was one
     reader: LabelReader | None = None  # what the scanned masks were taken to mean
 
@@ -72,7 +73,10 @@ class Split(CheckedSplit):
     is_fixed = True
     reader: LabelReader
 
-    def __init__(self, facts: Mapping[Pair, Facts], reader: LabelReader) -> None:
+    def __init__(
+        self, facts: Mapping[Pair, Facts], reader: LabelReader, *, is_region: bool = False
+    ) -> None:
+        self.is_region = is_region
         self.pairs, self.facts, self.reader = list(facts), list(facts.values()), reader
 
     def __len__(self) -> int:

@@ -35,7 +35,8 @@ def open_data(
     )
     if options["root"] is None:
         raise ConfigError("No data was named. Pass --data DIR, or set data.path in the config.")
-    return read_dataset(stored=stored, is_runs_own="root" not in changes, **options)
+    is_runs_own, rgb_only = "root" not in changes, config.model.in_channels == "rgb"
+    return read_dataset(stored=stored, is_runs_own=is_runs_own, rgb_only=rgb_only, **options)
 
 
 def label_options(config: Config) -> dict[str, Any]:

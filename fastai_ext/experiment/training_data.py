@@ -59,7 +59,7 @@ def resolved(config: Config, dataset: SegmentationData) -> Config:
         size, typical = config.data.size, typical_side(train.shapes)
     if size == "auto":
         is_few_large = len(train) < config.data.batch_size and typical > _LARGEST_AUTO_SIZE
-        size = "native" if is_few_large else min(typical, _LARGEST_AUTO_SIZE)
+        size = "native" if is_few_large or train.is_region else min(typical, _LARGEST_AUTO_SIZE)
     crop = Augmentation(crop=config.augmentation.crop).crop_shape(
         typical if size == "native" else size
     )

@@ -1,6 +1,13 @@
 """Decode images and masks, in whatever form they were saved."""
 
-from fastai_ext.images.files import ARRAY_SUFFIXES, IMAGE_SUFFIXES, is_tiff, read_image, read_mask
+from fastai_ext.images.files import (
+    ARRAY_SUFFIXES,
+    IMAGE_SUFFIXES,
+    is_tiff,
+    read_image,
+    read_mask,
+    read_rgb,
+)
 from fastai_ext.images.pillow import rgb_pixels
 from fastai_ext.images.pixels import (
     CHANNELS,
@@ -28,6 +35,7 @@ __all__ = [
     "pack",
     "read_image",
     "read_mask",
+    "read_rgb",
     "rgb_pixels",
     "unpack",
 ]

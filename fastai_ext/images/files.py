@@ -7,7 +7,7 @@ import numpy as np
 from fastai_ext.images import npy, pillow, tiff
 from fastai_ext.images.pixels import RawMask, refusal
 
-__all__ = ["ARRAY_SUFFIXES", "IMAGE_SUFFIXES", "is_tiff", "read_image", "read_mask"]
+__all__ = ["ARRAY_SUFFIXES", "IMAGE_SUFFIXES", "is_tiff", "read_image", "read_mask", "read_rgb"]
 
 IMAGE_SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".avif"}
@@ -40,6 +40,11 @@ def read_image(path: Path) -> np.ndarray:
     if (start := _start(path)) in _TIFF_STARTS:
         return tiff.read_image(path)
     return npy.read_image(path) if start == _NPY_START else pillow.read_image(path)
+
+
+def read_rgb(path: Path) -> np.ndarray:
+    """Return an image as the first release read it: a TIFF as Pillow shows it, in three bands."""
+    return pillow.read_image(path) if is_tiff(path) else read_image(path)
 
 
 def read_mask(path: Path) -> RawMask:

@@ -88,13 +88,14 @@ def _main_image(path: Path, file: Any, remedy: str) -> tuple[Any, str]:
 
 def _is_alpha(page: Any, band: np.ndarray) -> bool:
     """Return whether a page's last band is transparency."""
-    if page.samplesperpixel == 1 or page.extrasamples[-1:] not in _ALPHAS:
-        return False
-    if not (page.parent.is_shaped or any(tag in page.tags for tag in _PLACE_TAGS)):
+    is_declared = page.samplesperpixel > 1 and page.extrasamples[-1:] in _ALPHAS
+    if is_declared and not (page.parent.is_shaped or any(tag in page.tags for tag in _PLACE_TAGS)):
         return True
-    # tifffile and GDAL mark any fourth band as alpha, even infrared. True alpha is mostly opaque.
-    opaque = 1 if band.dtype.kind == "f" else 2**page.bitspersample - 1
-    return bool(2 * np.count_nonzero(band == opaque) >= np.count_nonzero(band))
+    # tifffile and GDAL mark any fourth band as alpha, even infrared, and OpenCV marks none.
+    is_rgba = (page.photometric, page.samplesperpixel, page.bitspersample) == (_RGB, 4, 8)
+    if not (is_rgba and (is_declared or not page.extrasamples)):
+        return False
+    return bool(2 * np.count_nonzero(band == 255) >= np.count_nonzero(band))  # mostly opaque
 
 
 def _colours(page: Any) -> np.ndarray | None:

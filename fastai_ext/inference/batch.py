@@ -9,9 +9,10 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from fastai_ext.data.listing import PREDICTION_SIGNATURE, is_prediction, list_images
+from fastai_ext.data.sources.nnunet import ChannelFiles, channel_files
 from fastai_ext.errors import DataError, Fault, InputError
 from fastai_ext.files import atomic_write
-from fastai_ext.images import read_image
+from fastai_ext.images import read_image, read_rgb
 from fastai_ext.images.geotiff import encode_geotiff, read_place
 from fastai_ext.inference.inputs import ImageMismatch
 from fastai_ext.inference.predictor import Predictor
@@ -19,6 +20,9 @@ from fastai_ext.palette import Palette, overlay
 from fastai_ext.progress import track
 
 __all__ = ["plan_outputs", "predict_files"]
+
+
+Files = tuple[Path, ...]  # one image: a file, or one for each of its bands
 
 
 def _overlay_path(mask_path: Path) -> Path:
@@ -31,23 +35,28 @@ def _map_path(image: Path, mask_path: Path) -> Path:
     return mask_path.with_suffix(".mask.tif" if is_beside else ".tif")
 
 
-def plan_outputs(sources: Sequence[Path], out: Path) -> dict[Path, Path]:
+def plan_outputs(sources: Sequence[Path], out: Path, bands: int) -> dict[Files, Path]:
     """Return the mask's path for each image, unless one would replace a file of the user's."""
-    plan: dict[Path, Path] = {}
+    plan: dict[Files, Path] = {}
     for source in sources:
         if not source.exists():
             raise InputError(f"There is no {source}. Check the path.")
         if not source.is_dir():
-            plan[source] = out / f"{source.stem}.png"
+            plan[source,] = out / f"{source.stem}.png"
             continue
-        for image in list_images(source):
-            if not (image.resolve().is_relative_to(out.resolve()) and is_prediction(image)):
-                plan[image] = out / image.relative_to(source).with_suffix(".png")
+        images = [
+            image
+            for image in list_images(source)
+            if not (image.resolve().is_relative_to(out.resolve()) and is_prediction(image))
+        ]
+        named = channel_files(images, bands) or {image: (image,) for image in images}
+        for name, files in named.items():
+            plan[files] = out / name.relative_to(source).with_suffix(".png")
     if not plan:
         raise InputError(f"There are no images in {', '.join(map(str, sources))}. Check the path.")
-    inputs = {_identity(image) for image in plan if image.exists()}
+    inputs = {_identity(image) for files in plan for image in files if image.exists()}
     source_of: dict[Path, Path] = {}
-    for image, mask in plan.items():
+    for (image, *_), mask in plan.items():
         targets = [mask, _overlay_path(mask)]
         with suppress(DataError):  # predicting it will name the fault
             if _map_path(image, mask).exists() and read_place(image):
@@ -87,15 +96,17 @@ def _write_mask(path: Path, mask: np.ndarray, palette: Palette) -> None:
 
 
 def predict_files(
-    predictor: Predictor, plan: dict[Path, Path], *, overlays: bool = False, **options: Any
+    predictor: Predictor, plan: dict[Files, Path], *, overlays: bool = False, **options: Any
 ) -> Iterator[Fault]:
     """Write the planned masks, and for a GeoTIFF a second one that keeps its place on the map.
 
     Yield a fault for each image that can't be read or doesn't fit the model, and carry on.
     """
-    for source, target in track(plan.items(), len(plan), "Predicting"):
+    read = read_rgb if predictor.preprocessing.rgb_only else read_image
+    for files, target in track(plan.items(), len(plan), "Predicting"):
+        source = files[0]
         try:
-            photo = read_image(source)
+            photo = read(source) if len(files) == 1 else ChannelFiles(files).read()
             place = read_place(source)
             mask = predictor.predict(photo, **options)
         except DataError as error:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastai_ext.errors import InputError
 from fastai_ext.files import PathLike
-from fastai_ext.images import CHANNELS, as_pixels, read_image, rgb_pixels
+from fastai_ext.images import CHANNELS, as_pixels, read_image, read_rgb, rgb_pixels
 from fastai_ext.preprocessing import DARK, Preprocessing, as_tensor
 
 __all__ = ["ImageLike", "ImageMismatch", "as_image"]
@@ -35,7 +35,7 @@ def as_image(image: ImageLike, preprocessing: Preprocessing) -> Tensor:
     if isinstance(image, Image.Image):
         image = rgb_pixels(ImageOps.exif_transpose(image))
     elif not isinstance(image, np.ndarray | Tensor):
-        image = read_image(Path(image))
+        image = (read_rgb if preprocessing.rgb_only else read_image)(Path(image))
     kind = " RGB" if bands == CHANNELS else ""
     expected = f"({bands},H,W){kind}"
     if isinstance(image, np.ndarray):
@@ -62,11 +62,11 @@ def as_image(image: ImageLike, preprocessing: Preprocessing) -> Tensor:
         _compare_with_levels(image, preprocessing)
     elif image.is_floating_point():
         # The first release had no levels, so its models are sure to need none.
-        _check_unit_range(image, in_doubt=is_file and not preprocessing.rgb_only)
+        _check_unit_range(image, is_file=is_file, warn=not preprocessing.rgb_only)
     return image
 
 
-def _check_unit_range(image: Tensor, *, in_doubt: bool) -> None:
+def _check_unit_range(image: Tensor, *, is_file: bool, warn: bool) -> None:
     pixels = image.numpy()
     low, high = np.fmin.reduce(pixels, None), np.fmax.reduce(pixels, None)  # these skip NaN
     if high > 1.001:
@@ -74,7 +74,7 @@ def _check_unit_range(image: Tensor, *, in_doubt: bool) -> None:
             f"Pixels must be uint8, or floats in 0-1; these are {image.dtype} up to {high}. "
             + _PASS_LEVELS
         )
-    if in_doubt or low < -0.001 or 0 < high < DARK:
+    if warn and (is_file or low < -0.001 or 0 < high < DARK):
         warnings.warn(
             "An image is deeper than a byte, and the predictor has no levels for it, so it is "
             f"taken as 0-1, with integers divided by 65535. {_PASS_LEVELS}",

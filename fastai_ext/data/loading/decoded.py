@@ -49,8 +49,8 @@ class DecodedPairs(Dataset[tuple[Tensor, Tensor]]):
         except OSError as error:
             raise ResourceError(
                 f"The large images can't be kept decoded in {folder} ({error.strerror}). Point "
-                "XDG_CACHE_HOME at a disk with room for all their pixels, or set data.coverage=images "
-                "and data.window=null."
+                "XDG_CACHE_HOME at a disk with room for all their pixels, or set "
+                "data.coverage=images and data.window=null."
             ) from error
         self._memory = mmap.mmap(self._file.fileno(), 0)
 

@@ -40,6 +40,13 @@ def _shared(first: Iterable[str], second: Iterable[str]) -> int:
     return sum(takewhile(bool, map(operator.eq, first, second)))
 
 
+@lru_cache(maxsize=4096)
+def _are_siblings(first: str, second: str) -> bool:
+    """Return whether two folders' names differ in their numbers alone, and name no split."""
+    one, other = (re.sub(r"\d+", "0", _key(name)) for name in (first, second))
+    return one == other and _key(first) != _key(second) and not split_name(first)
+
+
 class ImageFinder:
     """The images under `root`, or only those in the folders that the user calls `images`."""
 
@@ -111,6 +118,8 @@ class ImageFinder:
         if split and split in self._splits:  # another split's 0001.jpg is another picture
             allowed = (None, split, _folder_split(tuple(folders)))
             found = [path for path in found if self.split_of(path) in allowed]
+        if folders:  # seq2/0001.jpg isn't the seq1/0001.jpg that is missing
+            found = [path for path in found if not _are_siblings(folders[-1], path.parent.name)]
         if len(found) < 2:
             return found[0] if found else None
         exact = os.path.normpath(os.path.join(file.parent, *folders, last))

@@ -20,7 +20,7 @@ from fastai_ext.errors import DataError, Fault, some
 from fastai_ext.images import read_image
 from fastai_ext.tables import read_text
 
-__all__ = ["ChannelFiles", "read"]
+__all__ = ["ChannelFiles", "channel_files", "read"]
 
 _FORM = 'Give it "channel_names", "file_ending", and "labels" such as {"background": 0, "cell": 1}.'
 
@@ -42,6 +42,22 @@ class ChannelFiles:
 
     def cache_key(self) -> Sequence[object]:
         return [file_key(path) for path in self.files]
+
+
+def channel_files(images: Sequence[Path], bands: int) -> dict[Path, tuple[Path, ...]] | None:
+    """Group files by case, if all are CASE_0000 up to the last of `bands` and the first is grey."""
+    cases: dict[Path, dict[int, Path]] = defaultdict(dict)
+    for path in images:
+        if not (match := re.fullmatch(r"(.+)_(\d{4})", path.stem)):
+            return None
+        cases[path.with_stem(match[1])][int(match[2])] = path
+    if not cases or any(own.keys() != set(range(bands)) for own in cases.values()):
+        return None
+    try:
+        ChannelFiles((images[0],)).read()
+    except DataError:  # frames in colour; or it is damaged, which predicting it will say
+        return None
+    return {case: tuple(map(own.__getitem__, range(bands))) for case, own in cases.items()}
 
 
 def read(search: Search) -> Layout | None:

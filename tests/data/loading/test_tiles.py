@@ -95,6 +95,9 @@ def test_a_single_large_image_is_split_by_region(tmp_path, shape):
     np.testing.assert_array_equal(torch.cat([train[0], val[0]], axis).permute(1, 2, 0), files[0])
     np.testing.assert_array_equal(torch.cat([train[1], val[1]], axis), files[1])
     assert fx.class_pixels(dataset["val"], 2).tolist() == np.bincount(val[1].ravel()).tolist()
+    assert resolved(fx.load_config(None, ["data.batch_size=1"]), dataset).data.size == "native"
+    with pytest.raises(fx.InputError, match="scaled differently"):
+        fx.segmentation_bunch(dataset, bs=1, size=32)
     shown = fx.segmentation_bunch(dataset, bs=1, num_workers=0).valid_ds.x[0]
     assert torch.equal(shown.data, val[0] / 255)
 
