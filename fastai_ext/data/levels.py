@@ -40,6 +40,13 @@ def extremes(sketches: Sequence[Sketch]) -> tuple[float, float]:
     return float(values.min()), float(values.max())
 
 
+def _weighted_quantiles(values: np.ndarray, weights: np.ndarray, at: list[float]) -> np.ndarray:
+    """Invert the cumulative weights. `np.quantile` takes weights only from numpy 2."""
+    order = np.argsort(values)
+    cumulative = np.cumsum(weights[order])
+    return values[order[np.searchsorted(cumulative / cumulative[-1], at)]]
+
+
 def pooled_levels(sketches: Sequence[Sketch]) -> Levels:
     """Return the `(low, high)` of each band, over the pixels of all the images.
 
@@ -53,9 +60,7 @@ def pooled_levels(sketches: Sequence[Sketch]) -> Levels:
             levels.append((0.0, 1.0))
             continue
         values, weights = band[:, 1:], band[:, :1] * np.diff(_EDGES)
-        low, high = np.quantile(
-            values.ravel(), [_TAIL, 1 - _TAIL], weights=weights.ravel(), method="inverted_cdf"
-        )
+        low, high = _weighted_quantiles(values.ravel(), weights.ravel(), [_TAIL, 1 - _TAIL])
         room = (high - low) / 2 or math.inf
         low, high = max(values.min(), low - room), min(values.max(), high + room)
         levels.append((float(low), float(high if high > low else low + max(abs(low), 1))))

@@ -113,13 +113,13 @@ class RunFolder:
 
         A run of the first release stored none, so its labels are decided again.
         """
-        content = self.record().get("labels") if self._has_begun() else None
-        if content is None:
+        record = self.record() if self._has_begun() else {}
+        if (content := record.get("labels")) is None:
             return None
         then = self.config().model_dump()
         try:
             stored = labels_from_json(content)
-            then["data"] |= self.record().get("label_options", {})  # config.yaml may be edited
+            then["data"] |= record.get("label_options", {})  # config.yaml may be edited
             run_config = Config.model_validate(then)
         except ValueError as error:
             raise CheckpointError(
