@@ -33,8 +33,8 @@ class Header:
     preprocessing: Preprocessing
 
     def to_dict(self) -> dict[str, Any]:
-        """Return JSON values. Each architecture has a key, which holds the spec or else null."""
-        specs: dict[str, Any] = dict.fromkeys(ARCHITECTURES)
+        """Return JSON values. The spec is under its architecture's name."""
+        specs: dict[str, Any] = {"upernet": None}  # format 1 always has this key
         if (spec := self.spec) is not None:
             specs[spec.architecture] = {**spec.options, "n_classes": spec.n_classes}
             if spec.in_channels != 3:
