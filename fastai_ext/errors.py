@@ -1,5 +1,6 @@
 """The errors that a user can cause. Each names the culprit and the remedy."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import NamedTuple
@@ -15,10 +16,15 @@ __all__ = [
     "NonFiniteError",
     "RankError",
     "ResourceError",
+    "WriteError",
     "cause_of",
+    "printable",
     "some",
     "suggestion",
 ]
+
+# Control characters, line separators, surrogates, and the two that XML forbids besides.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
 class FastaiExtError(Exception):
@@ -51,6 +57,16 @@ class RankError(FastaiExtError, RuntimeError):
 
 class ResourceError(FastaiExtError, RuntimeError):
     """The machine ran out of memory or of shared memory, or a data worker died."""
+
+
+class WriteError(FastaiExtError, OSError):
+    """A file can't be written, as on a full disk. `errno` and `strerror` are the system's."""
+
+    def __str__(self) -> str:
+        return (
+            f"Can't write {printable(self.filename)} ({self.strerror}). Make room on its disk, or "
+            "write to another place."
+        )
 
 
 class Fault(NamedTuple):
@@ -90,7 +106,7 @@ class DataError(InputError):
             if len(faults) > self.SHOWN_PER_REMEDY:
                 lines.append(f"  ... and {len(faults) - self.SHOWN_PER_REMEDY} more")
             lines.append(f"    -> {remedy}")
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
 
 def cause_of(error: BaseException) -> str:
@@ -99,11 +115,25 @@ def cause_of(error: BaseException) -> str:
     return lines[-1 if "in DataLoader worker" in lines[0] else 0]  # its traceback comes first
 
 
+def printable(text: str, *, keep: str = "") -> str:
+    r"""Spell out what a terminal would obey, or a file can't hold, apart from those in `keep`.
+
+    An escape character becomes `\x1b`, and a Latin-1 é in a file's name becomes `\xe9`.
+    """
+
+    def spelt(match: re.Match[str]) -> str:
+        if "\udc80" <= match[0] <= "\udcff":  # Python's stand-in for a byte that isn't UTF-8
+            return f"\\x{ord(match[0]) - 0xDC00:x}"
+        return match[0] if match[0] in keep else ascii(match[0])[1:-1]
+
+    return _UNPRINTABLE.sub(spelt, text)
+
+
 def some(items: Iterable[object], limit: int = 5) -> str:
     """List the first few items, and count the rest."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
-    return ", ".join(texts[:limit]) + rest
+    return printable(", ".join(texts[:limit])) + rest
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:

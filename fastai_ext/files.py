@@ -2,72 +2,133 @@
 
 import csv
 import errno
-import glob
+import hashlib
 import io
 import os
+import re
+import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-__all__ = ["atomic_write", "load_tensors", "remove_leftovers", "write_csv", "write_text"]
+from fastai_ext.errors import FastaiExtError, WriteError, printable
+
+__all__ = [
+    "atomic_write",
+    "load_tensors",
+    "remove_leftovers",
+    "write_csv",
+    "write_text",
+    "writing",
+]
 
 PathLike = str | os.PathLike[str]
-_PARTIAL = ".partial"
+_PARTIAL = re.compile(r"\.(.+)\.\d+\.partial", re.DOTALL)
+_LONGEST_TAG = 120  # bytes; an encrypted home folder allows names of only 143
+_SECONDS_TO_WRITE = 600
 # The errors with which network file systems refuse a sync or a lock.
 UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 
 @contextmanager
-def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` only once it is whole and on the disk."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}{_PARTIAL}")
+def writing(path: PathLike) -> Iterator[None]:
+    """Make a failed write in the block name `path`.
+
+    Raises:
+        WriteError: The disk is full, or the like. An `OSError` with a type of its own, such as
+            `PermissionError`, keeps that type.
+    """
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-    if os.name == "posix":  # the rename must reach the disk before anything older is pruned
-        folder = os.open(path.parent, os.O_RDONLY)
+        yield
+    except FastaiExtError:
+        raise
+    except OSError as error:
+        kind = WriteError if type(error) is OSError else type(error)
+        raise kind(error.errno, error.strerror or str(error), os.fspath(path)) from error
+
+
+def _tag(path: Path) -> str:
+    """Return what stands for a file in its temporary's name, which must not grow too long."""
+    name = os.fsencode(path.name)
+    return path.name if len(name) <= _LONGEST_TAG else hashlib.sha256(name).hexdigest()
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` only once it is whole and on the disk.
+
+    Raises:
+        OSError: As `writing`. The earlier file is whole, and no temporary file is left.
+    """
+    path = Path(path)
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{_tag(path)}.{os.getpid()}.partial")
+    with writing(path):
         try:
-            os.fsync(folder)
-        except OSError as error:
-            if error.errno not in UNSUPPORTED:  # such a file system has no sync to wait for
-                raise
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
         finally:
-            os.close(folder)
+            partial.unlink(missing_ok=True)
+        if os.name == "posix":  # the rename must reach the disk before anything older is pruned
+            _sync_folder(path.parent)
 
 
-def remove_leftovers(path: Path) -> None:
-    """Delete the temporary files that a killed `atomic_write` of `path` left behind."""
-    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*{_PARTIAL}"):
-        leftover.unlink(missing_ok=True)
+def _sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:  # such a file system has no sync to wait for
+            raise
+    finally:
+        os.close(folder)
+
+
+def remove_leftovers(*paths: Path, shared: bool = False) -> None:
+    """Delete the temporary files that a killed `atomic_write` of these paths left behind.
+
+    Args:
+        paths: The files that were to be written. Each folder is listed once.
+        shared: Another process may be writing them now, so spare the recent ones.
+    """
+    tags: dict[Path, set[str]] = defaultdict(set)
+    for path in paths:
+        tags[path.parent].add(_tag(path))
+    for folder, own in tags.items():
+        for leftover in folder.glob(".*.partial"):
+            if (match := _PARTIAL.fullmatch(leftover.name)) and match[1] in own:
+                with suppress(FileNotFoundError):  # its writer has just finished
+                    if not shared or leftover.stat().st_mtime < time.time() - _SECONDS_TO_WRITE:
+                        leftover.unlink()
 
 
 def write_text(path: PathLike, text: str) -> None:
-    """Write UTF-8 text atomically."""
+    r"""Write UTF-8 text atomically. A surrogate becomes `\udce9`, as JSON spells it."""
     with atomic_write(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="backslashreplace"))
 
 
 def write_csv(path: PathLike, rows: Iterable[Iterable[object]], *, bom: bool = False) -> None:
     """Write rows atomically, at full precision, escaping text that a spreadsheet would run.
 
-    `bom` marks a file that isn't ASCII as UTF-8, which Excel needs.
+    Control characters are spelt out. `bom` marks a file that isn't ASCII as UTF-8, for Excel.
     """
     text = io.StringIO()
-    csv.writer(text).writerows([_escape_formula(cell) for cell in row] for row in rows)
+    csv.writer(text).writerows([_inert(cell) for cell in row] for row in rows)
     write_text(path, ("" if text.getvalue().isascii() or not bom else "\ufeff") + text.getvalue())
 
 
-def _escape_formula(cell: object) -> object:
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if is_formula else cell
+def _inert(cell: object) -> object:
+    if not isinstance(cell, str | os.PathLike):
+        return cell
+    text = printable(os.fspath(cell), keep="\t\r\n")
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def load_tensors(file: Any, **options: Any) -> Any:
