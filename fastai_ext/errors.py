@@ -90,7 +90,9 @@ class DataError(InputError):
     SHOWN_PER_REMEDY = 10
 
     def __init__(self, faults: Iterable[Fault] | str) -> None:
-        # A DataLoader re-raises a worker's error from its text alone.
+        # A DataLoader re-raises a worker's error from its text alone, with the traceback first.
+        if isinstance(faults, str) and faults.startswith("Caught DataError in DataLoader worker"):
+            faults = faults.rpartition(f"\n{__name__}.DataError: ")[2].rstrip()
         self.faults = [] if isinstance(faults, str) else list(faults)
         super().__init__(faults if isinstance(faults, str) else self._describe())
 

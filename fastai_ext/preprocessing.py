@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastai_ext.errors import InputError
+from fastai_ext.limits import LARGEST_SIZE, MOST_ENLARGED_PIXELS, MOST_PIXELS
 
 __all__ = [
     "CAFFE",
@@ -20,6 +21,7 @@ __all__ = [
     "Preprocessing",
     "as_array",
     "as_tensor",
+    "enlargement_fault",
     "in_band_groups",
     "resize_labels",
     "resize_pixels",
@@ -64,6 +66,19 @@ def resize_labels(labels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     return labels.take(rows, -2).take(columns, -1)
 
 
+def enlargement_fault(
+    shape: Sequence[int], scaled: Sequence[int], *, in_windows: bool = False
+) -> str | None:
+    """Say so if scaling would enlarge an image past the limit, as it does a thin one."""
+    limit = MOST_PIXELS if in_windows else MOST_ENLARGED_PIXELS
+    if scaled[0] * scaled[1] <= max(limit, shape[0] * shape[1]):
+        return None
+    return (
+        f"is {shape[1]}x{shape[0]}, and would be enlarged to {scaled[1]}x{scaled[0]}, over the "
+        f"limit of {limit:,} pixels"
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
     """The size and the normalisation of a model's input.
@@ -93,6 +108,11 @@ class Preprocessing:
     kept_on_export = normalises = True  # read by `compat.exports`
 
     def __post_init__(self) -> None:
+        for name, length in (("size", self.size), ("window", self.window)):
+            if length is not None and length > LARGEST_SIZE:
+                raise InputError(
+                    f"{name}={length} is over the limit of {LARGEST_SIZE:,} pixels. Lower it."
+                )
         if self.levels is None:
             return
         levels = tuple((float(low), float(high)) for low, high in self.levels)

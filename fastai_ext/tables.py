@@ -4,12 +4,13 @@ import csv
 import re
 import unicodedata
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from fastai_ext.errors import DataError, Fault
 
-__all__ = ["Row", "plain", "read_rows", "read_text"]
+__all__ = ["Row", "name_spellings", "plain", "read_rows", "read_text"]
 
 _SEPARATORS = "\t;,|"
 # Latin-1 decodes any bytes, so bs4 never asks whichever detector happens to be installed.
@@ -27,6 +28,20 @@ class Row(NamedTuple):
 def plain(text: str) -> str:
     """Keep only the letters and digits, in lower case, to compare headings and names."""
     return re.sub(r"[\W_]", "", text.lower())
+
+
+def name_spellings(name: str) -> list[str]:
+    """Return what a file that a text names may be called on the disk.
+
+    macOS keeps accents apart, and a name that isn't UTF-8 has the bytes that the text had.
+    """
+    if name.isascii():
+        return [name]
+    spellings = [name, unicodedata.normalize("NFD", name)]
+    for encoding in _ENCODINGS[1:]:
+        with suppress(UnicodeEncodeError):  # then the text wasn't in that encoding
+            spellings.append(name.encode(encoding).decode(errors="surrogateescape"))
+    return spellings
 
 
 def read_text(path: Path) -> str:

@@ -27,12 +27,12 @@ from fastai_ext.data.loading.sampling import EpochSampler
 from fastai_ext.data.loading.tiles import count_crops, is_large, training_tiles, validation_tiles
 from fastai_ext.data.loading.workers import LastingLoader
 from fastai_ext.data.splits import CheckedSplit, CustomSplit
-from fastai_ext.errors import InputError
+from fastai_ext.errors import DataError, Fault, InputError
 from fastai_ext.files import PathLike
 from fastai_ext.images import read_image
 from fastai_ext.losses.pixels import CrossEntropyLoss
 from fastai_ext.palette import as_picture
-from fastai_ext.preprocessing import IMAGENET, Preprocessing, as_array, as_tensor
+from fastai_ext.preprocessing import IMAGENET, Preprocessing, as_array, as_tensor, enlargement_fault
 
 __all__ = ["segmentation_bunch", "typical_side"]
 
@@ -150,6 +150,16 @@ def typical_side(shapes: list[tuple[int, int]]) -> int:
     return round(median(map(min, shapes)))
 
 
+def _check_scaling(split: CheckedSplit, preprocessing: Preprocessing) -> None:
+    paths, remedy = split.image_paths, "Lower the size, or remove the pair."
+    if faults := [
+        Fault(str(paths[index]) if paths else split.pair_name(index), finding, remedy)
+        for index, shape in enumerate(split.shapes)
+        if (finding := enlargement_fault(shape, preprocessing.shape_for(*shape)))
+    ]:
+        raise DataError(faults)
+
+
 def _sources(
     dataset: SegmentationData,
     splits: dict[str, CheckedSplit],
@@ -215,8 +225,8 @@ def segmentation_bunch(
         `.preprocessing` is the one to give to a `Predictor`.
 
     Raises:
-        InputError: `bs` exceeds the training set, a pair of your own has the wrong shape, or the
-            cache doesn't fit into shared memory.
+        InputError: `bs` exceeds the training set, a pair of your own has the wrong shape, an
+            image would be enlarged past the limit, or the cache doesn't fit into shared memory.
     """
     augmentation = augmentation or Augmentation()
     splits = {name: checked_split(dataset, name) for name in ("train", *dataset)}
@@ -233,6 +243,8 @@ def segmentation_bunch(
             "The two regions of one image would be scaled differently. Leave size out (in a "
             "config, set data.size=native), or scale the image's file."
         )
+    for name in ("val", "train") if transform else ("val",):  # a crop alone scales only its part
+        _check_scaling(splits[name], preprocessing)
     shapes = splits["train"].shapes
     crop = augmentation.crop_shape(preprocessing.size or typical_side(shapes or [(1, 1)]))
     if not 1 <= bs <= (count := count_crops(shapes, crop) if tiles else len(shapes)):

@@ -15,7 +15,7 @@ from fastai_ext.data.listing import READABLE_SUFFIXES, is_hidden
 from fastai_ext.data.pairing import Pair
 from fastai_ext.data.splits import Split
 from fastai_ext.errors import DataError, InputError
-from fastai_ext.files import write_text
+from fastai_ext.files import write_text, writing
 from fastai_ext.progress import track
 
 __all__ = ["check_destination", "write_dataset"]
@@ -82,9 +82,9 @@ def _write_split(dataset: SegmentationData, split: Split, images: Path, masks: P
         palette[: len(dataset.classes)] = dataset.palette
     work = zip(split.pairs, split.facts, _file_names(split.pairs), strict=True)
     for pair, facts, name in track(work, len(split), f"Writing {images.name}"):
-        for folder in (images, masks):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        _write_image(pair, images / name)
+        with writing(images / name):
+            (images / name).parent.mkdir(parents=True, exist_ok=True)
+            _write_image(pair, images / name)
         source = pair.mask_source
         labels = split.reader.read(source.read(), facts, source.name)
         values = labels.astype(np.uint8 if void == 255 else np.uint16)
@@ -93,7 +93,9 @@ def _write_split(dataset: SegmentationData, split: Split, images: Path, masks: P
         mask = Image.fromarray(values)
         if void == 255:
             mask.putpalette(palette.tobytes())
-        mask.save(masks / f"{name}.png")
+        with writing(masks / f"{name}.png"):
+            (masks / name).parent.mkdir(parents=True, exist_ok=True)
+            mask.save(masks / f"{name}.png")
     return has_void
 
 

@@ -1,5 +1,6 @@
 """Open a segmentation data set: find its files, scan them, decide their labels, and split them."""
 
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from fastai_ext.data.sources import find_layout
 from fastai_ext.data.sources.layout import Layout, Search, split_name
 from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split  # pickles name Split here
 from fastai_ext.data.unreadable import naming_unreadable, unreadable_files
-from fastai_ext.errors import DataError, Fault, InputError, some
+from fastai_ext.errors import DataError, Fault, InputError, printable, some
 from fastai_ext.files import PathLike
 from fastai_ext.images import IMAGE_SUFFIXES
 from fastai_ext.notebooks import paragraph, swatch, table
@@ -77,20 +78,21 @@ class SegmentationData:
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(checked_split(self, name))} {name}" for name in self)
-        return "\n".join([f"{self.root}: {len(self.classes)} classes; {sizes}", *self.notes])
+        lines = [f"{self.root}: {len(self.classes)} classes; {sizes}", *self.notes]
+        return "\n".join(map(printable, lines))
 
     def _repr_html_(self) -> str:
         sizes = [[len(checked_split(self, name)) for name in self]]
         named = enumerate(zip(self.classes, self.palette, strict=True))
         return "".join(
             [
-                paragraph(f"{self.root} ({self.layout} layout) has these images:"),
+                paragraph(printable(f"{self.root} ({self.layout} layout) has these images:")),
                 table(self.splits, sizes),
                 paragraph(
                     f"{len(self.classes)} classes:",
-                    *(swatch(colour, f"{label} {name}") for label, (name, colour) in named),
+                    *(swatch(rgb, printable(f"{label} {name}")) for label, (name, rgb) in named),
                 ),
-                *map(paragraph, self.notes),
+                *map(paragraph, map(printable, self.notes)),
             ]
         )
 
@@ -197,7 +199,8 @@ def read_dataset(
     path = Path(root).expanduser()
     if not 0 <= val_share < 1:
         raise InputError(f"val_share must be at least 0 and below 1, not {val_share}.")
-    if not path.exists():
+    LabelOptions(**label_options)  # checks them before the scan
+    if not os.path.exists(path):
         raise DataError([Fault(str(path), "doesn't exist", "Check the path.")])
 
     begun = stored.classes if stored else run_classes if is_runs_own else None
@@ -256,7 +259,7 @@ def read_dataset(
             notes.append(f"The images in {some(unused)} are in no split. Is one of them val?")
             doubts.append(notes[-1])
     for doubt in doubts:
-        warnings.warn(doubt, stacklevel=3)
+        warnings.warn(printable(doubt), stacklevel=3)
     splits: dict[str, Dataset] = {
         name: Split({pair: facts[pair] for pair in pairs[name]}, reader, is_region=bool(regions))
         for name in ("train", "val", "test")
@@ -309,7 +312,8 @@ def _regions(pairs: list[Pair], facts: Mapping[Pair, Facts], fraction: float) ->
 
 def _hold_out(pairs: list[Pair], fraction: float, seed: int) -> tuple[list[Pair], list[Pair]]:
     """Split by a hash of each name, so that adding files moves none of the others."""
-    draws = {pair: derive_seed(seed, pair.name) / 2**63 for pair in pairs}
+    names = {pair: pair.name.encode(errors="backslashreplace").decode() for pair in pairs}
+    draws = {pair: derive_seed(seed, name) / 2**63 for pair, name in names.items()}
     ranked = sorted(pairs, key=draws.__getitem__)
     count = sum(draw < fraction for draw in draws.values())
     held = set(ranked[: min(max(count, 1), len(pairs) - 1)])  # a tiny set needs one in each split

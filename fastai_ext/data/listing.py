@@ -43,7 +43,7 @@ def unreadable_ending(name: str) -> str | None:
 
 def is_prediction(path: Path) -> bool:
     """Return whether `predict` wrote this file."""
-    if not (path.is_file() and os.access(path, os.R_OK)):  # decoding will report it
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # decoding will report it
         return False
     with path.open("rb") as file:
         return PREDICTION_SIGNATURE.encode() in file.read(2048)

@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from fastai_ext.images import RawMask, read_mask
 
-__all__ = ["MaskFile", "MaskSource", "file_key"]
+__all__ = ["FileKey", "MaskFile", "MaskSource", "file_key"]
 
 
 class MaskSource(Protocol):
@@ -42,10 +42,19 @@ class MaskFile:
         return file_key(self.path)
 
 
-def file_key(path: Path) -> list[object]:
-    """Identify a file's present content. The change time also shows an edit that kept the date."""
+class FileKey(NamedTuple):
+    """What identifies a file's content. The change time also shows an edit that kept the date."""
+
+    path: str
+    size: int = -1
+    modified: int = 0
+    changed: int = 0
+
+
+def file_key(path: Path) -> FileKey:
+    """Identify a file's present content."""
     try:
-        stat = path.stat()
+        stat = os.stat(path)
     except OSError:  # a broken link, which decoding will report
-        return [path]
-    return [os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+        return FileKey(str(path))
+    return FileKey(os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)

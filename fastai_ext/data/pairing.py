@@ -52,6 +52,7 @@ class Pair(NamedTuple):
     image: Path
     mask: Path | MaskSource
     image_source: ImageSource | None = None  # then `image` is only the file that errors name
+    annotation: Path | None = None  # the file whose shapes `mask` holds in memory
 
     def read_image(self) -> np.ndarray:
         """Return the image's `(H,W,C)` pixels."""

@@ -56,6 +56,6 @@ def split_by_region(pair: Pair, shape: tuple[int, int], fraction: float) -> tupl
 
     def strip(start: int, stop: int) -> Pair:
         mask, image = _MaskStrip(pair, axis, start, stop), _ImageStrip(pair, axis, start, stop)
-        return Pair(f"{pair.name} {mask.where}", pair.image, mask, image)
+        return Pair(f"{pair.name} {mask.where}", pair.image, mask, image, pair.annotation)
 
     return strip(0, cut), strip(cut, shape[axis])

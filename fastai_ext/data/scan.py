@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import warnings
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,13 +17,21 @@ import platformdirs
 from fastai_ext.data.levels import Sketch, sketch_bands
 from fastai_ext.data.pairing import Pair
 from fastai_ext.errors import DataError, Fault
-from fastai_ext.files import write_text
-from fastai_ext.images import CHANNELS
+from fastai_ext.files import remove_leftovers, write_text
+from fastai_ext.images import CHANNELS, RawMask
 from fastai_ext.progress import track
 
-__all__ = ["Facts", "cache_folder", "count_values", "scan_pairs"]
+__all__ = [
+    "Facts",
+    "cache_folder",
+    "count_values",
+    "image_digest",
+    "mask_digest",
+    "scan_pairs",
+    "stamp_of",
+]
 
-_VERSION = 3  # raise it when decoding or `Facts` changes
+_VERSION = 4  # raise it when decoding or `Facts` changes
 _MOST_VALUES = 4096  # a mask with more is a photo, and its first values are proof enough
 _PAIRS_IN_FLIGHT = 256
 
@@ -43,6 +52,8 @@ class Facts(NamedTuple):
     bilevel: bool
     bands: int = CHANNELS  # of the image again
     sketch: Sketch = []  # noqa: RUF012 (never changed; only a deep image has one)
+    mask_digest: int | None = None
+    stamp: int = 0  # `stamp_of` the pair, when it was last seen to hold all this
 
 
 def cache_folder() -> Path:
@@ -58,6 +69,17 @@ def count_values(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     distinct, inverse = np.unique(flat[starts], return_inverse=True)
     counts = np.bincount(inverse, np.diff(starts, append=flat.size)).astype(np.int64)
     return distinct, counts
+
+
+def image_digest(image: np.ndarray) -> str:
+    """Return a hash of an image's pixels."""
+    return hashlib.sha256(np.ascontiguousarray(image).data).hexdigest()[:24]
+
+
+def mask_digest(mask: RawMask, values: list[int]) -> int:
+    """Return a checksum of a mask's pixels, and of its palette's colours for `values`."""
+    colours = b"" if mask.palette is None else mask.palette.take(values, mode="clip").tobytes()
+    return zlib.crc32(np.ascontiguousarray(mask.values).data, zlib.crc32(colours))
 
 
 def _examine(pair: Pair) -> tuple[Facts | None, list[Fault]]:
@@ -81,13 +103,12 @@ def _examine(pair: Pair) -> tuple[Facts | None, list[Fault]]:
     values, counts = (part[:_MOST_VALUES] for part in count_values(mask.values))
     counts[-1] += height * width - counts.sum()  # under a threshold, the rest are of its class
     colours = [] if mask.palette is None else mask.palette[values].tolist()
-    digest = hashlib.sha256(np.ascontiguousarray(image).data).hexdigest()[:24]
     deep = image.dtype != np.uint8
     facts = Facts(
         height,
         width,
         deep,
-        digest,
+        image_digest(image),
         mask.kind,
         mask.lossy,
         values.tolist(),
@@ -97,6 +118,7 @@ def _examine(pair: Pair) -> tuple[Facts | None, list[Fault]]:
         mask.bilevel,
         image.shape[2],
         sketch_bands(image) if deep else [],
+        mask_digest(mask, values.tolist()),
     )
     return facts, []
 
@@ -104,6 +126,15 @@ def _examine(pair: Pair) -> tuple[Facts | None, list[Fault]]:
 def _key(pair: Pair) -> str:
     """Identify a pair's present content."""
     return hashlib.blake2b(repr(pair.cache_key()).encode(), digest_size=12).hexdigest()
+
+
+def _stamp(key: str) -> int:
+    return int(key[:15], 16)  # it fits an int64
+
+
+def stamp_of(pair: Pair) -> int:
+    """Return a number that changes when a pair's files are written to, without reading them."""
+    return _stamp(_key(pair))
 
 
 def _read_cache(path: Path) -> dict[str, Facts]:
@@ -145,9 +176,10 @@ def scan_pairs(root: Path, pairs: Sequence[Pair]) -> tuple[dict[Pair, Facts], li
     for pair, (facts, own_faults) in zip(new, results, strict=True):
         faults += own_faults
         if facts is not None:
-            known[keys[pair]] = facts
+            known[keys[pair]] = facts._replace(stamp=_stamp(keys[pair]))
     if new:
         try:
+            remove_leftovers(cache, shared=True)
             write_text(
                 cache, json.dumps({key: known[key] for key in keys.values() if key in known})
             )

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from fastai_ext.data.changes import AnnotationWatch, read_unchanged
 from fastai_ext.data.labels import LabelReader
 from fastai_ext.data.pairing import Pair
-from fastai_ext.data.scan import Facts, count_values
+from fastai_ext.data.scan import Facts, count_values, stamp_of
 from fastai_ext.errors import InputError
 from fastai_ext.images import CHANNELS
 from fastai_ext.preprocessing import as_tensor
@@ -58,6 +59,10 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
         """Whether opening one of `image_paths` gives that pair's image."""
         return False
 
+    def stamp(self, index: int) -> int:
+        """Return a number, never 0, that changes whenever a cache must read the pair again."""
+        return 1
+
     @abstractmethod
     def pair_name(self, index: int) -> str:
         """Return what a report calls a pair."""
@@ -71,22 +76,32 @@ class Split(CheckedSplit):
     """`(image, mask)` pairs: `(C,H,W)` uint8, or floats from deep files, and `(H,W)` labels."""
 
     is_fixed = True
+    facts: list[Facts]
     reader: LabelReader
+    _annotations = AnnotationWatch(())  # for a split that an earlier release pickled
 
     def __init__(
         self, facts: Mapping[Pair, Facts], reader: LabelReader, *, is_region: bool = False
     ) -> None:
         self.is_region = is_region
         self.pairs, self.facts, self.reader = list(facts), list(facts.values()), reader
+        self._annotations = AnnotationWatch({pair.annotation for pair in facts if pair.annotation})
 
     def __len__(self) -> int:
         return len(self.pairs)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        pair = self.pairs[index]
-        source = pair.mask_source
-        mask = self.reader.read(source.read(), self.facts[index], source.name)
-        return as_tensor(pair.read_image()), torch.from_numpy(mask)
+        pair, facts = self.pairs[index], self.facts[index]
+        self._annotations.check(pair.annotation)
+        image, stored, stamp = read_unchanged(pair, facts)
+        if stamp != facts.stamp:  # it was only touched, and needn't be compared again
+            self.facts[index] = facts._replace(stamp=stamp)
+        mask = self.reader.read(stored, facts, pair.mask_source.name)
+        return as_tensor(image), torch.from_numpy(mask)
+
+    def stamp(self, index: int) -> int:
+        self._annotations.check(self.pairs[index].annotation)
+        return stamp_of(self.pairs[index])
 
     @property
     def shapes(self) -> list[tuple[int, int]]:

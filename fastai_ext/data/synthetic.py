@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from fastai_ext.files import write_text
+from fastai_ext.files import write_text, writing
 
 __all__ = ["CLASSES", "PARTS", "Scene", "draw_scene", "write_scenes"]
 
@@ -80,6 +80,7 @@ def write_scenes(
         scene, split = draw_scene(seed, height, width), "train" if seed < train else "val"
         for kind, pixels in (("images", scene.photo), ("masks", scene.objects)):
             (root / kind / split).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(pixels).save(root / kind / split / f"scene_{seed:03}.png")
+            with writing(path := root / kind / split / f"scene_{seed:03}.png"):
+                Image.fromarray(pixels).save(path)
     write_text(root / "classes.txt", "".join(f"{name}\n" for name in CLASSES))
     return root

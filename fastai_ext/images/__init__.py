@@ -12,7 +12,6 @@ from fastai_ext.images.pillow import rgb_pixels
 from fastai_ext.images.pixels import (
     CHANNELS,
     GREY,
-    MAX_PIXELS,
     WHITES,
     RawMask,
     as_pixels,
@@ -26,7 +25,6 @@ __all__ = [
     "CHANNELS",
     "GREY",
     "IMAGE_SUFFIXES",
-    "MAX_PIXELS",
     "UNREADABLE_FORMATS",
     "WHITES",
     "RawMask",

@@ -24,7 +24,7 @@ _SPREAD = {"L;2": 85, "L;4": 17}  # what Pillow multiplies grey levels of under 
 
 
 class _PillowLimitLifted:
-    """Lift Pillow's global limit on pixels while any thread decodes; `MAX_PIXELS` applies."""
+    """Lift Pillow's global limit on pixels while any thread decodes; `MOST_PIXELS` applies."""
 
     def __init__(self) -> None:
         self._lock, self._users, self._saved = threading.Lock(), 0, Image.MAX_IMAGE_PIXELS

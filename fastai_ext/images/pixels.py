@@ -8,11 +8,11 @@ import cv2
 import numpy as np
 
 from fastai_ext.errors import DataError, Fault
+from fastai_ext.limits import LABEL_VALUES, MOST_BANDS, MOST_PIXELS, MOST_SAMPLES
 
 __all__ = [
     "CHANNELS",
     "GREY",
-    "MAX_PIXELS",
     "WHITES",
     "RawMask",
     "as_mask",
@@ -24,10 +24,8 @@ __all__ = [
 ]
 
 CHANNELS = 3  # of a photo, and of a grey image once it is decoded
-MAX_PIXELS = 2**29  # 23,170 squared; Pillow's own limit would refuse ordinary aerial tiles
 GREY = 0x010101  # times a grey level, it is that level as a packed colour
 WHITES = frozenset({255, 65535})  # in masks of 8 and of 16 bits
-_MOST_SAMPLES = 4 * MAX_PIXELS
 _UNLABELLED = -1
 
 
@@ -66,12 +64,15 @@ def refusal(
 def check_array(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> None:
     """Refuse `(H,W,C)` samples that are too many or no real numbers, before they are decoded."""
     height, width, bands = shape
-    if height * width > MAX_PIXELS:
-        finding = f"is {width}x{height}, over the limit of {MAX_PIXELS:,} pixels"
+    if height * width > MOST_PIXELS:
+        finding = f"is {width}x{height}, over the limit of {MOST_PIXELS:,} pixels"
         raise refusal(path, finding, "Cut it into tiles.")
-    if prod(shape) > _MOST_SAMPLES:
-        finding = f"has {bands} bands of {width}x{height}, over {_MOST_SAMPLES:,} values"
+    if prod(shape) > MOST_SAMPLES:
+        finding = f"has {bands} bands of {width}x{height}, over {MOST_SAMPLES:,} values"
         raise refusal(path, finding, "Cut it into tiles.")
+    if bands > MOST_BANDS:
+        finding = f"has {bands:,} bands, over the limit of {MOST_BANDS:,}"
+        raise refusal(path, finding, "Save it with the bands that matter.")
     if not prod(shape):
         raise refusal(path, "has no pixels")
     if dtype.kind not in "biuf":
@@ -125,7 +126,10 @@ def _as_ids(path: Path, values: np.ndarray) -> np.ndarray:
         if not np.array_equal(values, np.rint(values)):
             raise refusal(path, "holds fractions, and not class ids", "Save it with integers.")
     # The largest uint32 is a usual filler, and becomes -1.
-    if values.dtype != np.uint32 and max(-int(values.min()) - 1, int(values.max())) >= 2**31:
+    if (
+        values.dtype != np.uint32
+        and max(-int(values.min()) - 1, int(values.max())) >= LABEL_VALUES.stop
+    ):
         raise refusal(path, "holds values beyond 32 bits", "Save it with class ids.")
     return values.astype(np.int32, order="C")
 

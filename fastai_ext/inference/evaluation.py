@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fastai_ext.errors import InputError
+from fastai_ext.data.splits import CheckedSplit
+from fastai_ext.errors import InputError, printable
+from fastai_ext.inference.inputs import ImageMismatch
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.metrics.bootstrap import miou_interval
 from fastai_ext.metrics.confusion import ConfusionMatrix
@@ -69,7 +71,11 @@ def evaluate(predictor: Predictor, pairs: Any, ignore_index: int, **options: Any
     for index in track(range(len(pairs)), len(pairs), "Evaluating"):
         image, mask = pairs[index]
         own = ConfusionMatrix(n_classes, ignore_index=ignore_index)
-        own.update(predictor.predict(image, **options), mask)
+        try:
+            own.update(predictor.predict(image, **options), mask)
+        except ImageMismatch as error:
+            name = pairs.pair_name(index) if isinstance(pairs, CheckedSplit) else f"image {index}"
+            raise ImageMismatch(f"{printable(name)}: {error}") from None
         overlaps[index] = own.intersection, own.union
         total.add(own)
     if not overlaps.any():

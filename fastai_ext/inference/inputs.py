@@ -22,7 +22,7 @@ _PASS_LEVELS = (
 
 
 class ImageMismatch(InputError):
-    """An image's bands or values aren't those that the model takes."""
+    """An image's bands, values or size aren't those that the model takes."""
 
 
 def as_image(image: ImageLike, preprocessing: Preprocessing) -> Tensor:

@@ -1,7 +1,6 @@
 """A model with everything it needs to turn images into masks."""
 
 import copy
-import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,29 +14,32 @@ import torch
 from torch import Tensor, nn
 
 from fastai_ext.devices import default_device, explained_out_of_memory
-from fastai_ext.errors import CheckpointError, InputError
-from fastai_ext.files import PathLike, atomic_write
-from fastai_ext.inference.inputs import ImageLike, as_image
+from fastai_ext.errors import CheckpointError, InputError, printable
+from fastai_ext.files import PathLike, atomic_write, remove_leftovers
+from fastai_ext.inference.inputs import ImageLike, ImageMismatch, as_image
 from fastai_ext.inference.predictor_file import Header, encode_predictor, read_predictor
+from fastai_ext.inference.rebuilding import rebuild
 from fastai_ext.inference.windows import blended_rows, fill_mask
-from fastai_ext.models.architectures import build_from_spec
+from fastai_ext.limits import LARGEST_SCALE, LARGEST_SIZE
 from fastai_ext.models.foreign import as_segmenter
 from fastai_ext.models.weights import load_weights
 from fastai_ext.ops import resize
 from fastai_ext.palette import Palette, default_palette
-from fastai_ext.preprocessing import Preprocessing
+from fastai_ext.preprocessing import Preprocessing, enlargement_fault
 
 __all__ = ["Predictor"]
 
 
 def _check_options(scales: Sequence[float], window: int | None, overlap: float, size: Any) -> None:
-    if not len(scales) or not all(0 < zoom < math.inf for zoom in scales):
-        raise InputError(f"scales={list(scales)} must be numbers above 0.")
+    if not len(scales) or not all(0 < zoom <= LARGEST_SCALE for zoom in scales):
+        raise InputError(f"scales={list(scales)} must be numbers above 0, up to {LARGEST_SCALE}.")
     if not 0 <= overlap < 1:
         raise InputError(f"overlap={overlap} must be at least 0 and below 1.")
     for name, length in (("window", window), ("size", None if size == "native" else size)):
-        if length is not None and (isinstance(length, str) or length < 1):
-            raise InputError(f"{name}={length} must be a length of 1 pixel or more.")
+        if length is not None and (isinstance(length, str) or not 1 <= length <= LARGEST_SIZE):
+            raise InputError(
+                f"{name}={length} must be a length of 1 pixel or more, up to {LARGEST_SIZE:,}."
+            )
 
 
 class Predictor:
@@ -133,6 +135,11 @@ class Predictor:
                 stacklevel=2,
             )
 
+        # The views' scores are added up at the zoom 1, whichever zooms there are.
+        largest = preprocessing.shape_for(photo.shape[1], photo.shape[2], max(*scales, 1))
+        if finding := enlargement_fault(photo.shape[1:], largest, in_windows=window is not None):
+            raise ImageMismatch(f"The image {finding}. Lower size or scales.")
+
         def advice() -> str:
             height, width = preprocessing.shape_for(photo.shape[1], photo.shape[2], max(scales))
             return (
@@ -196,9 +203,11 @@ class Predictor:
         Raises:
             CheckpointError: Loaded again, the file doesn't predict as the model does. Nothing is
                 written then.
+            OSError: The file can't be written. An earlier one stays whole.
         """
         spec, name = as_segmenter(self.model).spec, type(self.model).__name__
         header = Header(name, spec, self.classes, self.palette, self.preprocessing)
+        remove_leftovers(Path(path), shared=True)
         with atomic_write(path) as file:
             file.write(encode_predictor(header, self.model.state_dict()))
             file.flush()
@@ -244,14 +253,14 @@ class Predictor:
                 match `model`, or it needs a `model` and none was given.
         """
         header, tensors = read_predictor(Path(path))
-        if model is None:
-            if header.spec is None:
-                raise CheckpointError(
-                    f"{path} holds a {header.model_name}. Build one, and pass it as model=."
-                )
-            with torch.random.fork_rng(devices=[]):  # loading must not disturb a seeded program
-                model = build_from_spec(header.spec)
-        load_weights(model, tensors)
+        if model is not None:
+            load_weights(model, tensors)
+        elif header.spec is not None:
+            model = rebuild(Path(path), header.spec, tensors)
+        else:
+            raise CheckpointError(
+                printable(f"{path} holds a {header.model_name}. Build one, and pass it as model=.")
+            )
         return cls(
             model.to(device or default_device()).eval(),
             header.classes,

@@ -1,16 +1,19 @@
 """The predictor's file format: safetensors, with a JSON header."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import safetensors.torch
 import torch
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
-from fastai_ext.errors import CheckpointError, MissingFileError
+from fastai_ext.errors import CheckpointError, MissingFileError, printable
+from fastai_ext.limits import LARGEST_HEADER, LARGEST_SIZE, MOST_BANDS, MOST_CLASSES
 from fastai_ext.models.architectures import ARCHITECTURES
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.palette import Palette
@@ -20,6 +23,36 @@ __all__ = ["Header", "encode_predictor", "read_predictor"]
 
 FORMAT = 2
 _METADATA_KEY = "fastai_ext"
+
+
+_Number = Annotated[float, Field(ge=-1e39, le=1e39)]  # what float32 holds, and no NaN
+_PerBand = Annotated[list[_Number], Field(min_length=1, max_length=MOST_BANDS)]
+_Range = Annotated[list[_Number], Field(min_length=2, max_length=2)]
+_Colour = Annotated[list[Annotated[float, Field(ge=0, le=255)]], Field(min_length=3, max_length=3)]
+
+
+class _StoredPreprocessing(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    mean: _PerBand
+    std: _PerBand
+    gain: _Number
+    bgr: bool | int
+    size: Annotated[float, Field(ge=1, le=LARGEST_SIZE)] | None
+    window: Annotated[int, Field(ge=1, le=LARGEST_SIZE)] | None = None
+    levels: list[_Range] | None = None
+    rgb_only: bool | int = True
+
+
+class _StoredHeader(BaseModel):
+    """The types and ranges in a header. An architecture's options are checked by building it."""
+
+    model_config = ConfigDict(strict=True)
+
+    model: str
+    classes: Annotated[list[str | float], Field(min_length=1, max_length=MOST_CLASSES)]
+    palette: Annotated[list[_Colour], Field(max_length=MOST_CLASSES)]
+    preprocessing: _StoredPreprocessing
 
 
 @dataclass(frozen=True)
@@ -78,22 +111,51 @@ def encode_predictor(header: Header, state: Mapping[str, Tensor]) -> bytes:
     return safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(header.to_dict())})
 
 
-def read_predictor(path: Path) -> tuple[Header, dict[str, Tensor]]:
-    """Return the header and the weights of a predictor file."""
-    if not path.is_file():
-        raise MissingFileError(f"There is no predictor at {path}. Check the path.")
+def _stored_header(path: Path) -> Any:
+    """Read the header alone. safetensors' own reader can't open a name that isn't UTF-8."""
+    with path.open("rb") as file:
+        if (length := int.from_bytes(file.read(8), "little")) > LARGEST_HEADER:
+            raise ValueError(f"it has no header of up to {LARGEST_HEADER:,} bytes")
+        return json.loads(json.loads(file.read(length))["__metadata__"][_METADATA_KEY])
+
+
+def _checked_header(stored: Any) -> Header:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            stored = json.loads((file.metadata() or {})[_METADATA_KEY])
-        tensors = safetensors.torch.load(path.read_bytes())  # a mapped file couldn't be renamed
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
-        raise CheckpointError(
-            f"{path} is damaged, or is not a predictor ({error!r}). Write one with Predictor.save "
-            "or fastai-ext export."
-        ) from error
-    if stored["format"] > FORMAT:
-        raise CheckpointError(
-            f"{path} has predictor format {stored['format']}, and this fastai_ext reads up "
-            f"to format {FORMAT}. Upgrade fastai_ext."
+        _StoredHeader.model_validate(stored)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    header = Header.from_dict(stored)
+    spec, std, bands = header.spec, header.preprocessing.std, header.preprocessing.bands
+    if len(std) != bands or min(map(abs, std)) < 1e-30:
+        raise ValueError("std must have a number other than 0 for each mean")
+    if spec and (spec.n_classes, spec.in_channels) != (len(header.classes), bands):
+        raise ValueError(
+            f"its model is not for its {len(header.classes)} classes and {bands} bands"
         )
-    return Header.from_dict(stored), tensors
+    return header
+
+
+def read_predictor(path: Path) -> tuple[Header, dict[str, Tensor]]:
+    """Return the header and the weights of a predictor file.
+
+    Raises:
+        CheckpointError: The file is missing, damaged or of a newer format.
+    """
+    name = printable(str(path))
+    if not os.path.isfile(path):
+        raise MissingFileError(f"There is no predictor at {name}. Check the path.")
+    try:
+        stored = _stored_header(path)
+        if stored["format"] <= FORMAT:  # read, because a mapped file couldn't be renamed
+            return _checked_header(stored), safetensors.torch.load(path.read_bytes())
+    except (safetensors.SafetensorError, LookupError, ValueError, TypeError, RuntimeError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise CheckpointError(
+            f"{name} is damaged, or is not a predictor ({printable(cause[:300])}). Write one with "
+            "Predictor.save or fastai-ext export."
+        ) from error
+    raise CheckpointError(
+        f"{name} has predictor format {stored['format']}, and this fastai_ext reads up to format "
+        f"{FORMAT}. Upgrade fastai_ext."
+    )

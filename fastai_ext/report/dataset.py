@@ -7,7 +7,7 @@ import numpy as np
 
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.fitting import levels_of
-from fastai_ext.errors import some
+from fastai_ext.errors import printable, some
 from fastai_ext.losses.weights import class_weights
 from fastai_ext.report.terminal import text_table
 
@@ -90,11 +90,12 @@ def describe(summary: dict[str, Any]) -> str:
     for name, split in splits.items():
         sizes = some((f"{size} ({count})" for size, count in split["sizes"].items()), 3)
         lines.append(f"{name}: {split['images']} images, {sizes}")
-    lines += ["", _class_table(summary), ""]
+    lines += ["", *_class_table(summary).splitlines(), ""]
     for name, split in splits.items():
         if split["absent_classes"] and split["images"]:
             lines.append(f"Absent from {name}: {some(split['absent_classes'], 10)}")
     if same := summary["identical_images"]:
         lines.append(f"{len(same)} image(s) are in more than one split, which inflates scores:")
         lines += [f"  {' = '.join(paths)}" for paths in same[:10]]
-    return "\n".join([*lines, "Every file was read, and the data is ready to train on."])
+    lines.append("Every file was read, and the data is ready to train on.")
+    return "\n".join(map(printable, lines))

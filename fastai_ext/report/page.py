@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from fastai_ext.errors import printable
 from fastai_ext.inference.evaluation import Evaluation, percent
 from fastai_ext.palette import Palette
 from fastai_ext.report.pictures import PANELS, Example, panels
@@ -23,6 +24,7 @@ _ERRORS_LISTED = 12
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("fastai_ext.report"),
     autoescape=True,
+    finalize=lambda value: printable(value) if type(value) is str else value,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,

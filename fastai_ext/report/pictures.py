@@ -1,5 +1,7 @@
 """Small pictures of photos, masks and errors."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,15 +9,17 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fastai_ext.files import atomic_write
+from fastai_ext.errors import InputError, printable
+from fastai_ext.files import atomic_write, remove_leftovers
 from fastai_ext.ops import resize
 from fastai_ext.palette import Palette, as_picture, overlay, paint
-from fastai_ext.preprocessing import Preprocessing, as_array, as_tensor
+from fastai_ext.preprocessing import Preprocessing, as_array, as_tensor, resize_pixels
 
 __all__ = ["PANELS", "Example", "panels", "write_overlay_sheet"]
 
 PANELS = ("photo", "truth", "prediction", "errors")
 _ERROR_COLOUR = (255, 40, 40)
+_CELL, _COLUMNS, _MARGIN = 320, 4, 4
 
 
 class Example(NamedTuple):
@@ -31,7 +35,12 @@ def _shrunk(
     image: torch.Tensor, masks: list[Any], longest: int
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     size, image = image.shape[1:], as_tensor(as_picture(as_array(image)))
-    small = Preprocessing(size=max(longest * min(size) // max(size), 1)).resize(image)
+    shorter = longest * min(size) // max(size)
+    if shorter:
+        small = Preprocessing(size=shorter).resize(image)
+    else:  # at its own proportions, a thin image would be longer than `longest`
+        line = (1, longest) if size[0] < size[1] else (longest, 1)
+        small = as_tensor(resize_pixels(as_array(image), line))
     labels = [resize(torch.as_tensor(mask), small.shape[1:]).numpy() for mask in masks]
     return as_array(small), labels
 
@@ -46,15 +55,31 @@ def panels(example: Example, palette: Palette, longest: int = 400) -> list[np.nd
     return [photo, paint(truth, palette), paint(prediction, palette), errors]
 
 
+def _is_sheet(path: Path) -> bool:
+    """Know a sheet by its size and its white margin, which those of earlier releases have too."""
+    with suppress(OSError, SyntaxError, Image.DecompressionBombError), Image.open(path) as image:
+        form = image.format, image.mode, image.width, image.height % _CELL
+        if form == ("PNG", "RGB", _CELL * _COLUMNS, 0):
+            pixels = np.asarray(image)
+            return bool(pixels[::_CELL].min() == pixels[:, ::_CELL].min() == 255)
+    return False
+
+
 def write_overlay_sheet(path: Path, pairs: Any, palette: Palette, *, count: int = 24) -> None:
-    """Write a PNG of evenly chosen pairs, each with its mask blended over it."""
-    cell, columns = 320, 4
+    """Write a PNG of evenly chosen pairs, each with its mask blended over it.
+
+    Raises:
+        InputError: `path` holds something other than such a sheet.
+    """
+    if os.path.exists(path) and path.stat().st_size and not _is_sheet(path):
+        raise InputError(printable(f"{path} is there already. Remove it, or name another file."))
     chosen = np.unique(np.linspace(0, len(pairs) - 1, count).astype(int))
-    sheet = Image.new("RGB", (cell * columns, cell * -(-len(chosen) // columns)), "white")
+    sheet = Image.new("RGB", (_CELL * _COLUMNS, _CELL * -(-len(chosen) // _COLUMNS)), "white")
     for place, index in enumerate(chosen):
         image, mask = pairs[index]
-        photo, [labels] = _shrunk(image, [mask], cell - 8)
-        corner = place % columns * cell + 4, place // columns * cell + 4
+        photo, [labels] = _shrunk(image, [mask], _CELL - 2 * _MARGIN)
+        corner = place % _COLUMNS * _CELL + _MARGIN, place // _COLUMNS * _CELL + _MARGIN
         sheet.paste(Image.fromarray(overlay(photo, labels, palette)), corner)
+    remove_leftovers(path)
     with atomic_write(path) as file:
         sheet.save(file, "PNG")

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from fastai_ext.errors import printable
 from fastai_ext.metrics.direction import is_loss
 from fastai_ext.palette import Palette, default_palette
 from fastai_ext.report.pictures import PANELS, Example, panels
@@ -20,6 +21,7 @@ _SCORES = ("miou", "pixel_acc", "mean_acc")
 
 def _literal(name: str, longest: int = 28) -> str:
     """Shorten a name, and keep matplotlib from reading its dollar signs as a formula."""
+    name = printable(name)
     return (name if len(name) <= longest else name[: longest - 1] + "…").replace("$", r"\$")
 
 
@@ -142,7 +144,7 @@ def plot_predictions(
     masks = [mask for row in rows for mask in (row.truth, row.prediction)]
     labels = np.unique(np.concatenate([np.unique(mask) for mask in masks]))
     shown = [label for label in labels.tolist() if 0 <= label < len(classes)]
-    aspect = rows[0].image.shape[1] / rows[0].image.shape[2]
+    aspect = min(max(rows[0].image.shape[1] / rows[0].image.shape[2], 0.1), 4)
     figure = Figure(
         (10, 2.45 * aspect * len(rows) + 0.5 + 0.25 * -(-len(shown) // 6)), layout="constrained"
     )
@@ -154,9 +156,8 @@ def plot_predictions(
         axes[0].set_ylabel(_literal(example.name), fontsize=8)
     for ax, title in zip(grid[0], PANELS, strict=True):
         ax.set_title(title)
-    keys = [
-        Patch(color=np.divide(palette[label], 255), label=_literal(classes[label]))
-        for label in shown
-    ]
-    figure.legend(handles=keys, loc="outside lower center", ncols=6, frameon=False)
+    keys = [Patch(color=np.divide(palette[label], 255), label=str(label)) for label in shown]
+    legend = figure.legend(handles=keys, loc="outside lower center", ncols=6, frameon=False)
+    for text, label in zip(legend.get_texts(), shown, strict=True):
+        text.set_text(_literal(classes[label]))  # as a label, `_background_` would be left out
     return figure

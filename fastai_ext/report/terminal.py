@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from tabulate import tabulate
 
+from fastai_ext.errors import printable
+
 __all__ = ["text_table"]
 
 
@@ -14,4 +16,5 @@ def text_table(rows: Iterable[Sequence[str]], align: Sequence[str]) -> str:
         rows: The cells, with the header as the first row if there is one.
         align: "left" or "right" for each column.
     """
-    return tabulate(rows, tablefmt="plain", colalign=align, disable_numparse=True)
+    cells = [[printable(cell) for cell in row] for row in rows]
+    return tabulate(cells, tablefmt="plain", colalign=align, disable_numparse=True)

@@ -1,7 +1,10 @@
+import os
+import sys
+
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import fastai_ext as fx
 from fastai_ext.inference.batch import plan_outputs, predict_files
@@ -19,3 +22,56 @@ def test_grey_channel_files_are_one_image_and_colour_frames_are_not(tmp_path, mo
     assert sorted(path.stem for path in (tmp_path / "out").iterdir()) == names
     if mode == "L":  # the brightest band is the class
         assert np.array(Image.open(tmp_path / "out" / "a.png")).tolist() == [[0, 1, 2]]
+
+
+def predict(tmp_path, names, predictor=None, **options):
+    """Predict red images of these names and sizes, and return the faults by the images' names."""
+    (tmp_path / "in").mkdir(exist_ok=True)
+    for name, size in names.items():
+        Image.new("RGB", size, "red").save(tmp_path / "in" / name, "PNG")
+    plan = plan_outputs([tmp_path / "in"], tmp_path / "out", 3)
+    predictor = predictor or fx.Predictor(torch.nn.Identity(), ["r", "g", "b"])
+    faults = predict_files(predictor, plan, **options)
+    return {os.path.basename(fault.file): fault.finding for fault in faults}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_no_size_or_name_stops_the_other_images(tmp_path):
+    longest, latin = "n" * 251, os.fsdecode(b"caf\xe9")
+    names = dict.fromkeys(["a.jpg", "a.png", f"{latin}.png", f"{longest}.png", "z.png"], (4, 4))
+    names |= {"thin.png": (1200, 1), "folder.jpg": (4, 4)}
+    (tmp_path / "out" / "folder.png").mkdir(parents=True)
+    (tmp_path / "out" / ".z.png.123.partial").touch()
+    for _ in range(2):
+        faults = predict(tmp_path, names, overlays=True, size=256)
+        names = {}
+        assert faults.keys() == {"a.png", f"{longest}.png", "thin.png", "folder.jpg"}
+        assert "a.jpg would both be written" in faults["a.png"]
+        assert "enlarged to 307200x256" in faults["thin.png"]
+    expected = {stem + end for stem in ("a", latin, "z") for end in (".png", ".overlay.jpg")}
+    assert set(os.listdir(tmp_path / "out")) == {*expected, f"{longest}.png", "folder.png"}
+
+
+def test_a_size_that_the_model_or_jpeg_refuses_stops_nothing(tmp_path):
+    predictor = fx.Predictor(torch.nn.Conv2d(3, 2, 3), ["a", "b"])
+    faults = predict(tmp_path, {"a.png": (1, 1), "b.png": (66_000, 3)}, predictor, overlays=True)
+    assert faults.keys() == {"a.png"}
+    assert sorted(os.listdir(tmp_path / "out")) == ["b.overlay.jpg", "b.png"]
+
+
+def test_a_prediction_that_the_user_corrected_is_not_overwritten(tmp_path):
+    predict(tmp_path, {"a.png": (4, 4)})
+    mask, comment = Image.open(path := tmp_path / "out" / "a.png"), PngImagePlugin.PngInfo()
+    comment.add_text("Comment", mask.info["Comment"])  # as GIMP keeps it
+    mask.putpixel((0, 0), 2)
+    mask.save(path, pnginfo=comment)
+    with pytest.raises(fx.InputError, match=r"a\.png was edited"):
+        predict(tmp_path, {})
+
+
+def test_a_file_that_comes_after_the_plan_is_not_overwritten(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.jpg")
+    plan = plan_outputs([tmp_path / "a.jpg"], tmp_path, 3)
+    (tmp_path / "a.png").write_text("mine")
+    assert len(list(predict_files(fx.Predictor(torch.nn.Identity(), ["r", "g", "b"]), plan))) == 1
+    assert (tmp_path / "a.png").read_text() == "mine"

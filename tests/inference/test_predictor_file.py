@@ -1,4 +1,8 @@
 import json
+import math
+import operator
+import random
+from functools import reduce
 
 import pytest
 import safetensors.torch
@@ -36,3 +40,52 @@ def test_newer_foreign_and_pickled_files_are_refused(tmp_path):
         write()
         with pytest.raises(fx.CheckpointError, match=message):
             fx.Predictor.load(path)
+
+
+@pytest.fixture(scope="module")
+def release():
+    header, tensors = read_predictor(FIXTURES / "release_1" / "predictor.safetensors")
+    return json.dumps(header.to_dict()), tensors
+
+
+def write_with(path, release, changes):
+    """Save the release's tensors under its header, with a value set at each path of keys."""
+    stored = json.loads(release[0])
+    for (*parents, key), value in changes.items():
+        reduce(operator.getitem, parents, stored)[key] = value
+    safetensors.torch.save_file(release[1], path, {"fastai_ext": json.dumps(stored)})
+    return path
+
+
+@pytest.mark.parametrize(
+    ("keys", "value", "message"),
+    [
+        (("upernet", "pyramid_width"), 10**9, "far larger|limit"),
+        (("upernet", "backbone_options"), {"layers": [10**9, 1, 1, 1]}, "far larger|be built"),
+        (("upernet", "width"), 9, "other than that of its tensors"),
+        (("upernet", "n_classes"), 10**9, "not for its 6 classes"),
+        (("preprocessing", "size"), 10**6, "preprocessing.size"),
+        (("preprocessing", "std"), [1, 0, 1], "other than 0"),
+    ],
+)
+def test_a_header_that_belies_its_tensors_is_refused(tmp_path, release, keys, value, message):
+    with pytest.raises(fx.CheckpointError, match=rf"a\.safetensors.*({message})"):
+        fx.Predictor.load(write_with(tmp_path / "a.safetensors", release, {keys: value}))
+
+
+def test_a_mangled_header_predicts_or_is_refused(tmp_path, release):
+    stored, rng = json.loads(release[0]), random.Random(0)
+    places = [(key,) for key in stored] + [("classes", 0), ("palette", 0), ("palette", 0, 0)]
+    places += [(part, key) for part in ("upernet", "preprocessing") for key in stored[part]]
+    places += [("preprocessing", key) for key in ("window", "levels", "rgb_only", "new")]
+    places += [("preprocessing", "mean", 0), ("preprocessing", "std", 0), ("upernet", "new")]
+    values = [None, True, 0, -1, 1.5, 1e39, 10**400, math.nan, "", "\ud800", [], [[]], [1, 2], {}]
+    refused = 0
+    for keys in places:
+        for value in rng.sample(values, 2):
+            try:
+                predictor = fx.Predictor.load(write_with(tmp_path / "a", release, {keys: value}))
+                predictor.predict(torch.zeros(3, 8, 8))
+            except fx.FastaiExtError:
+                refused += 1
+    assert len(places) < refused < 2 * len(places)

@@ -1,12 +1,13 @@
 """Read a class file: names, and perhaps ids and colours."""
 
+import csv
 import json
 import os
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from fastai_ext.data.labels.draft import NO_TABLE
 from fastai_ext.data.labels.exact_table import read_exact_table
 from fastai_ext.errors import DataError, Fault, InputError
 from fastai_ext.files import PathLike
+from fastai_ext.limits import LARGEST_CLASS_FILE, MOST_CLASSES
 from fastai_ext.tables import Row, plain, read_rows, read_text
 
 __all__ = ["find_class_file", "given_classes", "read_class_table"]
@@ -64,13 +66,24 @@ def find_class_file(root: Path) -> Path | None:
 def given_classes(root: Path, classes: PathLike | Sequence[str] | None) -> ClassTable:
     """Return the table of the option `classes`, of the class file in `root`, or else `NO_TABLE`."""
     if isinstance(classes, str | os.PathLike):
-        return read_class_table(Path(classes))
-    if classes is not None:
+        table = read_class_table(Path(classes))
+    elif classes is not None:
         if not classes:
             raise InputError("classes is empty. Name them, or leave it out.")
-        return ClassTable.from_names(classes, "the classes given")
-    path = find_class_file(root)
-    return read_class_table(path) if path else NO_TABLE
+        table = ClassTable.from_names(classes, "the classes given")
+    else:
+        table = read_class_table(path) if (path := find_class_file(root)) else NO_TABLE
+    table.check_limits()  # now, since the scan may take minutes
+    return table
+
+
+def _check_length(path: Path, *, is_json: bool) -> None:
+    """Refuse a file that is far too long for a class file, before it is parsed."""
+    if os.path.isfile(path) and path.stat().st_size > LARGEST_CLASS_FILE:
+        raise ValueError(f"is over the limit of {LARGEST_CLASS_FILE:,} bytes for a class file")
+    filled = re.finditer(r"\w[^\r\n]*", "" if is_json else read_text(path))
+    if next(islice(filled, MOST_CLASSES + 100, None), None):  # a few lines aren't classes
+        raise ValueError(f"has more lines than the limit of {MOST_CLASSES:,} classes")
 
 
 def read_class_table(path: Path) -> ClassTable:
@@ -79,14 +92,15 @@ def read_class_table(path: Path) -> ClassTable:
     Where the text allows two readings, the less likely is the table's `alternative`.
     """
     is_json = path.suffix.lower() == ".json"
-    if not is_json and (exact := read_exact_table(path)):
-        return exact
     try:
+        _check_length(path, is_json=is_json)
+        if not is_json and (exact := read_exact_table(path)):
+            return exact
         readings = [_json_entries(path)] if is_json else _readings(read_rows(path))
         table, *others = (_table(entries, path) for entries in readings)
     except DataError:
         raise
-    except ValueError as error:
+    except (ValueError, RecursionError, csv.Error) as error:
         raise DataError([Fault(str(path), str(error), _FORMS)]) from error
     return replace(table, alternative=others[0] if others else None)
 
@@ -274,7 +288,8 @@ def _table(entries: list[_Entry], path: Path) -> ClassTable:
     for role in ("id", "colour"):
         counts = Counter(getattr(entry, role) for entry in entries)
         for value in (value for value, count in counts.items() if value is not None and count > 1):
-            names = " and ".join(entry.name for entry in entries if getattr(entry, role) == value)
+            same = (entry.name for entry in entries if getattr(entry, role) == value)
+            names = " and ".join(islice(same, 5))
             finding = f"gives {names} the same {role}, {value}"
             raise DataError([Fault(str(path), finding, f"Give each its own {role}.")])
     by_id = {row if entry.id is None else entry.id: entry for row, entry in enumerate(entries)}

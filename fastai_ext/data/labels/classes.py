@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from fastai_ext.errors import DataError, Fault
+from fastai_ext.limits import LONGEST_NAME, MOST_CLASSES
+
 __all__ = ["BACKGROUNDS", "SPARE_IDS", "VOID_NAMES", "ClassTable", "Colour"]
 
 Colour = tuple[int, int, int]
@@ -27,6 +30,15 @@ class ClassTable:
     file: Path | None = None
     alternative: "ClassTable | None" = None  # a less likely reading of the same file
     is_exact: bool = False  # it says what every stored value means, so nothing is inferred
+
+    def check_limits(self) -> None:
+        """Raise a `DataError` if there are too many classes, or a name is too long."""
+        if len(self.names) > MOST_CLASSES:
+            finding = f"{len(self.names):,} classes are over the limit of {MOST_CLASSES:,}"
+            raise DataError([Fault(self.source, finding, "Name classes, and not single objects.")])
+        for name in (name for name in map(str, self.names) if len(name) > LONGEST_NAME):
+            finding = f"the name {name[:30]!r}... is over the limit of {LONGEST_NAME:,} characters"
+            raise DataError([Fault(self.source, finding, "Shorten it.")])
 
     @classmethod
     def from_ids(cls, names: Mapping[int, str], source: str, *, void: Iterable[int] = ()) -> Self:

@@ -40,6 +40,7 @@ def decide_labels(draft: Draft, *, infer: bool = True) -> Decision:
         if not draft.is_final and (infer or not rule.infers) and (note := rule.apply(draft)):
             notes.append(note)
     table, void = draft.table, draft.options.ignore_index
+    table.check_limits()
     if void is None or 0 <= void < len(table.names) or draft.options.threshold is not None:
         void = 255 if len(table.names) <= 255 else -100
     reader = LabelReader(

@@ -8,7 +8,8 @@ from fastai_ext.data.labels.classes import ClassTable
 from fastai_ext.data.labels.encodings import ids_in
 from fastai_ext.data.pairing import Pair
 from fastai_ext.data.scan import Facts
-from fastai_ext.errors import Fault
+from fastai_ext.errors import Fault, InputError
+from fastai_ext.limits import LABEL_VALUES
 
 __all__ = ["NO_TABLE", "Draft", "LabelOptions", "Note"]
 
@@ -23,6 +24,14 @@ class LabelOptions:
     label_map: Mapping[int, int | None] | None = None
     first_label: int = 0
     threshold: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in (("ignore_index", self.ignore_index), ("first_label", self.first_label)):
+            if value is not None and not LABEL_VALUES.start <= value < LABEL_VALUES.stop:
+                raise InputError(
+                    f"{name}={value} is beyond the 32 bits of a label. Give the value that the "
+                    "masks hold; the largest uint32 is read as -1."
+                )
 
 
 class Note(NamedTuple):

@@ -10,6 +10,7 @@ from fastai_ext.data.labels.encodings import kinds_read_by_colour
 from fastai_ext.data.samples import has_soft_edges
 from fastai_ext.errors import Fault, InputError, some
 from fastai_ext.images import WHITES, pack, unpack
+from fastai_ext.limits import MOST_CLASSES
 from fastai_ext.tables import plain
 
 __all__ = ["RULES", "Rule"]
@@ -185,6 +186,11 @@ def infer_classes(draft: Draft) -> Note | None:
     # Spread grey levels such as 0, 85 and 170 are no ids; a few absent classes are normal.
     plausible = [label for label in ids if label < max(4 * len(ids), 32)]
     count = max([*mapped, *plausible, 1]) + 1
+    if count > MOST_CLASSES:
+        raise InputError(
+            f"The label {count - 1} is over the limit of {MOST_CLASSES:,} classes. Number the "
+            f"classes from 0, in the masks and in label_map.{_INSTANCES}"
+        )
     names = [f"class {index}" for index in range(count)]
     draft.table = ClassTable.from_names(names, "the inferred classes")
     text = f"There is no class file, so {count} classes were inferred from the masks."

@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from fastai_ext.errors import InputError
+from fastai_ext.limits import LARGEST_SCALE, LARGEST_SIZE
 from fastai_ext.preprocessing import in_band_groups
 
 __all__ = ["Augmentation"]
@@ -59,7 +60,8 @@ class Augmentation:
         saturation: How far the factor on saturation may stray from 1. It needs three bands.
 
     Raises:
-        InputError: A chance or a factor is not from 0 to 1, or `scale` or `crop` isn't positive.
+        InputError: A chance or a factor is not from 0 to 1, or `scale` or `crop` isn't positive
+            or is over its limit.
     """
 
     crop: int | tuple[int, int] | None = None
@@ -80,6 +82,10 @@ class Augmentation:
             raise InputError(f"scale must be (smallest, largest), above 0, not {self.scale}.")
         if self.crop is not None and np.min(self.crop) < 1:
             raise InputError(f"crop must be 1 pixel or more each way, not {self.crop}.")
+        if self.scale[1] > LARGEST_SCALE:
+            raise InputError(f"scale={self.scale} is over the limit of {LARGEST_SCALE}. Lower it.")
+        if self.crop is not None and np.max(self.crop) > LARGEST_SIZE:
+            raise InputError(f"crop={self.crop} is over the limit of {LARGEST_SIZE:,}. Lower it.")
 
     def crop_shape(self, model_size: int) -> tuple[int, int]:
         """Return the height and width of the crops.

@@ -44,7 +44,8 @@ class CachedPairs(Dataset[tuple[Tensor, Tensor]]):
                 "free. Lower cache_mb, or enlarge the shared memory (docker run --shm-size)."
             )
         self._memory = torch.empty(self.nbytes, dtype=torch.uint8).share_memory_()
-        self._filled = torch.zeros(len(self._places), dtype=torch.bool).share_memory_()
+        # The stamp of the files that each place was filled from, or 0.
+        self._filled = torch.zeros(len(self._places), dtype=torch.int64).share_memory_()
 
     def __len__(self) -> int:
         return len(self.split)
@@ -57,10 +58,10 @@ class CachedPairs(Dataset[tuple[Tensor, Tensor]]):
             for start, size, shape, dtype in self._places[index]
         )
         image = pixels.permute(2, 0, 1)
-        if not self._filled[index]:
+        if self._filled[index].item() != (stamp := self.split.stamp(index)):
             for cached, decoded in zip((image, mask), self.split[index], strict=True):
                 cached.copy_(decoded)
-            self._filled[index] = True
+            self._filled[index] = stamp
         return image, mask
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fastai_ext.data.scan import cache_folder
+from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import ResourceError
 from fastai_ext.preprocessing import as_array, as_tensor
 from fastai_ext.progress import track
@@ -35,7 +36,7 @@ class DecodedPairs(Dataset[tuple[Tensor, Tensor]]):
     returned are views of it: copy one before you change it.
     """
 
-    def __init__(self, pairs: Any, indices: Sequence[int]) -> None:
+    def __init__(self, pairs: CheckedSplit, indices: Sequence[int]) -> None:
         self.pairs, self.indices = pairs, list(indices)
         self._places: dict[int, list[_Place]] = {}
         folder = cache_folder()
@@ -43,8 +44,11 @@ class DecodedPairs(Dataset[tuple[Tensor, Tensor]]):
             folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  (it lives with self)
             for index in track(self.indices, len(self.indices), "Decoding large images"):
+                stamp = np.array([pairs.stamp(index)], np.int64)
                 image, mask = pairs[index]
-                self._places[index] = [self._append(as_array(image)), self._append(mask.numpy())]
+                self._places[index] = list(
+                    map(self._append, (stamp, as_array(image), mask.numpy()))
+                )
             self._file.flush()
         except OSError as error:
             raise ResourceError(
@@ -67,10 +71,13 @@ class DecodedPairs(Dataset[tuple[Tensor, Tensor]]):
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         if index not in self._places:
             return self.pairs[index]
-        pixels, mask = (
+        stamp, pixels, mask = (
             np.ndarray(place.shape, place.dtype, self._memory, place.offset)
             for place in self._places[index]
         )
+        if stamp[0] != (now := self.pairs.stamp(index)):
+            self.pairs[index]  # it raises, unless the files were only touched
+            stamp[0] = now
         return as_tensor(pixels), torch.from_numpy(mask)
 
     def __reduce__(self) -> tuple:

@@ -10,11 +10,11 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from fastai_ext.data.shapes.runs import alternate, brush_alpha, check_runs, coco_runs, kaggle_runs
+from fastai_ext.limits import LONGEST_OUTLINE
 
 __all__ = ["Size", "box_corners", "draw", "ellipse_corners", "floats", "integers"]
 
 Size = tuple[int, int]  # height and width
-_LONGEST_OUTLINE = 5_000_000  # pixels; pycocotools takes 80 bytes for each
 
 
 class _Patch(NamedTuple):
@@ -65,8 +65,8 @@ def _points(packed: bytes, size: Size) -> np.ndarray:
     points = np.frombuffer(packed).reshape(-1, 2)
     if not np.abs(points).max() <= 4 * max(size) + 1000:  # NaN fails too
         raise ValueError("a point lies far outside the image")
-    if np.abs(points[1:] - points[:-1]).sum() > _LONGEST_OUTLINE:
-        raise ValueError(f"an outline is longer than {_LONGEST_OUTLINE:,} pixels")
+    if np.abs(points[1:] - points[:-1]).sum() > LONGEST_OUTLINE:
+        raise ValueError(f"an outline is longer than {LONGEST_OUTLINE:,} pixels")
     return points
 
 

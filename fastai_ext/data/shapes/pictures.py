@@ -7,7 +7,8 @@ from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
 from fastai_ext.data.pairing import ImageSource
 from fastai_ext.data.shapes.drawing import Size
-from fastai_ext.images import MAX_PIXELS, read_image
+from fastai_ext.images import read_image
+from fastai_ext.limits import MOST_PIXELS
 
 __all__ = ["upright_size"]
 
@@ -28,7 +29,7 @@ def upright_size(path: Path, source: ImageSource | None = None) -> Size:
         with suppress(OSError, SyntaxError, ValueError), header(path) as image:
             # A PNG's own getexif would decode its pixels.
             turn = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-            if image.width * image.height <= MAX_PIXELS:
+            if image.width * image.height <= MOST_PIXELS:
                 return image.size if turn in (5, 6, 7, 8) else (image.height, image.width)
     height, width = (read_image(path) if source is None else source.read()).shape[:2]
     return height, width

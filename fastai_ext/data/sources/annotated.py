@@ -19,6 +19,7 @@ from fastai_ext.data.shapes.index import DrawnMask, ShapeIndex
 from fastai_ext.data.sources.image_finder import ImageFinder
 from fastai_ext.data.sources.layout import Layout
 from fastai_ext.errors import DataError, Fault, some
+from fastai_ext.limits import MOST_CLASSES
 
 __all__ = [
     "IGNORED",
@@ -33,7 +34,6 @@ __all__ = [
 
 IGNORED = "__ignore__"  # LabelMe's label for pixels that count in no loss or score
 _BACKGROUND = re.compile(r"(?i)_*background_*")
-_MOST_CLASSES = 32767
 
 
 class Shape(NamedTuple):
@@ -88,8 +88,8 @@ def class_table(
     """
     labels = dict.fromkeys(["background", *declared, *by_name(used)])
     names = [name for name in labels if name != IGNORED]
-    if len(names) > _MOST_CLASSES:
-        finding = f"are {len(names):,}, over the limit of {_MOST_CLASSES:,}"
+    if len(names) > MOST_CLASSES:
+        finding = f"are {len(names):,}, over the limit of {MOST_CLASSES:,}"
         raise DataError([Fault(source, finding, "Label each shape with its class alone.")])
     spellings = Counter(map(str.casefold, names))
     if alike := [name for name in names if spellings[name.casefold()] > 1]:
@@ -141,7 +141,8 @@ class Annotations:
                 else:
                     place = index.add(size, [(values[own.label], *own[1:4]) for own in shapes])
                     mask = DrawnMask(index, place, file, image, source)
-                    pairing.pairs.append(Pair(self.finder.pair_name(image), image, mask, source))
+                    pair = Pair(self.finder.pair_name(image), image, mask, source, file)
+                    pairing.pairs.append(pair)
             pairing.pairs = _named_apart(pairing.pairs)
         for image in self.finder.beside({sheet.image for sheet in self.sheets if sheet.image}):
             split = self.finder.split_of(image) or "train"

@@ -13,6 +13,7 @@ from pathlib import Path
 from fastai_ext.data.pairing import list_images
 from fastai_ext.data.sources.layout import split_name
 from fastai_ext.errors import DataError, Fault
+from fastai_ext.tables import name_spellings
 
 __all__ = ["ImageFinder", "split_in"]
 
@@ -114,7 +115,8 @@ class ImageFinder:
             DataError: Several images fit equally well.
         """
         *folders, last = name.replace("\\", "/").split("/")
-        found = self._by_name.get(_key(last), [])
+        named = (self._by_name.get(_key(spelling)) for spelling in name_spellings(last))
+        found = next(filter(None, named), [])
         if split and split in self._splits:  # another split's 0001.jpg is another picture
             allowed = (None, split, _folder_split(tuple(folders)))
             found = [path for path in found if self.split_of(path) in allowed]

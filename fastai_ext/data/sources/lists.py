@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from pathlib import Path
 
 from fastai_ext.data.listing import READABLE_SUFFIXES, is_hidden, unreadable_ending
@@ -10,7 +9,7 @@ from fastai_ext.data.pairing import Pair, Pairing
 from fastai_ext.data.sources.layout import Layout, Search, split_name, split_word
 from fastai_ext.errors import DataError, Fault, some
 from fastai_ext.images import IMAGE_SUFFIXES
-from fastai_ext.tables import Row, read_rows
+from fastai_ext.tables import Row, name_spellings, read_rows
 
 __all__ = ["read", "read_any", "read_file"]
 
@@ -100,7 +99,7 @@ def _read_list(path: Path, default: str | None = None) -> dict[str, Pairing]:
         elif split is None:
             finding = f"line {number} names no split: {line!r}"
             pairing.faults.append(Fault(str(path), finding, "Write train, val or test there."))
-        elif missing := [file for file in files if not file.is_file()]:
+        elif missing := [file for file in files if not os.path.isfile(file)]:
             finding = f"line {number} names {missing[0]}, which isn't there"
             pairing.faults.append(Fault(str(path), finding, "Paths are relative to the list."))
         else:
@@ -130,6 +129,6 @@ def _has_mask_first(header: list[str]) -> bool:
 
 
 def _on_disk(folder: Path, name: str) -> Path:
-    """Return the file, whether its accents are stored joined, or apart as macOS has them."""
-    apart = folder / unicodedata.normalize("NFD", name)
-    return apart if not (folder / name).is_file() and apart.is_file() else folder / name
+    """Return the file, however its accents are stored."""
+    files = (folder / spelling for spelling in name_spellings(name))
+    return next(filter(os.path.isfile, files), folder / name)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fastai_ext.data.pairing import Pairing
 from fastai_ext.errors import Fault
-from fastai_ext.tables import read_rows
+from fastai_ext.tables import name_spellings, read_rows
 
 __all__ = ["split_by_lists"]
 
@@ -32,5 +32,7 @@ def split_by_lists(everything: Pairing, lists: dict[str, Path]) -> dict[str, Pai
 
 def _listed_name(line: str, known: Container[str]) -> str:
     """Return the pair that a line names: by its stem, its file's name, or its first word."""
-    spellings = (line, os.path.splitext(line)[0], os.path.splitext(os.path.basename(line))[0])
-    return next((name for name in spellings if name in known), line.split()[0])
+    first = next(iter(line.split()), line)
+    forms = line, os.path.splitext(line)[0], os.path.splitext(os.path.basename(line))[0]
+    spellings = (name for form in (*forms, first) for name in name_spellings(form))
+    return next((name for name in spellings if name in known), first)
