@@ -1,11 +1,12 @@
 """The `fastai-ext` command."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
 
 from fastai_ext.cli.arguments import parse_arguments
-from fastai_ext.errors import DataError, FastaiExtError
+from fastai_ext.errors import DataError, FastaiExtError, printable
 
 __all__ = ["main"]
 
@@ -13,8 +14,12 @@ _USER_ERROR, _INTERRUPTED = 2, 130
 _OPTION_HINT = "To set an option, add it to the command as data.NAME=VALUE."
 
 
+def _tell(text: str) -> None:
+    print(printable(text, keep="\n"), file=sys.stderr)
+
+
 def _show_briefly(message: Warning | str, *details: object, **more: object) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    _tell(f"warning: {message}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(argv)
     from fastai_ext.cli.commands import COMMANDS  # only now, so that --help needn't wait for torch
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that its encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     command = COMMANDS[args.command]
     if args.debug:
         return command(args) or 0
@@ -38,12 +45,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return command(args) or 0
         except DataError as error:
-            print(f"error: {error}", file=sys.stderr)
+            _tell(f"error: {error}")
             if args.inline_settings:
                 print(_OPTION_HINT, file=sys.stderr)
             return _USER_ERROR
         except (FastaiExtError, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
+            _tell(f"error: {error}")
             return _USER_ERROR
         except KeyboardInterrupt:
             return _INTERRUPTED

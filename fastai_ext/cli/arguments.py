@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastai_ext import __version__
+from fastai_ext.errors import printable
 
 __all__ = ["parse_arguments"]
 
@@ -45,6 +46,25 @@ def _add_scoring_options(parser: argparse.ArgumentParser) -> None:
     _add_prediction_options(parser)
 
 
+def _add_training_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(inline_settings=True)
+    add = parser.add_argument
+    add(
+        "settings",
+        nargs="*",
+        metavar="CONFIG.yaml | KEY.PATH=VALUE",
+        help="a config, and changes to it",
+    )
+    add("--data", type=Path, metavar="DIR", help="the data set")
+    add("--epochs", type=int, metavar="N", help="number of epochs in all")
+    add(
+        "--size",
+        type=size_or_native,
+        metavar="N",
+        help="shorter side at which the model sees images",
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     debug = {"action": "store_true", "help": "show the traceback of an error"}
     parser = argparse.ArgumentParser(
@@ -77,24 +97,16 @@ def _parser() -> argparse.ArgumentParser:
     add("settings", nargs="*", metavar="data.KEY=VALUE", help="how to read it, as in a config")
     add("--out", type=Path, metavar="DIR", required=True, help="a new or empty folder")
 
-    train = command("train", "train a model, or resume the run that is in --out")
-    train.set_defaults(inline_settings=True)
-    add = train.add_argument
-    add(
-        "settings",
-        nargs="*",
-        metavar="CONFIG.yaml | KEY.PATH=VALUE",
-        help="a config, and changes to it",
-    )
-    add("--data", type=Path, metavar="DIR", help="the data set")
-    add("--out", type=Path, metavar="RUN", required=True, help="the run's folder")
-    add("--epochs", type=int, metavar="N", help="number of epochs")
-    add(
-        "--size",
-        type=size_or_native,
-        metavar="N",
-        help="shorter side at which the model sees images",
-    )
+    train = command("train", "train a model, or go on with the run that is in --out")
+    _add_training_options(train)
+    train.add_argument("--out", type=Path, metavar="RUN", required=True, help="the run's folder")
+
+    find_lr = command("find-lr", "try rising learning rates, and suggest one")
+    _add_training_options(find_lr)
+    add = find_lr.add_argument
+    add("--out", type=Path, metavar="RUN", default=Path(), help="folder for find_lr.png (.)")
+    add("--steps", type=int, metavar="N", default=100, help="number of rates to try (100)")
+    add("--json", action="store_true", help="print only JSON")
 
     evaluate = command("evaluate", "score a run's best model at the masks' own size")
     evaluate.add_argument("run", type=Path, metavar="RUN", help="a run folder, or an exported file")
@@ -137,6 +149,6 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
     if rest and (not args.inline_settings or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser.error(f"unrecognized arguments: {printable(' '.join(rest))}")
     args.settings = [*args.settings, *rest]
     return args

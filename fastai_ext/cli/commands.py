@@ -1,6 +1,7 @@
 """What each command does. Only those that train import fastai."""
 
 import json
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -9,24 +10,25 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from fastai_ext.cli import outputs
 from fastai_ext.cli.tables import (
     CHECK_HEADER,
     check_row,
     comparison_table,
     machine_table,
+    rate_summary,
     score_table,
 )
 from fastai_ext.data.convert import check_destination, write_dataset
-from fastai_ext.data.synthetic import write_scenes
 from fastai_ext.devices import cuda_fault
 from fastai_ext.doctor.machine import describe_machine
-from fastai_ext.errors import ConfigError, DataError, InputError
+from fastai_ext.errors import ConfigError, DataError, InputError, printable
 from fastai_ext.experiment.components import choose_device
 from fastai_ext.experiment.config import load_config
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.folder import RunFolder
-from fastai_ext.experiment.schema import Config
 from fastai_ext.experiment.scoring import compare_runs, evaluate_run
+from fastai_ext.files import atomic_write
 from fastai_ext.inference.batch import plan_outputs, predict_files
 from fastai_ext.report.dataset import describe, summarise
 from fastai_ext.report.pictures import write_overlay_sheet
@@ -39,13 +41,18 @@ _DEMO_SETTINGS = (
 )
 
 
+def _say(text: object) -> None:
+    """Print text that may hold the user's names."""
+    print(printable(str(text), keep="\n"))
+
+
 def _show(
     args: Namespace, work: Callable[[], dict[str, Any]], as_text: Callable[[Any], str]
 ) -> None:
     """Print the result of `work`. With --json, nothing else reaches standard output."""
     with redirect_stdout(sys.stderr if args.json else sys.stdout):
         result = work()
-    print(json.dumps(result, indent=2) if args.json else as_text(result))
+    _say(json.dumps(result, indent=2) if args.json else as_text(result))
 
 
 def _prediction_options(args: Namespace) -> dict[str, Any]:
@@ -74,8 +81,9 @@ def check(args: Namespace) -> None:
                 dataset.root.resolve()
             ):
                 raise InputError(f"{args.overlays} is among the data. Name a file elsewhere.")
+            outputs.claim(args.overlays, outputs.is_overlay_sheet)
             write_overlay_sheet(args.overlays, dataset[next(iter(dataset))], dataset.palette)
-            print(f"Wrote {args.overlays}")
+            _say(f"Wrote {args.overlays}")
         return summarise(dataset)
 
     try:
@@ -90,42 +98,64 @@ def convert(args: Namespace) -> None:
     out = args.out.expanduser()
     check_destination(out, [args.data.expanduser()])  # before the scan, which may take minutes
     dataset = open_data(load_config(None, _data_settings(args)), root=args.data)
-    print(dataset)
-    print(f"Wrote {write_dataset(dataset, out)} image(s), their masks and classes.txt to {out}")
+    _say(dataset)
+    _say(f"Wrote {write_dataset(dataset, out)} image(s), their masks and classes.txt to {out}")
 
 
-def _train(config: Config, out: Path) -> None:
+def _train(file: Path | None, overrides: list[str], out: Path) -> None:
     from fastai_ext.experiment.train import train
 
-    if (evaluation := train(config, out)) is not None:
+    if (evaluation := train(file, overrides, out)) is not None:
         folder = RunFolder(out)
-        print(f"\n{score_table(evaluation.as_dict())}\n")
-        print(f"CSV:         {folder.csv_path}")
-        print(f"Best model:  {folder.best_path}, and as a predictor {folder.predictor_path}")
-        print(f"Predictions: {folder.picture_path}")
-        print(f"Report:      {folder.report_path}")
+        _say(f"\n{score_table(evaluation.as_dict())}\n")
+        _say(f"CSV:         {folder.csv_path}")
+        _say(f"Best model:  {folder.best_path}, and as a predictor {folder.predictor_path}")
+        _say(f"Predictions: {folder.picture_path}")
+        _say(f"Report:      {folder.report_path}")
 
 
-def train(args: Namespace) -> None:
-    files = [word for word in args.settings if "=" not in word or Path(word).is_file()]
+def _data_override(path: Path) -> str:
+    return f"data.path={os.path.abspath(path.expanduser())}"  # so "[a]" and "null" stay names
+
+
+def _file_and_overrides(args: Namespace) -> tuple[Path | None, list[str]]:
+    files = [word for word in args.settings if "=" not in word or os.path.isfile(word)]
     if len(files) > 1:
         raise ConfigError(f"Expected one config file, and settings as key=value, but got {files}.")
-    if files and Path(files[0]).is_dir():
+    if files and os.path.isdir(files[0]):
         raise ConfigError(
             f"{files[0]} is a folder, not a config file. For data, write --data {files[0]}."
         )
-    flags = {"data.path": args.data, "epochs": args.epochs, "data.size": args.size}
-    settings = [f"{key}={value}" for key, value in flags.items() if value is not None]
-    settings += [word for word in args.settings if word not in files]
-    _train(load_config(files[0] if files else None, settings), args.out)
+    flags = {"epochs": args.epochs, "data.size": args.size}
+    overrides = [] if args.data is None else [_data_override(args.data)]
+    overrides += [f"{key}={value}" for key, value in flags.items() if value is not None]
+    overrides += [word for word in args.settings if word not in files]
+    return Path(files[0]) if files else None, overrides
+
+
+def train(args: Namespace) -> None:
+    _train(*_file_and_overrides(args), args.out)
+
+
+def find_lr(args: Namespace) -> None:
+    def work() -> dict[str, Any]:
+        from fastai_ext.experiment.rate_search import search_rates
+
+        outputs.claim(path := args.out / "find_lr.png", outputs.is_curve, "choose another --out")
+        search = search_rates(*_file_and_overrides(args), args.out, args.steps)
+        with atomic_write(path) as file:
+            search.plot().savefig(file, format="png", metadata={"Comment": outputs.CURVE_SIGNATURE})
+        return {"suggested": search.suggestion(), "curve": str(path), **vars(search)}
+
+    _show(args, work, rate_summary)
 
 
 def demo(args: Namespace) -> None:
     print(
         "Generating street-like scenes. They are synthetic, so the scores say nothing of real ones."
     )
-    data = write_scenes(args.out / "synthetic_scenes")
-    _train(load_config(None, [f"data.path={data}", *_DEMO_SETTINGS]), args.out)
+    data = outputs.demo_scenes(args.out / "synthetic_scenes")
+    _train(None, [_data_override(data), *_DEMO_SETTINGS], args.out)
 
 
 def evaluate(args: Namespace) -> None:
@@ -142,18 +172,15 @@ def predict(args: Namespace) -> int:
     plan = plan_outputs(args.images, args.out, predictor.preprocessing.bands)
     failures = 0
     for fault in predict_files(predictor, plan, overlays=args.overlay, **_prediction_options(args)):
-        print(f"error: {fault.file} {fault.finding}", file=sys.stderr)
+        print(printable(f"error: {fault.file} {fault.finding}"), file=sys.stderr)
         failures += 1
-    print(f"Wrote {len(plan) - failures} of {len(plan)} mask(s) to {args.out}")
+    _say(f"Wrote {len(plan) - failures} of {len(plan)} mask(s) to {args.out}")
     return 1 if failures else 0
 
 
 def export(args: Namespace) -> None:
-    if args.file.is_dir():
-        raise InputError(f"{args.file} is a folder. Name a file, such as model.safetensors.")
-    if args.file.exists() and args.file.suffix != ".safetensors":
-        raise InputError(f"{args.file} is there already. Remove it, or name another file.")
-    print(f"Wrote {RunFolder(args.run).predictor('cpu').save(args.file)}")
+    outputs.claim(args.file, outputs.is_predictor, "name a file such as model.safetensors")
+    _say(f"Wrote {RunFolder(args.run).predictor('cpu').save(args.file)}")
 
 
 def doctor(args: Namespace) -> int:
@@ -187,6 +214,7 @@ COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "check": check,
     "convert": convert,
     "train": train,
+    "find-lr": find_lr,
     "evaluate": evaluate,
     "predict": predict,
     "export": export,

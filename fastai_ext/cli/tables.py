@@ -2,10 +2,18 @@
 
 from typing import Any
 
+from fastai_ext.errors import printable
 from fastai_ext.inference.evaluation import percent
 from fastai_ext.report.terminal import text_table
 
-__all__ = ["CHECK_HEADER", "check_row", "comparison_table", "machine_table", "score_table"]
+__all__ = [
+    "CHECK_HEADER",
+    "check_row",
+    "comparison_table",
+    "machine_table",
+    "rate_summary",
+    "score_table",
+]
 
 _LONGEST_NAME = 40
 # Each check is printed as it ends, so these columns can't be fitted to their contents.
@@ -18,7 +26,7 @@ def score_table(scores: dict[str, Any]) -> str:
     rows = [["class", "IoU", "precision", "recall"]]
     for row in scores["per_class"]:
         cells = [percent(row[key]) for key in ("iou", "precision", "recall")]
-        rows.append([row["name"][:_LONGEST_NAME], *cells])
+        rows.append([printable(row["name"])[:_LONGEST_NAME], *cells])
     low, high = map(percent, scores["miou_interval"])
     miou, pixel_acc, mean_acc = (percent(scores[key]) for key in ("miou", "pixel_acc", "mean_acc"))
     images = " ".join(map(str, filter(None, (scores["images"], scores.get("split"), "images"))))
@@ -35,14 +43,24 @@ def comparison_table(comparison: dict[str, Any]) -> str:
     images = f"{comparison['images']} {comparison['split']} images"
     rows = [
         ["run", "mIoU", "gain", f"95% interval, paired over {images}"],
-        [baseline["run"], percent(baseline["miou"]), "", ""],
+        [printable(baseline["run"]), percent(baseline["miou"]), "", ""],
     ]
     for run in others:
         low, high = run["gain_interval"]
         verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
         interval = f"{percent(low, '+')} to {percent(high, '+')}: {verdict}"
-        rows.append([run["run"], percent(run["miou"]), percent(run["gain"], "+"), interval])
+        scores = percent(run["miou"]), percent(run["gain"], "+")
+        rows.append([printable(run["run"]), *scores, interval])
     return text_table(rows, ["left", "right", "right", "left"])
+
+
+def rate_summary(search: dict[str, Any]) -> str:
+    """Format the result of `find-lr`."""
+    rates, rate = search["rates"], search["suggested"]
+    tried = f"Tried {len(rates)} rates from {rates[0]:.2g} to {rates[-1]:.2g}: {search['curve']}"
+    if rate is None:
+        return f"{tried}\nThe loss never fell clearly, so no rate is suggested. Try more --steps."
+    return f"{tried}\nSuggested: optimizer.lr={rate:g} (the config has {search['configured']:g})"
 
 
 def machine_table(machine: dict[str, Any], *, with_patches: bool) -> str:

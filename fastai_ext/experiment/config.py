@@ -2,58 +2,39 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from fastai_ext.checkpoints.policy import Change, MayChange
-from fastai_ext.errors import ConfigError, suggestion
+from fastai_ext.errors import ConfigError, printable, suggestion
 from fastai_ext.experiment.facts import Fact
 from fastai_ext.experiment.imports import anchored_target
 from fastai_ext.experiment.schema import KEYS, LATER_KEYS, Config, Section, keys_with, section_of
+from fastai_ext.experiment.yaml_text import DEEPEST, dump_yaml, parse_yaml, read_yaml
 from fastai_ext.files import PathLike
-from fastai_ext.tables import read_text
 
-__all__ = ["changes", "given_settings", "load_config", "to_yaml", "with_run_values"]
+__all__ = [
+    "as_json",
+    "changes",
+    "config_from",
+    "given_settings",
+    "load_config",
+    "overridden_keys",
+    "to_yaml",
+    "values_of",
+    "with_values",
+]
 
 _NOT_PATHS = ("auto", "none")  # keywords, where a key may also be a path
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a key that is given twice, where PyYAML would keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value} is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 takes 1e-4 for text, which a user's own `args` would receive as such.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
-
-
-def _parse(text: str, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f", line {mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", error)
-        raise ConfigError(
-            f"{origin}{place}: {problem}. Write YAML as `key: value`, indented with spaces."
-        ) from None
+_MISTAKES_SHOWN = 20
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 200
 
 
 def _anchored(value: Any, folder: Path, location: tuple[Any, ...] = ()) -> Any:
@@ -67,10 +48,12 @@ def _anchored(value: Any, folder: Path, location: tuple[Any, ...] = ()) -> Any:
             return [_anchored(item, folder, location) for item in value]
     elif isinstance(value, str):
         facts = _facts_at(location)
+        if "\0" in value and (Fact.CODE in facts or Fact.PATH in facts):
+            raise ValueError(f"{location[-1]} has a NUL character, as no path does. Remove it.")
         if Fact.CODE in facts:
             return anchored_target(value, folder)
         if Fact.PATH in facts and value not in _NOT_PATHS:
-            return os.path.abspath(folder / os.path.expanduser(value))
+            return Path(os.path.abspath(folder / os.path.expanduser(value)))
     return value
 
 
@@ -84,16 +67,31 @@ def _fill_later_keys(raw: dict[str, Any]) -> None:
 
 def _apply(raw: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
+    origin = printable(override if len(override) <= 80 else f"{override[:77]}...")
     if not equals:
-        raise ConfigError(f"{override!r} is not an override. Write it as key.path=value.")
+        raise ConfigError(f"{origin!r} is not an override. Write it as key.path=value.")
     *parents, leaf = location = tuple(key.split("."))
+    if len(location) > DEEPEST:
+        raise ConfigError(f"{origin}: keys are nested over {DEEPEST} deep. Flatten them.")
     is_path = Fact.PATH in _facts_at(location) and not text.startswith("[") and text != "null"
     for name in parents:
         if raw.get(name) is None:
             raw[name] = {}
         if not isinstance(raw := raw[name], dict):
-            raise ConfigError(f"{override}: {name} is a value, and has no keys. Set it as a whole.")
-    raw[leaf] = _anchored(text if is_path else _parse(text, override), Path.cwd(), location)
+            raise ConfigError(f"{origin}: {name} is a value, and has no keys. Set it as a whole.")
+    value = text if is_path else parse_yaml(text, origin)
+    try:
+        raw[leaf] = _anchored(value, Path.cwd(), location)
+    except ValueError as error:
+        raise ConfigError(f"{origin}: {error}") from None
+
+
+def overridden_keys(overrides: Sequence[str]) -> set[str]:
+    """Return the keys that overrides set, in whole or in part."""
+    raw: dict[str, Any] = {}
+    for override in overrides:
+        _apply(raw, override)
+    return {key for key, _ in _flattened(raw)}
 
 
 def load_config(path: PathLike | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -108,17 +106,28 @@ def load_config(path: PathLike | None = None, overrides: Sequence[str] = ()) -> 
         A frozen config for `build_learner` and `fit_options`, with every key as an attribute.
 
     Raises:
-        ConfigError: The file is missing or isn't YAML, or a key or a value is invalid.
+        ConfigError: The file is missing, too large or no YAML, or a key or a value is invalid.
     """
-    raw: Any = {}
-    if path is not None:
-        if not Path(path).is_file():
-            raise ConfigError(f"There is no config file at {path}. Check the path.")
-        raw = _parse(read_text(Path(path)), str(path)) or {}
-        if not isinstance(raw, dict):
-            raise ConfigError(f"{path} must hold keys and values, such as `epochs: 10`.")
-        raw = _anchored(raw, Path(path).parent)
-        _fill_later_keys(raw)
+    if path is None:
+        return _validated({}, overrides, None)
+    if not os.path.isfile(path):
+        raise ConfigError(f"There is no config file at {path}. Check the path.")
+    return config_from(read_yaml(Path(path)), Path(path), overrides)
+
+
+def config_from(raw: Any, path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Do the work of `load_config`, for the YAML value `raw` of the file `path`."""
+    if not isinstance(raw := raw or {}, dict):
+        raise ConfigError(f"{path} must hold keys and values, such as `epochs: 10`.")
+    try:
+        raw = _anchored(raw, path.parent)
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    _fill_later_keys(raw)
+    return _validated(raw, overrides, path)
+
+
+def _validated(raw: dict[str, Any], overrides: Sequence[str], path: Path | None) -> Config:
     for override in overrides:
         _apply(raw, override)
     # A heading with everything under it commented out is an empty section.
@@ -126,7 +135,12 @@ def load_config(path: PathLike | None = None, overrides: Sequence[str] = ()) -> 
     try:
         return Config.model_validate(raw)
     except ValidationError as error:
-        raise ConfigError("\n".join(_explanations(error))) from None
+        typed = tuple(f"{key}." for key in overridden_keys(overrides))
+        lines = [
+            f"{path}: {text}" if path and not f"{key}.".startswith(typed) else text
+            for key, text in islice(_explanations(error), _MISTAKES_SHOWN)
+        ]
+        raise ConfigError("\n".join(map(printable, lines))) from None
 
 
 def _section_at(location: Sequence[Any]) -> type[Section] | None:
@@ -154,31 +168,29 @@ def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{name}", value
 
 
-def _values(config: Config, *, exclude_unset: bool = False) -> dict[str, Any]:
-    return dict(_flattened(config.model_dump(mode="json", exclude_unset=exclude_unset)))
-
-
-def _explanations(error: ValidationError) -> Iterator[str]:
+def _explanations(error: ValidationError) -> Iterator[tuple[str, str]]:
+    """Yield each wrong key, and what is wrong with it."""
     wrong: dict[str, tuple[Any, list[str]]] = {}
     for fault in error.errors():
-        location = fault["loc"]
+        location = tuple(part[:80] if isinstance(part, str) else part for part in fault["loc"])
         # Past the key, pydantic's location names the member of a union that it tried.
-        depth = max(n for n in range(len(location)) if _section_at(location[:n]))
-        key = ".".join(map(str, location[: depth + 1]))
-        if fault["type"] == "extra_forbidden":
-            yield f"{key} is not a key. {_nearest_key(location)}"
+        depth = max((n for n in range(len(location)) if _section_at(location[:n])), default=0)
+        key = ".".join(map(str, location[: depth + 1])) or "A key"
+        if fault["type"] in ("extra_forbidden", "invalid_key"):
+            yield key, f"{key} is not a key. {_nearest_key(location)}"
         elif fault["type"] == "missing" and depth + 1 == len(location):
-            yield f"{key} is missing."
+            yield key, f"{key} is missing."
         else:
             allowed = re.sub(
                 r"^(Input should be |Value error, )| or instance of \w+|, unable to .*",
                 "",
-                fault["msg"],
+                fault["msg"][:400],
             )
             wrong.setdefault(key, (fault["input"], []))[1].append(allowed)
     for key, (value, allowed_values) in wrong.items():
         allowed = ", or ".join(dict.fromkeys(allowed_values)).rstrip(".")
-        yield f"{key} can't be {value!r}. Allowed: {allowed}."
+        shown = _BRIEF.repr(str(value) if isinstance(value, Path) else value)
+        yield key, f"{key} can't be {shown}. Allowed: {allowed}."
 
 
 def _nearest_key(location: Sequence[Any]) -> str:
@@ -197,44 +209,47 @@ def _nearest_key(location: Sequence[Any]) -> str:
 
 
 def to_yaml(config: Config) -> str:
-    """Return every key of `config`, as a file that `load_config` reads."""
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    """Return every key of `config`, as a file that `load_config` reads back the same."""
+    return dump_yaml(config.model_dump())
+
+
+def as_json(value: Any) -> Any:
+    """Return a key's value as JSON gives it back, to store or to compare.
+
+    pydantic's own JSON mode fails on a path that isn't UTF-8, and on bytes in a user's `args`.
+    """
+    if isinstance(value, dict):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, set):
+        return sorted(map(as_json, value), key=str)
+    is_plain = isinstance(value, str | int | float | None) and value == value  # NaN isn't
+    return value if is_plain else str(value)
+
+
+def values_of(config: Config) -> dict[str, Any]:
+    """Return every key's value, by its dotted name."""
+    return dict(_flattened(config.model_dump()))
 
 
 def given_settings(config: Config) -> dict[str, Any]:
-    """Return the keys that a file or an override set, with their values."""
-    return _values(config, exclude_unset=True)
+    """Return the keys that a file or an override set, with their values as JSON."""
+    return as_json(dict(_flattened(config.model_dump(exclude_unset=True))))
 
 
-def _fixed_keys() -> list[str]:
-    """Return the keys that must not change when a run resumes."""
-    free = keys_with(Fact.FREE_ON_RESUME)
-    return [key for key in KEYS if key not in free]
-
-
-def with_run_values(config: Config, run: Config, given_then: dict[str, Any]) -> Config:
-    """Return `config`, with the run's own value for each key that the user hasn't changed since.
-
-    So a run resumes unchanged after an upgrade that changes a default or the meaning of `auto`.
-
-    Args:
-        config: The config that is asked for now.
-        run: The resolved config that the run saved.
-        given_then: The `given_settings` of the command that began the run.
-    """
-    given, unset = given_settings(config), object()
-    merged, stored = config.model_dump(), run.model_dump()
-    for key in _fixed_keys():
-        if given.get(key, unset) == given_then.get(key, unset):
-            section, _, name = key.rpartition(".")
-            (merged[section] if section else merged)[name] = stored.get(section, stored)[name]
-    return Config.model_validate(merged)
+def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """Return `config` with other values for some keys, as `values_of` gives them."""
+    merged = config.model_dump()
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (merged[section] if section else merged)[name] = value
+    return _validated(merged, (), None)
 
 
 def changes(before: Config, now: Config) -> list[Change]:
     """Pair each key's two values, for the policy on continuing a run."""
-    old, new, free = _values(before), _values(now), keys_with(Fact.FREE_ON_RESUME)
-    return [
-        Change(key, old[key], new[key], MayChange.ALWAYS if key in free else MayChange.NEVER)
-        for key in KEYS
-    ]
+    old, new = as_json(values_of(before)), as_json(values_of(now))
+    rules = dict.fromkeys(keys_with(Fact.FREE_ON_RESUME), MayChange.ALWAYS)
+    rules["epochs"] = MayChange.WHEN_LENGTHENED
+    return [Change(key, old[key], new[key], rules.get(key, MayChange.NEVER)) for key in KEYS]

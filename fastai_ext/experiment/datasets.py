@@ -7,6 +7,7 @@ from fastai_ext.data.labels import LabelReader
 from fastai_ext.data.labels.decide import with_options
 from fastai_ext.data.labels.draft import LabelOptions
 from fastai_ext.errors import ConfigError
+from fastai_ext.experiment.config import as_json
 from fastai_ext.experiment.facts import Fact
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config, values_with
@@ -42,7 +43,7 @@ def open_data(
 def label_options(config: Config) -> dict[str, Any]:
     """Return the options under which labels are decided, as JSON. A run stores them."""
     keys = values_with(config, Fact.DECIDES_LABELS).keys() - {"path", "custom"}  # those may move
-    return config.data.model_dump(mode="json", include=keys)
+    return as_json(config.data.model_dump(include=keys))
 
 
 def labels_under(config: Config, stored: LabelReader, run_config: Config) -> LabelReader | None:

@@ -1,63 +1,38 @@
-"""A run folder: what is in it, and how it is read back."""
+"""A run folder: what is in it, and how it is read back. Nothing here writes to it."""
 
-import json
-import platform
-import shlex
-import subprocess
-import sys
 import warnings
 from collections.abc import Sequence
-from datetime import datetime
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-from zlib import crc32
 
-from fastai_ext import __version__
-from fastai_ext.checkpoints.policy import Change, refused
-from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.checkpoints.format import DamagedError, read_checkpoint, read_origin
+from fastai_ext.checkpoints.state import Weights
+from fastai_ext.data.dataset import SegmentationData
 from fastai_ext.data.labels import LabelReader
-from fastai_ext.data.labels.stored import labels_from_json, labels_to_json
-from fastai_ext.errors import CheckpointError, ConfigError, MissingFileError
+from fastai_ext.data.labels.stored import labels_from_json
+from fastai_ext.errors import CheckpointError, ConfigError, MissingFileError, some
 from fastai_ext.experiment.components import build_model, choose_device, preprocessing_of
-from fastai_ext.experiment.config import changes, load_config, to_yaml, with_run_values
-from fastai_ext.experiment.datasets import label_options, labels_under
+from fastai_ext.experiment.config import changes, config_from, given_settings, load_config
+from fastai_ext.experiment.datasets import labels_under
+from fastai_ext.experiment.locations import as_moved, carried, carried_along
+from fastai_ext.experiment.pairs import Pairs
+from fastai_ext.experiment.record import read_record, versions
+from fastai_ext.experiment.results import finding_on, is_intact
 from fastai_ext.experiment.schema import Config
-from fastai_ext.files import write_text
+from fastai_ext.experiment.yaml_text import LARGEST_BYTES, parse_yaml
 from fastai_ext.inference.predictor import Predictor
+from fastai_ext.inference.predictor_file import read_predictor
 from fastai_ext.models.weights import load_weights
 
 __all__ = ["RunFolder", "versions"]
 
-FORMAT = 1
-_LIBRARIES = ("fastai", "fastprogress", "torch", "torchvision", "timm", "numpy", "pandas", "Pillow")
-
-
-def versions() -> dict[str, str]:
-    """Return the versions of Python, the pack and the libraries that shape its results."""
-    own = {"python": platform.python_version(), "fastai_ext": __version__}
-    return own | {name: version(name) for name in _LIBRARIES}
-
-
-def _git_commit() -> str | None:
-    """Return the working directory's commit, or None outside git."""
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    except (FileNotFoundError, subprocess.CalledProcessError):
-        return None
-
-
-def _fingerprints(dataset: SegmentationData, split: str) -> list[str]:
-    """Return a hash of each image, and one of its mask's counts. Only files have them."""
-    return [
-        f"{facts.digest} {crc32(repr((facts.values, facts.counts)).encode()):08x}"
-        for facts in checked_split(dataset, split).facts
-    ]
-
 
 class RunFolder:
-    """The files of `fastai-ext train --out path`."""
+    """The files of `fastai-ext train --out path`.
+
+    Attributes:
+        faults: Each damaged or missing file that reading has done without, and has warned of.
+    """
 
     NAME = "train"  # the `save` of `fit_and_log`
 
@@ -67,146 +42,222 @@ class RunFolder:
         self.predictor_path, self.report_path = path / "predictor.safetensors", path / "report.html"
         self.scores_path, self.picture_path = path / "class_scores.csv", path / "predictions.png"
         self.pairs_path = path / "checkpoints" / "pairs.json"
+        self.spare_record_path = path / "checkpoints" / "run.json"
         self.csv_path = path / f"{self.NAME}.csv"
         self.best_path = path / "checkpoints" / f"{self.NAME}.pth"
+        self.result_paths = [
+            self.predictor_path,
+            self.scores_path,
+            self.picture_path,
+            self.report_path,
+        ]
+        self.faults: set[Path] = set()
+        self._warned: set[str] = set()
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=3)
+
+    @property
+    def _rebuild(self) -> str:
+        return f"`fastai-ext train --out {self.path}` rebuilds it"
+
+    def _do_without(self, path: Path, finding: str, instead: str) -> None:
+        self.faults.add(path)
+        self._warn(f"{finding}, so {instead}. {self._rebuild}.")
+
+    def _has_model(self) -> bool:
+        return self.predictor_path.exists() or any(self.best_path.parent.glob("*.pth"))
+
+    def is_run(self) -> bool:
+        """Return whether `train` has claimed this folder, whatever has become of its run.json."""
+        records = self.record_path, self.spare_record_path
+        return any(path.exists() for path in records) or self._is_plainly_a_run()
+
+    def _is_plainly_a_run(self) -> bool:
+        return self.pairs_path.is_file() and self._has_model()
+
+    def has_begun(self) -> bool:
+        """Return whether a run here has saved a model, so that its settings are fixed."""
+        return self.is_run() and self._has_model()
 
     def record(self) -> dict[str, Any]:
-        """Return run.json: the classes and labels, and the versions and command of each start."""
-        if not self.record_path.is_file():
+        """Return run.json, or else its spare. Where both are lost, the run has an empty one."""
+        if not self.is_run():
             raise MissingFileError(
                 f"{self.path} is not a run: it has no run.json. Name the --out of a train command."
             )
         try:
-            record = json.loads(self.record_path.read_bytes())
-            if not isinstance(record, dict) or "format" not in record:
-                raise ValueError("it is another program's")
+            return read_record(self.record_path)
         except ValueError as error:
-            raise CheckpointError(
-                f"{self.record_path} is damaged ({error}). Restore it, or name another folder."
-            ) from None
-        if record["format"] > FORMAT:
-            raise CheckpointError(
-                f"{self.path} has run format {record['format']}, and this fastai_ext reads up to "
-                f"format {FORMAT}. Upgrade fastai_ext."
-            )
+            finding = str(error)
+        try:
+            record, instead = read_record(self.spare_record_path), "its spare copy is used"
+        except ValueError:
+            if not self._is_plainly_a_run():
+                raise CheckpointError(
+                    f"{finding}, or is another program's. Restore it, or name another folder."
+                ) from None
+            record, instead = {}, "the labels are decided from the data again"
+        self._do_without(self.record_path, finding, instead)
         return record
 
-    def config(self, overrides: Sequence[str] = ()) -> Config:
-        """Return the run's resolved config."""
-        self.record()
-        return load_config(self.config_path, overrides)
+    def has_config(self) -> bool:
+        """Return whether config.yaml is there, or else a copy of it."""
+        return self.is_run() and (self.config_path.exists() or "config" in self.record())
 
-    def _recorded_pairs(self) -> dict[str, list[str]]:
-        return json.loads(self.pairs_path.read_bytes()) if self.pairs_path.exists() else {}
+    def config(self, overrides: Sequence[str] = ()) -> Config:
+        """Return the run's resolved config, with any edits that the user has made to the file."""
+        copy = self.record().get("config")
+        if copy is None:
+            self._check_early_config()
+            return self._relocated(load_config(self.config_path, overrides))
+        if not self.has_edited_config():
+            return self._relocated(self._copied_config(copy, overrides))
+        try:
+            edited = load_config(self.config_path)
+        except ConfigError as error:
+            raise ConfigError(
+                f"{error}\nCorrect {self.config_path}, or delete it: {self._rebuild}."
+            ) from None
+        if edits := [c for c in changes(self._copied_config(copy), edited) if c.before != c.now]:
+            listed = some(f"{edit.name}: {edit.before} -> {edit.now}" for edit in edits)
+            self._warn(f"{self.config_path} has been changed ({listed}). To undo that, delete it.")
+        return self._relocated(load_config(self.config_path, overrides))
+
+    def has_edited_config(self) -> bool:
+        """Return whether config.yaml has anything but its copy's text, or the start of that."""
+        path, finding, copy = self.config_path, "is missing", self.record().get("config")
+        if copy is None:
+            return False
+        if path.is_file():
+            with path.open("rb") as file:  # a crash may leave zeros for the blocks that it lost
+                text, finding = file.read(LARGEST_BYTES + 1).rstrip(b"\0"), "is cut short"
+            if text == copy.encode():
+                return False
+            if not copy.encode().startswith(text):
+                return True
+        self._do_without(path, f"{path} {finding}", "the copy in run.json is used")
+        return False
+
+    def _copied_config(self, copy: str, overrides: Sequence[str] = ()) -> Config:
+        return config_from(parse_yaml(copy, str(self.record_path)), self.config_path, overrides)
+
+    def _check_early_config(self) -> None:
+        """Refuse a damaged config.yaml of a run from before run.json had a copy."""
+        try:
+            if "seed" not in given_settings(load_config(self.config_path)):
+                raise ConfigError(f"{self.config_path} is cut short: its last key, seed, is gone.")
+        except ConfigError as error:
+            raise ConfigError(
+                f"{error}\nRestore {self.config_path}. Or delete it, and run the train command "
+                'that began the run: it is under "starts" in run.json.'
+            ) from None
+
+    def config_as_written(self) -> Config:
+        """Return the config that the last start wrote, with the paths that it had then."""
+        copy = self.record().get("config")
+        return self.config() if copy is None else self._copied_config(copy)
+
+    def started_config(self) -> Config:
+        """Return the config of the last start, whatever edits config.yaml has had since."""
+        return self._relocated(self.config_as_written())
+
+    def _relocated(self, config: Config) -> Config:
+        now = self.path.absolute()
+        return carried_along(config, Path(self.record().get("folder") or now), now)
+
+    def pairs(self) -> Pairs | None:
+        """Return the hashes of the pairs at the last start, unless they are lost."""
+        try:
+            return Pairs.read(self.pairs_path)
+        except (ValueError, FileNotFoundError):
+            finding = finding_on(self.pairs_path)
+            self._do_without(self.pairs_path, finding, "changes to the data go unnoticed")
+            return None
 
     def count_trained_on(self, dataset: SegmentationData, split: str) -> int:
-        """Return how many of a split's images were in the run's training split."""
-        trained = {hashes.split()[0] for hashes in self._recorded_pairs().get("train", ())}
-        return sum(facts.digest in trained for facts in checked_split(dataset, split).facts)
+        """Return how many of a split's images the run was trained on, as far as is known."""
+        pairs = self.pairs() if self.pairs_path.parent.is_dir() else None
+        return pairs.count_trained_on(dataset, split) if pairs else 0
 
     def classes(self) -> list[str] | None:
         """Return the classes of the run in this folder, if one has begun."""
-        return self.record()["classes"] if self._has_begun() else None
+        return self.record().get("classes") if self.has_begun() else None
 
-    def stored_labels(self, config: Config) -> LabelReader | None:
+    def stored_labels(self, config: Config, *, may_move: bool = False) -> LabelReader | None:
         """Return what the run took its labels to mean, unless `config` has other data or options.
 
-        A run of the first release stored none, so its labels are decided again.
+        A run of the first release stored none, so its labels are decided again. With `may_move`,
+        data in another place counts as the run's own.
         """
-        record = self.record() if self._has_begun() else {}
+        record = self.record() if self.has_begun() else {}
         if (content := record.get("labels")) is None:
             return None
-        then = self.config().model_dump()
+        then = (self.config() if self.has_config() else config).model_dump()
         try:
             stored = labels_from_json(content)
             then["data"] |= record.get("label_options", {})  # config.yaml may be edited
-            run_config = Config.model_validate(then)
+            run_config = self._relocated(Config.model_validate(then))
         except ValueError as error:
             raise CheckpointError(
                 f"The labels in {self.record_path} are damaged ({error}). Restore the file, or "
                 'delete its "labels" entry to have them decided from the data again.'
             ) from None
+        if may_move and stored and stored.class_file and self.has_config():
+            file = _moved_class_file(Path(stored.class_file), self.config_as_written(), config)
+            stored = labels_from_json(content | {"class_file": str(file)})
+        if may_move:
+            run_config = as_moved(run_config, config)
         return stored and labels_under(config, stored, run_config)
 
-    def is_finished(self) -> bool:
-        """Return whether training has ended, and its results are all there."""
-        return self.predictor_path.exists() and self.report_path.exists()
+    def results(self) -> dict[Path, str | None] | None:
+        """Return the files of a finished run, each with its hash if known. None if unfinished."""
+        record = self.record() if self.is_run() else {"results": None}
+        had_finished = self.predictor_path.exists() or self.report_path.exists()
+        if (hashes := record.get("results", {} if had_finished else None)) is None:
+            return None
+        paths = [*self.result_paths, self.csv_path, self.best_path]
+        return {path: hashes.get(path.name) for path in paths}
 
-    def _has_begun(self) -> bool:
-        has_model = self.predictor_path.exists() or any(self.best_path.parent.glob("*.pth"))
-        return has_model and self.record_path.exists()
-
-    def continuing(self, config: Config) -> Config:
-        """Return `config`, with the defaults under which this folder's run began, if it has one."""
-        if not self._has_begun():
-            return config
-        # The first release didn't record its settings, so there every key left out is the run's.
-        return with_run_values(config, self.config(), self.record().get("settings", {}))
-
-    def check_reusable(self, config: Config, dataset: SegmentationData) -> None:
-        """Refuse a folder that holds another run, or files of the user's own under our names."""
-        if not self.record_path.exists():
-            for path in (self.config_path, self.predictor_path, self.report_path, self.csv_path):
-                if path.exists():
-                    raise ConfigError(
-                        f"{self.path} is no run, but has a {path.name}. Choose another --out."
-                    )
-        elif self._has_begun():
-            classes = Change("the data's classes", self.classes(), dataset.classes)
-            if faults := refused([*changes(self.config(), config), classes]):
-                raise ConfigError(
-                    f"{self.path} holds a run with another config:\n  "
-                    + "\n  ".join(
-                        f"{fault.name}: {fault.before} -> {fault.now}" for fault in faults
-                    )
-                    + "\nChoose another --out, or restore those values to resume."
-                )
-            for name, before in self._recorded_pairs().items():
-                if changed := set(before) ^ set(_fingerprints(dataset, name)):
-                    count = len({hashes.split()[0] for hashes in changed})
-                    message = (
-                        f"{count} {name} pair(s) are new, gone or changed since this run began."
-                    )
-                    warnings.warn(f"{message} To start anew, choose another --out.", stacklevel=2)
-
-    def record_start(
-        self, config: Config, dataset: SegmentationData, settings: dict[str, Any]
-    ) -> None:
-        """Save the resolved config, and note this start. `settings` are the keys the user set."""
-        start = {
-            "time": datetime.now().astimezone().isoformat(timespec="seconds"),
-            "command": shlex.join(sys.argv),
-            "directory": str(Path.cwd()),
-            "git_commit": _git_commit(),
-            "versions": versions(),
+    def _best_weights(self) -> Weights:
+        """Return the best checkpoint's weights. Each epoch's checkpoint has them too."""
+        finding = f"{self.best_path} is missing"
+        if self.best_path.exists():
+            try:
+                return read_checkpoint(self.best_path).weights
+            except DamagedError as error:
+                finding = str(error)
+        epochs = {
+            path: origin.epoch
+            for path in self.best_path.parent.glob(f"{self.NAME}?*.pth")
+            if (origin := read_origin(path))
         }
-        earlier = self.record()["starts"] if self.record_path.exists() else []
-        # With data.custom, it is the user's code that says what the labels mean.
-        reader = None if config.data.custom else checked_split(dataset, "train").reader
-        record = {
-            "format": FORMAT,
-            "classes": dataset.classes,
-            "palette": dataset.palette,
-            "settings": self.record().get("settings", {}) if self._has_begun() else settings,
-            "starts": [*earlier, start],
-            "label_options": label_options(config),
-            "labels": reader and labels_to_json(reader),
-        }
-        write_text(self.record_path, json.dumps(record, indent=2) + "\n")
-        write_text(self.config_path, to_yaml(config))
-        if not any(self.best_path.parent.glob("*.pth")):
-            pairs = {name: _fingerprints(dataset, name) for name in ("train", "val")}
-            write_text(self.pairs_path, json.dumps(pairs))
+        for path in sorted(epochs, key=epochs.__getitem__, reverse=True):
+            try:
+                weights = read_checkpoint(path).best_weights
+            except DamagedError as error:
+                finding += f"; {error}"
+                continue
+            if weights is not None:
+                self._do_without(self.best_path, finding, f"the copy in {path.name} is used")
+                return weights
+        if self.results() is not None:
+            raise CheckpointError(
+                f"{self.predictor_path} is missing or has changed, and no checkpoint can replace "
+                f"it: {finding}. Restore one of them, or train again into another --out."
+            )
+        state = finding if self.best_path.exists() else f"{self.path} has no model yet"
+        raise MissingFileError(f"{state}. To go on training: fastai-ext train --out {self.path}")
 
     def best_so_far(self, device: str) -> Predictor:
         """Return a predictor with the weights of the best checkpoint."""
-        config, record = self.config(), self.record()
-        if not self.best_path.exists():
-            raise MissingFileError(
-                f"{self.path} has no model yet. Run its train command again, to resume."
-            )
+        config, record, weights = self.config(), self.record(), self._best_weights()
+        if not record:
+            raise CheckpointError(f"{self.record_path} had the run's classes. {self._rebuild}.")
         model = build_model(config, len(record["classes"]), download=False)
-        load_weights(model, self.best_path)
+        load_weights(model, weights)
         return Predictor(
             model.to(choose_device(device)).eval(),
             record["classes"],
@@ -218,13 +269,22 @@ class RunFolder:
         """Return the run's predictor. `path` may also be an exported file."""
         if self.path.is_file():
             return Predictor.load(self.path, device=choose_device(device))
-        if not self.predictor_path.exists():
+        path, results = self.predictor_path, self.results()
+        if results is None or not is_intact(path, results[path]):
             predictor = self.best_so_far(device)
-            warnings.warn(
-                f"{self.path} is unfinished, so this is its best model so far.", stacklevel=2
-            )
+            if results is None:
+                self._warn(f"{self.path} is unfinished, so this is its best model so far.")
+            else:
+                self._do_without(path, finding_on(path), "the best checkpoint is used")
             return predictor
-        config, model = self.config(), None
-        if config.model.custom is not None:
-            model = build_model(config, len(self.record()["classes"]), download=False)
-        return Predictor.load(self.predictor_path, model=model, device=choose_device(device))
+        header, model = read_predictor(path)[0], None
+        if header.spec is None and (config := self.config()).model.custom is not None:
+            model = build_model(config, len(header.classes), download=False)
+        return Predictor.load(path, model=model, device=choose_device(device))
+
+
+def _moved_class_file(file: Path, before: Config, now: Config) -> Path:
+    if isinstance(now.data.classes, Path):
+        return now.data.classes
+    old, new = before.data.path, now.data.path
+    return carried(file, old, new) if old and new else file

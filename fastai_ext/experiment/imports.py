@@ -23,7 +23,8 @@ def anchored_target(target: str, folder: Path) -> str:
     """Rewrite a target whose module is in `folder` as an absolute `file.py:Name`."""
     module, name = _split(target)
     file = folder / (module if module.endswith(".py") else module.replace(".", "/") + ".py")
-    return f"{os.path.abspath(file)}:{name}" if module.endswith(".py") or file.is_file() else target
+    is_file = module.endswith(".py") or os.path.isfile(file)
+    return f"{os.path.abspath(file)}:{name}" if is_file else target
 
 
 def _import_file(file: Path) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastai_ext.data.dataset import SegmentationData
 from fastai_ext.data.labels.class_files import find_class_file
-from fastai_ext.errors import InputError, some
+from fastai_ext.errors import InputError, printable, some
 from fastai_ext.experiment.config import load_config
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.folder import RunFolder
@@ -28,6 +28,11 @@ def _open_split(
         raise InputError(f"{run.path} doesn't say where its data is. Pass --data DIR.")
     config = load_config(None, settings) if run.path.is_file() else run.config(settings)
     own = config.data.path
+    if data is None and own is not None and not own.exists() and not config.data.custom:
+        raise InputError(
+            f"The data of {run.path} is no longer at {own}. If it has moved, tell the run once: "
+            f"fastai-ext train --out {run.path} --data DIR. For other data, pass --data DIR here."
+        )
     if data is None or data.resolve() == (own and own.resolve()):
         return open_data(
             config, stored=run.stored_labels(config), run_classes=classes
@@ -67,7 +72,7 @@ def _evaluations(
     predictors = [folder.predictor(device) for folder in folders]
     dataset, split = _open_split(folders[0], predictors[0].classes, data, settings, split)
     for note in dataset.notes:
-        print(note)
+        print(printable(note))
     pairs = zip(folders, predictors, strict=True)
     return split, [
         _evaluate(folder, dataset, split, predictor, options) for folder, predictor in pairs

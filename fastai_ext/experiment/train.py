@@ -2,27 +2,40 @@
 
 import math
 import warnings
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from fastai.callback import Callback
 
 from fastai_ext.checkpoints.store import run_lock
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.splits import CheckedSplit
-from fastai_ext.distributed import get_world_size, is_main_process, on_main, process_group
-from fastai_ext.errors import InputError
+from fastai_ext.distributed import is_main_process, on_main, process_group
+from fastai_ext.errors import CheckpointError, ConfigError, InputError, printable
+from fastai_ext.experiment import upkeep
 from fastai_ext.experiment.components import choose_device
-from fastai_ext.experiment.config import given_settings
-from fastai_ext.experiment.datasets import open_data
+from fastai_ext.experiment.config import with_values
+from fastai_ext.experiment.continuing import (
+    check_can_go_on,
+    check_is_free,
+    open_own_data,
+    read_request,
+)
 from fastai_ext.experiment.folder import RunFolder
-from fastai_ext.experiment.learner import build_learner, build_schedule, fit_options
+from fastai_ext.experiment.learner import build_learner, fit_options
+from fastai_ext.experiment.results import finding_on, is_intact
 from fastai_ext.experiment.schema import Config
 from fastai_ext.experiment.training_data import resolved
 from fastai_ext.files import atomic_write, write_csv, write_text
 from fastai_ext.inference.evaluation import Evaluation, evaluate
 from fastai_ext.inference.predictor import Predictor
+from fastai_ext.loop.order import Order
+from fastai_ext.loop.state_ids import stateless
 from fastai_ext.progress import ProgressBarCtx
 from fastai_ext.report.page import render_report
 from fastai_ext.report.pictures import Example
@@ -34,33 +47,121 @@ __all__ = ["train"]
 _EXAMPLES = 4
 
 
-def train(config: Config, out: Path) -> Evaluation | None:
-    """Start or resume the run in `out`. On rank 0, return the scores, unless it had finished."""
+class _Task(Enum):
+    """What a run needs."""
+
+    START = auto()
+    RESUME = auto()  # which also lengthens it, and rebuilds its files
+    NOTHING = auto()
+
+
+@stateless
+class _OnceAccepted(Callback):
+    """Act on rank 0 once the checkpoint has been accepted, so that a refusal changes no file."""
+
+    _order = Order.LOG
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action: Callable[[], None] | None = action
+
+    def on_train_begin(self, **kwargs: Any) -> None:
+        action, self._action = self._action, None
+        if action is not None:
+            on_main(action)
+
+
+def train(file: Path | None, overrides: Sequence[str], out: Path) -> Evaluation | None:
+    """Start, resume or lengthen the run in `out`, under a config file and overrides.
+
+    Returns:
+        The scores on rank 0, unless the run had finished already.
+    """
     folder = RunFolder(out)
     with ExitStack() as held:
-        with process_group(choose_device(config.device)), ProgressBarCtx(show=is_main_process()):
-            settings, config = given_settings(config), on_main(lambda: folder.continuing(config))
-            labels, classes = on_main(lambda: (folder.stored_labels(config), folder.classes()))
-            dataset = open_data(config, stored=labels, run_classes=classes)
-            is_main = is_main_process()
+        request = read_request(folder, file, overrides)
+        device = choose_device(request.config.device)
+        with process_group(device), ProgressBarCtx(show=is_main_process()):
+            config, settings = on_main(lambda: request)  # another machine may lack the folder
+            dataset, is_main = open_own_data(folder, config), is_main_process()
             if not len(checked_split(dataset, "val")):
                 raise InputError(f"{dataset.root} has no image to validate on. Add more pairs.")
             config = resolved(config, dataset)
             if is_main:
                 out.mkdir(parents=True, exist_ok=True)
                 held.enter_context(run_lock(out / ".lock", str(out)))
-                folder.check_reusable(config, dataset)
-                print(f"The run in {out} is finished." if folder.is_finished() else dataset)
-            if on_main(folder.is_finished):
+            task = on_main(lambda: _prepare(folder, config, dataset, settings))
+            if task is _Task.NOTHING:
                 return None
-            learn = build_learner(config, out, dataset=dataset)
-            on_main(lambda: folder.record_start(config, dataset, settings))
-            steps = math.ceil(
-                len(learn.data.train_dl) // get_world_size() / config.optimizer.accumulate
+            working = _without_starting_weights(config) if task is _Task.RESUME else config
+            learn = build_learner(working, out, dataset=dataset)
+            record = partial(upkeep.record_start, folder, config, dataset, settings)
+            if task is _Task.START:
+                on_main(record)
+            result = fit_and_log(
+                learn,
+                save=folder.NAME,
+                resume=True,
+                callbacks=[_OnceAccepted(record)] if task is _Task.RESUME else [],
+                **fit_options(config, learn),
             )
-            result = fit_and_log(learn, save=folder.NAME, resume=True, **fit_options(config, learn))
         # The other ranks have nothing left to wait for.
-        return _write_results(folder, config, dataset, result, steps) if is_main else None
+        return _write_results(folder, config, dataset, result) if is_main else None
+
+
+def _without_starting_weights(config: Config) -> Config:
+    """Spare a resumed run the weights that it started from, which may be gone by now."""
+    if config.model.weights is None:
+        return config
+    return with_values(config, {"model.weights": None, "model.pretrained": False})
+
+
+def _prepare(
+    folder: RunFolder, config: Config, dataset: SegmentationData, settings: dict[str, Any]
+) -> _Task:
+    """Check the folder against the request, and say what is to be done."""
+    if not folder.is_run():
+        check_is_free(folder)
+    upkeep.clear_leftovers(folder)
+    task = _Task.START
+    if folder.has_begun():
+        check_can_go_on(folder, config, dataset)
+        task = _choose_task(folder, config)
+    if task is not _Task.NOTHING:
+        print(printable(str(dataset), keep="\n"))
+        return task
+    if upkeep.needs_repair(folder, config):
+        upkeep.record_repair(folder, config, dataset, settings)
+    print(printable(f"The run in {folder.path} is finished. A larger --epochs lengthens it."))
+    return task
+
+
+def _choose_task(folder: RunFolder, config: Config) -> _Task:
+    results = folder.results()
+    faulty = [path for path, known in (results or {}).items() if not is_intact(path, known)]
+    epochs = folder.started_config().epochs if folder.has_config() else None
+    if results is not None and not faulty and config.epochs == epochs:
+        return _Task.NOTHING
+    if (state := upkeep.saved_state(folder)) is not None:
+        if config.epochs < (done := state.epoch + 1):
+            raise ConfigError(
+                f"{folder.path} has trained {done} epochs already, so epochs can't be "
+                f"{config.epochs}. Ask for {done} or more, or choose another --out."
+            )
+        for path in faulty:
+            warnings.warn(f"{finding_on(path)}, and is rebuilt.", stacklevel=2)
+        return _Task.RESUME
+    if results is None:
+        return _Task.START
+    gone = f"{folder.best_path.parent} has no whole checkpoint of an epoch"
+    if epochs not in (None, config.epochs):
+        raise CheckpointError(
+            f"{folder.path} can't go on, because {gone}. Train into another --out, with "
+            f"model.weights={folder.path} to start from its model."
+        )
+    for path in faulty:
+        if path != folder.best_path:  # users delete the checkpoints to save room
+            warnings.warn(f"{finding_on(path)}, and can't be rebuilt: {gone}.", stacklevel=2)
+    return _Task.NOTHING
 
 
 def _examples(
@@ -75,10 +176,22 @@ def _examples(
 
 
 def _write_results(
-    folder: RunFolder, config: Config, dataset: SegmentationData, result: FitResult, steps: int
+    folder: RunFolder, config: Config, dataset: SegmentationData, result: FitResult
 ) -> Evaluation:
     predictor = folder.best_so_far(config.device)
-    predictor.save(folder.predictor_path)
+    with upkeep.staged_results(folder) as stage:
+        predictor.save(stage.predictor_path)
+        return _write_scores(stage, folder.path.resolve().name, predictor, config, dataset, result)
+
+
+def _write_scores(
+    folder: RunFolder,
+    title: str,
+    predictor: Predictor,
+    config: Config,
+    dataset: SegmentationData,
+    result: FitResult,
+) -> Evaluation:
     val = checked_split(dataset, "val")
     evaluation = evaluate(predictor, val, dataset.ignore_index)
     per_class = evaluation.per_class()
@@ -97,19 +210,14 @@ def _write_results(
             file
         )
 
-    schedule = build_schedule(config)
-    rates = [
-        config.optimizer.lr * schedule(step, steps * config.epochs)
-        for step in range(steps * len(result.history))
-    ]
     page = render_report(
-        folder.path.resolve().name,
+        title,
         history=result.history,
-        rates=rates,
+        rates=[float(config.optimizer.lr) * factor for factor in result.rate_factors],
         best_epoch=result.best_epoch,
         evaluation=evaluation,
         examples={"Worst images": worst, "Best images": best},
         palette=predictor.palette,
     )
-    write_text(folder.report_path, page)  # last, because it marks the run as finished
+    write_text(folder.report_path, page)
     return evaluation
