@@ -7,6 +7,7 @@ from .bunch.collates import UperNetValResize as UperNetValResize
 from .bunch.collates import resize_sample as resize_sample
 from .bunch.collates import set_collates as set_collates
 from .bunch.segmentation import segmentation_bunch as segmentation_bunch
+from .callbacks.averaging import AveragedWeights as AveragedWeights
 from .callbacks.columns import LearnerMetrics as LearnerMetrics
 from .callbacks.gradients import GradientAccumulation as GradientAccumulation
 from .callbacks.gradients import GradientNormClipping as GradientNormClipping

@@ -6,6 +6,7 @@ the run's state is under `opt["fastai_ext"]`, where torch's optimizers don't loo
 
 import io
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,9 +29,21 @@ class DamagedError(CheckpointError):
 class Checkpoint(NamedTuple):
     """A checkpoint's content. One that `learn.save` wrote has no `run`."""
 
-    weights: Weights  # to resume from
+    weights: Weights  # those that `learn.load` opens
     optimizer: dict[str, Any] | None = None
     run: RunState | None = None
+
+    @property
+    def raw_weights(self) -> Weights:
+        """The weights to resume from."""
+        return (self.run and self.run.raw_weights) or self.weights
+
+    def as_best_model(self) -> "Checkpoint":
+        """Return the best epoch's checkpoint with the weights to ship on top. It still resumes."""
+        if self.run is None or self.run.best is None or self.run.best.weights is None:
+            return self
+        run = replace(self.run, raw_weights=self.raw_weights)
+        return Checkpoint(self.run.best.weights, self.optimizer, run)
 
     @property
     def best_weights(self) -> Weights | None:

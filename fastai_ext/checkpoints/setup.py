@@ -34,6 +34,7 @@ class Setup:
         _Rule("the schedule's shape", MayChange.WHEN_LENGTHENED | MayChange.WITH_PROCESSES),
     ]
     epochs: Annotated[int | None, _Rule("epochs in the schedule", MayChange.WHEN_LENGTHENED)]
+    ema: Annotated[float, _Rule("ema")] = 0.0  # 0 without averaged weights
 
     def changes_to(self, now: "Setup") -> dict[str, Change]:
         """Pair each setting with its value `now`, by the name of its field."""

@@ -105,19 +105,22 @@ def tidy_files(files: RunFiles, start: Start, load: Path | None) -> None:
 def _restore_best(files: RunFiles, checkpoint: Checkpoint, best: Best | None) -> None:
     if best is None or (wanted := checkpoint.best_weights) is None:
         files.best.unlink(missing_ok=True)  # of a later epoch, and copied aside with it
-    elif not _has_weights(files.best, wanted):
-        own = files.checkpoints.get(best.epoch)
-        if own is not None and _has_weights(own, wanted):
-            files.write(files.best, own.read_bytes())
-        else:
-            files.write(files.best, serialise(Checkpoint(wanted)))
+    elif not _has_weights(_read_if_whole(files.best), wanted):
+        own = _read_if_whole(files.checkpoints.get(best.epoch))
+        whole = own and own.as_best_model()
+        rebuilt = whole if whole and _has_weights(whole, wanted) else Checkpoint(wanted)
+        files.write(files.best, serialise(rebuilt))
 
 
-def _has_weights(path: Path, wanted: Weights) -> bool:
+def _read_if_whole(path: Path | None) -> Checkpoint | None:
     try:
-        saved = read_checkpoint(path).weights
+        return None if path is None else read_checkpoint(path)
     except DamagedError:  # or missing
-        return False
+        return None
+
+
+def _has_weights(checkpoint: Checkpoint | None, wanted: Weights) -> bool:
+    saved = {} if checkpoint is None else checkpoint.weights
     tensors = [key for key, value in wanted.items() if isinstance(value, torch.Tensor)]
     return saved.keys() == wanted.keys() and all(
         torch.equal(saved[key], wanted[key]) for key in tensors

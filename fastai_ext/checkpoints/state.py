@@ -54,6 +54,8 @@ class RunState:
     gradients: Gradients
     seed: int | None  # of the batches, if they are seeded
     ranks: list[RankState]
+    average: dict[str, Any] | None = None  # the state of the averaged weights
+    raw_weights: Weights | None = None  # in a best model's file, if its own are the average
     saved_format: int = FORMAT
 
     def to_dict(self) -> dict[str, Any]:

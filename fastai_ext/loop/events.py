@@ -18,12 +18,14 @@ class Event(Enum):
     BATCH_LOADED = auto()
     BATCH_STARTED = auto()
     GRADIENTS_READY = auto()
+    STEP_TAKEN = auto()  # after every `on_step_end`, if this batch stepped the optimizer
     BATCH_FINISHED = auto()
     VALIDATION_STARTING = auto()  # before its loader is iterated
     VALIDATION_FINISHED = auto()
     EPOCH_FINISHING = auto()  # before `metrics=` report their values
     ROW_RECORDED = auto()
     EPOCH_FINISHED = auto()  # before it is saved and logged
+    COMPLETED = auto()  # before any `on_train_end`, after neither an error nor Ctrl-C
     FAILED = auto()  # before any `on_train_end`; the exception is `Fit.error`
 
 

@@ -16,6 +16,7 @@ from fastai.callbacks import LRFinder
 from torch.amp import GradScaler
 
 from fastai_ext.errors import InputError
+from fastai_ext.loop.average import WeightAverage
 from fastai_ext.loop.events import Event
 from fastai_ext.loop.history import History
 
@@ -84,7 +85,9 @@ class Fit:
         self.requested_seed: int | None = None
         self.seed: int | None = None  # None unless the batches are seeded
         self.scaler: GradScaler | None = None
+        self.average: WeightAverage | None = None
         self.steps_optimizer = False  # in place of fastai
+        self.took_own_step = False  # in this batch
         self.is_distributed = False
         self.checkpointed_runs: set[str] = set()
 
@@ -120,6 +123,11 @@ class Fit:
         """The current batch."""
         state = self.handler.state_dict
         return Batch(state["last_input"], state["last_target"], state["train"])
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether this training batch has stepped the optimizer, from `on_step_end` on."""
+        return self.took_own_step or not self.handler.state_dict["skip_step"]
 
     @property
     def batches_per_step(self) -> int:

@@ -81,6 +81,8 @@ def _end(stock: Callable[..., None], handler: CallbackHandler, exception: Any) -
         if isinstance(exception, Exception):
             fit.error = exception
             fit.emit(Event.FAILED)
+        elif in_flight is earlier_error:
+            fit.emit(Event.COMPLETED)
         stock(handler, exception)
     fit.end(None if in_flight is earlier_error else in_flight)
 
@@ -118,6 +120,8 @@ def _call_hooks(
             handler._call_and_update(callback, cb_name, **kwargs)
         for _, event in waiting:
             fit.emit(event)
+        if cb_name == "step_end" and fit.has_stepped:
+            fit.emit(Event.STEP_TAKEN)
 
 
 def _wrap(name: str, wrapper: Callable[..., None]) -> None:

@@ -13,6 +13,7 @@ class Order(IntEnum):
     GUARD = -85
     ACCUMULATION = -80  # decides whether this batch steps, before gradients are unscaled
     PRECISION = -70  # unscales gradients, before anything clips them
+    AVERAGE = -60  # gives the raw weights back, before a callback's `on_train_end` loads others
     SCHEDULE = -30  # sets the rate, before the Recorder notes it
     COUNTS = -25  # sums over ranks, before a column reads the counts
     COLUMNS = -15  # after fastai's own column callbacks at -20, and before the Recorder prints

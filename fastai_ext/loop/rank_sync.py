@@ -96,8 +96,9 @@ class RankSync:
             return
         self._share_flags(["stop_epoch", "stop_training", "skip_validate"])
         if state["stop_epoch"] or self.fit.position.batch + 1 == len(data.train_dl):
-            for buffer in self.learn.model.buffers():  # validate the very model that rank 0 saves
-                dist.broadcast(buffer, 0)
+            averaged = self.fit.average.statistics if self.fit.average else []
+            for buffer in (*self.learn.model.buffers(), *averaged):
+                dist.broadcast(buffer, 0)  # validate the very model that rank 0 saves
             self._validates = not (state["skip_validate"] or data.empty_val)
             if self._validates and len(data.valid_dl) <= get_rank():
                 state["skip_validate"] = True  # fastai can't average an empty shard

@@ -21,7 +21,9 @@ def take_over_step(fit: Fit, learn: Learner) -> None:
     fit.steps_optimizer, step = True, OptimizerStep(learn)
 
     def step_unless_skipped() -> None:
-        if not (state := fit.handler.state_dict)["skip_step"]:
+        state = fit.handler.state_dict
+        fit.took_own_step = not state["skip_step"]
+        if fit.took_own_step:
             step(fit.scaler)
             state["skip_step"] = True
 

@@ -139,7 +139,7 @@ class Checkpointer(FitCallback, LearnerCallback):
                 trainable_norms=trainable_norms(self.learn),
             )
         if start.checkpoint is not None:
-            self._load_weights(start.checkpoint.weights, start.path)
+            self._load_weights(start.checkpoint.raw_weights, start.path)
         elif load:
             if not on_main(load.is_file):
                 raise MissingFileError(
@@ -192,7 +192,7 @@ class Checkpointer(FitCallback, LearnerCallback):
         start, self._start = self._start, None
         if start is None or start.checkpoint is None:
             return
-        self._load_weights(start.checkpoint.weights, start.path)
+        self._load_weights(start.checkpoint.raw_weights, start.path)
         if (optimizer := start.checkpoint.optimizer) is None:
             return
         if start.run is None:  # fastai's own file, whose rates aren't this fit's
@@ -210,6 +210,8 @@ class Checkpointer(FitCallback, LearnerCallback):
             self.best_epoch, self.best_score = run.best.epoch, run.best.score
         fit.restore(run.iteration, run.smoother)
         resume_seed(fit, run.seed)
+        if fit.average and run.average:
+            fit.average.load_state_dict(run.average)
         same_ranks = len(run.ranks) == get_world_size()
         own = run.ranks[get_rank() if same_ranks else 0]
         self._states.load_state_dict(own.callbacks)
@@ -242,7 +244,9 @@ class Checkpointer(FitCallback, LearnerCallback):
     ) -> RunState:
         fit, best = current_fit(), None
         if self.best_epoch is not None and self.best_score is not None:
-            weights = None if self.best_epoch == epoch else self._best_weights
+            weights = (
+                self._averaged_weights(fit) if self.best_epoch == epoch else self._best_weights
+            )
             best = Best(self.best_epoch, self.best_score, weights)
         return RunState(
             name=self.files.name,
@@ -256,16 +260,25 @@ class Checkpointer(FitCallback, LearnerCallback):
             gradients=learner_state.gradient_state(self.learn),
             seed=fit.seed,
             ranks=ranks,
+            average=fit.average.state_dict() if fit.average else None,
         )
+
+    def _averaged_weights(self, fit: Fit) -> Weights | None:
+        if fit.average is None:
+            return None
+        with fit.average.applied():
+            return learner_state.weights(self.learn)
 
     def _write(self, run: RunState) -> None:
         weights = learner_state.weights(self.learn)
-        content = serialise(Checkpoint(weights, learner_state.optimizer_state(self.learn), run))
+        checkpoint = Checkpoint(weights, learner_state.optimizer_state(self.learn), run)
+        content = serialise(checkpoint)
         self.files.add_checkpoint(run.epoch, content)  # the commit point
         self._saved_epochs = run.epoch + 1
         if self.best_epoch == run.epoch:
-            self._best_weights = weights
-            self.files.write(self.files.best, content)
+            best = checkpoint.as_best_model()
+            self._best_weights = best.weights
+            self.files.write(self.files.best, content if best is checkpoint else serialise(best))
         self.files.prune(self.keep)
 
     def _advice(self) -> str:

@@ -9,6 +9,7 @@ from fastai.basic_train import Learner
 from fastai.callback import Callback
 from fastai.callbacks import SaveModelCallback
 
+from fastai_ext.callbacks.averaging import AveragedWeights
 from fastai_ext.callbacks.gradients import GradientAccumulation, GradientNormClipping
 from fastai_ext.callbacks.precision import Autocast
 from fastai_ext.callbacks.processes import DistributedTraining
@@ -58,10 +59,12 @@ def fit_and_log(
     sync_bn: bool = False,
     find_unused_parameters: bool = False,
     tensorboard: bool = False,
+    ema: float | None = None,
 ) -> FitResult:
     """Train `learn`, alone or under torchrun, with a CSV, checkpoints and the best model.
 
-    The Learner is left with the last epoch's weights, and none of the driver's callbacks.
+    The Learner is left with the last epoch's weights, which with `ema` are the averaged ones, and
+    with none of the driver's callbacks.
 
     Args:
         learn: The Learner. Its `path` and `model_dir` say where the files go.
@@ -90,6 +93,8 @@ def fit_and_log(
         sync_bn: Under torchrun, compute batch-norm statistics across all GPUs.
         find_unused_parameters: Under torchrun, allow a pass that leaves some parameters out.
         tensorboard: Write TensorBoard events too.
+        ema: Validate and save as the best model a moving average of the weights, with this decay
+            for each optimizer step, such as 0.999. See `AveragedWeights`.
 
     Returns:
         The whole run's table, its best epoch, and the paths of its files.
@@ -144,6 +149,8 @@ def fit_and_log(
             own.append(ValidateEvery(validate_every))
         if precision != "fp32":
             own.append(Autocast(learn, precision))
+        if ema is not None:
+            own.append(AveragedWeights(learn, ema))
         given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
         _warn_of_shared_name([*learn.callbacks, *given], save)
         learn.fit(epochs, lr, wd=wd, callbacks=[*given, *own])

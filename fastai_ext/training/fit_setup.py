@@ -57,6 +57,7 @@ def describe_setup(learn: Learner, fit: Fit, monitor: Monitor) -> Setup:
         schedule=schedule,
         schedule_samples=samples,
         epochs=None if schedule.name == FLAT else fit.epochs,
+        ema=fit.average.decay if fit.average else 0.0,
     )
 
 

@@ -35,8 +35,8 @@ def test_the_events_come_in_order_among_the_hooks(tmp_path, n_val):
     validation = f"VALIDATION_STARTING {batch.format('')} VALIDATION_FINISHED" if n_val else ""
     expected = f"""
         COLUMNS_KNOWN train_begin EPOCH_STARTING epoch_begin EPOCH_STARTED BATCH_REQUESTED
-        {batch.format("backward_end GRADIENTS_READY")} {validation}
-        EPOCH_FINISHING ROW_RECORDED epoch_end EPOCH_FINISHED"""
+        {batch.format("backward_end GRADIENTS_READY STEP_TAKEN")} {validation}
+        EPOCH_FINISHING ROW_RECORDED epoch_end EPOCH_FINISHED COMPLETED"""
     assert trace.seen == expected.split()
 
 

@@ -16,7 +16,8 @@ from fastai.callbacks import SaveModelCallback
 from fastai.torch_core import add_metrics
 
 import fastai_ext as fx
-from tests.learners import first_logit, tiny_learner
+from fastai_ext.distributed import exchange
+from tests.learners import assert_same_weights, first_logit, tiny_learner
 
 
 class VoidPixels(fx.LearnerMetrics):
@@ -116,10 +117,19 @@ class OnRankOne(Callback):
         setattr(self, event, hook)
 
 
-def resumable(path, dies=False):
+def resumable(path, dies=False, **options):
     killer = OnRankOne(lambda **state: os.kill(os.getpid(), signal.SIGKILL) if dies else None)
     learn = tiny_learner(path, n_train=48)
-    fx.fit_and_log(learn, "valid_loss", "run", 3, resume=True, seed=0, callbacks=[killer])
+    fx.fit_and_log(
+        learn, "valid_loss", "run", 3, resume=True, seed=0, callbacks=[killer], **options
+    )
+    return learn
+
+
+def averaged(path):
+    with fx.process_group("cpu"):
+        states = exchange(resumable(path, ema=0.9).model.state_dict())
+    assert_same_weights(*states)
 
 
 def many_fits(path):

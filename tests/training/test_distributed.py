@@ -3,7 +3,13 @@ import pytest
 import torch
 
 import fastai_ext as fx
-from tests.learners import assert_same_run, assert_same_weights, read_rows, saved_weights
+from tests.learners import (
+    assert_same_run,
+    assert_same_weights,
+    read_rows,
+    saved_weights,
+    tiny_learner,
+)
 from tests.processes import free_port, output_of, run_ranks, start_ranks, torchrun
 from tests.training import ranks
 
@@ -86,6 +92,12 @@ def test_a_killed_rank_resumes_to_identical_weights_and_another_count_says_so(tm
     with pytest.warns(UserWarning, match="no longer bit-identical"):
         ranks.resumable(tmp_path / "broken")
     assert len(read_rows(tmp_path / "broken" / "run.csv")) == 3
+
+
+def test_all_ranks_hold_and_validate_the_average_that_is_saved(tmp_path):
+    run_ranks(tmp_path, 2, ranks.averaged, tmp_path)
+    best = min(float(row["valid_loss"]) for row in read_rows(tmp_path / "run.csv"))
+    assert tiny_learner(tmp_path).load("run").validate()[0] == pytest.approx(best, rel=1e-6)
 
 
 def test_groups_are_joined_and_left_again_and_again(tmp_path):

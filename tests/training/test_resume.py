@@ -115,6 +115,8 @@ SETUPS = {
         tiny(opt_func=partial(torch.optim.Adam, fused=True)),
         {"precision": "fp16", "channels_last": True},
     ),
+    "averaged": (with_callback(Unfreezer, frozen=True), {"ema": 0.6, "accumulate": 2}),
+    "averaged, fp16": (tiny(), {"ema": 0.999, "precision": "fp16", "channels_last": True}),
     "persistent workers": (tiny(workers=2, loader={"persistent_workers": True}), {}),
     "own generator": (tiny(loader={"generator": torch.Generator()}), {}),
     "stateful callback": (with_callback(Stateful), {}),
@@ -247,6 +249,7 @@ def test_the_csv_and_the_best_model_are_made_to_agree_with_the_checkpoint(twins)
         (id, {"no_one_cycle": True}, "schedule was OneCycle.*now flat"),
         (id, {"pct_start": 0.5}, "pct_start=0.5"),
         (id, {"lr": 0.5}, "lr was"),
+        (id, {"ema": 0.9}, "ema was 0.0, and is now 0.9"),
         (id, {"epochs": 5}, "epochs.*was 2, and is now 5.*start_epoch=2"),
     ],
 )
