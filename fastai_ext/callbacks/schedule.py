@@ -7,6 +7,7 @@ from typing import Any
 from fastai.basic_train import Learner, LearnerCallback
 from fastai.callback import Callback
 
+from fastai_ext.checkpoints.lengthening import rate_factor
 from fastai_ext.errors import InputError
 from fastai_ext.loop.fit import Fit, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
@@ -49,7 +50,9 @@ class ScheduleLR(FitCallback, LearnerCallback):
         epoch, batch = fit.position
         per_epoch = math.ceil(len(self.learn.data.train_dl) / self.batches_per_step)
         step, total = epoch * per_epoch + batch // self.batches_per_step, fit.epochs * per_epoch
-        self.learn.opt.lr = [peak * self.schedule(step, total) for peak in self.peaks]
+        factor = rate_factor(self.schedule, fit.lengthening, step, total)
+        self.learn.opt.lr = [peak * factor for peak in self.peaks]
+        fit.rate_factor = float(factor)
         if isinstance(self.schedule, Schedule):  # a user's plain function has no momentum
             momentum = self.schedule.momentum(step, total)
             if momentum is not None:

@@ -56,7 +56,8 @@ class EarlyStopping(FitCallback, LearnerCallback):
         if not current_kind(kwargs).trains:
             return None
         best, waited = None, 0  # read from the history, so a resumed run needs no more state
-        for value in map(self._watched.value, self._history.rows):
+        first = current_fit().patience_from
+        for value in (self._watched.value(row) for row in self._history.rows if row[0] >= first):
             if self._watched.improves(value, best, self.min_delta):
                 best, waited = value, 0
             elif value is not None:

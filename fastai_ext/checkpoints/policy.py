@@ -14,6 +14,7 @@ class MayChange(Flag):
     ALWAYS = auto()  # it decides how fast the run goes or what it leaves, not what it learns
     WHEN_LENGTHENED = auto()
     WITH_PROCESSES = auto()  # when the number of processes changes
+    WITH_DATA = auto()  # when samples were added or removed
 
 
 class Change(NamedTuple):
@@ -26,7 +27,11 @@ class Change(NamedTuple):
 
 
 def refused(
-    settings: Iterable[Change], *, lengthened: bool = False, other_processes: bool = False
+    settings: Iterable[Change],
+    *,
+    lengthened: bool = False,
+    other_processes: bool = False,
+    other_data: bool = False,
 ) -> list[Change]:
     """Return the settings that differ, and must not."""
     allowed = MayChange.ALWAYS
@@ -34,6 +39,8 @@ def refused(
         allowed |= MayChange.WHEN_LENGTHENED
     if other_processes:
         allowed |= MayChange.WITH_PROCESSES
+    if other_data:
+        allowed |= MayChange.WITH_DATA
     return [
         setting
         for setting in settings

@@ -41,13 +41,24 @@ def check_can_continue(
             "is no longer bit-identical to an unbroken one.",
             stacklevel=2,
         )
-    if faults := refused(changes.values(), lengthened=lengthened, other_processes=other_processes):
+    before = run.setup
+    other_data = before.batches != now.batches and before.batch_size in (None, now.batch_size)
+    if faults := refused(
+        changes.values(),
+        lengthened=lengthened,
+        other_processes=other_processes,
+        other_data=other_data,
+    ):
         named = [f"{fault.name} was {fault.before}, and is now {fault.now}" for fault in faults]
-        lengthen = (
-            f" To change only the length, pass start_epoch={run.epoch + 1} in place of resume."
-        )
+        length = f" To change only the length, pass start_epoch={run.epoch + 1} in place of resume."
         raise CheckpointError(
             f"{path} can't be continued: {'; '.join(named)}. Restore that, or start a run under "
             f"another name with load={path.stem!r}."
-            + (lengthen if changes.get("epochs") in faults else "")
+            + (length if changes.get("epochs") in faults else "")
+        )
+    if other_data and not other_processes and is_main_process():
+        warnings.warn(
+            f"An epoch had {before.batches} batch(es), and now has {now.batches}. The run goes on "
+            "from the same point of its schedule.",
+            stacklevel=2,
         )

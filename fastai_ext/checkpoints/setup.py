@@ -1,5 +1,6 @@
 """The settings of a fit that decide what it learns, and when each may change."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Annotated, Literal, NamedTuple, get_args
 
@@ -7,6 +8,8 @@ from fastai_ext.checkpoints.policy import Change, MayChange
 from fastai_ext.checkpoints.schedule_spec import ScheduleSpec
 
 __all__ = ["Setup"]
+
+_WITH_STEPS = MayChange.WITH_PROCESSES | MayChange.WITH_DATA
 
 
 class _Rule(NamedTuple):
@@ -26,15 +29,22 @@ class Setup:
     lr: Annotated[list[float], _Rule("the schedule's lr")]
     wd: Annotated[list[float], _Rule("wd")]
     accumulate: Annotated[int, _Rule("accumulate", MayChange.WITH_PROCESSES)]
-    batches: Annotated[int, _Rule("the number of batches in an epoch", MayChange.WITH_PROCESSES)]
+    batches: Annotated[int, _Rule("the number of batches in an epoch", _WITH_STEPS)]
     schedule: Annotated[ScheduleSpec, _Rule("the schedule")]
     # A function has no arguments to compare, so some of its values stand for it.
     schedule_samples: Annotated[
         list[float] | None,
-        _Rule("the schedule's shape", MayChange.WHEN_LENGTHENED | MayChange.WITH_PROCESSES),
+        _Rule("the schedule's shape", MayChange.WHEN_LENGTHENED | _WITH_STEPS),
     ]
     epochs: Annotated[int | None, _Rule("epochs in the schedule", MayChange.WHEN_LENGTHENED)]
     ema: Annotated[float, _Rule("ema")] = 0.0  # 0 without averaged weights
+    # It tells fewer samples from larger batches. Format 1 lacks it.
+    batch_size: Annotated[int | None, _Rule("the batch size", MayChange.ALWAYS)] = None
+
+    @property
+    def steps(self) -> int:
+        """The number of optimizer steps in an epoch."""
+        return math.ceil(self.batches / self.accumulate)
 
     def changes_to(self, now: "Setup") -> dict[str, Change]:
         """Pair each setting with its value `now`, by the name of its field."""

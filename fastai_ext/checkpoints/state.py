@@ -3,6 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from fastai_ext.checkpoints.lengthening import Lengthening
 from fastai_ext.checkpoints.migrations import FORMAT, migrate
 from fastai_ext.checkpoints.schedule_spec import ScheduleSpec
 from fastai_ext.checkpoints.setup import Setup
@@ -54,6 +57,10 @@ class RunState:
     gradients: Gradients
     seed: int | None  # of the batches, if they are seeded
     ranks: list[RankState]
+    epochs: int | None = None  # that the run is to have. Format 1 lacks it for a flat rate.
+    rate_factors: Tensor | None = None  # the schedule's, at each step. Format 1 lacks them.
+    lengthening: Lengthening | None = None  # the latest
+    patience_from: int = 0  # the first epoch that counts for early stopping
     average: dict[str, Any] | None = None  # the state of the averaged weights
     raw_weights: Weights | None = None  # in a best model's file, if its own are the average
     saved_format: int = FORMAT
@@ -65,6 +72,7 @@ class RunState:
             "setup": asdict(self.setup),
             "best": self.best and self.best._asdict(),
             "gradients": self.gradients._asdict(),
+            "lengthening": self.lengthening and self.lengthening._asdict(),
             "ranks": [rank._asdict() for rank in self.ranks],
         }
         del state["saved_format"]
@@ -74,11 +82,13 @@ class RunState:
     def from_dict(cls, saved: dict[str, Any]) -> "RunState":
         """Undo `to_dict`, of today's format or an earlier one."""
         state = migrate(saved)
-        setup = state["setup"]
+        setup, lengthening = state["setup"], state.get("lengthening")
         typed: dict[str, Any] = {
             "setup": Setup(**setup | {"schedule": ScheduleSpec(**setup["schedule"])}),
             "best": state["best"] and Best(**state["best"]),
             "gradients": Gradients(**state["gradients"]),
+            "epochs": state.get("epochs", setup["epochs"]),
+            "lengthening": lengthening and Lengthening(**lengthening),
             "ranks": [RankState(**rank) for rank in state["ranks"]],
         }
         return cls(**state | typed, saved_format=saved["format"])

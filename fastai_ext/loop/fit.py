@@ -15,6 +15,7 @@ from fastai.callback import Callback, CallbackHandler
 from fastai.callbacks import LRFinder
 from torch.amp import GradScaler
 
+from fastai_ext.checkpoints.lengthening import Lengthening
 from fastai_ext.errors import InputError
 from fastai_ext.loop.average import WeightAverage
 from fastai_ext.loop.events import Event
@@ -82,6 +83,10 @@ class Fit:
 
         self.accumulation: Accumulation | None = None
         self.scheduler: Scheduler | None = None
+        self.lengthening: Lengthening | None = None
+        self.rate_factor = 1.0  # the schedule's, in this batch
+        self.rate_factors: list[float] = []  # at each step so far, where a run is saved
+        self.patience_from = 0  # the first epoch that counts for early stopping
         self.requested_seed: int | None = None
         self.seed: int | None = None  # None unless the batches are seeded
         self.scaler: GradScaler | None = None

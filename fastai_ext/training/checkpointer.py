@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from fastai.basic_train import Learner, LearnerCallback
 from fastai.torch_core import get_model
 
@@ -19,6 +20,7 @@ from fastai_ext.checkpoints.store import RunFiles
 from fastai_ext.distributed import exchange, get_rank, get_world_size, is_main_process, on_main
 from fastai_ext.errors import CheckpointError, InputError, MissingFileError, NonFiniteError, some
 from fastai_ext.files import PathLike
+from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Fit, Kind, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.monitor import Mode, Monitor
@@ -31,6 +33,7 @@ from fastai_ext.training import learner_state
 from fastai_ext.training.callback_state import CallbackStates
 from fastai_ext.training.fit_setup import describe_setup, trainable_norms
 from fastai_ext.training.interruption import explained_interruption
+from fastai_ext.training.rates import asks_for_more, continue_rates, rebuilt_factors
 
 __all__ = ["Checkpointer"]
 
@@ -48,7 +51,8 @@ class Checkpointer(FitCallback, LearnerCallback):
         save: The run's name. Earlier files of that name are moved aside, unless it continues.
         mode: "min" or "max". "auto" asks the metric, or else goes by the column's name.
         keep: The checkpoints to keep: the last N, "every:N", "powers_of_two" or "all".
-        resume: Continue from the newest whole checkpoint, or start if there is none.
+        resume: Continue from the newest whole checkpoint, or start if there is none. With more
+            epochs than before, it lengthens the run.
         start_epoch: Continue from `<save>_<start_epoch - 1>`, or else from `load`.
         load: A checkpoint's name or path, whose weights to start from.
 
@@ -80,7 +84,7 @@ class Checkpointer(FitCallback, LearnerCallback):
         self._start: Start | None = None
         self._is_prepared = False
         self.exclude += ["files", "history", "watched", "_settings", "_states", "_start"]
-        self.exclude += ["_best_weights", "_is_prepared"]
+        self.exclude += ["_best_weights", "_is_prepared", "rate_factors"]
 
     def prepare(self) -> None:
         """Check the arguments against the fit, and take the weights of `load` if it is there."""
@@ -109,11 +113,26 @@ class Checkpointer(FitCallback, LearnerCallback):
         self._saved_epochs = start.epoch
         fit.checkpointed_runs.add(self.save)
         fit.enter(explained_interruption(self._advice))
+        self.rate_factors = fit.rate_factors
+        fit.on(Event.STEP_TAKEN, lambda: fit.rate_factors.append(fit.rate_factor))
 
-        if start.epoch >= n_epochs or (self.resume and start.run and start.run.stopped):
+        run, steps = start.run, self._settings.steps
+        lengthens = bool(self.resume and run and asks_for_more(fit, run))
+        if run:
+            continue_rates(fit, run, steps, lengthens=lengthens)
+        else:
+            adopted = [row[0] for row in self.history.rows]
+            fit.rate_factors[:] = rebuilt_factors(fit, adopted, steps, n_epochs)
+        if run and lengthens:
+            print(f"Lengthening {self.save!r} from {run.epochs} to {n_epochs} epochs.")
+        if start.epoch >= n_epochs or (self.resume and run and run.stopped and not lengthens):
             print(f"The run {self.save!r} is finished, after {start.epoch} epoch(s).")
             if start.epoch < n_epochs:
-                print(f"A callback ended it. To go on, swap resume for start_epoch={start.epoch}.")
+                more = "ask for more epochs, or " if run and run.epochs else ""
+                print(
+                    f"A callback ended it. To go on, {more}swap resume for "
+                    f"start_epoch={start.epoch}."
+                )
             fit.skip_all_epochs()
         elif start.epoch:
             print(f"Continuing {self.save!r} at epoch {start.epoch}.")
@@ -135,7 +154,7 @@ class Checkpointer(FitCallback, LearnerCallback):
                 start.path,
                 start.run,
                 self._settings,
-                lengthened=not self.resume,
+                lengthened=not self.resume or asks_for_more(fit, start.run),
                 trainable_norms=trainable_norms(self.learn),
             )
         if start.checkpoint is not None:
@@ -260,6 +279,10 @@ class Checkpointer(FitCallback, LearnerCallback):
             gradients=learner_state.gradient_state(self.learn),
             seed=fit.seed,
             ranks=ranks,
+            epochs=int(fit.epochs),
+            rate_factors=torch.tensor(fit.rate_factors, dtype=torch.float64),
+            lengthening=fit.lengthening,
+            patience_from=fit.patience_from,
             average=fit.average.state_dict() if fit.average else None,
         )
 

@@ -78,7 +78,9 @@ def fit_and_log(
         no_one_cycle: Train at a flat rate.
         pct_start: The fraction of one-cycle's steps in which the rate rises.
         mode: "min" or "max". "auto" asks the metric, or else goes by the column's name.
-        resume: Continue from the newest whole checkpoint, or start if there is none.
+        resume: Continue from the newest whole checkpoint, or start if there is none. With more
+            `epochs` than before, it lengthens the run, and the rate ramps up to at most half of
+            `lr` before it falls again.
         keep: The checkpoints to keep: the last N, "every:N", "powers_of_two" or "all".
         seed: Seeds the generators, the shuffling and the augmentation.
         callbacks: More callbacks, for this fit only.
@@ -168,6 +170,7 @@ def fit_and_log(
         checkpoint_paths=[files.checkpoints[epoch] for epoch in sorted(files.checkpoints)],
         monitor=checkpointer.watched.name,
         mode=checkpointer.watched.mode,
+        rate_factors=checkpointer.rate_factors,
     )
 
 

@@ -37,6 +37,7 @@ def _describe_schedule(fit: Fit, steps: int) -> tuple[ScheduleSpec, list[float] 
 def describe_setup(learn: Learner, fit: Fit, monitor: Monitor) -> Setup:
     """Return the settings of a fit that has just begun."""
     loader = learn.data.train_dl
+    batch_size = getattr(loader, "batch_size", None)  # a user's own loader may have none
     sizes = [
         sum(weight.numel() for weight in group["params"] if weight.requires_grad)
         for group in learn.opt.opt.param_groups
@@ -58,6 +59,7 @@ def describe_setup(learn: Learner, fit: Fit, monitor: Monitor) -> Setup:
         schedule_samples=samples,
         epochs=None if schedule.name == FLAT else fit.epochs,
         ema=fit.average.decay if fit.average else 0.0,
+        batch_size=int(batch_size) if batch_size else None,
     )
 
 

@@ -25,6 +25,7 @@ class FitResult:
         checkpoint_paths: The epochs' checkpoints that are kept, oldest first.
         monitor: The column that chose the best epoch.
         mode: Whether its lowest or its highest value is best.
+        rate_factors: The schedule's fraction of the peak rate at each optimizer step so far.
     """
 
     history: list[dict[str, Any]]
@@ -36,6 +37,7 @@ class FitResult:
     checkpoint_paths: list[Path]
     monitor: str = field(default="score", kw_only=True)
     mode: Literal["min", "max"] | None = field(default=None, kw_only=True)
+    rate_factors: list[float] = field(default_factory=list, kw_only=True)
 
     def _summary(self) -> list[str]:
         if self.best_epoch is None:

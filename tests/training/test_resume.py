@@ -250,7 +250,7 @@ def test_the_csv_and_the_best_model_are_made_to_agree_with_the_checkpoint(twins)
         (id, {"pct_start": 0.5}, "pct_start=0.5"),
         (id, {"lr": 0.5}, "lr was"),
         (id, {"ema": 0.9}, "ema was 0.0, and is now 0.9"),
-        (id, {"epochs": 5}, "epochs.*was 2, and is now 5.*start_epoch=2"),
+        (id, {"epochs": 1}, "epochs.*was 2, and is now 1"),
     ],
 )
 def test_a_change_is_named_and_harms_nothing(tmp_path, change, options, message):
