@@ -15,7 +15,9 @@ from fastai.callback import Callback, CallbackHandler
 from fastai.callbacks import LRFinder
 from torch.amp import GradScaler
 
+from fastai_ext.checkpoints.lengthening import Lengthening
 from fastai_ext.errors import InputError
+from fastai_ext.loop.average import WeightAverage
 from fastai_ext.loop.events import Event
 from fastai_ext.loop.history import History
 
@@ -81,10 +83,16 @@ class Fit:
 
         self.accumulation: Accumulation | None = None
         self.scheduler: Scheduler | None = None
+        self.lengthening: Lengthening | None = None
+        self.rate_factor = 1.0  # the schedule's, in this batch
+        self.rate_factors: list[float] = []  # at each step so far, where a run is saved
+        self.patience_from = 0  # the first epoch that counts for early stopping
         self.requested_seed: int | None = None
         self.seed: int | None = None  # None unless the batches are seeded
         self.scaler: GradScaler | None = None
+        self.average: WeightAverage | None = None
         self.steps_optimizer = False  # in place of fastai
+        self.took_own_step = False  # in this batch
         self.is_distributed = False
         self.checkpointed_runs: set[str] = set()
 
@@ -120,6 +128,11 @@ class Fit:
         """The current batch."""
         state = self.handler.state_dict
         return Batch(state["last_input"], state["last_target"], state["train"])
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether this training batch has stepped the optimizer, from `on_step_end` on."""
+        return self.took_own_step or not self.handler.state_dict["skip_step"]
 
     @property
     def batches_per_step(self) -> int:

@@ -9,6 +9,7 @@ from fastai.basic_train import Learner
 from fastai.callback import Callback
 from fastai.callbacks import SaveModelCallback
 
+from fastai_ext.callbacks.averaging import AveragedWeights
 from fastai_ext.callbacks.gradients import GradientAccumulation, GradientNormClipping
 from fastai_ext.callbacks.precision import Autocast
 from fastai_ext.callbacks.processes import DistributedTraining
@@ -58,10 +59,12 @@ def fit_and_log(
     sync_bn: bool = False,
     find_unused_parameters: bool = False,
     tensorboard: bool = False,
+    ema: float | None = None,
 ) -> FitResult:
     """Train `learn`, alone or under torchrun, with a CSV, checkpoints and the best model.
 
-    The Learner is left with the last epoch's weights, and none of the driver's callbacks.
+    The Learner is left with the last epoch's weights, which with `ema` are the averaged ones, and
+    with none of the driver's callbacks.
 
     Args:
         learn: The Learner. Its `path` and `model_dir` say where the files go.
@@ -75,7 +78,9 @@ def fit_and_log(
         no_one_cycle: Train at a flat rate.
         pct_start: The fraction of one-cycle's steps in which the rate rises.
         mode: "min" or "max". "auto" asks the metric, or else goes by the column's name.
-        resume: Continue from the newest whole checkpoint, or start if there is none.
+        resume: Continue from the newest whole checkpoint, or start if there is none. With more
+            `epochs` than before, it lengthens the run, and the rate ramps up to at most half of
+            `lr` before it falls again.
         keep: The checkpoints to keep: the last N, "every:N", "powers_of_two" or "all".
         seed: Seeds the generators, the shuffling and the augmentation.
         callbacks: More callbacks, for this fit only.
@@ -90,6 +95,8 @@ def fit_and_log(
         sync_bn: Under torchrun, compute batch-norm statistics across all GPUs.
         find_unused_parameters: Under torchrun, allow a pass that leaves some parameters out.
         tensorboard: Write TensorBoard events too.
+        ema: Validate and save as the best model a moving average of the weights, with this decay
+            for each optimizer step, such as 0.999. See `AveragedWeights`.
 
     Returns:
         The whole run's table, its best epoch, and the paths of its files.
@@ -144,6 +151,8 @@ def fit_and_log(
             own.append(ValidateEvery(validate_every))
         if precision != "fp32":
             own.append(Autocast(learn, precision))
+        if ema is not None:
+            own.append(AveragedWeights(learn, ema))
         given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
         _warn_of_shared_name([*learn.callbacks, *given], save)
         learn.fit(epochs, lr, wd=wd, callbacks=[*given, *own])
@@ -161,6 +170,7 @@ def fit_and_log(
         checkpoint_paths=[files.checkpoints[epoch] for epoch in sorted(files.checkpoints)],
         monitor=checkpointer.watched.name,
         mode=checkpointer.watched.mode,
+        rate_factors=checkpointer.rate_factors,
     )
 
 
