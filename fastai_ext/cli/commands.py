@@ -81,7 +81,6 @@ def check(args: Namespace) -> None:
                 dataset.root.resolve()
             ):
                 raise InputError(f"{args.overlays} is among the data. Name a file elsewhere.")
-            outputs.claim(args.overlays, outputs.is_overlay_sheet)
             write_overlay_sheet(args.overlays, dataset[next(iter(dataset))], dataset.palette)
             _say(f"Wrote {args.overlays}")
         return summarise(dataset)

@@ -5,27 +5,22 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from fastai_ext.data.synthetic import write_scenes
-from fastai_ext.errors import DataError, InputError
+from fastai_ext.errors import InputError
 from fastai_ext.files import remove_leftovers
-from fastai_ext.images import read_rgb
 
 __all__ = [
     "CURVE_SIGNATURE",
     "claim",
     "demo_scenes",
     "is_curve",
-    "is_overlay_sheet",
     "is_predictor",
 ]
 
 CURVE_SIGNATURE = "fastai-ext find-lr"
-_SHEET_CELL, _SHEET_COLUMNS, _SHEET_MARGIN = 320, 4, 4
 
 
-def claim(path: Path, is_ours: Callable[[Path], bool], remedy: str = "name another file") -> None:
+def claim(path: Path, is_ours: Callable[[Path], bool], remedy: str) -> None:
     """Refuse to write `path` unless it is new, empty or ours, and clear what a kill left of it."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Move it, or {remedy}.")
@@ -51,23 +46,6 @@ def is_predictor(path: Path) -> bool:
 def is_curve(path: Path) -> bool:
     """Return whether `find-lr` drew this file."""
     return CURVE_SIGNATURE.encode() in _start(path)
-
-
-def is_overlay_sheet(path: Path) -> bool:
-    """Return whether `check` drew this file. Sheets have no signature, so go by their grid."""
-    if _start(path)[1:4] + _start(path)[16:20] != b"PNG" + (_SHEET_CELL * _SHEET_COLUMNS).to_bytes(
-        4
-    ):
-        return False
-    try:
-        is_drawn = (read_rgb(path) != 255).any(axis=2)
-    except DataError:
-        return False
-    rows, columns = (
-        (np.arange(n) + _SHEET_MARGIN) % _SHEET_CELL < 2 * _SHEET_MARGIN for n in is_drawn.shape
-    )
-    has_grid = not (len(rows) % _SHEET_CELL or is_drawn[rows].any() or is_drawn[:, columns].any())
-    return has_grid and bool(is_drawn[_SHEET_MARGIN, _SHEET_MARGIN])
 
 
 def demo_scenes(folder: Path) -> Path:

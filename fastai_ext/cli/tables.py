@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from fastai_ext.errors import printable
 from fastai_ext.inference.evaluation import percent
 from fastai_ext.report.terminal import text_table
 
@@ -26,7 +25,7 @@ def score_table(scores: dict[str, Any]) -> str:
     rows = [["class", "IoU", "precision", "recall"]]
     for row in scores["per_class"]:
         cells = [percent(row[key]) for key in ("iou", "precision", "recall")]
-        rows.append([printable(row["name"])[:_LONGEST_NAME], *cells])
+        rows.append([row["name"][:_LONGEST_NAME], *cells])
     low, high = map(percent, scores["miou_interval"])
     miou, pixel_acc, mean_acc = (percent(scores[key]) for key in ("miou", "pixel_acc", "mean_acc"))
     images = " ".join(map(str, filter(None, (scores["images"], scores.get("split"), "images"))))
@@ -43,14 +42,13 @@ def comparison_table(comparison: dict[str, Any]) -> str:
     images = f"{comparison['images']} {comparison['split']} images"
     rows = [
         ["run", "mIoU", "gain", f"95% interval, paired over {images}"],
-        [printable(baseline["run"]), percent(baseline["miou"]), "", ""],
+        [baseline["run"], percent(baseline["miou"]), "", ""],
     ]
     for run in others:
         low, high = run["gain_interval"]
         verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
         interval = f"{percent(low, '+')} to {percent(high, '+')}: {verdict}"
-        scores = percent(run["miou"]), percent(run["gain"], "+")
-        rows.append([printable(run["run"]), *scores, interval])
+        rows.append([run["run"], percent(run["miou"]), percent(run["gain"], "+"), interval])
     return text_table(rows, ["left", "right", "right", "left"])
 
 

@@ -5,11 +5,12 @@ import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from fastai.basic_train import Learner
+from fastai.basic_train import Learner, Recorder
 from fastai.callback import Callback
 from fastai.callbacks import LRFinder
 from matplotlib.figure import Figure
@@ -34,6 +35,8 @@ __all__ = ["RateSearch", "search_rates"]
 _LOWEST, _HIGHEST = 1e-5, 10.0
 _FEWEST_STEPS, _MOST_STEPS = 20, 100_000
 _BLUR = 0.25  # of the smoothing, in powers of ten
+_LEVEL = 0.1  # the fraction of its fall that is left where the curve counts as level
+_CLEAR_FALL = 2  # times the scatter of the losses
 _DIVERGED = 4  # times the first losses
 
 
@@ -52,8 +55,19 @@ class RateSearch:
         return np.array([np.average(self.losses, weights=weight) for weight in weights])
 
     def suggestion(self) -> float | None:
-        """Return a peak rate to train with, or None if the loss never fell."""
-        raise NotImplementedError
+        """Return half the rate at which the curve levels out, or None if it never fell clearly.
+
+        The lowest point itself wanders over a plateau, whose far end is already unstable.
+        """
+        curve = self.smoothed()
+        lowest = int(curve.argmin())
+        fall = curve[: lowest + 1].max() - curve[lowest]
+        noise = np.median(np.abs(self.losses - curve)[: lowest + 1])
+        if fall <= _CLEAR_FALL * noise + 1e-6:
+            return None
+        top = int(curve[: lowest + 1].argmax())
+        level = top + int(np.argmax(curve[top:] <= curve[lowest] + _LEVEL * fall))
+        return float(f"{self.rates[level] / 2:.2g}")
 
     def plot(self) -> Figure:
         """Plot the loss against the rate."""
@@ -145,7 +159,7 @@ def search_rates(
         if config.precision != "fp32":
             callbacks.append(Autocast(learn, config.precision))
         epochs = math.ceil(steps / math.ceil(len(learn.data.train_dl) / accumulate))
-        learn.silent = True
+        learn.callback_fns = [partial(Recorder, silent=True)]  # the rows would say nothing
         with (
             explained_failures(learn),
             accelerated(learn, channels_last=options["channels_last"], compile=False),

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from fastai.callback import Callback
 
+from fastai_ext.checkpoints.state import RunState
 from fastai_ext.checkpoints.store import run_lock
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.splits import CheckedSplit
@@ -135,6 +136,15 @@ def _prepare(
     return task
 
 
+def _check_length(folder: RunFolder, state: RunState, epochs: int) -> None:
+    done = len(state.rows)
+    if epochs < (least := max(done, state.epochs or 0)):
+        raise ConfigError(
+            f"{folder.path} has trained {done} of its {least} epochs, and a run can't be shortened "
+            f"to {epochs}. Ask for --epochs {least} or more, or choose another --out."
+        )
+
+
 def _choose_task(folder: RunFolder, config: Config) -> _Task:
     results = folder.results()
     faulty = [path for path, known in (results or {}).items() if not is_intact(path, known)]
@@ -142,11 +152,7 @@ def _choose_task(folder: RunFolder, config: Config) -> _Task:
     if results is not None and not faulty and config.epochs == epochs:
         return _Task.NOTHING
     if (state := upkeep.saved_state(folder)) is not None:
-        if config.epochs < (done := state.epoch + 1):
-            raise ConfigError(
-                f"{folder.path} has trained {done} epochs already, so epochs can't be "
-                f"{config.epochs}. Ask for {done} or more, or choose another --out."
-            )
+        _check_length(folder, state, config.epochs)
         for path in faulty:
             warnings.warn(f"{finding_on(path)}, and is rebuilt.", stacklevel=2)
         return _Task.RESUME
