@@ -39,9 +39,9 @@ class Request(NamedTuple):
 
 def _load(file: Path | None, overrides: Sequence[str]) -> Request:
     """Load a config. One in a run folder is read with the care that its run gives it."""
-    source = RunFolder(file.parent) if file else None
-    is_stored = source and file == source.config_path and source.spare_record_path.exists()
-    config = source.config(overrides) if source and is_stored else load_config(file, overrides)
+    source = RunFolder(file.parent if file else Path())
+    is_stored = file == source.config_path and source.pairs_path.exists() and source.is_run()
+    config = source.config(overrides) if is_stored else load_config(file, overrides)
     return Request(config, given_settings(config))
 
 

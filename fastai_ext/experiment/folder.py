@@ -16,7 +16,7 @@ from fastai_ext.experiment.config import changes, config_from, given_settings, l
 from fastai_ext.experiment.datasets import labels_under
 from fastai_ext.experiment.locations import as_moved, carried, carried_along
 from fastai_ext.experiment.pairs import Pairs
-from fastai_ext.experiment.record import read_record, versions
+from fastai_ext.experiment.record import last_place, read_record, versions
 from fastai_ext.experiment.results import finding_on, is_intact
 from fastai_ext.experiment.schema import Config
 from fastai_ext.experiment.yaml_text import LARGEST_BYTES, parse_yaml
@@ -68,7 +68,7 @@ class RunFolder:
         self._warn(f"{finding}, so {instead}. {self._rebuild}.")
 
     def _has_model(self) -> bool:
-        return self.predictor_path.exists() or any(self.best_path.parent.glob("*.pth"))
+        return self.predictor_path.exists() or any(self.best_path.parent.glob(f"{self.NAME}*.pth"))
 
     def is_run(self) -> bool:
         """Return whether `train` has claimed this folder, whatever has become of its run.json."""
@@ -166,7 +166,7 @@ class RunFolder:
 
     def _relocated(self, config: Config) -> Config:
         now = self.path.absolute()
-        return carried_along(config, Path(self.record().get("folder") or now), now)
+        return carried_along(config, last_place(self.record()) or now, now)
 
     def pairs(self) -> Pairs | None:
         """Return the hashes of the pairs at the last start, unless they are lost."""

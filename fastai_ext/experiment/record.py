@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from fastai_ext import __version__
 from fastai_ext.errors import CheckpointError, cause_of
 
-__all__ = ["FORMAT", "describe_start", "read_record", "record_text", "versions"]
+__all__ = ["FORMAT", "describe_start", "last_place", "read_record", "record_text", "versions"]
 
 FORMAT = 1
 _LIBRARIES = ("fastai", "fastprogress", "torch", "torchvision", "timm", "numpy", "pandas", "Pillow")
@@ -31,7 +32,7 @@ class _Shape(BaseModel):
     format: int
     classes: Annotated[list[Any], Field(min_length=1)]
     palette: list[Annotated[list[int], Field(min_length=3, max_length=3)]]
-    starts: list[Any]
+    starts: list[dict[str, Any]]
     settings: dict[str, Any] = {}
     label_options: dict[str, Any] = {}
     folder: str = ""  # where the run was, at its last start
@@ -63,6 +64,15 @@ def describe_start() -> dict[str, Any]:
         "git_commit": _git_commit(),
         "versions": versions(),
     }
+
+
+def last_place(record: dict[str, Any]) -> Path | None:
+    """Return where the run was at its last start. An early run only has that in its command."""
+    if "folder" in record:
+        return Path(record["folder"])
+    start = (record.get("starts") or [{}])[-1]
+    out = re.search(r" '?--out[= ]('[^']*'|[^ ']+)", str(start.get("command")))
+    return out and Path(str(start.get("directory")), out[1].strip("'"))
 
 
 def _checksum(record: dict[str, Any]) -> int:

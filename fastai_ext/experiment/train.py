@@ -110,8 +110,8 @@ def train(file: Path | None, overrides: Sequence[str], out: Path) -> Evaluation 
 
 
 def _without_starting_weights(config: Config) -> Config:
-    """Spare a resumed run the weights that it started from, which may be gone by now."""
-    if config.model.weights is None:
+    """Spare a resumed run the run that it started from, or a file of weights that is gone."""
+    if config.model.weights is None or config.model.weights.is_file():  # a callback may copy them
         return config
     return with_values(config, {"model.weights": None, "model.pretrained": False})
 

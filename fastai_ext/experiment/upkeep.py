@@ -77,11 +77,14 @@ def record_start(
     """Make the run unfinished, under the resolved `config`. The user set `settings`."""
     results = folder.results() or {}
     present = [path for path in folder.result_paths if path.exists()]
-    _keep_copies(folder, [p for p in present if not (results and is_intact(p, results[p]))])
+    replaced = [*present, folder.csv_path] if results else present
+    _keep_copies(
+        folder, [path for path in replaced if not (results and is_intact(path, results[path]))]
+    )
     for path in reversed(present):  # the report first, which is what people take for the end
         path.unlink()
-    _record(folder, config, dataset, settings, None)
     earlier = folder.pairs() if folder.has_begun() else None
+    _record(folder, config, dataset, settings, None)
     write_text(folder.pairs_path, Pairs.from_dataset(dataset, earlier).to_json())
 
 

@@ -12,6 +12,7 @@ from sklearn.metrics import jaccard_score
 import fastai_ext as fx
 from fastai_ext.cli import main
 from fastai_ext.data.synthetic import CLASSES
+from tests.cli.conftest import succeed
 from tests.learners import assert_same_weights, contents, read_rows, saved_weights
 from tests.processes import Child, run_ranks
 from tests.release.upgrades import other_defaults
@@ -24,23 +25,6 @@ SMALL = [
 
 def train_command(scenes, out, *more):
     return ["train", f"--data={scenes}", f"--out={out}", *SMALL, *more]
-
-
-def succeed(command):
-    assert main(list(map(str, command))) == 0
-
-
-@pytest.fixture
-def cli(capsys):
-    """Run a command, check its status, and return what it printed."""
-
-    def run(*command, status=0):
-        capsys.readouterr()
-        found, output = main(list(map(str, command))), capsys.readouterr()
-        assert found == status, output
-        return output.err if status else output.out
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -95,9 +79,15 @@ def test_the_same_command_resumes_a_killed_run_under_new_defaults(tmp_path, scen
     )
 
 
+def train_and_lengthen(command, out):
+    succeed(command)
+    succeed(["train", "--out", out, "--epochs=3"])
+
+
 def test_training_on_two_ranks_scores_as_one_process_does(tmp_path, scenes, cli):
-    command = train_command(scenes, tmp_path / "run", "data.batch_size=2")
-    first, second = run_ranks(tmp_path, 2, succeed, command)
+    command = train_command(scenes, tmp_path / "run", "data.batch_size=2", "--epochs=2")
+    first, second = run_ranks(tmp_path, 2, train_and_lengthen, command, tmp_path / "run")
+    assert len(read_rows(tmp_path / "run" / "train.csv")) == 3
     assert ("Report:" in first.output, second.output) == (True, "")
     best = max(float(row["miou"]) for row in read_rows(tmp_path / "run" / "train.csv"))
     assert json.loads(cli("evaluate", tmp_path / "run", "--json"))["miou"] == pytest.approx(

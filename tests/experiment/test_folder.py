@@ -11,6 +11,7 @@ import fastai_ext as fx
 from fastai_ext.data.labels import decide
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.folder import RunFolder
+from fastai_ext.experiment.upkeep import record_start
 from tests.data.cases import with_palette
 from tests.data.sources.test_readers import write
 from tests.processes import FIXTURES
@@ -21,7 +22,7 @@ def begin(root, files):
     """Return the folder of a run that has begun on one pair in each split."""
     write(root / "data", {"images/train/a.png": None, "images/val/a.png": None, **files})
     folder, config = RunFolder(root / "run"), fx.load_config(None, [f"data.path={root / 'data'}"])
-    folder.record_start(config, open_data(config), {})
+    record_start(folder, config, open_data(config), {})
     folder.best_path.touch()
     return folder
 
@@ -109,7 +110,8 @@ def test_a_run_without_stored_labels_keeps_its_reading_of_a_list(tmp_path, text,
 def test_an_edit_to_the_runs_config_counts_as_an_option(run):
     text = run.config_path.read_text()
     run.config_path.write_text(text.replace("ignore_index: null", "ignore_index: 255"))
-    assert val_labels(run) == [255, 0, 0]
+    with pytest.warns(UserWarning, match="config.yaml has been changed .data.ignore_index"):
+        assert val_labels(run) == [255, 0, 0]
 
 
 def test_naming_the_runs_classes_switches_off_no_rule(tmp_path):
