@@ -208,6 +208,8 @@ def read_dataset(
     search = Search(path, mask_suffix, images, masks, classes, threshold, skip_unpaired, begun)
     with naming_unreadable(path):
         root, layout = find_layout(search)
+    if layout.table:
+        layout.table.check_limits()
     faults, notes = _pairing_faults(layout, skip_unpaired)
     refused, left_out = unreadable_files(search, layout)
     faults += refused

@@ -25,9 +25,9 @@ FORMAT = 2
 _METADATA_KEY = "fastai_ext"
 
 
-_Number = Annotated[float, Field(ge=-1e39, le=1e39)]  # what float32 holds, and no NaN
+_Number = Annotated[float, Field(ge=-1e18, le=1e18)]  # a ratio of two must fit float32
 _PerBand = Annotated[list[_Number], Field(min_length=1, max_length=MOST_BANDS)]
-_Range = Annotated[list[_Number], Field(min_length=2, max_length=2)]
+_Range = Annotated[list[float], Field(min_length=2, max_length=2)]
 _Colour = Annotated[list[Annotated[float, Field(ge=0, le=255)]], Field(min_length=3, max_length=3)]
 
 
@@ -127,7 +127,7 @@ def _checked_header(stored: Any) -> Header:
         raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     header = Header.from_dict(stored)
     spec, std, bands = header.spec, header.preprocessing.std, header.preprocessing.bands
-    if len(std) != bands or min(map(abs, std)) < 1e-30:
+    if len(std) != bands or min(map(abs, std)) < 1e-18:
         raise ValueError("std must have a number other than 0 for each mean")
     if spec and (spec.n_classes, spec.in_channels) != (len(header.classes), bands):
         raise ValueError(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fastai_ext.errors import CheckpointError, InputError, cause_of, printable
+from fastai_ext.errors import CheckpointError, FastaiExtError, InputError, cause_of, printable
 from fastai_ext.limits import SPARE_TENSORS, SPARE_VALUES, TIMES_THE_FILE
 from fastai_ext.models.architectures import build_from_spec
 from fastai_ext.models.spec import ModelSpec
@@ -16,6 +16,7 @@ from fastai_ext.models.weights import load_weights
 
 __all__ = ["rebuild"]
 
+_REMEDY = "Export the predictor again."
 _FACTORIES = {
     *(torch.empty, torch.zeros, torch.ones, torch.full, torch.eye),
     *(torch.rand, torch.randn, torch.arange, torch.linspace),
@@ -62,10 +63,11 @@ def rebuild(path: Path, spec: ModelSpec, tensors: Mapping[str, Tensor]) -> nn.Mo
         with torch.random.fork_rng(devices=[]), budget:
             model = build_from_spec(spec)
     except Exception as error:  # the options reach other libraries, which fail in any way
-        cause = "is far larger than the file's tensors"
-        if not budget.is_spent:
-            cause = f"can't be built ({printable(cause_of(error))[:500]})"
-        raise CheckpointError(f"{start} that {cause}. Export the predictor again.") from error
+        if budget.is_spent:
+            raise CheckpointError(f"{start} far larger than its tensors. {_REMEDY}") from error
+        # Our own errors have their remedy, such as a package to install.
+        cause = error if isinstance(error, FastaiExtError) else f"{cause_of(error)}. {_REMEDY}"
+        raise CheckpointError(f"{start} that can't be built: {printable(str(cause))}") from error
     try:
         load_weights(model, tensors)
     except CheckpointError as error:

@@ -2,14 +2,15 @@ import pytest
 import torch
 
 import fastai_ext as fx
+from fastai_ext.data import pairing
 from fastai_ext.data.loading.cache import CachedPairs
 
 
-def test_workers_fill_one_cache_up_to_its_budget(scenes):
+def test_workers_fill_one_cache_up_to_its_budget(scenes, monkeypatch):
     split = fx.open_dataset(scenes)["train"]
     expected, cached = list(split), CachedPairs(split, budget=3 * 48 * 64 * 4 + 100)
     list(torch.utils.data.DataLoader(cached, num_workers=2))
-    split.pairs[:] = [pair._replace(mask=scenes / "gone.png") for pair in split.pairs]
+    monkeypatch.delattr(pairing, "read_image")  # nothing can be decoded now
     torch.testing.assert_close([cached[index] for index in range(3)], expected[:3])
-    with pytest.raises(fx.DataError, match="gone.png"):
+    with pytest.raises(NameError, match="read_image"):
         cached[3]

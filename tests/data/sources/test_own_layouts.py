@@ -10,7 +10,8 @@ import fastai_ext as fx
 from fastai_ext.data.listing import list_images
 from fastai_ext.data.pairing import pair_files
 from fastai_ext.experiment.datasets import open_data
-from fastai_ext.inference.batch import _write_mask
+from fastai_ext.files import atomic_write
+from fastai_ext.inference.batch import _encode_mask
 from tests.data.sources.test_readers import write
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -143,14 +144,16 @@ def test_runs_and_predictions_are_no_data(tmp_path, mask):
     files = each("{n}.jpg", PHOTOS) | each(mask, LABELS) | CLASSES
     write(tmp_path, files | {f"runs/first/{name}": content for name, content in run.items()})
     for name, row in (each("out/{n}.png", OTHERS) | each("{n}.png", OTHERS)).items():
-        _write_mask(tmp_path / name, np.array([row], np.uint8), [(0, 0, 0), (9, 9, 200)])
+        with atomic_write(tmp_path / name) as file:
+            file.write(_encode_mask(np.array([row], np.uint8), [(0, 0, 0), (9, 9, 200)]))
     assert_reads(tmp_path)
 
 
 def test_predictions_in_the_masks_folder_are_labels(tmp_path):
     write(tmp_path, each("images/{n}.jpg", PHOTOS) | CLASSES)
     for name, row in each("masks/{n}.png", LABELS).items():
-        _write_mask(tmp_path / name, np.array([row], np.uint8), [(0, 0, 0), (9, 9, 200)])
+        with atomic_write(tmp_path / name) as file:
+            file.write(_encode_mask(np.array([row], np.uint8), [(0, 0, 0), (9, 9, 200)]))
     assert_reads(tmp_path)
 
 
