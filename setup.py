@@ -10,11 +10,17 @@ from setuptools.command.build_py import build_py
 
 HERE = Path(__file__).parent
 HOOK = "fastai_ext_compat.pth"
-EXTRAS = {"tensorboard": ["tensorboard"], "hdf5": ["h5py"], "text": ["spacy>=3.7"]}
+EXTRAS = {
+    "smp": ["segmentation-models-pytorch>=0.6"],
+    "transformers": ["transformers>=5"],
+    "tensorboard": ["tensorboard"],
+    "hdf5": ["h5py"],
+    "text": ["spacy>=3.7"],
+}
 NOTEBOOKS = ["ipykernel", "ipython", "nbclient", "nbconvert", "nbformat"]
 TOOLS = ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "responses", "ruff"]
 STUBS = ["types-PyYAML", "types-tabulate"]
-PEERS = ["albumentations", "scikit-learn", "segmentation-models-pytorch>=0.6", "torchmetrics"]
+PEERS = ["albumentations", "scikit-learn", "torchmetrics"]
 
 
 class BuildWithHook(build_py):

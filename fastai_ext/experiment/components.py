@@ -1,7 +1,9 @@
 """Build the model and choose the device that a config names, without importing fastai."""
 
 import re
+import warnings
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ from torch import nn
 from fastai_ext.devices import cuda_fault, default_device, local_device
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.imports import call_import
-from fastai_ext.experiment.schema import DEVICE_NAMES, Config
+from fastai_ext.experiment.schema import DEVICE_NAMES, Config, ModelConfig
 from fastai_ext.images import CHANNELS
 from fastai_ext.models.architectures import ARCHITECTURES, build_from_spec
 from fastai_ext.models.foreign import as_segmenter, prepare_custom_model, unwrap_logits
@@ -37,18 +39,26 @@ def _bands(config: Config) -> int:
     return config.model.in_channels if isinstance(config.model.in_channels, int) else CHANNELS
 
 
+def _arguments(options: ModelConfig) -> dict[str, Any]:
+    """Return the values of the keys that the architecture takes."""
+    if options.architecture not in ARCHITECTURES:
+        raise ConfigError(
+            f"model.architecture can't be {options.architecture!r}. Allowed: "
+            f"{', '.join(ARCHITECTURES)}. For your own model, set model.custom."
+        )
+    own = ARCHITECTURES[options.architecture].keys
+    for key in sorted({key for row in ARCHITECTURES.values() for key in row.keys} - set(own)):
+        if getattr(options, key) != getattr(ModelConfig(), key):
+            warnings.warn(f"model.{key} has no effect on {options.architecture}.", stacklevel=3)
+    return {key: getattr(options, key) for key in own}
+
+
 def build_model(config: Config, n_classes: int, *, download: bool = True) -> nn.Module:
     """Build the config's model. Pass `download=False` if its weights will be loaded afterwards."""
     options = config.model
     if options.custom is None:
-        if options.architecture not in ARCHITECTURES:
-            raise ConfigError(
-                f"model.architecture can't be {options.architecture!r}. Allowed: "
-                f"{', '.join(ARCHITECTURES)}. For your own model, set model.custom."
-            )
         pretrained = options.pretrained and download and options.weights is None
-        arguments = {"backbone": options.backbone, "width": options.width}
-        spec = ModelSpec(options.architecture, n_classes, arguments, _bands(config))
+        spec = ModelSpec(options.architecture, n_classes, _arguments(options), _bands(config))
         return build_from_spec(spec, pretrained=pretrained)
     offered = {"n_classes": n_classes, "num_classes": n_classes}
     if _bands(config) != CHANNELS:

@@ -23,6 +23,7 @@ from fastai_ext.files import PathLike
 from fastai_ext.losses.custom import CustomLoss
 from fastai_ext.losses.lovasz import LovaszLoss
 from fastai_ext.losses.pixels import CrossEntropyLoss, DiceLoss, FocalLoss, WeightedSum
+from fastai_ext.models.defaults import group_rates
 from fastai_ext.models.foreign import as_segmenter
 from fastai_ext.models.layers import set_batch_norm_momentum
 from fastai_ext.models.weights import load_model_or_backbone
@@ -147,14 +148,14 @@ def fit_options(config: Config, learn: Learner) -> dict[str, Any]:
 
     Args:
         config: The result of `load_config`.
-        learn: The Learner to train. Its last layer group gets `optimizer.lr`, and the others that
-            rate times `optimizer.backbone_lr_factor`.
+        learn: The Learner to train. Its last layer group gets `optimizer.lr`, and the others what
+            `optimizer.backbone_lr_factor` and `optimizer.layer_decay` make of that.
     """
     optimizer = config.optimizer
-    rates = [optimizer.lr * optimizer.backbone_lr_factor] * (len(learn.layer_groups) - 1)
+    rates = map(float, (optimizer.lr, optimizer.backbone_lr_factor, optimizer.layer_decay))
     return {
         **values_with(config, Fact.FOR_FIT_AND_LOG),
-        "lr": [*rates, optimizer.lr],
+        "lr": group_rates(len(learn.layer_groups), *rates),
         "schedule": build_schedule(config),
         "channels_last": config.model.custom is None,  # a custom model may call `view`
     }

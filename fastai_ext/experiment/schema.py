@@ -19,12 +19,16 @@ from pydantic import (
     PositiveInt,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 from pydantic.fields import FieldInfo
 
 from fastai_ext.checkpoints.retention import Keep, kept_epochs
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.experiment.facts import AddedLater, Fact
+from fastai_ext.limits import LARGEST_SCALE, LARGEST_SIZE, LARGEST_WIDTH
+from fastai_ext.models.catalogue import Kind, kind_of
+from fastai_ext.models.defaults import Defaults, defaults_for
 
 __all__ = [
     "DEVICE_NAMES",
@@ -43,6 +47,8 @@ DEVICE_NAMES = r"^(auto|cpu|cuda(:\d+)?)$"
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Auto = Literal["auto"]
+Length = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
+Zoom = Annotated[float, Field(gt=0, le=LARGEST_SCALE)]
 
 
 def _valid_keep(keep: Keep) -> Keep:
@@ -109,13 +115,13 @@ class DataConfig(Section):
     """Leave out the images that have no mask."""
     val_share: Annotated[float, Field(gt=0, lt=1), Fact.FOR_OPEN_DATASET] = 0.2
     """The fraction of the pairs to validate on, if the data has no validation split."""
-    size: PositiveInt | Literal["auto", "native"] = "auto"
+    size: Length | Literal["auto", "native"] = "auto"
     """Scale each image's shorter side to this many pixels. `auto` is the median, up to 512, and
     `native` scales nothing. With fewer large images than make a batch, `auto` is `native`."""
     coverage: Annotated[Literal["auto", "images", "area"], AddedLater("images")] = "auto"
     """What an epoch covers: one crop of each of the `images`, or their whole `area`, which needs
     `size: native`. `auto` is `area` at that size."""
-    window: Annotated[PositiveInt | Auto | None, AddedLater(None)] = "auto"
+    window: Annotated[Length | Auto | None, AddedLater(None)] = "auto"
     """Validate and predict in square windows of this many pixels. It needs `size: native`. `auto`
     is the crop's longer side, where an epoch covers the area and an image holds over four crops."""
     levels: Annotated[list[tuple[float, float]] | Auto | None, AddedLater(None)] = "auto"
@@ -137,10 +143,10 @@ class DataConfig(Section):
 class AugmentationConfig(Section):
     """How training pairs are varied at random."""
 
-    crop: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Augmentation.crop
+    crop: Length | tuple[Length, Length] | None = Augmentation.crop
     """The training crop in pixels: one length for a square, or `[height, width]`. By default,
     about two thirds of `data.size`, up to 512."""
-    scale: tuple[PositiveFloat, PositiveFloat] = Augmentation.scale
+    scale: tuple[Zoom, Zoom] = Augmentation.scale
     """The smallest and the largest zoom, relative to `data.size`."""
     focus: Fraction = Augmentation.focus
     """The probability that a crop is aimed at one of the image's classes."""
@@ -164,20 +170,23 @@ class ModelConfig(Section):
     """The network, which is `architecture` unless `custom` is set, and its starting weights."""
 
     architecture: Annotated[str, AddedLater("upernet")] = "upernet"
-    """The kind of network. So far there is only `upernet`."""
+    """`upernet`, or `smp:NAME` for a network of segmentation_models_pytorch, such as `smp:Unet`.
+    Those need the `smp` extra."""
     backbone: str = "resnet18"
-    """The name of a timm model."""
-    width: PositiveInt = 64
-    """The number of channels in the decoder."""
+    """The name of a timm model, or `transformers:NAME`, which needs the `transformers` extra."""
+    width: Annotated[int, Field(gt=0, le=LARGEST_WIDTH)] = 64
+    """The number of channels in UPerNet's decoder."""
+    detail: Annotated[bool, AddedLater(False)] = False
+    """Give UPerNet a path that restores the full resolution, for thin structures."""
     in_channels: Annotated[PositiveInt | Literal["auto", "rgb"], AddedLater("rgb")] = "auto"
     """The number of bands in an image, where grey counts as three. `auto` is the data's, and `rgb`
     leaves out a fourth band, as the first release did."""
     pretrained: bool = True
-    """Download the backbone's ImageNet weights, unless `weights` is set. A failed download stops
+    """Download the backbone's pretrained weights, unless `weights` is set. A failed download stops
     the run."""
     frozen_stages: Annotated[int, Field(ge=0, le=4)] | Auto = "auto"
-    """How many of the backbone's four stages don't train. `auto` is 1 for downloaded weights and
-    three bands, and otherwise 0."""
+    """How many of the backbone's four stages, or quarters of a plain transformer's blocks, don't
+    train. For downloaded weights and three bands `auto` is 1 stage or 2 quarters, and else 0."""
     bn_momentum: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
     """The momentum of the batch norms. `auto` is 20 / steps, limited to between 0.02 and 0.1."""
     weights: Annotated[Path | None, Fact.PATH] = None
@@ -187,6 +196,11 @@ class ModelConfig(Section):
     """Returns a torch module that gives logits, bare or in a dict under `out` or `logits`.
     Offered: `n_classes`, `num_classes`, and unless there are three bands, `in_channels` and
     `in_chans`."""
+
+    def defaults(self) -> Defaults:
+        """Return how this model is best trained."""
+        kind = Kind.CONVOLUTIONAL if self.custom else kind_of(self.backbone)
+        return defaults_for(kind, self.pretrained or self.weights is not None)
 
 
 class LossConfig(Section):
@@ -223,10 +237,14 @@ class OptimizerConfig(Section):
 
     name: Literal["adamw", "sgd"] = "adamw"
     """AdamW, or SGD with momentum."""
-    lr: PositiveFloat = 1e-2
-    """The peak learning rate."""
-    backbone_lr_factor: NonNegativeFloat = 0.15
-    """The backbone's learning rate, as a multiple of `lr`."""
+    lr: PositiveFloat | Auto = "auto"
+    """The head's peak learning rate. `auto` [follows the model](models.md#learning-rates)."""
+    backbone_lr_factor: NonNegativeFloat | Auto = "auto"
+    """The rate of the backbone's last layer group, as a multiple of `lr`. `auto` follows the
+    model."""
+    layer_decay: Annotated[Annotated[float, Field(gt=0, le=1)] | Auto, AddedLater(1.0)] = "auto"
+    """Each earlier layer group's rate, as a multiple of the next one's. A plain transformer has a
+    group for each block. `auto` follows the model."""
     weight_decay: NonNegativeFloat = 1e-2
     """The weight decay. Norms and biases aren't decayed."""
     clip: Annotated[PositiveFloat | None, Fact.FOR_FIT_AND_LOG] = None
@@ -281,6 +299,17 @@ class Config(Section):
     """Also write TensorBoard events. It needs the `tensorboard` extra."""
     seed: Annotated[NonNegativeInt, Fact.FOR_FIT_AND_LOG] = 0
     """Seeds the initial weights, the order and the augmentation. It doesn't change the split."""
+
+    @model_validator(mode="after")
+    def _settle_rates(self) -> "Config":
+        """Replace the optimizer's `auto`s, so that programs read numbers. They stay unset."""
+        values = dict(self.optimizer)
+        if automatic := [key for key, value in values.items() if value == "auto"]:
+            defaults = self.model.defaults()
+            values |= {key: getattr(defaults, key) for key in automatic}
+            given = self.optimizer.model_fields_set - set(automatic)
+            vars(self)["optimizer"] = OptimizerConfig.model_construct(given, **values)
+        return self
 
 
 def section_of(field: FieldInfo) -> type[Section] | None:

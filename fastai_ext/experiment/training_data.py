@@ -69,7 +69,8 @@ def resolved(config: Config, dataset: SegmentationData) -> Config:
     if frozen == "auto" and config.model.in_channels not in (CHANNELS, "rgb"):
         frozen = 0  # the stem has yet to learn these bands
     if frozen == "auto":  # freezing random weights would only cripple the model
-        frozen = int(config.model.pretrained and not (config.model.custom or config.model.weights))
+        is_downloaded = not (config.model.custom or config.model.weights)
+        frozen = config.model.defaults().frozen_stages if is_downloaded else 0
     momentum = config.model.bn_momentum
     if momentum == "auto":  # small batches give noisy statistics, and a long run can average more
         crops = count_crops(train.shapes, crop) if coverage == "area" else len(train)

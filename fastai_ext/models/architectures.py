@@ -1,36 +1,50 @@
 """The table of architectures that a config can build and a predictor file can rebuild."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from fastai_ext.models import smp
 from fastai_ext.models.spec import ModelSpec, Segmenter
 from fastai_ext.models.upernet import UPerNet, UPerNetSegmenter
 
-__all__ = ["ARCHITECTURES", "Architecture", "build_from_spec"]
+__all__ = ["ARCHITECTURES", "SEGMENTERS", "Architecture", "build_from_spec"]
 
 
 class Architecture(NamedTuple):
     """One row of `ARCHITECTURES`.
 
     Args:
-        model_class: Called as `model_class(n_classes, pretrained=..., **spec.options)`, and with
+        build: Called as `build(n_classes, pretrained=..., **spec.options)`, and with
             `in_channels=` where the images aren't RGB.
-        segmenter: Returns the `Segmenter` for an instance of exactly that class.
+        keys: The keys of a config's `model` section that become options.
     """
 
-    model_class: type[nn.Module]
-    segmenter: Callable[[Any], Segmenter]
+    build: Callable[..., nn.Module]
+    keys: tuple[str, ...] = ("backbone",)
 
 
 ARCHITECTURES = {
-    "upernet": Architecture(UPerNet, UPerNetSegmenter),
+    "upernet": Architecture(UPerNet, ("backbone", "width", "detail")),
+    **{f"smp:{name}": Architecture(partial(smp.SmpNetwork, name=name)) for name in smp.NAMES},
+}
+
+# What returns the `Segmenter` for an instance of exactly that class.
+SEGMENTERS: dict[type, Callable[[Any], Segmenter]] = {
+    UPerNet: UPerNetSegmenter,
+    smp.SmpNetwork: smp.SmpSegmenter,
 }
 
 
 def build_from_spec(spec: ModelSpec, *, pretrained: bool = False) -> nn.Module:
     """Build the model that `spec` describes. `pretrained` downloads its backbone's weights."""
-    model_class = ARCHITECTURES[spec.architecture].model_class
-    bands = {} if spec.in_channels == 3 else {"in_channels": spec.in_channels}
-    return model_class(spec.n_classes, pretrained=pretrained, **bands, **spec.options)
+    options = dict(spec.options)
+    if spec.in_channels != 3:
+        options["in_channels"] = spec.in_channels
+    if stored := options.get("backbone_options"):  # a predictor needs no file beside itself
+        options["backbone_options"] = {
+            key: value for key, value in stored.items() if key != "checkpoint_path"
+        }
+    return ARCHITECTURES[spec.architecture].build(spec.n_classes, pretrained=pretrained, **options)

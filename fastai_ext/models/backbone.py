@@ -1,84 +1,96 @@
-"""A timm network that returns four feature maps, called C2 to C5."""
+"""A timm network with stages, which returns four feature maps, called C2 to C5."""
 
+from collections.abc import Callable
 from typing import Any
 
 import timm
 import torch
 from torch import Tensor, nn
 
-from fastai_ext.errors import CheckpointError, InputError, suggestion
+from fastai_ext.errors import InputError
+from fastai_ext.models.catalogue import Entry, normalisation_of
+from fastai_ext.models.layers import freeze_inputs_of, leaves
 from fastai_ext.ops import resize, round2nearest_multiple
-from fastai_ext.preprocessing import Preprocessing
 
-__all__ = ["Backbone"]
+__all__ = ["STRIDES", "Backbone", "check_stages", "find_multiple", "for_any_size", "freeze_stages"]
 
-_STRIDES = (4, 8, 16, 32)
+STRIDES = (4, 8, 16, 32)
 _MULTIPLES = (1, 32, 64, 128, 224, 256)
 
 
-def _create(name: str, pretrained: bool, options: dict[str, Any]) -> Any:
-    if ":" not in name and not timm.is_model(name):
-        raise InputError(f"timm has no backbone {name!r}. {suggestion(name, timm.list_models())}")
-    try:
-        return timm.create_model(name, pretrained=pretrained, features_only=True, **options)
-    except Exception as error:  # the hub's client raises many kinds
-        if not pretrained:
-            raise InputError(f"timm can't build {name!r} as a backbone: {error}") from error
-        _create(name, False, options)  # tells a bad backbone from a failed download
-        raise CheckpointError(
-            f"The pretrained weights of {name!r} can't be downloaded ({type(error).__name__}). "
-            "Check the connection to huggingface.co, or train from scratch with pretrained=False "
-            "(in a config, model.pretrained=false)."
-        ) from error
+def for_any_size(create: Callable[..., nn.Module]) -> Any:
+    """Return `create(**options)`, with the options under which timm's layers take any size."""
+    model = create()
+    if any(getattr(layer, "strict_img_size", False) for layer in model.modules()):
+        model = create(strict_img_size=False)
+    for layer in model.modules():
+        if isinstance(layer, timm.layers.PatchEmbed):
+            vars(layer)["dynamic_img_pad"] = True  # pad images to a whole number of patches
+    return model
+
+
+@torch.no_grad()
+def find_multiple(body: nn.Module, bands: int, name: str) -> int:
+    """Find by trial what the height and width must be multiples of. Usually it is 1."""
+    body.eval()
+    for multiple in _MULTIPLES:
+        shape = (70, 90) if multiple == 1 else (multiple, 3 * multiple)
+        try:
+            body(next(body.parameters()).new_zeros(1, bands, *shape))
+        except (RuntimeError, AssertionError) as error:
+            failure = error
+        else:
+            body.train()
+            return multiple
+    raise InputError(
+        f"{name!r} takes images of one size only. Choose another backbone."
+    ) from failure
+
+
+def check_stages(n: int) -> None:
+    """Refuse a number of stages to freeze that no backbone has."""
+    if not 0 <= n <= len(STRIDES):
+        raise InputError(f"A backbone has 4 stages, so {n} of them can't be frozen.")
+
+
+def freeze_stages(encoder: nn.Module, n: int, probe_shape: tuple[int, ...], first: int = 0) -> None:
+    """Freeze `n` stages of an encoder, whose list of maps has stride 4 at the index `first`."""
+    check_stages(n)
+    if n:
+        # Asking autograd what the map depends on works for any architecture.
+        was_training = encoder.training
+        maps = encoder.eval()(next(encoder.parameters()).new_zeros(1, *probe_shape))
+        encoder.train(was_training)
+        freeze_inputs_of(maps[first : first + n][-1], encoder)
 
 
 class Backbone(nn.Module):
-    """The timm model `name`, returning its feature maps at strides 4, 8, 16 and 32."""
+    """The timm model of `entry`, returning its feature maps at strides 4, 8, 16 and 32."""
 
     in_channels = 3  # for the first release's exports
 
-    def __init__(
-        self, name: str, *, pretrained: bool = False, in_channels: int = 3, **options: Any
-    ) -> None:
+    def __init__(self, entry: Entry, *, pretrained: bool = False, in_channels: int = 3) -> None:
         super().__init__()
         self.in_channels = in_channels
-        if in_channels != 3:  # timm adapts a pretrained stem
-            options = {**options, "in_chans": in_channels}
-        self.body = _create(name, pretrained, options)
-        if any(getattr(layer, "strict_img_size", False) for layer in self.body.modules()):
-            self.body = _create(name, pretrained, {"strict_img_size": False, **options})
-        for layer in self.body.modules():
-            if isinstance(layer, timm.layers.PatchEmbed):
-                vars(layer)["dynamic_img_pad"] = True  # pad images to a whole number of patches
+        bands = {} if in_channels == 3 else {"in_chans": in_channels}  # timm adapts the stem
+        self.body = for_any_size(
+            lambda **options: entry.create(pretrained, features_only=True, **bands, **options)
+        )
         stages = {stride: i for i, stride in enumerate(self.body.feature_info.reduction())}
-        if not all(stride in stages for stride in _STRIDES):
+        if not all(stride in stages for stride in STRIDES):
             raise InputError(
-                f"UPerNet needs features at strides {_STRIDES}, but {name!r} gives "
-                f"{tuple(stages)}. Choose one with stages, such as resnet18 or convnext_tiny."
+                f"UPerNet needs features at strides {STRIDES}, but {entry.name!r} gives "
+                f"{tuple(stages)}. Choose one with stages, such as resnet18 or convnext_tiny, or "
+                "a plain vision transformer."
             )
-        self.stages = [stages[stride] for stride in _STRIDES]
+        self.stages = [stages[stride] for stride in STRIDES]
         self.channels = [self.body.feature_info.channels()[stage] for stage in self.stages]
-        config = self.body.pretrained_cfg
-        pretraining = Preprocessing(mean=tuple(config["mean"]), std=tuple(config["std"]))
-        self.preprocessing = pretraining.for_bands(in_channels)
-        self.multiple = self._find_multiple(name)
+        self.preprocessing = normalisation_of(self.body, in_channels)
+        self.multiple = find_multiple(self.body, in_channels, entry.name)
 
-    @torch.no_grad()
-    def _find_multiple(self, name: str) -> int:
-        """Find by trial what the height and width must be multiples of. Usually it is 1."""
-        self.body.eval()
-        for multiple in _MULTIPLES:
-            shape = (70, 90) if multiple == 1 else (multiple, 3 * multiple)
-            try:
-                self.body(next(self.body.parameters()).new_zeros(1, self.in_channels, *shape))
-            except (RuntimeError, AssertionError) as error:
-                failure = error
-            else:
-                self.body.train()
-                return multiple
-        raise InputError(
-            f"{name!r} takes images of one size only. Choose another backbone."
-        ) from failure
+    def layers_by_depth(self) -> list[list[nn.Module]]:
+        """Return the layers of `body`, flat, as one group."""
+        return [list(leaves(self.body))]
 
     def freeze_stages(self, n: int) -> None:
         """Stop training the stem and the first stages.
@@ -86,27 +98,15 @@ class Backbone(nn.Module):
         Args:
             n: The number of stages to freeze, from 0 to 4. 0 freezes nothing.
         """
-        if not 0 <= n <= len(_STRIDES):
-            raise InputError(f"A backbone has 4 stages, so {n} of them can't be frozen.")
-        trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        if not (n and trainable):
-            return
-        # Asking autograd what the map depends on works for any architecture.
-        was_training, probe = self.training, trainable[0].new_zeros(1, self.in_channels, 64, 64)
-        level = self.eval()(probe)[n - 1]
-        self.train(was_training)
-        if level.requires_grad:
-            gradients = torch.autograd.grad(level.sum(), trainable, allow_unused=True)
-            for parameter, gradient in zip(trainable, gradients, strict=True):
-                parameter.requires_grad_(gradient is None)
+        freeze_stages(self, n, (self.in_channels, 64, 64))
 
     def forward(self, images: Tensor) -> list[Tensor]:
         # The coarsest map needs at least one pixel, and a batch norm in training needs two values.
         shape = [
-            round2nearest_multiple(max(length, _STRIDES[-1]), self.multiple)
+            round2nearest_multiple(max(length, STRIDES[-1]), self.multiple)
             for length in images.shape[-2:]
         ]
-        if self.training and len(images) == 1 and max(shape) < 2 * _STRIDES[-1]:
+        if self.training and len(images) == 1 and max(shape) < 2 * STRIDES[-1]:
             shape = [2 * length for length in shape]
         # Convolutions are faster in this layout, and the fusion reads it without a copy.
         maps = self.body(resize(images, shape).contiguous(memory_format=torch.channels_last))

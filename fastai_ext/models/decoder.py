@@ -15,7 +15,7 @@ from fastai_ext.models.resampling import (
 )
 from fastai_ext.ops import resize
 
-__all__ = ["Decoder", "Features", "block"]
+__all__ = ["Decoder", "Features", "block", "halving_block"]
 
 _BINS = (1, 2, 3, 6)
 
@@ -27,6 +27,12 @@ def block(channels_in: int, channels_out: int, kernel: Literal[1, 3]) -> nn.Sequ
         if kernel == 3
         else nn.Conv2d(channels_in, channels_out, 1, bias=False)
     )
+    return nn.Sequential(convolution, nn.BatchNorm2d(channels_out), nn.ReLU(inplace=True))
+
+
+def halving_block(channels_in: int, channels_out: int) -> nn.Sequential:
+    """Return a 3x3 `block` of stride 2."""
+    convolution = nn.Conv2d(channels_in, channels_out, 3, stride=2, padding=1, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(channels_out), nn.ReLU(inplace=True))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastai_ext.errors import ConfigError, InputError
-from fastai_ext.models.architectures import ARCHITECTURES
+from fastai_ext.models.architectures import SEGMENTERS
 from fastai_ext.models.layers import with_norms_marked
 from fastai_ext.models.spec import ModelSpec, Segmenter
 from fastai_ext.preprocessing import IMAGENET, Preprocessing
@@ -21,12 +21,11 @@ def as_segmenter(model: nn.Module) -> Segmenter:
 
     A subclass of one of our architectures counts as foreign, because no spec rebuilds it.
     """
-    for architecture in ARCHITECTURES.values():
-        if type(model) is architecture.model_class:
-            segmenter = architecture.segmenter(model)
-            # Coarse logits bypass `forward`, and would miss what a hook does to its output.
-            return ForeignSegmenter(model, segmenter.spec) if model._forward_hooks else segmenter
-    return ForeignSegmenter(model)
+    if type(model) not in SEGMENTERS:
+        return ForeignSegmenter(model)
+    segmenter = SEGMENTERS[type(model)](model)
+    # Coarse logits bypass `forward`, and would miss what a hook does to its output.
+    return ForeignSegmenter(model, segmenter.spec) if model._forward_hooks else segmenter
 
 
 def prepare_custom_model(model: object) -> nn.Module:

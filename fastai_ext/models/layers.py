@@ -4,12 +4,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 __all__ = [
+    "freeze_inputs_of",
+    "groups_with_head",
     "leaves",
     "marked_weights",
+    "other_leaves",
     "regrouped_state",
     "set_batch_norm_momentum",
     "with_norms_marked",
@@ -43,6 +47,27 @@ def leaves(module: nn.Module) -> Iterator[nn.Module]:
         yield nn.ParameterList(loose)
     for child in children:
         yield from leaves(child)
+
+
+def other_leaves(module: nn.Module, groups: Iterable[Iterable[nn.Module]]) -> list[nn.Module]:
+    """Return those `leaves` of `module` that are in none of the `groups` of leaves."""
+    # A parent's own weights are wrapped anew each time, so layers are known by their weights.
+    taken = {next(layer.parameters(), layer) for layer in chain(*groups)}
+    return [layer for layer in leaves(module) if next(layer.parameters(), layer) not in taken]
+
+
+def groups_with_head(model: nn.Module, groups: list[list[nn.Module]]) -> list[nn.Sequential]:
+    """Return layer groups: the backbone's `groups` of leaves, and then the rest of `model`."""
+    return [with_norms_marked(layers, model) for layers in (*groups, other_leaves(model, groups))]
+
+
+def freeze_inputs_of(output: Tensor, model: nn.Module, *, invert: bool = False) -> None:
+    """Freeze the weights that `output` depends on, or with `invert` those that it doesn't."""
+    if output.requires_grad:
+        trainable = [weight for weight in model.parameters() if weight.requires_grad]
+        gradients = torch.autograd.grad(output.sum(), trainable, allow_unused=True)
+        for weight, gradient in zip(trainable, gradients, strict=True):
+            weight.requires_grad_((gradient is None) != invert)
 
 
 def set_batch_norm_momentum(model: nn.Module, momentum: float) -> None:

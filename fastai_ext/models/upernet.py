@@ -1,16 +1,20 @@
 """UPerNet (Xiao, Liu, Zhou, Jiang and Sun, ECCV 2018), for one task or several."""
 
 from collections.abc import Mapping
-from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 
 from fastai_ext.errors import InputError, suggestion
+from fastai_ext.limits import LARGEST_WIDTH
 from fastai_ext.models.backbone import Backbone
+from fastai_ext.models.catalogue import Kind, look_up
 from fastai_ext.models.decoder import Decoder, block
-from fastai_ext.models.layers import leaves, with_norms_marked
+from fastai_ext.models.defaults import defaults_for
+from fastai_ext.models.detail import DetailPath
+from fastai_ext.models.layers import groups_with_head
 from fastai_ext.models.spec import ModelSpec
+from fastai_ext.models.transformer import TransformerBackbone
 from fastai_ext.ops import resize
 
 __all__ = ["MultiTaskUPerNet", "UPerNet", "UPerNetSegmenter"]
@@ -32,13 +36,14 @@ class _Trunk(nn.Module):
         in_channels: int,
     ) -> None:
         super().__init__()
-        if width < 1:
-            raise InputError(f"width must be 1 or more, not {width}.")
+        for name, channels in (("width", width), ("pyramid_width", pyramid_width or 1)):
+            if not 1 <= channels <= LARGEST_WIDTH:
+                raise InputError(f"{name} must be from 1 to {LARGEST_WIDTH}, not {channels}.")
         if in_channels < 1:
             raise InputError(f"in_channels must be 1 or more, not {in_channels}.")
-        self.backbone = Backbone(
-            backbone, pretrained=pretrained, in_channels=in_channels, **(backbone_options or {})
-        )
+        entry = look_up(backbone, backbone_options)
+        kind = TransformerBackbone if entry.kind is Kind.PLAIN_TRANSFORMER else Backbone
+        self.backbone = kind(entry, pretrained=pretrained, in_channels=in_channels)
         self.decoder = Decoder(
             self.backbone.channels,
             width,
@@ -46,24 +51,24 @@ class _Trunk(nn.Module):
             precise_pooling=precise_pooling,
         )
         self.preprocessing = self.backbone.preprocessing
+        self.defaults = defaults_for(entry.kind, pretrained)
         # The arguments that rebuild the model, for its `ModelSpec`.
         self.options: dict[str, Any] = {
-            "backbone": backbone,
+            **entry.arguments(),
             "width": width,
             "pyramid_width": pyramid_width,
             "precise_pooling": precise_pooling,
-            "backbone_options": dict(backbone_options or {}),
         }
 
     def layer_groups(self) -> list[nn.Sequential]:
-        """Split the layers in two, for `Learner(layer_groups=...)`.
+        """Split the layers, for `Learner(layer_groups=...)`.
 
         Returns:
-            The backbone's layers, and all the others. In these groups fastai recognises timm's
-            norms, so `bn_wd=False` and `train_bn` apply to them too.
+            The backbone's layers, and then all the others. A plain transformer has a group for its
+            embedding and one for each block. In these groups fastai recognises timm's norms, so
+            `bn_wd=False` and `train_bn` apply to them too.
         """
-        backbone, *rest = map(leaves, self.children())
-        return [with_norms_marked(layers, self) for layers in (backbone, chain(*rest))]
+        return groups_with_head(self, self.backbone.layers_by_depth())
 
 
 class UPerNet(_Trunk):
@@ -74,7 +79,8 @@ class UPerNet(_Trunk):
 
     Args:
         n_classes: The number of classes to predict.
-        backbone: The name of a timm model with feature maps at strides 4, 8, 16 and 32.
+        backbone: The name of a timm model, which has feature maps at strides 4, 8, 16 and 32 or is
+            a plain vision transformer; or `"transformers:NAME"`.
         width: The number of channels in the decoder.
         pretrained: Download the backbone's pretrained weights.
         pyramid_width: The number of channels in each pooling branch. By default, `width`.
@@ -82,9 +88,10 @@ class UPerNet(_Trunk):
             Broden+ network does.
         backbone_options: More arguments for `timm.create_model`.
         in_channels: The number of bands in an image. A pretrained stem is adapted to it.
+        detail: Add a path that restores the full resolution, for thin structures.
 
     Raises:
-        InputError: timm has no such backbone, it lacks those strides, or a number is below 1.
+        InputError: timm has no such backbone, it is unsuitable, or a number is out of range.
         CheckpointError: The pretrained weights can't be downloaded.
     """
 
@@ -99,6 +106,7 @@ class UPerNet(_Trunk):
         precise_pooling: bool = False,
         backbone_options: Mapping[str, Any] | None = None,
         in_channels: int = 3,
+        detail: bool = False,
     ) -> None:
         if n_classes < 1:
             raise InputError(f"n_classes must be 1 or more, not {n_classes}.")
@@ -113,10 +121,17 @@ class UPerNet(_Trunk):
         )
         self.classifier = nn.Conv2d(width, n_classes, 1)
         self.options["n_classes"] = n_classes
+        if detail:
+            self.detail = DetailPath(in_channels, width, n_classes)
+            self.options["detail"] = True
 
     def coarse_logits(self, images: Tensor) -> Tensor:
-        """Return the logits at stride 4, before they are enlarged to the images' size."""
-        return self.classifier(self.decoder(self.backbone(images)).fused).contiguous()
+        """Return the logits at stride 4, before they are enlarged. With `detail`, the full ones."""
+        features = self.decoder(self.backbone(images)).fused
+        logits = self.classifier(features).contiguous()
+        if not self.options.get("detail"):
+            return logits
+        return resize(logits, images.shape[-2:]) + self.detail(images, features)
 
     def forward(self, images: Tensor) -> Tensor:
         """Score every pixel.

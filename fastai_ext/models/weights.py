@@ -130,9 +130,10 @@ def load_model_or_backbone(model: nn.Module, backbone: nn.Module | None, path: P
     found = read_weights(path)
     if backbone is not None and next(iter(backbone.state_dict())) in found:
         model = backbone
-    stem, own = next(iter(model.state_dict().items()), ("", torch.empty(0)))
-    if stem in found and own.ndim == 4 and found[stem].shape == (len(own), 3, *own.shape[2:]):
-        found[stem] = adapt_input_conv(own.shape[1], found[stem])  # from RGB to the model's bands
+    for key, own in model.state_dict().items():
+        is_rgb = key in found and found[key].shape == (*own.shape[:1], 3, *own.shape[2:])
+        if is_rgb and own.ndim == 4:  # a stem, of which a model may have several
+            found[key] = adapt_input_conv(own.shape[1], found[key])
     _load(model, found, os.fspath(path), prefix="", strict=False)
 
 

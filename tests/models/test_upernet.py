@@ -82,7 +82,7 @@ def test_mistakes_are_named():
     with pytest.raises(fx.InputError, match="Did you mean 'resnet18'"):
         fx.UPerNet(3, "resnet-18")
     with pytest.raises(fx.InputError, match="strides"):
-        fx.UPerNet(3, "test_vit")
+        fx.UPerNet(3, "convmixer_768_32")
     with pytest.raises(fx.CheckpointError, match="can't be downloaded.*pretrained=False"):
         fx.UPerNet(3, "resnet10t", pretrained=True)  # the tests are offline
 

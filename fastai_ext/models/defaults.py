@@ -1,0 +1,37 @@
+"""How a model is best trained, where the user doesn't say."""
+
+from typing import NamedTuple
+
+from fastai_ext.models.catalogue import Kind
+
+__all__ = ["Defaults", "defaults_for", "group_rates"]
+
+
+class Defaults(NamedTuple):
+    """The values of the config's keys of these names."""
+
+    lr: float
+    backbone_lr_factor: float
+    layer_decay: float = 1.0
+    frozen_stages: int = 0
+
+
+_CONVOLUTIONAL = Defaults(1e-2, 0.15)
+_FROM_SCRATCH = Defaults(6e-3, 0.05)
+_PRETRAINED = {
+    Kind.CONVOLUTIONAL: _CONVOLUTIONAL._replace(frozen_stages=1),
+    Kind.STAGED_TRANSFORMER: Defaults(6e-3, 0.02, frozen_stages=1),
+    Kind.PLAIN_TRANSFORMER: Defaults(6e-3, 0.02, layer_decay=0.9, frozen_stages=2),
+}
+
+
+def defaults_for(kind: Kind, pretrained: bool) -> Defaults:
+    """Return the defaults for a kind of backbone."""
+    if pretrained:
+        return _PRETRAINED[kind]
+    return _CONVOLUTIONAL if kind is Kind.CONVOLUTIONAL else _FROM_SCRATCH
+
+
+def group_rates(groups: int, lr: float, backbone_factor: float, layer_decay: float) -> list[float]:
+    """Return a rate for each of so many layer groups, of which the last is the head."""
+    return [*(lr * backbone_factor * layer_decay**depth for depth in range(groups - 1)[::-1]), lr]

@@ -1,0 +1,34 @@
+"""A cheap path from stride 4 back to the image's own pixels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastai_ext.models.decoder import block, halving_block
+from fastai_ext.ops import resize
+
+__all__ = ["DetailPath"]
+
+_CHANNELS = 32
+
+
+class DetailPath(nn.Module):
+    """Predicts, from the image and the decoder's features, what enlarged logits lack.
+
+    It works at stride 2, where each position scores its own 2x2 pixels.
+    """
+
+    def __init__(self, in_channels: int, width: int, n_classes: int) -> None:
+        super().__init__()
+        self.pixels = halving_block(in_channels, _CHANNELS)
+        self.context = block(width, _CHANNELS, 1)
+        self.merge = block(_CHANNELS, _CHANNELS, 3)
+        self.classifier = nn.Conv2d(_CHANNELS, 4 * n_classes, 1)
+        for weight in self.classifier.parameters():  # so that it can be added to a trained model
+            nn.init.zeros_(weight)
+
+    def forward(self, images: Tensor, features: Tensor) -> Tensor:
+        x = self.pixels(images.contiguous(memory_format=torch.channels_last))
+        x = self.merge(x + resize(self.context(features), x.shape[-2:]))
+        height, width = images.shape[-2:]
+        return F.pixel_shuffle(self.classifier(x).contiguous(), 2)[..., :height, :width]

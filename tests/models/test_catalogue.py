@@ -1,0 +1,84 @@
+"""Backbones from transformers and from timm's hub format, saved here so that none is downloaded."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import timm
+import torch
+
+import fastai_ext as fx
+from fastai_ext.models.architectures import build_from_spec
+from fastai_ext.models.spec import ModelSpec
+
+TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
+NORMALISATION = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.4, 0.5, 0.6]}
+
+
+def saved(folder, model_type="dinov2", **options):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(model_type, image_size=40, **TINY, **options)
+    model = transformers.AutoModel.from_config(config).eval()
+    for weight in model.parameters():  # biases and scales start equal, and would hide a mix-up
+        torch.nn.init.normal_(weight, std=0.3)
+    model.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps(NORMALISATION))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("dinov2", {}),
+        ("dinov2_with_registers", {"use_swiglu_ffn": True, "num_register_tokens": 2}),
+        ("dinov3_vit", {"intermediate_size": 40, "num_register_tokens": 4}),
+        ("dinov3_vit", {"intermediate_size": 40, "use_gated_mlp": True, "hidden_act": "silu"}),
+        ("vit", {"intermediate_size": 50}),
+    ],
+)
+def test_the_tokens_are_those_of_transformers(tmp_path, model_type, options):
+    theirs, images = saved(tmp_path, model_type, **options), torch.randn(2, 3, 40, 40)
+    ours = fx.UPerNet(3, f"transformers:{tmp_path}", width=8, pretrained=True).eval()
+    tokens = ours.backbone._tokens(images)[-1].flatten(2).mT
+    torch.testing.assert_close(tokens, theirs(images)[0][:, -25:], atol=1e-4, rtol=0)
+    assert (ours.preprocessing.mean, ours.preprocessing.std) == ((0.1, 0.2, 0.3), (0.4, 0.5, 0.6))
+
+
+@pytest.mark.parametrize("source", ["transformers", "local-dir"])
+def test_an_export_needs_neither_the_source_nor_the_extra(tmp_path, monkeypatch, source):
+    folder, image = tmp_path / "model", torch.rand(3, 30, 50)
+    if source == "transformers":
+        saved(folder)
+    else:
+        timm.models._hub.save_for_hf(timm.create_model("test_vit"), folder)
+    model = fx.UPerNet(3, f"{source}:{folder}", width=8, pretrained=True, in_channels=3)
+    live = fx.Predictor(model, "abc")
+    live.save(tmp_path / "file")
+    shutil.rmtree(folder)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    loaded = fx.Predictor.load(tmp_path / "file")
+    assert (loaded.predict(image) == live.predict(image)).all()
+    assert loaded.model.preprocessing == model.preprocessing
+
+
+def test_a_missing_extra_is_named_with_its_command(monkeypatch):
+    for module in ("transformers", "segmentation_models_pytorch"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(fx.InputError, match="transformers extra .* pip install transformers"):
+        fx.UPerNet(3, "transformers:facebook/dinov2-small")
+    with pytest.raises(fx.InputError, match="smp extra .* pip install segmentation-models-pytorch"):
+        build_from_spec(ModelSpec("smp:FPN", 3))
+
+
+def test_what_cant_be_read_is_named(tmp_path):
+    with pytest.raises(fx.CheckpointError, match="nobody/nothing can't be loaded.*Check the name"):
+        fx.UPerNet(3, "transformers:nobody/nothing")  # the tests are offline
+    (tmp_path / "config.json").write_text('{"model_type": "resnet"}')
+    with pytest.raises(fx.InputError, match="of the type resnet.*name in timm"):
+        fx.UPerNet(3, f"transformers:{tmp_path}")
+    saved(tmp_path)
+    (tmp_path / "preprocessor_config.json").unlink()
+    with pytest.warns(UserWarning, match="no image_mean"):
+        fx.UPerNet(3, f"transformers:{tmp_path}", width=8)
