@@ -1,5 +1,6 @@
 """Build a Learner, and the arguments of `fit_and_log`, from a config."""
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -81,6 +82,19 @@ def _build_loss(config: Config, dataset: SegmentationData) -> Any:
     return WeightedSum(*(term for term in terms if term[0]))
 
 
+def _warn_of_a_ruinous_rate(config: Config) -> None:
+    """A config that was written for a convolutional network keeps its rates when it is reused."""
+    optimizer, usual = config.optimizer, config.model.defaults()
+    rate = float(optimizer.lr) * float(optimizer.backbone_lr_factor)
+    if optimizer.name == "adamw" and rate > usual.highest_backbone_lr:
+        warnings.warn(
+            f"{config.model.backbone} would train at the rate {rate:.2g}, at which a pretrained "
+            "transformer forgets what it knows. Set optimizer.lr, optimizer.backbone_lr_factor "
+            "and optimizer.layer_decay to auto.",
+            stacklevel=3,
+        )
+
+
 def build_learner(
     config: Config, path: PathLike = ".", *, dataset: SegmentationData | None = None
 ) -> Learner:
@@ -101,6 +115,7 @@ def build_learner(
     dataset = open_data(config) if dataset is None else with_checked_splits(dataset)
     config = resolved(config, dataset)
     device = select_device(choose_device(config.device))
+    _warn_of_a_ruinous_rate(config)
     seed_everything(config.seed)
     model, layer_groups = _model_for_training(config, len(dataset.classes))
     is_adamw = config.optimizer.name == "adamw"

@@ -1,5 +1,6 @@
 """How a model is best trained, where the user doesn't say."""
 
+import math
 from typing import NamedTuple
 
 from fastai_ext.models.catalogue import Kind
@@ -8,20 +9,21 @@ __all__ = ["Defaults", "defaults_for", "group_rates"]
 
 
 class Defaults(NamedTuple):
-    """The values of the config's keys of these names."""
+    """The values of the config's keys of these names, and the rate that earns a warning."""
 
     lr: float
     backbone_lr_factor: float
     layer_decay: float = 1.0
     frozen_stages: int = 0
+    highest_backbone_lr: float = math.inf
 
 
 _CONVOLUTIONAL = Defaults(1e-2, 0.15)
 _FROM_SCRATCH = Defaults(6e-3, 0.05)
 _PRETRAINED = {
     Kind.CONVOLUTIONAL: _CONVOLUTIONAL._replace(frozen_stages=1),
-    Kind.STAGED_TRANSFORMER: Defaults(6e-3, 0.02, frozen_stages=1),
-    Kind.PLAIN_TRANSFORMER: Defaults(6e-3, 0.02, layer_decay=0.9, frozen_stages=2),
+    Kind.STAGED_TRANSFORMER: Defaults(6e-3, 0.02, 1.0, 1, highest_backbone_lr=1e-3),
+    Kind.PLAIN_TRANSFORMER: Defaults(6e-3, 0.02, 0.9, 2, highest_backbone_lr=1e-3),
 }
 
 

@@ -23,11 +23,11 @@ PLAIN = {
     "backbone": "test_vit",
     "backbone_options": {"embed_dim": 16, "depth": 4, "patch_size": 14, "img_size": 42},
 }
-# The first two are tried in every way. Of the rest, only the backbone differs from its row's.
 ROWS = [
     *((name, "staged") for name in ARCHITECTURES),
     ("upernet", "plain detail"),
 ]
+# A row runs the same code on either backbone, so one test of each pairing is enough.
 ON_TRANSFORMERS = [(name, "plain") for name in ARCHITECTURES]
 
 

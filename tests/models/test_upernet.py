@@ -90,3 +90,17 @@ def test_mistakes_are_named():
 def test_a_backbone_that_needs_multiples_of_32_takes_any_size():
     model = fx.UPerNet(3, "hrnet_w18_small", width=8)
     assert model(torch.randn(1, 3, 70, 90)).shape == (1, 3, 70, 90)
+
+
+def test_the_detail_path_starts_as_nothing_and_learns_lines_that_stride_4_cant_hold():
+    images = (torch.rand(4, 1, 1, 32) < 0.3).float().expand(4, 3, 32, 32)
+    plain, model = (fx.UPerNet(2, "test_resnet", width=8, detail=on) for on in (False, True))
+    model.load_state_dict(plain.state_dict(), strict=False)
+    assert torch.equal(model.eval()(images), plain.eval()(images))
+    optimizer = torch.optim.Adam(model.train().detail.parameters(), 3e-2)
+    for _ in range(15):
+        optimizer.zero_grad()
+        F.cross_entropy(model(images), images[:, 0].long()).backward()
+        optimizer.step()
+    unseen = (torch.rand(4, 1, 1, 32) < 0.3).float().expand(4, 3, 32, 32)
+    assert torch.equal(model(unseen).argmax(1), unseen[:, 0].long())

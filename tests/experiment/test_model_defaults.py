@@ -1,0 +1,66 @@
+"""The rates and the freezing that a model gets where the config is silent."""
+
+import pytest
+import yaml
+
+import fastai_ext as fx
+from fastai_ext.cli import main
+from fastai_ext.experiment.config import given_settings
+from tests.models.test_catalogue import saved
+
+
+def rates(*settings):
+    optimizer = fx.load_config(None, settings).optimizer
+    return optimizer.lr, optimizer.lr * optimizer.backbone_lr_factor, optimizer.layer_decay
+
+
+def test_a_convolutional_network_keeps_its_rates():
+    for more in ("model.pretrained=false", "model.architecture=smp:FPN", "optimizer.lr=auto"):
+        assert rates(more) == (1e-2, 1.5e-3, 1)
+    assert rates("model.backbone=test_vit", "model.custom.target=a:b") == (1e-2, 1.5e-3, 1)
+
+
+@pytest.mark.parametrize("name", ["vit_small_patch16_dinov3.lvd1689m", "transformers:any/name"])
+def test_a_pretrained_transformer_gets_a_small_rate_that_decays(name):
+    _, gentle, decay = rates(f"model.backbone={name}")
+    _, fresh, no_decay = rates(f"model.backbone={name}", "model.pretrained=false")
+    assert gentle <= 2e-4 < fresh <= 1e-3
+    assert decay < no_decay == 1
+    assert rates(f"model.backbone={name}", "model.pretrained=false", "model.weights=a")[1] == gentle
+    assert rates("model.backbone=swin_tiny_patch4_window7_224")[1] == gentle
+
+
+def test_a_given_rate_wins_and_a_settled_one_doesnt_count_as_given():
+    settings = ["model.backbone=test_vit", "optimizer.lr=0.5", "optimizer.layer_decay=auto"]
+    assert rates(*settings)[0] == 0.5
+    given = given_settings(fx.load_config(None, settings))
+    assert given == {"model.backbone": "test_vit", "optimizer.lr": 0.5}
+
+
+def test_dinov2_goes_the_whole_way_with_its_own_defaults(tmp_path, scenes):
+    saved(tmp_path / "dino")
+    settings = [f"model.backbone=transformers:{tmp_path / 'dino'}", "model.width=8", "epochs=1"]
+    run, file = str(tmp_path / "run"), str(tmp_path / "model.safetensors")
+    assert main(["train", "--data", str(scenes), "--out", run, *settings]) == 0
+    assert main(["export", run, file]) == 0
+    assert main(["evaluate", file, "--data", str(scenes), "--window", "32"]) == 0
+    stored = yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())
+    assert "auto" not in stored["optimizer"].values()
+    assert stored["model"]["frozen_stages"] == 2
+
+    config = fx.load_config(None, [*settings, f"data.path={scenes}"])
+    *backbone, head = fx.fit_options(config, fx.build_learner(config, tmp_path))["lr"]
+    assert head == stored["optimizer"]["lr"]
+    assert backbone == pytest.approx([1.2e-4 * 0.9**depth for depth in (2, 1, 0)])
+    reused = fx.load_config(
+        tmp_path / "run" / "config.yaml", ["optimizer.lr=1e-2", "optimizer.backbone_lr_factor=0.15"]
+    )
+    with pytest.warns(UserWarning, match="rate 0.0015, at which a pretrained transformer forgets"):
+        fx.build_learner(reused, tmp_path)
+
+
+def test_an_option_that_an_architecture_lacks_is_pointed_out(tmp_path, scenes):
+    settings = ["model.architecture=smp:FPN", "model.backbone=resnet10t", "model.pretrained=false"]
+    config = fx.load_config(None, [*settings, "model.detail=true", f"data.path={scenes}"])
+    with pytest.warns(UserWarning, match="model.detail has no effect on smp:FPN"):
+        fx.build_learner(config, tmp_path)
