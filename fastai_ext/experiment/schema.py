@@ -281,6 +281,10 @@ class Config(Section):
     """The column that decides which epoch is best."""
     patience: Annotated[PositiveInt | None, Fact.FOR_FIT_AND_LOG] = None
     """Stop after this many validated epochs without a better `monitor`."""
+    ema: Annotated[
+        Annotated[float, Field(gt=0, lt=1)] | None, Fact.FOR_FIT_AND_LOG, AddedLater(None)
+    ] = None
+    """Validate, keep and export a moving average of the weights, with this decay, such as 0.999."""
     callbacks: list[Import] = Field(default_factory=list)
     """Each returns a fastai callback. Offered: `learn`, `model`."""
     keep: Annotated[

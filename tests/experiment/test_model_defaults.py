@@ -1,11 +1,13 @@
 """The rates and the freezing that a model gets where the config is silent."""
 
 import pytest
+import torch
 import yaml
 
 import fastai_ext as fx
 from fastai_ext.cli import main
 from fastai_ext.experiment.config import given_settings
+from fastai_ext.models.weights import read_weights
 from tests.models.test_catalogue import saved
 
 
@@ -41,8 +43,12 @@ def test_dinov2_goes_the_whole_way_with_its_own_defaults(tmp_path, scenes):
     saved(tmp_path / "dino")
     settings = [f"model.backbone=transformers:{tmp_path / 'dino'}", "model.width=8", "epochs=1"]
     run, file = str(tmp_path / "run"), str(tmp_path / "model.safetensors")
-    assert main(["train", "--data", str(scenes), "--out", run, *settings]) == 0
+    assert main(["train", "--data", str(scenes), "--out", run, *settings, "ema=0.9"]) == 0
     assert main(["export", run, file]) == 0
+    exported = fx.Predictor.load(file).model.classifier.weight
+    best, raw = (read_weights(f"{run}/checkpoints/{name}.pth") for name in ("train", "train_0"))
+    assert torch.equal(exported, best["classifier.weight"])
+    assert not torch.equal(exported, raw["classifier.weight"])
     assert main(["evaluate", file, "--data", str(scenes), "--window", "32"]) == 0
     stored = yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())
     assert "auto" not in stored["optimizer"].values()
