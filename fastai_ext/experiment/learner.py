@@ -17,6 +17,7 @@ from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.components import build_model, choose_device
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.facts import Fact
+from fastai_ext.experiment.fine_tuning import load_starting_weights, with_model_of_run
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config, Import, values_with
 from fastai_ext.experiment.training_data import build_bunch, class_weights_for, resolved
@@ -27,7 +28,6 @@ from fastai_ext.losses.pixels import CrossEntropyLoss, DiceLoss, FocalLoss, Weig
 from fastai_ext.models.defaults import group_rates
 from fastai_ext.models.foreign import as_segmenter
 from fastai_ext.models.layers import set_batch_norm_momentum
-from fastai_ext.models.weights import load_model_or_backbone
 from fastai_ext.rng import seed_everything
 from fastai_ext.schedules import Flat, FlatCosine, OneCycle, Polynomial, Schedule
 
@@ -46,12 +46,14 @@ def _build_callback(code: Import, key: str, learn: Learner) -> Callback:
     return callback
 
 
-def _model_for_training(config: Config, n_classes: int) -> tuple[nn.Module, list[nn.Sequential]]:
+def _model_for_training(
+    config: Config, classes: list[str]
+) -> tuple[nn.Module, list[nn.Sequential]]:
     """Return the model, with its starting weights and frozen stages, and its layer groups."""
-    model, options = build_model(config, n_classes), config.model
+    model, options = build_model(config, len(classes)), config.model
     segmenter = as_segmenter(model)
     if options.weights is not None:
-        load_model_or_backbone(model, segmenter.backbone, options.weights)
+        load_starting_weights(model, options.weights, classes)
     if options.frozen_stages:
         segmenter.freeze_stages(int(options.frozen_stages))
     set_batch_norm_momentum(model, float(options.bn_momentum))
@@ -117,7 +119,7 @@ def build_learner(
     device = select_device(choose_device(config.device))
     _warn_of_a_ruinous_rate(config)
     seed_everything(config.seed)
-    model, layer_groups = _model_for_training(config, len(dataset.classes))
+    model, layer_groups = _model_for_training(config, dataset.classes)
     is_adamw = config.optimizer.name == "adamw"
     learn = Learner(
         build_bunch(config, dataset, model, device, path),
@@ -166,6 +168,7 @@ def fit_options(config: Config, learn: Learner) -> dict[str, Any]:
         learn: The Learner to train. Its last layer group gets `optimizer.lr`, and the others what
             `optimizer.backbone_lr_factor` and `optimizer.layer_decay` make of that.
     """
+    config = with_model_of_run(config)
     optimizer = config.optimizer
     rates = map(float, (optimizer.lr, optimizer.backbone_lr_factor, optimizer.layer_decay))
     return {

@@ -190,8 +190,8 @@ class ModelConfig(Section):
     bn_momentum: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
     """The momentum of the batch norms. `auto` is 20 / steps, limited to between 0.02 and 0.1."""
     weights: Annotated[Path | None, Fact.PATH] = None
-    """A file of weights to start from, for the whole model or for its backbone. A warning names
-    the keys that don't match."""
+    """A file of weights to start from, for the whole model or for its backbone, or a run's folder
+    to [fine-tune](models.md#fine-tuning-a-run). A warning names the keys that don't match."""
     custom: Import | None = None
     """Returns a torch module that gives logits, bare or in a dict under `out` or `logits`.
     Offered: `n_classes`, `num_classes`, and unless there are three bands, `in_channels` and

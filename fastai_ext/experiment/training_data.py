@@ -16,6 +16,7 @@ from fastai_ext.data.loading.tiles import count_crops, is_large
 from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.components import preprocessing_of
+from fastai_ext.experiment.fine_tuning import with_model_of_run
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config
 from fastai_ext.files import PathLike
@@ -54,7 +55,7 @@ def _with_bands_and_levels(config: Config, train: CheckedSplit) -> Config:
 
 def resolved(config: Config, dataset: SegmentationData) -> Config:
     """Settle the defaults that depend on the data, so that the saved config leaves nothing open."""
-    train = checked_split(dataset, "train")
+    config, train = with_model_of_run(config), checked_split(dataset, "train")
     with seeded(config.seed):  # a user's data set may vary at random, and all ranks must agree
         size, typical = config.data.size, typical_side(train.shapes)
     if size == "auto":

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fastai_ext.errors import ConfigError, InputError
 from fastai_ext.models.architectures import SEGMENTERS
-from fastai_ext.models.layers import with_norms_marked
+from fastai_ext.models.layers import last_layer_of_width, with_norms_marked
 from fastai_ext.models.spec import ModelSpec, Segmenter
 from fastai_ext.preprocessing import IMAGENET, Preprocessing
 
@@ -86,6 +86,9 @@ class ForeignSegmenter:
                 "as a tensor or in a dict under 'object', 'out' or 'logits'."
             )
         return logits
+
+    def classifiers(self, n_classes: int) -> list[nn.Module]:
+        return last_layer_of_width(self.model, n_classes)
 
     def layer_groups(self) -> list[nn.Sequential]:
         if self._layer_groups is None:

@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 __all__ = [
     "freeze_inputs_of",
     "groups_with_head",
+    "last_layer_of_width",
     "leaves",
     "marked_weights",
     "other_leaves",
@@ -59,6 +60,13 @@ def other_leaves(module: nn.Module, groups: Iterable[Iterable[nn.Module]]) -> li
 def groups_with_head(model: nn.Module, groups: list[list[nn.Module]]) -> list[nn.Sequential]:
     """Return layer groups: the backbone's `groups` of leaves, and then the rest of `model`."""
     return [with_norms_marked(layers, model) for layers in (*groups, other_leaves(model, groups))]
+
+
+def last_layer_of_width(model: nn.Module, width: int) -> list[nn.Module]:
+    """Return the last convolution or linear layer with so many outputs, if there is one."""
+    layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+    found: list[nn.Module] = [layer for layer in layers if len(layer.weight) == width]
+    return found[-1:]
 
 
 def freeze_inputs_of(output: Tensor, model: nn.Module, *, invert: bool = False) -> None:

@@ -12,7 +12,7 @@ from fastai_ext.models.backbone import STRIDES, find_multiple, for_any_size, fre
 from fastai_ext.models.catalogue import Entry, Kind, look_up, normalisation_of
 from fastai_ext.models.defaults import defaults_for
 from fastai_ext.models.extras import import_extra
-from fastai_ext.models.layers import freeze_inputs_of, groups_with_head, leaves
+from fastai_ext.models.layers import freeze_inputs_of, groups_with_head, last_layer_of_width, leaves
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.models.transformer import STEM_CHANNELS, TransformerBackbone
 from fastai_ext.ops import round2nearest_multiple
@@ -191,3 +191,6 @@ class SmpSegmenter:
 
     def logits(self, images: Tensor, *, coarse: bool = False) -> Tensor:
         return self.model(images)
+
+    def classifiers(self, n_classes: int) -> list[nn.Module]:
+        return last_layer_of_width(self.model, n_classes)

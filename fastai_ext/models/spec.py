@@ -52,6 +52,9 @@ class Segmenter(Protocol):
         With `coarse`, the model may skip its last upsampling, which the caller then does.
         """
 
+    def classifiers(self, n_classes: int) -> list[nn.Module]:
+        """Return the layers that have one or several rows of weights for each class, in order."""
+
     def layer_groups(self) -> list[nn.Sequential]:
         """Return flat groups for `Learner(layer_groups=...)`, with the head in the last one."""
 

@@ -162,6 +162,10 @@ class UPerNetSegmenter:
     def logits(self, images: Tensor, *, coarse: bool = False) -> Tensor:
         return self.model.coarse_logits(images) if coarse else self.model(images)
 
+    def classifiers(self, n_classes: int) -> list[nn.Module]:
+        detail = [self.model.detail.classifier] if self.spec.options.get("detail") else []
+        return [self.model.classifier, *detail]
+
     def layer_groups(self) -> list[nn.Sequential]:
         return self.model.layer_groups()
 

@@ -16,7 +16,13 @@ from torch import Tensor, nn
 from fastai_ext.errors import CheckpointError, MissingFileError, some
 from fastai_ext.files import PathLike, load_tensors
 
-__all__ = ["LoadReport", "load_model_or_backbone", "load_weights", "read_weights"]
+__all__ = [
+    "LoadReport",
+    "load_for_other_classes",
+    "load_model_or_backbone",
+    "load_weights",
+    "read_weights",
+]
 
 _WRAPPERS = ("model", "net", "state_dict")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # DataParallel's and torch.compile's
@@ -130,11 +136,41 @@ def load_model_or_backbone(model: nn.Module, backbone: nn.Module | None, path: P
     found = read_weights(path)
     if backbone is not None and next(iter(backbone.state_dict())) in found:
         model = backbone
-    for key, own in model.state_dict().items():
-        is_rgb = key in found and found[key].shape == (*own.shape[:1], 3, *own.shape[2:])
-        if is_rgb and own.ndim == 4:  # a stem, of which a model may have several
-            found[key] = adapt_input_conv(own.shape[1], found[key])
-    _load(model, found, os.fspath(path), prefix="", strict=False)
+    _load(model, _for_bands(found, model), os.fspath(path), prefix="", strict=False)
+
+
+def load_for_other_classes(
+    model: nn.Module,
+    found: dict[str, Tensor],
+    origin: str,
+    classifiers: list[nn.Module],
+    rows: list[int | None],
+    n_before: int,
+) -> None:
+    """Load the state dict `found` of a model with `n_before` classes, which messages call `origin`.
+
+    In `classifiers`, class `i` gets the weights of the earlier class `rows[i]`, or keeps its own.
+    """
+    found = _for_bands(found, model)
+    class_weights = set(nn.ModuleList(classifiers).parameters())
+    for key, own in model.named_parameters():
+        if key in found and own in class_weights:
+            by_class = own.detach().clone().unflatten(0, (len(rows), -1))
+            if found[key].shape == (n_before * by_class.shape[1], *own.shape[1:]):
+                before = found[key].unflatten(0, (n_before, -1))
+                for weights, row in zip(by_class, rows, strict=True):
+                    weights.copy_(weights if row is None else before[row])
+                found[key] = by_class.flatten(0, 1)
+    _load(model, found, origin, prefix="", strict=False)
+
+
+def _for_bands(found: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """Return `found`, with each stem for RGB adapted to the bands of `model`."""
+    return found | {
+        key: adapt_input_conv(own.shape[1], found[key])
+        for key, own in model.state_dict().items()
+        if own.ndim == 4 and key in found and found[key].shape == (len(own), 3, *own.shape[2:])
+    }
 
 
 def _load(

@@ -86,6 +86,15 @@ def test_layer_groups_hold_each_parameter_once_and_the_backbone_first(model):
     assert set(map(id, segmenter.backbone.parameters())) == set(grouped) - set(groups[-1])
 
 
+def test_the_classifiers_hold_the_rows_of_each_class(model):
+    with torch.no_grad():
+        for layer in as_segmenter(model).classifiers(3):
+            for weight in layer.parameters():
+                weight.normal_().unflatten(0, (3, -1))[1] = 0
+        logits = model.eval()(torch.randn(1, 3, 20, 20))
+    assert [bool(scores.any()) for scores in logits[0]] == [True, False, True]
+
+
 def test_each_frozen_stage_freezes_more_of_the_backbone(model):
     segmenter, frozen = as_segmenter(model), []
     for n in (0, 1, 4):
