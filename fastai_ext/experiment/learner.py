@@ -1,5 +1,6 @@
 """Build a Learner, and the arguments of `fit_and_log`, from a config."""
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.components import build_model, choose_device
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.facts import Fact
+from fastai_ext.experiment.fine_tuning import load_starting_weights, with_model_of_run
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config, Import, values_with
 from fastai_ext.experiment.training_data import build_bunch, class_weights_for, resolved
@@ -23,9 +25,9 @@ from fastai_ext.files import PathLike
 from fastai_ext.losses.custom import CustomLoss
 from fastai_ext.losses.lovasz import LovaszLoss
 from fastai_ext.losses.pixels import CrossEntropyLoss, DiceLoss, FocalLoss, WeightedSum
+from fastai_ext.models.defaults import group_rates
 from fastai_ext.models.foreign import as_segmenter
 from fastai_ext.models.layers import set_batch_norm_momentum
-from fastai_ext.models.weights import load_model_or_backbone
 from fastai_ext.rng import seed_everything
 from fastai_ext.schedules import Flat, FlatCosine, OneCycle, Polynomial, Schedule
 
@@ -44,12 +46,14 @@ def _build_callback(code: Import, key: str, learn: Learner) -> Callback:
     return callback
 
 
-def _model_for_training(config: Config, n_classes: int) -> tuple[nn.Module, list[nn.Sequential]]:
+def _model_for_training(
+    config: Config, classes: list[str]
+) -> tuple[nn.Module, list[nn.Sequential]]:
     """Return the model, with its starting weights and frozen stages, and its layer groups."""
-    model, options = build_model(config, n_classes), config.model
+    model, options = build_model(config, len(classes)), config.model
     segmenter = as_segmenter(model)
     if options.weights is not None:
-        load_model_or_backbone(model, segmenter.backbone, options.weights)
+        load_starting_weights(model, options.weights, classes)
     if options.frozen_stages:
         segmenter.freeze_stages(int(options.frozen_stages))
     set_batch_norm_momentum(model, float(options.bn_momentum))
@@ -80,6 +84,19 @@ def _build_loss(config: Config, dataset: SegmentationData) -> Any:
     return WeightedSum(*(term for term in terms if term[0]))
 
 
+def _warn_of_a_ruinous_rate(config: Config) -> None:
+    """A config that was written for a convolutional network keeps its rates when it is reused."""
+    optimizer, usual = config.optimizer, config.model.defaults()
+    rate = float(optimizer.lr) * float(optimizer.backbone_lr_factor)
+    if optimizer.name == "adamw" and rate > usual.highest_backbone_lr:
+        warnings.warn(
+            f"{config.model.backbone} would train at the rate {rate:.2g}, at which a pretrained "
+            "transformer forgets what it knows. Set optimizer.lr, optimizer.backbone_lr_factor "
+            "and optimizer.layer_decay to auto.",
+            stacklevel=3,
+        )
+
+
 def build_learner(
     config: Config, path: PathLike = ".", *, dataset: SegmentationData | None = None
 ) -> Learner:
@@ -100,8 +117,9 @@ def build_learner(
     dataset = open_data(config) if dataset is None else with_checked_splits(dataset)
     config = resolved(config, dataset)
     device = select_device(choose_device(config.device))
+    _warn_of_a_ruinous_rate(config)
     seed_everything(config.seed)
-    model, layer_groups = _model_for_training(config, len(dataset.classes))
+    model, layer_groups = _model_for_training(config, dataset.classes)
     is_adamw = config.optimizer.name == "adamw"
     learn = Learner(
         build_bunch(config, dataset, model, device, path),
@@ -147,14 +165,15 @@ def fit_options(config: Config, learn: Learner) -> dict[str, Any]:
 
     Args:
         config: The result of `load_config`.
-        learn: The Learner to train. Its last layer group gets `optimizer.lr`, and the others that
-            rate times `optimizer.backbone_lr_factor`.
+        learn: The Learner to train. Its last layer group gets `optimizer.lr`, and the others what
+            `optimizer.backbone_lr_factor` and `optimizer.layer_decay` make of that.
     """
+    config = with_model_of_run(config)
     optimizer = config.optimizer
-    rates = [optimizer.lr * optimizer.backbone_lr_factor] * (len(learn.layer_groups) - 1)
+    rates = map(float, (optimizer.lr, optimizer.backbone_lr_factor, optimizer.layer_decay))
     return {
         **values_with(config, Fact.FOR_FIT_AND_LOG),
-        "lr": [*rates, optimizer.lr],
+        "lr": group_rates(len(learn.layer_groups), *rates),
         "schedule": build_schedule(config),
         "channels_last": config.model.custom is None,  # a custom model may call `view`
     }

@@ -16,6 +16,7 @@ from fastai_ext.data.loading.tiles import count_crops, is_large
 from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.components import preprocessing_of
+from fastai_ext.experiment.fine_tuning import with_model_of_run
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config
 from fastai_ext.files import PathLike
@@ -54,7 +55,7 @@ def _with_bands_and_levels(config: Config, train: CheckedSplit) -> Config:
 
 def resolved(config: Config, dataset: SegmentationData) -> Config:
     """Settle the defaults that depend on the data, so that the saved config leaves nothing open."""
-    train = checked_split(dataset, "train")
+    config, train = with_model_of_run(config), checked_split(dataset, "train")
     with seeded(config.seed):  # a user's data set may vary at random, and all ranks must agree
         size, typical = config.data.size, typical_side(train.shapes)
     if size == "auto":
@@ -69,7 +70,8 @@ def resolved(config: Config, dataset: SegmentationData) -> Config:
     if frozen == "auto" and config.model.in_channels not in (CHANNELS, "rgb"):
         frozen = 0  # the stem has yet to learn these bands
     if frozen == "auto":  # freezing random weights would only cripple the model
-        frozen = int(config.model.pretrained and not (config.model.custom or config.model.weights))
+        is_downloaded = not (config.model.custom or config.model.weights)
+        frozen = config.model.defaults().frozen_stages if is_downloaded else 0
     momentum = config.model.bn_momentum
     if momentum == "auto":  # small batches give noisy statistics, and a long run can average more
         crops = count_crops(train.shapes, crop) if coverage == "area" else len(train)
