@@ -214,7 +214,7 @@ class RunFolder:
 
     def results(self) -> dict[Path, str | None] | None:
         """Return the files of a finished run, each with its hash if known. None if unfinished."""
-        record = self.record() if self.is_run() else {"results": None}
+        record: dict[str, Any] = self.record() if self.is_run() else {"results": None}
         had_finished = self.predictor_path.exists() or self.report_path.exists()
         if (hashes := record.get("results", {} if had_finished else None)) is None:
             return None

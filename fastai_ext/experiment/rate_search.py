@@ -147,10 +147,11 @@ def search_rates(
         )
     folder = RunFolder(out)
     config = read_request(folder, file, overrides).config
-    rates, peak = np.geomspace(_LOWEST, _HIGHEST, steps).tolist(), float(config.optimizer.lr)
+    rates = np.geomspace(_LOWEST, _HIGHEST, steps).tolist()
     with tempfile.TemporaryDirectory() as scratch:  # for the files of the user's callbacks
         learn = build_learner(config, scratch, dataset=open_own_data(folder, config))
         options, sweep = fit_options(config, learn), _Sweep(learn, rates, config.seed)
+        peak = options["lr"][-1]
         callbacks: list[Callback] = [sweep, ScheduleLR(learn, sweep.rate)]
         if (accumulate := config.optimizer.accumulate) != 1:
             callbacks.append(GradientAccumulation(learn, accumulate))
