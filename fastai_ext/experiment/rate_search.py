@@ -55,7 +55,7 @@ class RateSearch:
         return np.array([np.average(self.losses, weights=weight) for weight in weights])
 
     def suggestion(self) -> float | None:
-        """Return half the rate at which the curve levels out, or None if it never fell clearly.
+        """Return the rate at which the curve levels out, or None if it never fell clearly.
 
         The lowest point itself wanders over a plateau, whose far end is already unstable.
         """
@@ -67,7 +67,7 @@ class RateSearch:
             return None
         top = int(curve[: lowest + 1].argmax())
         level = top + int(np.argmax(curve[top:] <= curve[lowest] + _LEVEL * fall))
-        return float(f"{self.rates[level] / 2:.2g}")
+        return float(f"{self.rates[level]:.2g}")
 
     def plot(self) -> Figure:
         """Plot the loss against the rate."""

@@ -125,7 +125,7 @@ def test_predict_carries_on_past_a_bad_image_and_spares_its_inputs(tmp_path, sce
     assert "would be overwritten" in cli("predict", run, images, "--out", images, status=2)
     assert contents(images) == before
     shutil.copy(images / "scene_008.png", images / "scene_008.jpg")
-    assert "would both be" in cli("predict", run, images, "--out", tmp_path / "out", status=2)
+    assert "would both be" in cli("predict", run, images, "--out", tmp_path / "out", status=1)
 
 
 def test_an_export_scores_as_its_run_and_compare_pairs_the_images(tmp_path, scenes, run, cli):

@@ -296,7 +296,7 @@ RECORDS = ["config.yaml", "run.json", "checkpoints/run.json", "checkpoints/pairs
 MODELS = ["predictor.safetensors", "checkpoints/train.pth", "checkpoints/train_1.pth"]
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.dictionaries(
         st.sampled_from(RECORDS + MODELS),

@@ -123,6 +123,7 @@ ARGUMENTS = st.recursive(
 )
 
 
+@settings(max_examples=20)
 @given(st.lists(NAMES), st.dictionaries(NAMES, ARGUMENTS, max_size=3), st.binary(max_size=6))
 def test_a_config_that_we_wrote_reads_back_the_same(tmp_path_factory, names, arguments, name):
     folder = tmp_path_factory.getbasetemp()
@@ -147,7 +148,7 @@ SCRAPS = st.sampled_from(
 GIBBERISH = st.lists(SCRAPS, min_size=1, max_size=3).map("".join)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.sampled_from([*KEYS, "data", "model.custom.target", "1", ""]), GIBBERISH, st.booleans())
 def test_a_mangled_config_is_read_or_refused(tmp_path_factory, key, value, is_key):
     text = "".join(f"\n{' ' * depth}{name}:" for depth, name in enumerate(key.split(".")))

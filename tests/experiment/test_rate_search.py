@@ -39,9 +39,9 @@ def test_the_search_trains_as_the_config_says(tmp_path, scenes):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_suggestion_is_below_the_plateau_and_noise_alone_gets_none(seed):
+def test_the_suggestion_is_at_the_start_of_the_plateau_and_noise_alone_gets_none(seed):
     noise = np.random.default_rng(seed).normal(0, 0.1, 100)
     valley = np.interp(np.log10(RATES), [-4, -2, 0, 1], [3, 1, 1, 9])
-    assert 1e-3 < RateSearch(list(RATES), list(valley + noise), 1).suggestion() < 1e-2
+    assert 1e-3 < RateSearch(list(RATES), list(valley + noise), 1).suggestion() < 2e-2
     for losses in (2 + noise, np.full(100, 2.0), 2 + RATES):
         assert RateSearch(list(RATES), list(losses), 1).suggestion() is None
