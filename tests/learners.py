@@ -90,13 +90,13 @@ class Preempted(Exception):
 
 
 class FailAt(Callback):
-    """Raise in the second batch of an epoch."""
+    """Raise in an epoch's second batch, in another, or in its "validation"."""
 
-    def __init__(self, epoch):
-        self.epoch = epoch
+    def __init__(self, epoch, batch=1):
+        self.epoch, self.batch = epoch, batch
 
-    def on_batch_begin(self, epoch, num_batch, **kwargs):
-        if (epoch, num_batch) == (self.epoch, 1):
+    def on_batch_begin(self, epoch, num_batch, train, **kwargs):
+        if (epoch, num_batch if train else "validation") == (self.epoch, self.batch):
             raise Preempted
 
 

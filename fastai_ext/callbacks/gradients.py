@@ -18,7 +18,7 @@ from fastai_ext.loop.fit import Fit, Kind, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.look_ahead import LookAhead
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.state_ids import stateless
+from fastai_ext.loop.state_ids import counts_training_in, stateless
 from fastai_ext.losses.pixels import SegmentationLoss, WeightedSum, labelled_weight
 
 __all__ = ["GradientAccumulation", "GradientNormClipping"]
@@ -110,6 +110,7 @@ class GradientAccumulation(FitCallback, LearnerCallback):
 
 
 @stateless
+@counts_training_in("_sum", "_count", "_names", "_norms")
 class GradientNormClipping(LearnerMetrics):
     """Clip the gradients to the total norm `max_norm`, and add the column `grad_norm`.
 

@@ -16,7 +16,7 @@ from fastai_ext.errors import InputError
 from fastai_ext.loop.fit import Kind, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.state_ids import stateless
+from fastai_ext.loop.state_ids import counts_training_in, stateless
 from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.ops import best_labels
 
@@ -59,6 +59,7 @@ def _labels_for(target: Tensor, logits: Any) -> Tensor:
 
 
 @stateless
+@counts_training_in("cm", "_holds_other_counts")
 class ConfusionMatrixClbk(FitCallback):
     """Count each epoch's validation batches into `.cm`, a `ConfusionMatrix`, and `.matrix`.
 

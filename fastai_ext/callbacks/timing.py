@@ -11,8 +11,8 @@ from fastai_ext.callbacks.columns import LearnerMetrics
 from fastai_ext.distributed import all_reduce_sum
 from fastai_ext.errors import InputError
 from fastai_ext.loop.events import Event
-from fastai_ext.loop.fit import current_fit, current_kind
-from fastai_ext.loop.state_ids import stateless
+from fastai_ext.loop.fit import Fit, current_fit, current_kind
+from fastai_ext.loop.state_ids import counts_training_in, stateless
 
 __all__ = ["DataTime", "ImagesPerSecond"]
 
@@ -20,6 +20,7 @@ _COLUMNS = {"min": "data_time", "s": "data_time_s"}
 
 
 @stateless
+@counts_training_in("seconds")
 class DataTime(LearnerMetrics):
     """Add a column: how long an epoch waited for its training and validation batches.
 
@@ -58,6 +59,7 @@ class DataTime(LearnerMetrics):
 
 
 @stateless
+@counts_training_in("images", "seconds", "rate")
 class ImagesPerSecond(LearnerMetrics):
     """Add `images_per_s`: the speed of an epoch's training, over all ranks, waiting included.
 
@@ -70,13 +72,21 @@ class ImagesPerSecond(LearnerMetrics):
     def __init__(self, learn: Learner) -> None:
         super().__init__(learn, "images_per_s")
 
+    def _join(self, fit: Fit) -> None:
+        fit.on(Event.EPOCH_RESUMED, self._start_clock)
+
+    def _start_clock(self) -> None:
+        self._start = perf_counter() - self.seconds
+
     def _reset(self) -> None:
-        self.images, self.rate, self._start = 0, 0.0, perf_counter()
+        self.images, self.seconds, self.rate = 0, 0.0, 0.0
+        self._start_clock()
 
     def on_batch_end(self, last_input: Any, train: bool, **kwargs: Any) -> None:
         if train:
             self.images += len(first_el(last_input))
-            self.rate = self.images / (perf_counter() - self._start)
+            self.seconds = perf_counter() - self._start
+            self.rate = self.images / self.seconds
 
     def on_epoch_end(self, last_metrics: list, **kwargs: Any) -> dict[str, Any]:
         return add_metrics(

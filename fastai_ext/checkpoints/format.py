@@ -14,7 +14,7 @@ import torch
 
 from fastai_ext.checkpoints.migrations import FORMAT
 from fastai_ext.checkpoints.state import RunState, Weights
-from fastai_ext.errors import CheckpointError
+from fastai_ext.errors import CheckpointError, printable
 from fastai_ext.files import load_tensors
 
 __all__ = ["Checkpoint", "DamagedError", "Origin", "read_checkpoint", "read_origin", "serialise"]
@@ -70,6 +70,11 @@ def serialise(checkpoint: Checkpoint) -> memoryview:
     return buffer.getbuffer()
 
 
+def _damaged(path: Path, error: Exception) -> DamagedError:
+    reason = str(error).partition("\n")[0][:80]
+    return DamagedError(printable(f"{path} is damaged ({type(error).__name__}: {reason})"))
+
+
 def _load(path: Path, **options: Any) -> Any:
     try:
         if not options.get("mmap") and zipfile.is_zipfile(path):
@@ -77,11 +82,14 @@ def _load(path: Path, **options: Any) -> Any:
                 if member := archive.testzip():
                     raise ValueError(f"{member} fails its checksum")
         return load_tensors(path, map_location="cpu", **options)
-    except (PermissionError, MemoryError):
+    except MemoryError:
         raise
+    except PermissionError as error:
+        raise CheckpointError(
+            f"Can't read {path} ({error.strerror}). Make it readable, or move it away."
+        ) from error
     except Exception as error:  # a damaged file can fail anywhere in its parser
-        reason = str(error).partition("\n")[0][:80]
-        raise DamagedError(f"{path} is damaged ({type(error).__name__}: {reason})") from error
+        raise _damaged(path, error) from error
 
 
 def _optimizer_in(content: Any) -> dict[str, Any] | None:
@@ -95,12 +103,24 @@ def read_origin(path: Path) -> Origin | None:
         run = (_optimizer_in(_load(path, mmap=True)) or {}).get(_KEY)
     except DamagedError:
         return None
-    return Origin(run.get("name"), run.get("epoch")) if run else None
+    match run:
+        case {"name": str(name), "epoch": int(epoch)}:
+            return Origin(name, epoch)
+    return None
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Read a whole checkpoint, of any format so far, and refuse one from a newer release."""
     content = _load(path)
+    try:
+        return _as_checkpoint(path, content)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:  # whole, but not ours
+        raise _damaged(path, error) from error
+
+
+def _as_checkpoint(path: Path, content: Any) -> Checkpoint:
+    if not isinstance(content, dict):
+        raise TypeError(f"it holds a {type(content).__name__}")
     if (optimizer := _optimizer_in(content)) is None:
         return Checkpoint(content)
     if (run := optimizer.pop(_KEY, None)) is None:

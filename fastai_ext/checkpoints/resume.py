@@ -50,7 +50,7 @@ def check_can_continue(
         other_data=other_data,
     ):
         named = [f"{fault.name} was {fault.before}, and is now {fault.now}" for fault in faults]
-        length = f" To change only the length, pass start_epoch={run.epoch + 1} in place of resume."
+        length = f" To change only the length, swap resume for start_epoch={run.next_epoch}."
         raise CheckpointError(
             f"{path} can't be continued: {'; '.join(named)}. Restore that, or start a run under "
             f"another name with load={path.stem!r}."

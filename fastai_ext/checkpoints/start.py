@@ -1,25 +1,29 @@
 """Decide where a run starts, and bring its files into line with that. Only rank 0 does this."""
 
-import csv
-import io
+import math
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from fastai_ext.checkpoints.format import Checkpoint, DamagedError, read_checkpoint, serialise
-from fastai_ext.checkpoints.state import Best, RunState, Weights
+from fastai_ext.checkpoints.format import (
+    Checkpoint,
+    DamagedError,
+    read_checkpoint,
+    read_origin,
+    serialise,
+)
+from fastai_ext.checkpoints.state import RunState, Weights
 from fastai_ext.checkpoints.store import RunFiles
-from fastai_ext.errors import MissingFileError, some
+from fastai_ext.errors import MissingFileError, printable, some
 
-__all__ = ["Start", "find_start", "old_rows", "tidy_files"]
+__all__ = ["Start", "find_start", "tidy_files"]
 
 
 @dataclass
 class Start:
-    """The first epoch to train, and the checkpoint before it, if there is one."""
+    """The first epoch that has work left, and the checkpoint to go on from, if there is one."""
 
     epoch: int = 0
     path: Path | None = None
@@ -31,27 +35,35 @@ class Start:
         return None if self.checkpoint is None else self.checkpoint.run
 
 
+def _newest_first(files: RunFiles) -> list[Path]:
+    paths = {float(epoch): path for epoch, path in files.checkpoints.items()}
+    if files.within_epoch.exists():
+        origin = read_origin(files.within_epoch)
+        paths[origin.epoch - 0.5 if origin else math.inf] = files.within_epoch
+    # The best model is a whole checkpoint too, and the last resort.
+    last_resort = [files.best] if paths and files.best.exists() else []
+    return [*(paths[moment] for moment in sorted(paths, reverse=True)), *last_resort]
+
+
 def find_start(files: RunFiles, *, resume: bool, start_epoch: int, can_load: bool) -> Start:
     """Return the newest whole checkpoint for `resume`, or else the one before `start_epoch`."""
-    if resume:
-        newest_first = [
-            files.checkpoints[epoch] for epoch in sorted(files.checkpoints, reverse=True)
-        ]
-        # The best model is a whole checkpoint too, and the last resort.
-        for path in [
-            *newest_first,
-            *([files.best] if newest_first and files.best.exists() else []),
-        ]:
-            try:
-                checkpoint = read_checkpoint(path)
-            except DamagedError as error:
-                warnings.warn(f"{error}. Falling back to what was saved before it.", stacklevel=2)
-                continue
-            if checkpoint.run is not None:
-                return Start(checkpoint.run.epoch + 1, path, checkpoint)
+    for path in _newest_first(files) if resume else ():
+        try:
+            checkpoint = read_checkpoint(path)
+        except DamagedError as error:
+            warnings.warn(f"{error}. Falling back to what was saved before it.", stacklevel=2)
+            continue
+        if checkpoint.run is not None:
+            return Start(checkpoint.run.next_epoch, path, checkpoint)
     if start_epoch - 1 in files.checkpoints:
         path = files.checkpoints[start_epoch - 1]
-        return Start(start_epoch, path, read_checkpoint(path))
+        try:
+            return Start(start_epoch, path, read_checkpoint(path))
+        except DamagedError as error:
+            raise DamagedError(
+                f"{error}. Pass resume=True in place of start_epoch, to go on from the newest "
+                "whole checkpoint."
+            ) from error
     if start_epoch and not can_load:
         raise MissingFileError(
             f"start_epoch={start_epoch} needs {files.usual_path(start_epoch - 1)}, which isn't "
@@ -61,55 +73,56 @@ def find_start(files: RunFiles, *, resume: bool, start_epoch: int, can_load: boo
     return Start(start_epoch)
 
 
-def old_rows(files: RunFiles, columns: list[str], start: Start) -> list[list[Any]]:
-    """Return the CSV's rows before the start, for a run that has no checkpoint of ours there."""
-    if not start.epoch or not files.csv.exists():
-        return []
-    header, *rows = list(csv.reader(io.StringIO(files.csv.read_text("utf-8")))) or [[]]
-    if header != columns:
-        return []  # `tidy_files` keeps a copy
-    earlier = {
-        int(row[0]): row for row in rows if row and row[0].isdigit() and len(row) == len(columns)
-    }
-    return [
-        [epoch, *map(_value, row[1:])]
-        for epoch, row in sorted(earlier.items())
-        if epoch < start.epoch
-    ]
-
-
-def _value(cell: str) -> float | None:
-    if ":" in cell:  # fastai's h:mm:ss
-        return float(sum(int(part) * 60**power for power, part in enumerate(cell.split(":")[::-1])))
-    return None if cell in ("", "#na#") else float(cell)
-
-
 def tidy_files(files: RunFiles, start: Start, load: Path | None) -> None:
     """Move aside whatever the run would overwrite, and make the best model agree with the start."""
     later = [path for epoch, path in sorted(files.checkpoints.items()) if epoch >= start.epoch]
-    if not start.epoch:
+    if files.within_epoch.exists() and files.within_epoch != start.path:
+        origin = read_origin(files.within_epoch)
+        if start.run and origin and origin.name == files.name and origin.epoch < start.epoch:
+            files.within_epoch.unlink()  # a kill came just after its epoch's own save
+        else:
+            later.append(files.within_epoch)
+    # Until an epoch is saved, the same command needs its starting weights where they are.
+    is_needed = not start.epoch and load is not None and load.resolve() == files.best.resolve()
+    if start.checkpoint and start.run:
+        _tidy_for_resume(files, start.checkpoint, later, spares_best=is_needed)
+    elif start.epoch:
+        _set_aside(files, later, [files.best, files.csv])
+    else:
         # A log alone is from an attempt that died in its first epoch.
         results = [*later, files.best, files.csv]
         logs = [files.log, files.tensorboard] if any(path.exists() for path in results) else []
-        # Until an epoch is saved, the same command needs its starting weights where they are.
-        needed = [files.best] if load and load.resolve() == files.best.resolve() else []
-        folder = files.set_aside([path for path in [*results, *logs] if path not in needed], needed)
+        needed = [files.best] if is_needed else []
+        _set_aside(files, [path for path in [*results, *logs] if path not in needed], needed)
+
+
+def _set_aside(files: RunFiles, moved: list[Path], copied: list[Path]) -> None:
+    if folder := files.set_aside(moved, copied):
+        print(printable(f"Earlier files of {files.name!r} were moved to {folder}"))
+
+
+def _tidy_for_resume(
+    files: RunFiles, checkpoint: Checkpoint, later: list[Path], *, spares_best: bool
+) -> None:
+    present, wanted = _read_if_whole(files.best), checkpoint.best_weights
+    is_right = spares_best or (wanted is not None and _has_weights(present, wanted))
+    is_ours = present is not None and present.run is not None and present.run.name == files.name
+    if files.best.exists() and not is_right and not is_ours:
+        fault = "is damaged" if present is None else "isn't this run's best model"
+        remedy = "" if wanted is None else ", and rebuilt from the checkpoint"
+        warnings.warn(printable(f"{files.best} {fault}. It is moved aside{remedy}."), stacklevel=2)
+        _set_aside(files, [*later, files.best], [files.csv] if later else [])
     else:
-        folder = files.set_aside(later, [files.best, files.csv] if later or not start.run else [])
-    if folder is not None:
-        print(f"Earlier files of {files.name!r} were moved to {folder}")
-    if start.checkpoint and start.run:
-        _restore_best(files, start.checkpoint, start.run.best)
-
-
-def _restore_best(files: RunFiles, checkpoint: Checkpoint, best: Best | None) -> None:
-    if best is None or (wanted := checkpoint.best_weights) is None:
+        _set_aside(files, later, [files.best, files.csv] if later else [])
+    if is_right:
+        return
+    if wanted is None or checkpoint.run is None or checkpoint.run.best is None:
         files.best.unlink(missing_ok=True)  # of a later epoch, and copied aside with it
-    elif not _has_weights(_read_if_whole(files.best), wanted):
-        own = _read_if_whole(files.checkpoints.get(best.epoch))
-        whole = own and own.as_best_model()
-        rebuilt = whole if whole and _has_weights(whole, wanted) else Checkpoint(wanted)
-        files.write(files.best, serialise(rebuilt))
+        return
+    own = _read_if_whole(files.checkpoints.get(checkpoint.run.best.epoch))
+    whole = own and own.as_best_model()
+    rebuilt = whole if whole and _has_weights(whole, wanted) else Checkpoint(wanted)
+    files.write(files.best, serialise(rebuilt))
 
 
 def _read_if_whole(path: Path | None) -> Checkpoint | None:

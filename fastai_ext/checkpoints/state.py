@@ -10,7 +10,7 @@ from fastai_ext.checkpoints.migrations import FORMAT, migrate
 from fastai_ext.checkpoints.schedule_spec import ScheduleSpec
 from fastai_ext.checkpoints.setup import Setup
 
-__all__ = ["Best", "Gradients", "RankState", "RunState", "Weights"]
+__all__ = ["Best", "Gradients", "RankState", "RunState", "Weights", "WithinEpoch"]
 
 Weights = dict[str, Any]
 
@@ -42,9 +42,35 @@ class RankState(NamedTuple):
     callbacks: dict[str, Any]
 
 
+class WithinEpoch(NamedTuple):
+    """How far an unfinished epoch has come."""
+
+    batch: int  # the training batches that are done
+    batches: int  # of so many
+    seconds: float
+    recorded: dict[str, Tensor]  # the epoch's entries in the lists of fastai's Recorder
+    at_start: list[RankState]  # before its `on_epoch_begin`
+    buffers: list[Weights]  # of each rank but 0: they differ until the epoch's training ends
+
+    def batch_among(self, batches: int, accumulate: int) -> int:
+        """Return `batch`, or the step at the same fraction of an epoch whose length has changed."""
+        if self.batch == self.batches:
+            return batches
+        return self.batch * batches // self.batches // accumulate * accumulate
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields as plain values and the very same tensors."""
+        return self._asdict() | {"at_start": [rank._asdict() for rank in self.at_start]}
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "WithinEpoch":
+        """Undo `to_dict`."""
+        return cls(**saved)._replace(at_start=[RankState(**rank) for rank in saved["at_start"]])
+
+
 @dataclass(frozen=True)
 class RunState:
-    """A run, as it stands after `epoch`."""
+    """A run, as it stands after `epoch`, or within it."""
 
     name: str
     epoch: int
@@ -63,7 +89,13 @@ class RunState:
     patience_from: int = 0  # the first epoch that counts for early stopping
     average: dict[str, Any] | None = None  # the state of the averaged weights
     raw_weights: Weights | None = None  # in a best model's file, if its own are the average
+    within_epoch: WithinEpoch | None = None
     saved_format: int = FORMAT
+
+    @property
+    def next_epoch(self) -> int:
+        """The first epoch that has work left."""
+        return self.epoch if self.within_epoch else self.epoch + 1
 
     def to_dict(self) -> dict[str, Any]:
         """Return the state in today's format, as plain values and the very same tensors."""
@@ -73,6 +105,7 @@ class RunState:
             "best": self.best and self.best._asdict(),
             "gradients": self.gradients._asdict(),
             "lengthening": self.lengthening and self.lengthening._asdict(),
+            "within_epoch": self.within_epoch and self.within_epoch.to_dict(),
             "ranks": [rank._asdict() for rank in self.ranks],
         }
         del state["saved_format"]
@@ -83,12 +116,14 @@ class RunState:
         """Undo `to_dict`, of today's format or an earlier one."""
         state = migrate(saved)
         setup, lengthening = state["setup"], state.get("lengthening")
+        within = state.get("within_epoch")
         typed: dict[str, Any] = {
             "setup": Setup(**setup | {"schedule": ScheduleSpec(**setup["schedule"])}),
             "best": state["best"] and Best(**state["best"]),
             "gradients": Gradients(**state["gradients"]),
             "epochs": state.get("epochs", setup["epochs"]),
             "lengthening": lengthening and Lengthening(**lengthening),
+            "within_epoch": within and WithinEpoch.from_dict(within),
             "ranks": [RankState(**rank) for rank in state["ranks"]],
         }
         return cls(**state | typed, saved_format=saved["format"])

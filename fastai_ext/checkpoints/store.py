@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from fastai_ext.checkpoints.format import read_origin
 from fastai_ext.checkpoints.retention import Keep, kept_epochs
-from fastai_ext.errors import CheckpointError, InputError
+from fastai_ext.errors import CheckpointError, InputError, some
 from fastai_ext.files import UNSUPPORTED, atomic_write, remove_leftovers
 
 __all__ = ["RunFiles", "run_lock"]
@@ -60,10 +60,12 @@ class RunFiles:
     def __init__(self, folder: Path, model_dir: Path, save: str) -> None:
         if not Path(save).name or str(save).endswith(("/", "..")):
             raise InputError(f"save must be a name, such as 'a' or 'exp/a', not {save!r}.")
-        self.name = Path(save).name
+        self.save, self.name = save, Path(save).name
         self.best = folder / model_dir / f"{save}.pth"
+        self.within_epoch = folder / model_dir / f"{save}.within_epoch.pth"
         self.csv, self.log = folder / f"{save}.csv", folder / f"{save}.log"
         self.tensorboard = folder / f"{save}.tensorboard"
+        self.previous = self.csv.with_name(f"{self.name}.previous")
         self.checkpoints: dict[int, Path] = {}
 
     def usual_path(self, epoch: int) -> Path:
@@ -99,8 +101,7 @@ class RunFiles:
             )
 
     def _find_checkpoints(self) -> None:
-        for path in (self.best, self.csv):
-            remove_leftovers(path)
+        remove_leftovers(self.best, self.within_epoch, self.csv)
         self.checkpoints = {}
         pattern = re.compile(rf"(\.?){re.escape(self.name)}(_|\.epoch_)(0|[1-9]\d*)\.pth(\..*)?")
         for path in sorted(self.best.parent.iterdir(), reverse=True):  # spare names last, to win
@@ -144,6 +145,7 @@ class RunFiles:
             )
         self.write(path, content)
         self.checkpoints[epoch] = path
+        self.within_epoch.unlink(missing_ok=True)
 
     def prune(self, keep: Keep) -> None:
         """Delete the checkpoints that `keep` doesn't cover, if this run wrote them."""
@@ -159,13 +161,19 @@ class RunFiles:
         copied = [path for path in copied or [] if path.exists()]
         if not moved and not copied:
             return None
-        parent = self.csv.with_name(f"{self.name}.previous")
-        folder = next(path for n in itertools.count(1) if not (path := parent / str(n)).exists())
-        folder.mkdir(parents=True)
-        for path in copied:
-            shutil.copy2(path, folder)
-        for path in moved:
-            shutil.move(path, folder)
+        folders = (self.previous / str(n) for n in itertools.count(1))
+        folder = next(path for path in folders if not path.exists())
+        try:
+            folder.mkdir(parents=True)
+            for path in copied:
+                shutil.copy2(path, folder)
+            for path in moved:
+                shutil.move(path, folder)
+        except OSError as error:
+            raise CheckpointError(
+                f"Can't keep {some([*moved, *copied])} in {folder} ({error.strerror}). Make room "
+                "there, or move them away yourself."
+            ) from error
         self.checkpoints = {
             epoch: path for epoch, path in self.checkpoints.items() if path not in moved
         }

@@ -13,6 +13,7 @@ class Event(Enum):
 
     COLUMNS_KNOWN = auto()  # the table has its header, and plain callbacks haven't begun
     EPOCH_STARTING = auto()
+    EPOCH_RESUMED = auto()  # only if some of its batches were done by an earlier start
     EPOCH_STARTED = auto()
     BATCH_REQUESTED = auto()  # from here the loop waits for the loader
     BATCH_LOADED = auto()

@@ -21,7 +21,7 @@ from fastai_ext.loop.average import WeightAverage
 from fastai_ext.loop.events import Event
 from fastai_ext.loop.history import History
 
-__all__ = ["Batch", "Fit", "Kind", "Position", "current_fit", "current_kind"]
+__all__ = ["Batch", "Fit", "Kind", "Position", "Request", "current_fit", "current_kind"]
 
 T = TypeVar("T")
 
@@ -38,6 +38,13 @@ class Kind(Enum):
     def trains(self) -> bool:
         """Whether the optimizer steps."""
         return self in (Kind.FIT, Kind.RATE_SEARCH)
+
+
+class Request(Enum):
+    """What one rank may want after a step, and all must then do."""
+
+    SAVE = auto()
+    END = auto()
 
 
 class Position(NamedTuple):
@@ -94,6 +101,8 @@ class Fit:
         self.steps_optimizer = False  # in place of fastai
         self.took_own_step = False  # in this batch
         self.is_distributed = False
+        self.has_empty_shard = False  # so this rank skips a validation that the others do
+        self.requests: set[Request] = set()  # of all ranks, from `Event.BATCH_FINISHED` on
         self.checkpointed_runs: set[str] = set()
 
         self._subscribers: dict[Event, list[Callable[[], None]]] = defaultdict(list)
@@ -124,6 +133,11 @@ class Fit:
         return Position(self.handler.state_dict["epoch"], self.handler.state_dict["num_batch"])
 
     @property
+    def iteration(self) -> int:
+        """The number of training batches that are done, in all epochs."""
+        return self.handler.state_dict["iteration"]
+
+    @property
     def batch(self) -> Batch:
         """The current batch."""
         state = self.handler.state_dict
@@ -133,6 +147,22 @@ class Fit:
     def has_stepped(self) -> bool:
         """Whether this training batch has stepped the optimizer, from `on_step_end` on."""
         return self.took_own_step or not self.handler.state_dict["skip_step"]
+
+    @property
+    def keeps_gradients(self) -> bool:
+        """Whether a callback carries this batch's gradients over to the next."""
+        return bool(self.handler.state_dict["skip_zero"])
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether a callback has asked to end the epoch or the fit."""
+        state = self.handler.state_dict
+        return bool(state["stop_epoch"] or state["stop_training"])
+
+    @property
+    def skips_validation(self) -> bool:
+        """Whether a callback has called off this epoch's validation."""
+        return bool(self.handler.state_dict["skip_validate"]) and not self.has_empty_shard
 
     @property
     def batches_per_step(self) -> int:
@@ -168,6 +198,15 @@ class Fit:
         """Continue an earlier start's count of batches, and its `train_loss`."""
         self.handler.state_dict["iteration"] = iteration
         vars(self.handler.smoothener).update(smoother_state)
+
+    def resume_epoch(self, batch: int) -> None:
+        """From `on_epoch_begin`, count so many of the epoch's batches as done."""
+        self.handler.state_dict.update(num_batch=batch, smooth_loss=self.handler.smoothener.smooth)
+        self.emit(Event.EPOCH_RESUMED)
+
+    def stop_epoch(self) -> None:
+        """Leave the loop over the training or validation batches, after this one."""
+        self.handler.state_dict["stop_epoch"] = True
 
     def skip_all_epochs(self) -> None:
         """From `on_train_begin`, make the loop end before its first epoch."""

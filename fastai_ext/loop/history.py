@@ -34,7 +34,16 @@ class History:
 
     def start_clock(self) -> None:
         """Begin to time an epoch."""
-        self._started = perf_counter()
+        self.set_clock(0)
+
+    def set_clock(self, seconds: float) -> None:
+        """Go on timing an epoch from `seconds`."""
+        self._started = perf_counter() - seconds
+
+    @property
+    def clock(self) -> float:
+        """The seconds that this epoch has taken so far."""
+        return perf_counter() - self._started
 
     def pad(self, state: dict[str, Any]) -> None:
         """Fill in for an epoch without validation, where the later values would shift left."""
@@ -47,4 +56,4 @@ class History:
         values = [None if value is None else float(value) for value in reported]
         n_values = len(self.columns) - 2  # all but epoch and time
         values = (values + [None] * n_values)[:n_values]
-        self.rows.append([state["epoch"], *values, perf_counter() - self._started])
+        self.rows.append([state["epoch"], *values, self.clock])

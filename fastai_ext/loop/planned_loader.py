@@ -1,7 +1,9 @@
 """A loader whose every batch follows from the seed, the epoch and the batch's index."""
 
-from collections.abc import Iterator
+import signal
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -14,12 +16,13 @@ from fastai_ext.distributed import get_rank, get_world_size
 from fastai_ext.errors import ResourceError
 from fastai_ext.rng import derive_seed, seeded
 
-__all__ = ["Pass", "PlannedLoader", "can_be_planned"]
+__all__ = ["Pass", "PlannedLoader", "RestOfEpoch", "can_be_planned"]
 
 _WORKER_OPTIONS = (
     *("num_workers", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("prefetch_factor", "persistent_workers"),
 )
+_WORKER_GRACE_SECONDS = 10
 
 
 @dataclass
@@ -74,6 +77,15 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
+def _start_worker(own_start: Callable[[int], None] | None, worker: int) -> None:
+    """Outlast a SIGTERM to the whole job for a while: the step before the save needs batches."""
+    if hasattr(signal, "alarm"):
+        signal.signal(signal.SIGTERM, lambda number, frame: signal.alarm(_WORKER_GRACE_SECONDS))
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    if own_start is not None:
+        own_start(worker)
+
+
 class PlannedLoader(_Proxy):
     """This rank's batches of a `DeviceDataLoader`, as one process would have formed them.
 
@@ -106,7 +118,7 @@ class PlannedLoader(_Proxy):
     def __len__(self) -> int:
         return len(self._shard(len(self._batches())))
 
-    def _plan(self) -> list[_Plan]:
+    def _plan(self, first: int) -> list[_Plan]:
         source, epoch = self._target.dl, self._pass.epoch
         seed = derive_seed(self._pass.seed, epoch, "train" if self._train else "valid")
         for sampler in (source.sampler, source.batch_sampler):
@@ -117,21 +129,26 @@ class PlannedLoader(_Proxy):
         with seeded(seed):
             batches = [list(batch) for batch in self._batches()]
         plans = []
-        for step, index in enumerate(self._shard(len(batches))):
+        for step, index in enumerate(self._shard(len(batches))[first:], first):
             number = step * get_world_size() + get_rank() if self._train else index
             step_seed = derive_seed(seed, "step", step if self._train else number)
             plans.append(_Plan(batches[index], derive_seed(seed, number), step_seed))
         return plans
 
     def __iter__(self) -> Iterator[Any]:
+        return self.batches_from(0)
+
+    def batches_from(self, first: int) -> Iterator[Any]:
+        """Begin a pass at its batch `first`. The samples of earlier ones aren't fetched."""
         source = self._target.dl
-        self._plans[:] = self._plan()  # in place, for the loader that keeps its workers
+        self._plans[:] = self._plan(first)  # in place, for the loader that keeps its workers
         if not source.num_workers:  # as in `one_batch`, which must leave the workers be
             return self._processed(iter(self._build(source, {})))
         options = {name: getattr(source, name) for name in _WORKER_OPTIONS}
         if self._built_from != (source, source.collate_fn, options):
             self._built_from = (source, source.collate_fn, options)
-            self._loader = self._build(source, options)
+            start = partial(_start_worker, source.worker_init_fn)
+            self._loader = self._build(source, options | {"worker_init_fn": start})
         self._passes.add(batches := iter(self._loader))
         return self._processed(batches)
 
@@ -159,6 +176,26 @@ class PlannedLoader(_Proxy):
         if isinstance(self._loader, LastingLoader):
             self._loader.stop_workers()
         return self._target
+
+
+class RestOfEpoch:
+    """Replaces `data.train_dl` for the moment in which the loop takes its length and iterator."""
+
+    def __init__(self, data: Any, first: int) -> None:
+        self.data, self.loader, self.first = data, data.train_dl, first
+        data.train_dl = self
+
+    def __len__(self) -> int:
+        return len(self.loader) - self.first
+
+    def __iter__(self) -> Iterator[Any]:
+        self.withdraw()
+        return self.loader.batches_from(self.first)
+
+    def withdraw(self) -> None:
+        """Put the planned loader back."""
+        if self.data.train_dl is self:
+            self.data.train_dl = self.loader
 
 
 def can_be_planned(loader: Any) -> bool:

@@ -70,6 +70,7 @@ class RankSync:
         for metric in fit.handler.metrics:
             _prepare_metric(metric)
         fit.on(Event.EPOCH_STARTING, self._reset)
+        fit.on(Event.EPOCH_RESUMED, self._resume_epoch)
         fit.on(Event.BATCH_FINISHED, self._finish_batch)
         fit.on(Event.EPOCH_FINISHING, self._combine_validation)
         fit.on(Event.EPOCH_FINISHED, lambda: self._share_flags(["stop_training"]))
@@ -77,16 +78,18 @@ class RankSync:
 
     def _reset(self) -> None:
         self._losses: list[tuple[float, int]] = []
-        self._validates = False
+        self._validates = self.fit.has_empty_shard = False
 
     def _announce_failure(self) -> None:
         if self.fit.error is not None:  # before any `on_train_end`, which may wait for all ranks
             announce_failure(self.fit.error)
 
     def _share_flags(self, flags: Sequence[str]) -> None:
-        """Set each of fastai's flags on all ranks, if any rank has set it."""
+        """Set each of fastai's flags on all ranks, if any rank has set it. So too the requests."""
         state = self.fit.handler.state_dict
-        by_rank = exchange([bool(state[flag]) for flag in flags])
+        own = [bool(state[flag]) for flag in flags], self.fit.requests
+        by_rank, requests = zip(*exchange(own), strict=True)
+        self.fit.requests = set().union(*requests)
         state.update(zip(flags, map(any, zip(*by_rank, strict=True)), strict=True))
 
     def _finish_batch(self) -> None:
@@ -96,12 +99,21 @@ class RankSync:
             return
         self._share_flags(["stop_epoch", "stop_training", "skip_validate"])
         if state["stop_epoch"] or self.fit.position.batch + 1 == len(data.train_dl):
-            averaged = self.fit.average.statistics if self.fit.average else []
-            for buffer in (*self.learn.model.buffers(), *averaged):
-                dist.broadcast(buffer, 0)  # validate the very model that rank 0 saves
-            self._validates = not (state["skip_validate"] or data.empty_val)
-            if self._validates and len(data.valid_dl) <= get_rank():
-                state["skip_validate"] = True  # fastai can't average an empty shard
+            self._finish_training()
+
+    def _resume_epoch(self) -> None:
+        if self.fit.position.batch == len(self.learn.data.train_dl):
+            self._share_flags(["skip_validate"])
+            self._finish_training()
+
+    def _finish_training(self) -> None:
+        state, data = self.fit.handler.state_dict, self.learn.data
+        averaged = self.fit.average.statistics if self.fit.average else []
+        for buffer in (*self.learn.model.buffers(), *averaged):
+            dist.broadcast(buffer, 0)  # validate the very model that rank 0 saves
+        self._validates = not (state["skip_validate"] or data.empty_val)
+        if self._validates and len(data.valid_dl) <= get_rank():
+            state["skip_validate"] = self.fit.has_empty_shard = True  # fastai can't average it
 
     def _combine_validation(self) -> None:
         if not self._validates:

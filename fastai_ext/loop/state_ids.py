@@ -9,10 +9,11 @@ from typing import TypeVar
 
 from fastai.basic_train import Recorder
 
-__all__ = ["saved_as", "state_id", "stateless"]
+__all__ = ["counted_attributes", "counts_training_in", "saved_as", "state_id", "stateless"]
 
 C = TypeVar("C", bound=type)
 _IDS: dict[type, str | None] = {Recorder: None}
+_COUNTED: dict[type, tuple[str, ...]] = {}
 
 
 def saved_as(name: str) -> Callable[[C], C]:
@@ -29,6 +30,21 @@ def stateless(kind: C) -> C:
     """Declare that a callback carries nothing from one epoch to the next."""
     _IDS[kind] = None
     return kind
+
+
+def counts_training_in(*attributes: str) -> Callable[[C], C]:
+    """Declare the attributes of a stateless callback that a save within an epoch must keep."""
+
+    def declare(kind: C) -> C:
+        _COUNTED[kind] = attributes
+        return kind
+
+    return declare
+
+
+def counted_attributes(kind: type) -> tuple[str, ...]:
+    """Return what `counts_training_in` has declared."""
+    return _COUNTED.get(kind, ())
 
 
 def state_id(kind: type) -> str | None:

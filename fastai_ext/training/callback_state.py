@@ -1,8 +1,8 @@
 """Save and restore the state of a fit's callbacks."""
 
 import inspect
+import warnings
 from collections import Counter, defaultdict
-from contextlib import suppress
 from typing import Any
 
 from fastai.basic_train import Learner
@@ -13,9 +13,12 @@ from torch.utils._pytree import tree_map_only
 
 from fastai_ext.checkpoints.plain import NotPlainError, from_plain, to_plain
 from fastai_ext.errors import CheckpointError
-from fastai_ext.loop.state_ids import state_id
+from fastai_ext.loop.state_ids import counted_attributes, state_id
+from fastai_ext.training.counters import counters_in, restore_counters
 
 __all__ = ["CallbackStates"]
+
+_COUNTERS = "fastai_ext counters"
 
 
 def _identity(tensor: Tensor) -> tuple:
@@ -40,7 +43,7 @@ class _Declared:
     def __init__(self, callback: Callback) -> None:
         self.callback = callback
 
-    def save(self, live: dict[str, Tensor]) -> Any:
+    def save(self, live: dict[str, Tensor], within_epoch: bool) -> Any:
         try:
             return to_plain(self.callback.state_dict())
         except NotPlainError as error:
@@ -58,11 +61,13 @@ class _Attributes:
 
     Those attributes count that are plain values, tensors, arrays, random generators, or modules
     and optimizers apart from the Learner's. A constructor's argument counts only once it has
-    changed, so a resumed run may be given another `patience`, say.
+    changed, so a resumed run may be given another `patience`, say. Within an epoch, so do
+    counter objects, and sums of tensors that weren't detached.
     """
 
-    def __init__(self, callback: Callback, learn: Learner) -> None:
+    def __init__(self, callback: Callback, learn: Learner, only: tuple[str, ...] = ()) -> None:
         self.callback, self.learn, self.given = callback, learn, _arguments(callback)
+        self.only = only  # of a stateless callback, which has them saved within an epoch
 
     def _own_parts(self) -> dict[str, Any]:
         """Return its own modules and optimizers, such as an averaged copy of the model."""
@@ -74,20 +79,37 @@ class _Attributes:
             or (isinstance(part, optim.Optimizer) and part is not self.learn.opt.opt)
         }
 
-    def save(self, live: dict[str, Tensor]) -> dict[str, Any]:
+    def save(self, live: dict[str, Tensor], within_epoch: bool) -> dict[str, Any]:
+        if self.only and not within_epoch:
+            return {}
         names = {_identity(tensor): name for name, tensor in live.items()}
+
+        def stored(tensor: Tensor) -> Tensor | str:
+            is_sum = within_epoch and tensor.grad_fn is not None
+            return names.get(_identity(tensor), tensor.detach() if is_sum else tensor)
+
         unchanged = dict(_arguments(self.callback).items() & self.given.items())
         parts = {name: part.state_dict() for name, part in self._own_parts().items()}
-        state = {}
+        state, counters = {}, {}
         for name, value in (vars(self.callback) | parts).items():
-            if name not in (*unchanged, "exclude", "not_min"):
-                named = tree_map_only(Tensor, lambda x: names.get(_identity(x), x), value)
-                with suppress(NotPlainError):  # references, such as the Learner or a file
-                    state[name] = to_plain(named)
-        return state
+            if name in (*unchanged, "exclude", "not_min") or (self.only and name not in self.only):
+                continue
+            try:
+                state[name] = to_plain(tree_map_only(Tensor, stored, value))
+            except NotPlainError:  # mostly references, such as the Learner or a file
+                if within_epoch and (found := counters_in(value)):
+                    counters[name] = found
+        return state | ({_COUNTERS: counters} if counters else {})
 
     def load(self, state: dict[str, Any], live: dict[str, Tensor]) -> None:
         parts, attributes = self._own_parts(), vars(self.callback)
+        for name, counters in state.pop(_COUNTERS, {}).items():
+            if not restore_counters(attributes.get(name), counters):
+                warnings.warn(
+                    f"{type(self.callback).__name__}.{name} can't be restored within an epoch. "
+                    "Create it by on_epoch_begin, or define state_dict and load_state_dict.",
+                    stacklevel=2,
+                )
         for name, value in tree_map_only(str, lambda text: live.get(text, text), state).items():
             own = attributes.get(name)
             if name in parts:
@@ -107,10 +129,11 @@ class CallbackStates:
         self.learn, seen = learn, Counter[str]()
         self._states: dict[str, _Declared | _Attributes] = {}
         for callback in callbacks:
-            if (name := state_id(type(callback))) is not None:
+            kind, counted = type(callback), counted_attributes(type(callback))
+            if name := f"fastai_ext {kind.__name__}" if counted else state_id(kind):
                 seen[name] += 1
-                declares = hasattr(type(callback), "state_dict")  # the instance forwards to `learn`
-                state = _Declared(callback) if declares else _Attributes(callback, learn)
+                declares = hasattr(kind, "state_dict")  # the instance forwards to `learn`
+                state = _Declared(callback) if declares else _Attributes(callback, learn, counted)
                 self._states[f"{name} {seen[name]}"] = state
 
     def _live_tensors(self) -> dict[str, Tensor]:
@@ -123,10 +146,10 @@ class CallbackStates:
             for kind, view in (("data", tensor.detach()), ("tensor", tensor))
         }
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, within_epoch: bool = False) -> dict[str, Any]:
         """Return all their states, as tensors and plain values."""
         live = self._live_tensors()
-        return {key: state.save(live) for key, state in self._states.items()}
+        return {key: state.save(live, within_epoch) for key, state in self._states.items()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Restore the callbacks that `saved` has a state for."""

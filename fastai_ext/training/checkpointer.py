@@ -1,4 +1,4 @@
-"""Save a fit after every epoch, and continue it exactly."""
+"""Save a fit after every epoch, or within one, and continue it exactly."""
 
 import warnings
 from collections.abc import Mapping
@@ -6,34 +6,35 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from fastai.basic_train import Learner, LearnerCallback
 from fastai.torch_core import get_model
 
 from fastai_ext.callbacks.stock_fp16 import refuse_to_fp16
-from fastai_ext.checkpoints.format import Checkpoint, serialise
+from fastai_ext.checkpoints.interval import checkpoint_interval
 from fastai_ext.checkpoints.resume import check_can_continue
 from fastai_ext.checkpoints.retention import Keep, kept_epochs
-from fastai_ext.checkpoints.start import Start, find_start, old_rows, tidy_files
-from fastai_ext.checkpoints.state import Best, RankState, RunState, Weights
+from fastai_ext.checkpoints.start import Start, find_start, tidy_files
+from fastai_ext.checkpoints.state import Best, RunState, WithinEpoch
 from fastai_ext.checkpoints.store import RunFiles
-from fastai_ext.distributed import exchange, get_rank, get_world_size, is_main_process, on_main
-from fastai_ext.errors import CheckpointError, InputError, MissingFileError, NonFiniteError, some
+from fastai_ext.checkpoints.table import rows_before
+from fastai_ext.distributed import exchange, is_main_process, on_main
+from fastai_ext.errors import CheckpointError, InputError, MissingFileError
 from fastai_ext.files import PathLike
 from fastai_ext.loop.events import Event
-from fastai_ext.loop.fit import Fit, Kind, current_fit, current_kind
+from fastai_ext.loop.fit import Fit, Kind, Position, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.monitor import Mode, Monitor
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.seeding import resume_seed
+from fastai_ext.loop.planned_loader import PlannedLoader, RestOfEpoch
+from fastai_ext.loop.seeding import resume_seed, seed_batches
 from fastai_ext.loop.state_ids import stateless
 from fastai_ext.models.weights import load_weights, read_weights
-from fastai_ext.rng import derive_seed, get_rng_state, seed_everything, set_rng_state
 from fastai_ext.training import learner_state
-from fastai_ext.training.callback_state import CallbackStates
 from fastai_ext.training.fit_setup import describe_setup, trainable_norms
 from fastai_ext.training.interruption import explained_interruption
 from fastai_ext.training.rates import asks_for_more, continue_rates, rebuilt_factors
+from fastai_ext.training.save_moments import SaveMoments
+from fastai_ext.training.saver import Saver
 
 __all__ = ["Checkpointer"]
 
@@ -55,6 +56,8 @@ class Checkpointer(FitCallback, LearnerCallback):
             epochs than before, it lengthens the run.
         start_epoch: Continue from `<save>_<start_epoch - 1>`, or else from `load`.
         load: A checkpoint's name or path, whose weights to start from.
+        checkpoint_every: Also write `<save>.within_epoch.pth` after every so many optimizer steps,
+            or after a time such as "10min". The batches are then seeded, as in `fit_and_log`.
 
     Raises:
         CheckpointError: During the fit, if the run can't be continued or can't be saved.
@@ -73,18 +76,20 @@ class Checkpointer(FitCallback, LearnerCallback):
         resume: bool = False,
         start_epoch: int = 0,
         load: PathLike | None = None,
+        checkpoint_every: int | str | None = None,
     ) -> None:
         kept_epochs(keep, ())  # refuses a wrong value now
+        checkpoint_interval(checkpoint_every)
         super().__init__(learn)
         self.monitor, self.save, self.mode, self.keep = monitor, save, mode, keep
         self.resume, self.start_epoch, self.load = resume, start_epoch, load
+        self.checkpoint_every = checkpoint_every
         self.best_epoch: int | None = None
         self.best_score: float | None = None
-        self._best_weights: Weights | None = None
         self._start: Start | None = None
         self._is_prepared = False
-        self.exclude += ["files", "history", "watched", "_settings", "_states", "_start"]
-        self.exclude += ["_best_weights", "_is_prepared", "rate_factors"]
+        self.exclude += ["files", "history", "watched", "_settings", "_saver", "_start"]
+        self.exclude += ["_is_prepared", "rate_factors", "_moments"]
 
     def prepare(self) -> None:
         """Check the arguments against the fit, and take the weights of `load` if it is there."""
@@ -100,29 +105,50 @@ class Checkpointer(FitCallback, LearnerCallback):
             self._load_weights(on_main(lambda: read_weights(path)), path)
         fit.set(self, "_is_prepared", True)
 
-    def on_train_begin(self, n_epochs: int, **kwargs: Any) -> dict[str, int] | None:
+    def on_train_begin(self, **kwargs: Any) -> dict[str, int] | None:
         if (fit := current_fit()).kind is not Kind.FIT:
             return None
         if not self._is_prepared:
             self.prepare()
+        if interval := checkpoint_interval(self.checkpoint_every):
+            seed_batches(fit, self.learn)
         self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
         self._settings = describe_setup(self.learn, fit, self.watched)
-        self.best_epoch = self.best_score = self._best_weights = None
+        self.best_epoch = self.best_score = None
         self._start = start = self._begin(fit)
-        self._states = CallbackStates(self.learn, fit.callbacks)
-        self._saved_epochs = start.epoch
+        self._saver = saver = Saver(fit, self.learn, self.files, self._settings, self.keep)
+        fit.on_end(self._release)
+        if within := start.run and start.run.within_epoch:
+            seed_batches(fit, self.learn)
+        saver.saved = Position(start.epoch, within.batch if within else 0)
+        self._take_over_results(start)
+        on_main(lambda: tidy_files(self.files, start, self._load_path()))
+
         fit.checkpointed_runs.add(self.save)
-        fit.enter(explained_interruption(self._advice))
         self.rate_factors = fit.rate_factors
         fit.on(Event.STEP_TAKEN, lambda: fit.rate_factors.append(fit.rate_factor))
+        termination = fit.enter(explained_interruption(saver.advice))
+        self._moments = SaveMoments(fit, self.learn, interval, termination, saver)
+        self._plan_epochs(fit, start)
+        if within and not start.epoch:
+            self.jump_to_epoch(0)  # fastai calls it only for later epochs
+        return {"epoch": start.epoch} if start.epoch else None
 
-        run, steps = start.run, self._settings.steps
+    def _release(self) -> None:
+        """Let go of the fit, and of every copy of the weights."""
+        self._start = None
+        for name in ("_saver", "_moments"):
+            self.__dict__.pop(name, None)
+
+    def _plan_epochs(self, fit: Fit, start: Start) -> None:
+        """Decide the rates of the epochs that are left, if any are, and say so."""
+        run, n_epochs = start.run, fit.epochs
         lengthens = bool(self.resume and run and asks_for_more(fit, run))
         if run:
-            continue_rates(fit, run, steps, lengthens=lengthens)
+            continue_rates(fit, run, self._settings, lengthens=lengthens)
         else:
             adopted = [row[0] for row in self.history.rows]
-            fit.rate_factors[:] = rebuilt_factors(fit, adopted, steps, n_epochs)
+            fit.rate_factors[:] = rebuilt_factors(fit, adopted, self._settings.steps, n_epochs)
         if run and lengthens:
             print(f"Lengthening {self.save!r} from {run.epochs} to {n_epochs} epochs.")
         if start.epoch >= n_epochs or (self.resume and run and run.stopped and not lengthens):
@@ -134,12 +160,12 @@ class Checkpointer(FitCallback, LearnerCallback):
                     f"start_epoch={start.epoch}."
                 )
             fit.skip_all_epochs()
-        elif start.epoch:
-            print(f"Continuing {self.save!r} at epoch {start.epoch}.")
-        return {"epoch": start.epoch} if start.epoch else None
+        elif any(saved := self._saver.saved):
+            batch = f", batch {saved.batch}" if saved.batch else ""
+            print(f"Continuing {self.save!r} at epoch {start.epoch}{batch}.")
 
     def _begin(self, fit: Fit) -> Start:
-        """Find where to start. Whatever can be refused is, before any file is touched."""
+        """Find where to start, and refuse what is wrong, without touching a file."""
         if is_main_process():
             fit.enter(self.files.claimed())
         load = self._load_path()
@@ -165,11 +191,6 @@ class Checkpointer(FitCallback, LearnerCallback):
                     f"There are no weights at {load}. Check the name given to load."
                 )
             self.learn.opt.opt.state.clear()  # its momentum belongs to other weights
-        rows = on_main(
-            lambda: old_rows(self.files, self.history.columns, start) if not start.run else []
-        )
-        self._adopt(rows)
-        on_main(lambda: tidy_files(self.files, start, load))
         return start
 
     def _keep_direction(self, run: RunState) -> None:
@@ -196,21 +217,38 @@ class Checkpointer(FitCallback, LearnerCallback):
         except CheckpointError as error:
             raise CheckpointError(f"Can't start from {path}. {error}") from None
 
-    def _adopt(self, rows: list[list[Any]]) -> None:
-        """Take over the rows and the best model of a run that has no state of ours."""
-        self.history.rows[:] = rows
-        if on_main(self.files.best.exists):
-            for row in rows:
-                if self.watched.improves(value := self.watched.value(row), self.best_score):
-                    self.best_epoch, self.best_score = row[0], value
-        if self.best_epoch is not None and is_main_process():
-            self._best_weights = read_weights(self.files.best)
+    def _take_over_results(self, start: Start) -> None:
+        """Take the rows and the best model so far from the checkpoint, or else from the files."""
+        if start.checkpoint and start.run:
+            self.history.rows[:], best = start.run.rows, start.run.best
+            best = best and best._replace(weights=start.checkpoint.best_weights)
+        else:
+            csv, columns = self.files.csv, self.history.columns
+            self.history.rows[:] = on_main(lambda: rows_before(csv, columns, start.epoch))
+            best = on_main(self._best_in_files)
+        if best:
+            self._saver.best, self.best_epoch, self.best_score = best, best.epoch, best.score
+
+    def _best_in_files(self) -> Best | None:
+        best = None
+        for row in self.history.rows if self.files.best.exists() else ():
+            value = self.watched.value(row)
+            if value is not None and self.watched.improves(value, best.score if best else None):
+                best = Best(row[0], value, None)
+        try:
+            return best and best._replace(weights=read_weights(self.files.best))
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{error} Or move it away, to choose a new best model."
+            ) from error
 
     def jump_to_epoch(self, epoch: int) -> None:
         # fastai calls this after the other callbacks' jumps, which would disturb restored state.
         start, self._start = self._start, None
         if start is None or start.checkpoint is None:
             return
+        if start.run and start.run.within_epoch:
+            self._start = start  # for `on_epoch_begin`
         self._load_weights(start.checkpoint.raw_weights, start.path)
         if (optimizer := start.checkpoint.optimizer) is None:
             return
@@ -220,95 +258,45 @@ class Checkpointer(FitCallback, LearnerCallback):
             self.learn.opt.lr = rates
         else:
             learner_state.restore_optimizer(self.learn, optimizer, start.run.gradients)
-            self._best_weights = start.checkpoint.best_weights
             self._restore(current_fit(), start.run)
 
     def _restore(self, fit: Fit, run: RunState) -> None:
-        self.history.rows[:] = run.rows
-        if run.best:
-            self.best_epoch, self.best_score = run.best.epoch, run.best.score
         fit.restore(run.iteration, run.smoother)
         resume_seed(fit, run.seed)
         if fit.average and run.average:
             fit.average.load_state_dict(run.average)
-        same_ranks = len(run.ranks) == get_world_size()
-        own = run.ranks[get_rank() if same_ranks else 0]
-        self._states.load_state_dict(own.callbacks)
-        if same_ranks:
-            set_rng_state(own.rng, self.learn.data.device)
-        else:
-            seed_everything(derive_seed(run.iteration, get_rank()))
+        self._saver.progress.restore_before_epoch(run)
         if is_main_process():
             self.files.prune(self.keep)  # a kill may have come before it
 
-    def on_epoch_end(self, epoch: int, **state: Any) -> None:
+    def on_epoch_begin(self, **state: Any) -> None:
         if current_kind(state) is not Kind.FIT:
             return
-        if broken := learner_state.non_finite_weights(self.learn):
-            raise NonFiniteError(
-                f"After epoch {epoch}, batch {state['num_batch'] - 1}, there is a NaN or an "
-                f"infinity in {some(broken, 3)}. That epoch was not saved. Lower lr or set clip."
+        self._moments.start_epoch()
+        start, self._start = self._start, None
+        if start and start.checkpoint and start.run and start.run.within_epoch:
+            # The other callbacks' `on_epoch_begin` may have changed them a second time.
+            self._load_weights(start.checkpoint.raw_weights, start.path)
+            optimizer = start.checkpoint.optimizer or {}
+            learner_state.restore_optimizer(self.learn, optimizer, start.run.gradients)
+            self._resume_epoch(current_fit(), start.run, start.run.within_epoch)
+
+    def _resume_epoch(self, fit: Fit, run: RunState, within: WithinEpoch) -> None:
+        if not isinstance(loader := self.learn.data.train_dl, PlannedLoader):
+            raise CheckpointError(
+                f"{self.files.within_epoch} was saved within an epoch, and the batches of this "
+                "train_dl can't be skipped. Delete that file, to train the epoch from its start."
             )
-        ranks = exchange(
-            RankState(get_rng_state(self.learn.data.device), self._states.state_dict())
-        )
+        self._saver.progress.restore_within_epoch(run, within)
+        fit.resume_epoch(batch := within.batch_among(len(loader), fit.batches_per_step))
+        fit.on_end(RestOfEpoch(self.learn.data, batch).withdraw)
+
+    def on_epoch_end(self, epoch: int, stop_training: bool, **state: Any) -> None:
+        if current_kind(state) is not Kind.FIT:
+            return
         score = exchange(self.watched.value(self.history.rows[-1]))[0]
-        if self.watched.improves(score, self.best_score):
+        is_best = self.watched.improves(score, self.best_score)
+        self._saver.save_epoch(score if is_best else None, stopped=bool(stop_training))
+        if is_best:
             self.best_epoch, self.best_score = epoch, score
-        stopped = bool(state["stop_training"])
-        on_main(lambda: self._write(self._run_state(epoch, state["iteration"], stopped, ranks)))
-
-    def _run_state(
-        self, epoch: int, iteration: int, stopped: bool, ranks: list[RankState]
-    ) -> RunState:
-        fit, best = current_fit(), None
-        if self.best_epoch is not None and self.best_score is not None:
-            weights = (
-                self._averaged_weights(fit) if self.best_epoch == epoch else self._best_weights
-            )
-            best = Best(self.best_epoch, self.best_score, weights)
-        return RunState(
-            name=self.files.name,
-            epoch=epoch,
-            iteration=iteration,
-            stopped=stopped,
-            setup=self._settings,
-            rows=self.history.rows,
-            best=best,
-            smoother=fit.smoother_state,
-            gradients=learner_state.gradient_state(self.learn),
-            seed=fit.seed,
-            ranks=ranks,
-            epochs=int(fit.epochs),
-            rate_factors=torch.tensor(fit.rate_factors, dtype=torch.float64),
-            lengthening=fit.lengthening,
-            patience_from=fit.patience_from,
-            average=fit.average.state_dict() if fit.average else None,
-        )
-
-    def _averaged_weights(self, fit: Fit) -> Weights | None:
-        if fit.average is None:
-            return None
-        with fit.average.applied():
-            return learner_state.weights(self.learn)
-
-    def _write(self, run: RunState) -> None:
-        weights = learner_state.weights(self.learn)
-        checkpoint = Checkpoint(weights, learner_state.optimizer_state(self.learn), run)
-        content = serialise(checkpoint)
-        self.files.add_checkpoint(run.epoch, content)  # the commit point
-        self._saved_epochs = run.epoch + 1
-        if self.best_epoch == run.epoch:
-            best = checkpoint.as_best_model()
-            self._best_weights = best.weights
-            self.files.write(self.files.best, content if best is checkpoint else serialise(best))
-        self.files.prune(self.keep)
-
-    def _advice(self) -> str:
-        return (
-            f"{self._saved_epochs} epoch(s) of {self.save!r} are saved. To resume, run the same "
-            "command again, with resume=True if it calls fit_and_log."
-        )
-
-    def on_train_end(self, exception: Any, **kwargs: Any) -> None:
-        self._best_weights = None
+        self._moments.finish_epoch()

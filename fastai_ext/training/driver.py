@@ -60,6 +60,7 @@ def fit_and_log(
     find_unused_parameters: bool = False,
     tensorboard: bool = False,
     ema: float | None = None,
+    checkpoint_every: int | str | None = None,
 ) -> FitResult:
     """Train `learn`, alone or under torchrun, with a CSV, checkpoints and the best model.
 
@@ -97,6 +98,8 @@ def fit_and_log(
         tensorboard: Write TensorBoard events too.
         ema: Validate and save as the best model a moving average of the weights, with this decay
             for each optimizer step, such as 0.999. See `AveragedWeights`.
+        checkpoint_every: Also save within an epoch: after every so many optimizer steps, or after
+            a time such as "30s", "10min" or "1.5h". SIGTERM saves without it too.
 
     Returns:
         The whole run's table, its best epoch, and the paths of its files.
@@ -129,6 +132,7 @@ def fit_and_log(
             resume=resume,
             start_epoch=start_epoch,
             load=load,
+            checkpoint_every=checkpoint_every,
         )
         own += [
             DistributedTraining(

@@ -1,15 +1,19 @@
 """Write a fit's CSV, its plain-text log, and optionally TensorBoard events."""
 
+import filecmp
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from fastai.basic_train import Learner, LearnerCallback
 
 from fastai_ext.checkpoints.store import RunFiles
+from fastai_ext.checkpoints.table import holds_only
 from fastai_ext.distributed import get_world_size, is_main_process
-from fastai_ext.errors import CheckpointError, InputError
+from fastai_ext.errors import CheckpointError, InputError, printable
 from fastai_ext.files import write_csv
 from fastai_ext.loop.fit import Kind, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
@@ -58,29 +62,29 @@ class RunLogger(FitCallback, LearnerCallback):
             return
         fit.set(self, "_writes", True)
         self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
-        self._history = fit.history
+        self._history, self._owns_csv = fit.history, False
         is_tidy = self.save in fit.checkpointed_runs  # a Checkpointer has seen to the old files
         if not is_tidy and (folder := self.files.set_aside([self.files.csv])):
-            print(f"The earlier {self.files.csv.name} was moved to {folder}")
+            print(printable(f"The earlier {self.files.csv.name} was moved to {folder}"))
         fit.enter(self._logged_run(epoch, n_epochs))
         if self.tensorboard:
             self._events = fit.enter(_summary_writer()(self.files.tensorboard, purge_step=epoch))
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _writing(self, path: Path) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise CheckpointError(
-                f"Can't write the logs of {self.save!r} in {self.files.csv.parent} "
-                f"({error.strerror}). Make room, and run again with resume=True."
+                f"Can't write {printable(str(path))} ({error.strerror}). Make room, or move that "
+                "file away, and run again with resume=True."
             ) from error
 
     def _log(self, message: str) -> None:
-        with self._writing():
+        with self._writing(self.files.log):
             self.files.log.parent.mkdir(parents=True, exist_ok=True)
             with self.files.log.open("a", encoding="utf-8") as log:
-                log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {message}\n")
+                log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {printable(message)}\n")
 
     @contextmanager
     def _logged_run(self, epoch: int, n_epochs: int) -> Iterator[None]:
@@ -96,8 +100,26 @@ class RunLogger(FitCallback, LearnerCallback):
             raise
         self._log("Finished")
 
+    def _keep_foreign_csv(self) -> None:
+        """Move aside a CSV that holds anything but our rows, unless there is a copy of it."""
+        path, history = self.files.csv, self._history
+        if not path.exists():
+            return
+        copies = self.files.previous.glob("*/*.csv")
+        if path.is_file() and (
+            holds_only(path, history.columns, history.rows)
+            or any(filecmp.cmp(path, copy, shallow=False) for copy in copies)
+        ):
+            return
+        folder = self.files.set_aside([path])
+        message = f"{path} is damaged or differs from the checkpoint. It is rebuilt; see {folder}."
+        warnings.warn(printable(message), stacklevel=2)
+
     def _write_csv(self) -> None:
-        with self._writing():
+        with self._writing(self.files.csv):
+            if not self._owns_csv:
+                self._keep_foreign_csv()
+                self._owns_csv = True
             write_csv(self.files.csv, [self._history.columns, *self._history.rows])
 
     def jump_to_epoch(self, epoch: int) -> None:
@@ -113,5 +135,5 @@ class RunLogger(FitCallback, LearnerCallback):
         self._log(f"Epoch {epoch}: " + ", ".join(f"{name} {x:.6g}" for name, x in values.items()))
         if self.tensorboard:
             for name, value in {**values, "lr": self.learn.opt.lr}.items():
-                self._events.add_scalar(name, value, epoch)
+                self._events.add_scalar(printable(name), value, epoch)
             self._events.flush()

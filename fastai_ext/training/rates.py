@@ -1,7 +1,10 @@
 """Carry a run's learning rates over to a later start, which may have more epochs."""
 
+import math
+
 from fastai_ext.checkpoints.lengthening import plan_lengthening
 from fastai_ext.checkpoints.schedule_spec import FASTAI_ONE_CYCLE
+from fastai_ext.checkpoints.setup import Setup
 from fastai_ext.checkpoints.state import RunState
 from fastai_ext.loop.fit import Fit
 
@@ -22,8 +25,14 @@ def rebuilt_factors(fit: Fit, epochs: list[int], per_epoch: int, n_epochs: int) 
     return [float(fit.scheduler.schedule(step, n_epochs * per_epoch)) for step in steps]
 
 
-def continue_rates(fit: Fit, run: RunState, per_epoch: int, *, lengthens: bool) -> None:
-    """Give `fit` the factors so far, and the plan for its own steps, `per_epoch` in an epoch."""
+def _steps_done(run: RunState, now: Setup) -> int:
+    within = run.within_epoch
+    batch = within.batch_among(now.batches, now.accumulate) if within else 0
+    return run.next_epoch * now.steps + math.ceil(batch / now.accumulate)
+
+
+def continue_rates(fit: Fit, run: RunState, now: Setup, *, lengthens: bool) -> None:
+    """Give `fit` the factors so far, and the plan for its own steps under the settings `now`."""
     old_epochs = run.epochs or fit.epochs
     if run.rate_factors is None:
         trained = [row[0] for row in run.rows]
@@ -37,9 +46,9 @@ def continue_rates(fit: Fit, run: RunState, per_epoch: int, *, lengthens: bool) 
         fit.lengthening = plan_lengthening(
             fit.scheduler.schedule,
             run.lengthening,
-            done=(run.epoch + 1) * per_epoch,
-            old_total=old_epochs * per_epoch,
-            total=fit.epochs * per_epoch,
+            done=_steps_done(run, now),
+            old_total=old_epochs * now.steps,
+            total=fit.epochs * now.steps,
         )
     if lengthens and (run.stopped or fit.lengthening):  # a rising rate sets the scores back
-        fit.patience_from = run.epoch + 1
+        fit.patience_from = run.next_epoch

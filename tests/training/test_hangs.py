@@ -82,18 +82,19 @@ def test_a_workers_fault_ends_the_run_and_it_resumes(tmp_path, whole, fault, mes
 
 def train_until_terminated(path):
     class Terminates(Callback):
-        def on_batch_begin(self, epoch, **kwargs):
-            if epoch == 1:
+        def on_batch_begin(self, epoch, num_batch, **kwargs):
+            if (epoch, num_batch) == (1, 0):
                 # As a scheduler does: to this child's own group, while it is busy outside Python.
                 os.system(f"trap '' TERM; kill -s TERM -- -{os.getpid()}; sleep 0.5")
 
-    train(path, Terminates())
+    learn = tiny_learner(path, workers=1, n_train=16, loader={"prefetch_factor": 1})
+    fx.fit_and_log(learn, "valid_loss", "run", 3, accumulate=3, callbacks=[Terminates()])
 
 
 def test_sigterm_to_the_workers_too_is_no_fault_of_theirs(tmp_path):
     child = Child(tmp_path / "out.txt", train_until_terminated, tmp_path)
     assert child.wait() == 128 + signal.SIGTERM, child.output
-    assert "1 epoch(s) of 'run' are saved" in child.output
+    assert "1 epoch(s) of 'run' are saved, and 3 batch(es)" in child.output
     assert "DataLoader worker" not in child.output
 
 

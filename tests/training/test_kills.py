@@ -11,13 +11,16 @@ import pytest
 from fastai.callback import Callback
 
 import fastai_ext as fx
+from fastai_ext.training import interruption
 from tests.learners import assert_same_run, contents, tiny_learner
 from tests.processes import Child
 
 
-def train(path, *callbacks):
+def train(path, *callbacks, **options):
     learn = tiny_learner(path, workers=1, n_train=8)
-    fx.fit_and_log(learn, "valid_loss", "run", 4, resume=True, seed=0, callbacks=callbacks)
+    fx.fit_and_log(
+        learn, "valid_loss", "run", 4, resume=True, seed=0, callbacks=callbacks, **options
+    )
 
 
 @pytest.fixture(scope="module")
@@ -42,13 +45,13 @@ def train_until_killed(path, countdown):
             tick()
 
     os.fsync, os.replace = deadly(os.fsync), deadly(os.replace)
-    train(path, Batches())
+    train(path, Batches(), checkpoint_every=1)
 
 
 def test_kills_in_batches_and_inside_saves_lose_nothing(tmp_path, whole):
     rng, codes, torn = random.Random(0), [], 0
     while not codes or codes[-1]:
-        child = Child(tmp_path / "out.txt", train_until_killed, tmp_path / "run", rng.randrange(24))
+        child = Child(tmp_path / "out.txt", train_until_killed, tmp_path / "run", rng.randrange(36))
         codes.append(child.wait())
         assert codes[-1] in (0, -signal.SIGKILL), child.output
         torn += any((tmp_path / "run").rglob("*.partial"))
@@ -89,6 +92,7 @@ def test_a_full_disk_leaves_the_earlier_files_whole(tmp_path, whole):
 
 
 def train_and_stall(path):
+    interruption._GRACE_SECONDS = 0.1
     train(path, AtEpochTwo(lambda: ((path / "stalled").touch(), time.sleep(600))))
 
 

@@ -133,9 +133,10 @@ SETUPS = {
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_an_interrupted_run_ends_bit_identical(tmp_path, scenes, name):
+    """Half of the interruptions go back to an epoch's start, and half to a save within it."""
     build, options = SETUPS[name]
 
-    def run(folder, *callbacks):
+    def run(folder, *callbacks, every=None):
         learn = build(tmp_path / folder, scenes)
         fx.fit_and_log(
             learn,
@@ -143,24 +144,29 @@ def test_an_interrupted_run_ends_bit_identical(tmp_path, scenes, name):
             "run",
             4,
             callbacks=callbacks,
+            checkpoint_every=every,
             **{"resume": True, "seed": 3, **options},
         )
         return learn
 
     whole = run("whole")
-    for epoch in (0, 2, 3):
+    for epoch, batch, every in [(0, 1, None), (0, 1, 1), (2, 1, None), (2, "validation", 1)]:
         with pytest.raises(Preempted):
-            run("broken", FailAt(epoch))
+            run("broken", FailAt(epoch, batch), every=every)
         fx.seed_everything(epoch)
     assert_same_weights(run("broken").model, whole.model)
     assert_same_weights(run("broken").model, whole.model)  # finished, it only loads
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
-def test_the_checkpointer_and_the_logger_work_as_ordinary_callbacks(tmp_path):
+@pytest.mark.parametrize("every", [None, 1])
+def test_the_checkpointer_and_the_logger_work_as_ordinary_callbacks(tmp_path, every):
     def run(folder, *callbacks):
         learn = tiny_learner(tmp_path / folder)
-        own = [fx.RunLogger(learn, "run"), fx.Checkpointer(learn, save="run", resume=True)]
+        own = [
+            fx.RunLogger(learn, "run"),
+            fx.Checkpointer(learn, save="run", resume=True, checkpoint_every=every),
+        ]
         fx.seed_everything(0)
         learn.fit_one_cycle(4, 1e-2, callbacks=[*own, *callbacks])
 
@@ -227,7 +233,8 @@ def test_the_csv_and_the_best_model_are_made_to_agree_with_the_checkpoint(twins)
     (other / "run.csv").write_text("epoch\n0\n0\n")
     shutil.copy(other / "models" / "run_3.pth", other / "models" / "run.pth")
     (other / "models" / ".run_4.pth.123.partial").touch()
-    scored_run(other)
+    with pytest.warns(UserWarning, match="run.csv is damaged"):
+        scored_run(other)
     assert_same_run(whole, other)
     assert sorted(path.name for path in contents(other / "models")) == [
         "run.pth",
