@@ -171,7 +171,7 @@ def predict(args: Namespace) -> int:
     plan = plan_outputs(args.images, args.out, predictor.preprocessing.bands)
     failures = 0
     for fault in predict_files(predictor, plan, overlays=args.overlay, **_prediction_options(args)):
-        print(printable(f"error: {fault.file} {fault.finding}"), file=sys.stderr)
+        print(printable(f"error: {fault.file} {fault.finding} {fault.remedy}"), file=sys.stderr)
         failures += 1
     _say(f"Wrote {len(plan) - failures} of {len(plan)} mask(s) to {args.out}")
     return 1 if failures else 0

@@ -23,8 +23,10 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
+from fastai_ext.checkpoints.interval import checkpoint_interval
 from fastai_ext.checkpoints.retention import Keep, kept_epochs
 from fastai_ext.data.loading.augment import Augmentation
+from fastai_ext.errors import InputError
 from fastai_ext.experiment.facts import AddedLater, Fact
 from fastai_ext.limits import LARGEST_SCALE, LARGEST_SIZE, LARGEST_WIDTH
 from fastai_ext.models.catalogue import Kind, kind_of
@@ -54,6 +56,14 @@ Zoom = Annotated[float, Field(gt=0, le=LARGEST_SCALE)]
 def _valid_keep(keep: Keep) -> Keep:
     kept_epochs(keep, ())
     return keep
+
+
+def _valid_interval(every: int | str | None) -> int | str | None:
+    try:
+        checkpoint_interval(every)
+    except InputError:
+        raise ValueError("a number of steps, or a time such as 30s, 10min or 1.5h") from None
+    return every
 
 
 class Section(BaseModel):
@@ -291,6 +301,14 @@ class Config(Section):
         Keep, AfterValidator(_valid_keep), Fact.FOR_FIT_AND_LOG, Fact.FREE_ON_RESUME
     ] = 2
     """The checkpoints to keep: a number for the last N, `every:N`, `powers_of_two` or `all`."""
+    checkpoint_every: Annotated[
+        PositiveInt | str | None,
+        AfterValidator(_valid_interval),
+        Fact.FOR_FIT_AND_LOG,
+        Fact.FREE_ON_RESUME,
+        AddedLater("10min"),  # saving changes nothing that is learnt
+    ] = "10min"
+    """Also save within an epoch: after so many optimizer steps, or after a time such as `30s`."""
     precision: Annotated[Literal["fp32", "bf16", "fp16"], Fact.FOR_FIT_AND_LOG] = "fp32"
     """Full precision, or the type for mixed precision."""
     device: Annotated[str, Field(pattern=DEVICE_NAMES), Fact.FREE_ON_RESUME] = "auto"

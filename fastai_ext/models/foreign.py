@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fastai_ext.errors import ConfigError, InputError
 from fastai_ext.models.architectures import SEGMENTERS
+from fastai_ext.models.defaults import Defaults
 from fastai_ext.models.layers import last_layer_of_width, with_norms_marked
 from fastai_ext.models.spec import ModelSpec, Segmenter
 from fastai_ext.preprocessing import IMAGENET, Preprocessing
@@ -75,6 +76,8 @@ class ForeignSegmenter:
         backbone = getattr(model, "backbone", None)
         self.preprocessing: Preprocessing = getattr(model, "preprocessing", IMAGENET)
         self.backbone: nn.Module | None = getattr(backbone, "body", None)
+        defaults = getattr(model, "training_defaults", None)  # a subclass of ours has them
+        self.defaults = defaults if isinstance(defaults, Defaults) else None
         self._layer_groups = getattr(model, "layer_groups", None)
         self._freeze_stages = getattr(backbone, "freeze_stages", None)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastai_ext.errors import InputError
 from fastai_ext.models.backbone import STRIDES, find_multiple, for_any_size, freeze_stages
 from fastai_ext.models.catalogue import Entry, Kind, look_up, normalisation_of
-from fastai_ext.models.defaults import defaults_for
+from fastai_ext.models.defaults import plain_defaults
 from fastai_ext.models.extras import import_extra
 from fastai_ext.models.layers import freeze_inputs_of, groups_with_head, last_layer_of_width, leaves
 from fastai_ext.models.spec import ModelSpec
@@ -137,7 +137,7 @@ class SmpNetwork(nn.Module):
             if type(layer) is nn.BatchNorm2d:
                 layer.__class__ = _AnyBatchNorm
         self.spec = ModelSpec(f"smp:{name}", n_classes, entry.arguments(), in_channels)
-        self.defaults = defaults_for(entry.kind, pretrained)
+        self.training_defaults = plain_defaults(entry.kind, pretrained)
         self.preprocessing = normalisation_of(self.body, in_channels)
         self.smallest = _SMALLEST_SIDE_OF_PAN if name == "PAN" else _SMALLEST_SIDE
         own = 1 if self.is_plain else find_multiple(self.encoder, in_channels, backbone)
@@ -186,7 +186,7 @@ class SmpSegmenter:
 
     def __init__(self, model: SmpNetwork) -> None:
         self.model, self.spec, self.preprocessing = model, model.spec, model.preprocessing
-        self.backbone = model.body
+        self.backbone, self.defaults = model.body, model.training_defaults
         self.layer_groups, self.freeze_stages = model.layer_groups, model.freeze_stages
 
     def logits(self, images: Tensor, *, coarse: bool = False) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from fastai_ext.models.defaults import Defaults
 from fastai_ext.preprocessing import Preprocessing
 
 __all__ = ["ModelSpec", "Segmenter"]
@@ -45,6 +46,10 @@ class Segmenter(Protocol):
     @property
     def backbone(self) -> nn.Module | None:
         """The part that a file of backbone weights is loaded into, if there is one."""
+
+    @property
+    def defaults(self) -> Defaults | None:
+        """The rates for a fit that is given none, if 1e-2 would ruin the model."""
 
     def logits(self, images: Tensor, *, coarse: bool = False) -> Tensor:
         """Map normalised `(B,bands,H,W)` images to `(B,C,h,w)` logits.

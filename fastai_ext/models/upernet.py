@@ -10,7 +10,7 @@ from fastai_ext.limits import LARGEST_WIDTH
 from fastai_ext.models.backbone import Backbone
 from fastai_ext.models.catalogue import Kind, look_up
 from fastai_ext.models.decoder import Decoder, block
-from fastai_ext.models.defaults import defaults_for
+from fastai_ext.models.defaults import Defaults, plain_defaults
 from fastai_ext.models.detail import DetailPath
 from fastai_ext.models.layers import groups_with_head
 from fastai_ext.models.spec import ModelSpec
@@ -24,6 +24,8 @@ _FEATURE_OF_HEAD = {"scene": "p5", "object": "fused", "part": "fused", "material
 
 class _Trunk(nn.Module):
     """The backbone and the decoder, which every head reads."""
+
+    training_defaults: Defaults | None = None  # for the first release's exports
 
     def __init__(
         self,
@@ -51,7 +53,7 @@ class _Trunk(nn.Module):
             precise_pooling=precise_pooling,
         )
         self.preprocessing = self.backbone.preprocessing
-        self.defaults = defaults_for(entry.kind, pretrained)
+        self.training_defaults = plain_defaults(entry.kind, pretrained)
         # The arguments that rebuild the model, for its `ModelSpec`.
         self.options: dict[str, Any] = {
             **entry.arguments(),
@@ -150,7 +152,7 @@ class UPerNetSegmenter:
 
     def __init__(self, model: UPerNet) -> None:
         self.model, self.preprocessing = model, model.preprocessing
-        options = dict(model.options)
+        self.defaults, options = model.training_defaults, dict(model.options)
         self.spec = ModelSpec(
             "upernet", options.pop("n_classes"), options, model.backbone.in_channels
         )

@@ -22,6 +22,7 @@ from fastai_ext.loop.monitor import Mode
 from fastai_ext.schedules import Flat, OneCycle
 from fastai_ext.training.acceleration import accelerated
 from fastai_ext.training.checkpointer import Checkpointer
+from fastai_ext.training.default_rates import UNSET_RATE, default_rates
 from fastai_ext.training.failures import explained_failures
 from fastai_ext.training.logger import RunLogger
 from fastai_ext.training.result import FitResult
@@ -37,7 +38,7 @@ def fit_and_log(
     save: str = "bestmodel",
     epochs: int = 40,
     start_epoch: int = 0,
-    lr: float | slice | Sequence[float] = 1e-2,
+    lr: float | slice | Sequence[float] = UNSET_RATE,
     wd: float | None = None,
     load: PathLike | None = None,
     no_one_cycle: bool = False,
@@ -73,7 +74,8 @@ def fit_and_log(
         save: The run's name. Earlier files of that name are moved aside, unless it continues.
         epochs: The total, counted from 0.
         start_epoch: Continue from `<save>_<start_epoch - 1>`, or else from `load`.
-        lr: The peak rate: a number, a slice, or one for each layer group.
+        lr: The peak rate: a number, a slice, or one for each layer group. By default 1e-2, but our
+            models on a plain vision transformer get the rates that suit them.
         wd: The weight decay, if not the Learner's.
         load: A checkpoint's name or path, whose weights to start from.
         no_one_cycle: Train at a flat rate.
@@ -111,6 +113,7 @@ def fit_and_log(
         ResourceError: Memory ran out, or a data worker died.
         RankError: Another process failed or was lost.
     """
+    lr = default_rates(learn) if lr is UNSET_RATE else lr
     _check_arguments(learn, epochs, lr, wd)
     if schedule is None:
         schedule = Flat() if no_one_cycle else OneCycle(pct_start=pct_start)

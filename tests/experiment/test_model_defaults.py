@@ -3,6 +3,8 @@
 import pytest
 import torch
 import yaml
+from fastai.basic_train import Learner
+from fastai.callback import Callback
 
 import fastai_ext as fx
 from fastai_ext.cli import main
@@ -63,6 +65,28 @@ def test_dinov2_goes_the_whole_way_with_its_own_defaults(tmp_path, scenes):
     )
     with pytest.warns(UserWarning, match="rate 0.0015, at which a pretrained transformer forgets"):
         fx.build_learner(reused, tmp_path)
+
+
+def test_fit_and_log_without_a_rate_spares_a_transformer(tmp_path, scenes):
+    class Rates(Callback):
+        def on_batch_begin(self, **kwargs):
+            seen.append([group["lr"] for group in learn.opt.param_groups[::2]])
+            raise KeyboardInterrupt
+
+    saved(tmp_path / "dino")
+    dino = fx.UPerNet(6, f"transformers:{tmp_path / 'dino'}", width=8, pretrained=True)
+    data, seen = fx.segmentation_bunch(fx.open_dataset(scenes), bs=4, num_workers=0), []
+    for model, groups, options in [
+        (dino, dino.layer_groups(), {}),
+        (dino, None, {}),
+        (dino, None, {"lr": 1e-2}),
+        (fx.UPerNet(6, "test_resnet", width=8), None, {}),
+    ]:
+        learn = Learner(data, model, path=tmp_path, layer_groups=groups)
+        with pytest.raises(KeyboardInterrupt):
+            fx.fit_and_log(learn, "valid_loss", no_one_cycle=True, callbacks=[Rates()], **options)
+    assert seen[0] == pytest.approx([1.2e-4 * 0.81, 1.2e-4 * 0.9, 1.2e-4, 6e-3])
+    assert seen[1:] == [pytest.approx([1.2e-4]), [1e-2], [1e-2]]
 
 
 def test_an_option_that_an_architecture_lacks_is_pointed_out(tmp_path, scenes):
