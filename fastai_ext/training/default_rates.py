@@ -8,19 +8,15 @@ from fastai_ext.models.foreign import as_segmenter
 
 __all__ = ["UNSET_RATE", "default_rates"]
 
-
-class _Unset(float):
-    """Equals the documented default, but can be told from that number when a caller passes it."""
-
-
-UNSET_RATE = _Unset(1e-2)
+# An object of its own, so that `is` tells the default from a 1e-2 that a caller passes.
+UNSET_RATE = float("1e-2")
 
 
 def default_rates(learn: Learner) -> float | list[float]:
     """Return 1e-2, or for our models on a plain transformer a rate for each layer group."""
     segmenter = as_segmenter(get_model(learn.model))
     if (usual := segmenter.defaults) is None:
-        return float(UNSET_RATE)
+        return UNSET_RATE
     *groups, _ = segmenter.layer_groups()
     *rates, head = group_rates(
         len(groups) + 1, usual.lr, usual.backbone_lr_factor, usual.layer_decay
