@@ -60,7 +60,7 @@ def write_with(path, release, changes):
 @pytest.mark.parametrize(
     ("keys", "value", "message"),
     [
-        (("upernet", "pyramid_width"), 10**9, "far larger|limit"),
+        (("upernet", "pyramid_width"), 10**9, "pyramid_width must be from 1 to 4096"),
         (("upernet", "backbone_options"), {"layers": [10**9, 1, 1, 1]}, "far larger|be built"),
         (("upernet", "width"), 9, "other than that of its tensors"),
         (("upernet", "n_classes"), 10**9, "not for its 6 classes"),
