@@ -9,5 +9,6 @@ augmentation:
   scale: [0.8, 1.25]
 model:
   backbone: transformers:facebook/dinov2-small
+  detail: true
 epochs: 9
 validate_every: 9

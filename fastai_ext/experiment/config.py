@@ -4,6 +4,7 @@ import os
 import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
@@ -23,6 +24,7 @@ __all__ = [
     "as_json",
     "changes",
     "config_from",
+    "config_of",
     "given_settings",
     "load_config",
     "overridden_keys",
@@ -54,6 +56,10 @@ def _anchored(value: Any, folder: Path, location: tuple[Any, ...] = ()) -> Any:
             return anchored_target(value, folder)
         if Fact.PATH in facts and value not in _NOT_PATHS:
             return Path(os.path.abspath(folder / os.path.expanduser(value)))
+        source, _, place = value.partition(":")
+        if Fact.MAY_NAME_FOLDER in facts and source in ("transformers", "local-dir") and place:
+            local = os.path.abspath(folder / os.path.expanduser(place))
+            return f"{source}:{local}" if os.path.isdir(local) else value
     return value
 
 
@@ -62,7 +68,7 @@ def _fill_later_keys(raw: dict[str, Any]) -> None:
     if KEYS.keys() - LATER_KEYS.keys() <= dict(_flattened(raw)).keys():
         for key, value in LATER_KEYS.items():
             section, _, name = key.rpartition(".")
-            (raw.setdefault(section, {}) if section else raw).setdefault(name, value)
+            (raw.setdefault(section, {}) if section else raw).setdefault(name, copy(value))
 
 
 def _apply(raw: dict[str, Any], override: str) -> None:
@@ -240,11 +246,16 @@ def given_settings(config: Config) -> dict[str, Any]:
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:
     """Return `config` with other values for some keys, as `values_of` gives them."""
-    merged = config.model_dump()
+    return config_of(values_of(config) | dict(values))
+
+
+def config_of(values: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """Return the config that sets these dotted keys alone, and then the overrides."""
+    raw: dict[str, Any] = {}
     for key, value in values.items():
         section, _, name = key.rpartition(".")
-        (merged[section] if section else merged)[name] = value
-    return _validated(merged, (), None)
+        (raw.setdefault(section, {}) if section else raw)[name] = value
+    return _validated(raw, overrides, None)
 
 
 def changes(before: Config, now: Config) -> list[Change]:

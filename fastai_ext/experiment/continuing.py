@@ -12,6 +12,7 @@ from fastai_ext.distributed import on_main
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.config import (
     changes,
+    config_of,
     given_settings,
     load_config,
     overridden_keys,
@@ -69,6 +70,15 @@ def read_request(folder: RunFolder, file: Path | None, overrides: Sequence[str])
     # The first release didn't record its settings, so there every key left out is the run's.
     given_then = folder.record().get("settings", {})
     run, settled = folder.config(), _settled_keys()
+    if given_then and not folder.has_begun() and not folder.has_edited_config():
+        # Nothing is settled yet, so each `auto` follows the changes.
+        again = {
+            key: "auto" if given_then[key] == "auto" else value
+            for key, value in values_of(run).items()
+            if key in given_then
+        }
+        config = config_of(again, overrides)
+        return Request(config, given_settings(config))
     if is_complete := names_data and (file is not None or bool(keys & settled)):
         config, given = _load(file, overrides)
     else:
@@ -124,10 +134,17 @@ def check_can_go_on(folder: RunFolder, config: Config, dataset: SegmentationData
         raise ConfigError(
             f"{folder.path} holds a run with another config:\n  "
             + "\n  ".join(f"{fault.name}: {fault.before} -> {fault.now}" for fault in faults)
-            + f"\nChoose another --out. To resume, restore those values, or {stored}."
+            + f"\nChoose another --out{_way_to_start_anew(folder)}. To resume, restore those "
+            f"values, or {stored}."
         )
     for difference in differences:
         warnings.warn(f"{difference} To start anew, choose another --out.", stacklevel=2)
+
+
+def _way_to_start_anew(folder: RunFolder) -> str:
+    """A run that failed in its first epoch has one checkpoint, and little to lose."""
+    saved = list(folder.best_path.parent.glob(f"{folder.NAME}*.pth"))
+    return f", or delete {saved[0]} to start anew" if saved == [folder.within_epoch_path] else ""
 
 
 def _compare_pairs(

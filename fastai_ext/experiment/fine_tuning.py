@@ -12,7 +12,7 @@ from fastai_ext.models.weights import load_for_other_classes, load_model_or_back
 
 __all__ = ["load_starting_weights", "with_model_of_run"]
 
-_NETWORK_KEYS = ("architecture", "backbone", "width", "detail", "custom")
+_NETWORK_KEYS = ("architecture", "backbone", "backbone_options", "width", "detail", "custom")
 
 
 def with_model_of_run(config: Config) -> Config:
@@ -21,8 +21,12 @@ def with_model_of_run(config: Config) -> Config:
     open_keys = set(_NETWORK_KEYS) - config.model.model_fields_set
     if source is None or not open_keys or not source.is_dir():
         return config
-    inherited = RunFolder(source).config().model.model_dump(include=open_keys)
-    return Config.model_validate({**given, "model": inherited | given["model"]})
+    run, own = RunFolder(source), given["model"]
+    earlier = (run.offline_config() if "backbone" in open_keys else run.config()).model
+    model = earlier.model_dump(include=open_keys) | own
+    shared = earlier.backbone_options if model["backbone"] == earlier.backbone else {}
+    model["backbone_options"] = shared | own.get("backbone_options", {})
+    return Config.model_validate({**given, "model": model})
 
 
 def load_starting_weights(model: nn.Module, source: Path, classes: list[str]) -> None:

@@ -12,7 +12,13 @@ from fastai_ext.data.labels import LabelReader
 from fastai_ext.data.labels.stored import labels_from_json
 from fastai_ext.errors import CheckpointError, ConfigError, MissingFileError, some
 from fastai_ext.experiment.components import build_model, choose_device, preprocessing_of
-from fastai_ext.experiment.config import changes, config_from, given_settings, load_config
+from fastai_ext.experiment.config import (
+    changes,
+    config_from,
+    given_settings,
+    load_config,
+    with_values,
+)
 from fastai_ext.experiment.datasets import labels_under
 from fastai_ext.experiment.locations import as_moved, carried, carried_along
 from fastai_ext.experiment.pairs import Pairs
@@ -45,6 +51,7 @@ class RunFolder:
         self.spare_record_path = path / "checkpoints" / "run.json"
         self.csv_path = path / f"{self.NAME}.csv"
         self.best_path = path / "checkpoints" / f"{self.NAME}.pth"
+        self.within_epoch_path = self.best_path.with_suffix(".within_epoch.pth")
         self.result_paths = [
             self.predictor_path,
             self.scores_path,
@@ -168,6 +175,14 @@ class RunFolder:
         now = self.path.absolute()
         return carried_along(config, last_place(self.record()) or now, now)
 
+    def backbone(self) -> dict[str, Any]:
+        """Return the values of the keys that rebuild a hub's backbone without the hub, if any."""
+        return {f"model.{key}": value for key, value in self.record().get("backbone", {}).items()}
+
+    def offline_config(self) -> Config:
+        """Return the config, with a hub's backbone under its name and options in timm."""
+        return with_values(self.config(), self.backbone())
+
     def pairs(self) -> Pairs | None:
         """Return the hashes of the pairs at the last start, unless they are lost."""
         try:
@@ -253,7 +268,7 @@ class RunFolder:
 
     def best_so_far(self, device: str) -> Predictor:
         """Return a predictor with the weights of the best checkpoint."""
-        config, record, weights = self.config(), self.record(), self._best_weights()
+        config, record, weights = self.offline_config(), self.record(), self._best_weights()
         if not record:
             raise CheckpointError(f"{self.record_path} had the run's classes. {self._rebuild}.")
         model = build_model(config, len(record["classes"]), download=False)

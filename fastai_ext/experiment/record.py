@@ -9,7 +9,7 @@ import sys
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from zlib import crc32
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -21,7 +21,7 @@ __all__ = ["FORMAT", "describe_start", "last_place", "read_record", "record_text
 
 FORMAT = 1
 _LIBRARIES = ("fastai", "fastprogress", "torch", "torchvision", "timm", "numpy", "pandas", "Pillow")
-_SUMMED = ("classes", "palette", "config")
+_SUMMED = ("classes", "palette", "config", "backbone")
 
 
 class _Shape(BaseModel):
@@ -35,6 +35,7 @@ class _Shape(BaseModel):
     starts: list[dict[str, Any]]
     settings: dict[str, Any] = {}
     label_options: dict[str, Any] = {}
+    backbone: dict[Literal["backbone", "backbone_options"], Any] = {}  # a hub's, as timm builds it
     folder: str = ""  # where the run was, at its last start
     config: str = ""  # a copy of config.yaml
     results: dict[str, str | None] | None = None  # their hashes, once the run is finished

@@ -13,6 +13,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -176,14 +177,24 @@ class AugmentationConfig(Section):
     """Returns an albumentations or torchvision v2 transform, which runs first."""
 
 
+def _without_weights(options: dict[str, Any]) -> dict[str, Any]:
+    if "checkpoint_path" in options:
+        raise ValueError("options without checkpoint_path, since model.weights names that file")
+    return options
+
+
 class ModelConfig(Section):
     """The network, which is `architecture` unless `custom` is set, and its starting weights."""
 
     architecture: Annotated[str, AddedLater("upernet")] = "upernet"
     """`upernet`, or `smp:NAME` for a network of segmentation_models_pytorch, such as `smp:Unet`.
     Those need the `smp` extra."""
-    backbone: str = "resnet18"
+    backbone: Annotated[str, Fact.MAY_NAME_FOLDER] = "resnet18"
     """The name of a timm model, or `transformers:NAME`, which needs the `transformers` extra."""
+    backbone_options: Annotated[
+        dict[str, JsonValue], AfterValidator(_without_weights), AddedLater({})
+    ] = {}
+    """More arguments for `timm.create_model`, such as `{drop_path_rate: 0.1}`."""
     width: Annotated[int, Field(gt=0, le=LARGEST_WIDTH)] = 64
     """The number of channels in UPerNet's decoder."""
     detail: Annotated[bool, AddedLater(False)] = False

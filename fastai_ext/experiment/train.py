@@ -93,7 +93,7 @@ def train(file: Path | None, overrides: Sequence[str], out: Path) -> Evaluation 
             task = on_main(lambda: _prepare(folder, config, dataset, settings))
             if task is _Task.NOTHING:
                 return None
-            working = _without_starting_weights(config) if task is _Task.RESUME else config
+            working = _for_resuming(config, folder) if task is _Task.RESUME else config
             learn = build_learner(working, out, dataset=dataset)
             record = partial(upkeep.record_start, folder, config, dataset, settings)
             if task is _Task.START:
@@ -109,11 +109,13 @@ def train(file: Path | None, overrides: Sequence[str], out: Path) -> Evaluation 
         return _write_results(folder, config, dataset, result) if is_main else None
 
 
-def _without_starting_weights(config: Config) -> Config:
-    """Spare a resumed run the run that it started from, or a file of weights that is gone."""
-    if config.model.weights is None or config.model.weights.is_file():  # a callback may copy them
+def _for_resuming(config: Config, folder: RunFolder) -> Config:
+    """Spare a resumed run its starting weights, which may be gone or out of reach by now."""
+    weights = config.model.weights
+    if config.callbacks and (weights is None or weights.is_file()):  # a callback may copy them
         return config
-    return with_values(config, {"model.weights": None, "model.pretrained": False})
+    blank = {"model.weights": None, "model.pretrained": False}
+    return with_values(config, on_main(folder.backbone) | blank)
 
 
 def _prepare(

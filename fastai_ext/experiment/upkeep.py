@@ -26,6 +26,7 @@ from fastai_ext.experiment.record import FORMAT, describe_start, read_record, re
 from fastai_ext.experiment.results import file_hash, is_intact
 from fastai_ext.experiment.schema import Config
 from fastai_ext.files import remove_leftovers, write_text
+from fastai_ext.models.catalogue import look_up
 
 __all__ = [
     "clear_leftovers",
@@ -117,6 +118,7 @@ def _record(
         "starts": [*earlier.get("starts", ()), describe_start()],
         "label_options": label_options(config),
         "labels": reader and labels_to_json(reader),
+        "backbone": (folder.has_begun() and earlier.get("backbone")) or _hub_backbone(config),
         "folder": str(folder.path.absolute()),
         "config": text,
         "results": results,
@@ -130,6 +132,13 @@ def _record(
     write_text(folder.config_path, text)
     if is_claimed:  # a kill before this leaves config.yaml as if the user had edited it
         _write_record(folder, record)
+
+
+def _hub_backbone(config: Config) -> dict[str, Any]:
+    model = config.model
+    if model.custom or ":" not in model.backbone:
+        return {}
+    return look_up(model.backbone, model.backbone_options).arguments()
 
 
 def needs_repair(folder: RunFolder, config: Config) -> bool:

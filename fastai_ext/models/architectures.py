@@ -26,9 +26,13 @@ class Architecture(NamedTuple):
     keys: tuple[str, ...] = ("backbone",)
 
 
+_BACKBONE = ("backbone", "backbone_options")
 ARCHITECTURES = {
-    "upernet": Architecture(UPerNet, ("backbone", "width", "detail")),
-    **{f"smp:{name}": Architecture(partial(smp.SmpNetwork, name=name)) for name in smp.NAMES},
+    "upernet": Architecture(UPerNet, (*_BACKBONE, "width", "detail")),
+    **{
+        f"smp:{name}": Architecture(partial(smp.SmpNetwork, name=name), _BACKBONE)
+        for name in smp.NAMES
+    },
 }
 
 # What returns the `Segmenter` for an instance of exactly that class.

@@ -51,7 +51,7 @@ class BatchSizes:
             work = f"in validation, with the batch size {data.valid_dl.batch_size}{images}{masks}"
             remedy = "Lower the batch size or the images' size"
         return (
-            f"{work}. {remedy}; on a GPU, precision bf16 helps too. A run that has saved an epoch "
+            f"{work}. {remedy}; on a GPU, precision bf16 helps too. A run that has saved anything "
             "keeps its batch size: free the memory, and run it again to resume."
         )
 

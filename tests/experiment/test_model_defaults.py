@@ -1,5 +1,7 @@
 """The rates and the freezing that a model gets where the config is silent."""
 
+import shutil
+
 import pytest
 import torch
 import yaml
@@ -65,6 +67,38 @@ def test_dinov2_goes_the_whole_way_with_its_own_defaults(tmp_path, scenes):
     )
     with pytest.warns(UserWarning, match="rate 0.0015, at which a pretrained transformer forgets"):
         fx.build_learner(reused, tmp_path)
+
+
+def test_a_run_outlives_the_source_of_its_backbone(tmp_path, scenes, monkeypatch):
+    saved(tmp_path / "dino")
+    (tmp_path / "a.yaml").write_text("model: {backbone: 'transformers:dino', width: 8}\nepochs: 1")
+    monkeypatch.chdir(scenes)  # the folder is found beside the config
+    run, tuned = tmp_path / "run", tmp_path / "tuned"
+    assert main(["train", str(tmp_path / "a.yaml"), "--data", ".", "--out", str(run)]) == 0
+    shutil.rmtree(tmp_path / "dino")
+    assert main(["train", "--out", str(run), "--epochs", "2"]) == 0
+    assert (run / "checkpoints" / "train_1.pth").exists()
+    settings = [f"model.weights={run}", "epochs=1", "model.backbone_options.drop_path_rate=0.1"]
+    assert main(["train", "--data", ".", "--out", str(tuned), *settings]) == 0
+    options = fx.load_config(tuned / "config.yaml").model.backbone_options
+    assert (options["depth"], options["drop_path_rate"]) == (2, 0.1)
+
+
+def test_a_run_that_never_saved_settles_its_defaults_anew(tmp_path, scenes, capsys):
+    run = str(tmp_path / "run")
+    failing = ["model.backbone=test_resnet", "model.pretrained=false", "model.width=8", "epochs=1"]
+    assert main(["train", "--data", str(scenes), "--out", run, *failing, "monitor=absent"]) == 2
+    assert "absent" in capsys.readouterr().err
+    changes = ["monitor=miou", "model.backbone=test_vit", "data.size=48"]
+    assert main(["train", "--out", run, *changes]) == 0
+    fresh = str(tmp_path / "fresh")
+    assert main(["train", "--data", str(scenes), "--out", fresh, *failing, *changes]) == 0
+    assert fx.load_config(f"{run}/config.yaml") == fx.load_config(f"{fresh}/config.yaml")
+
+
+def test_weights_are_no_option_of_the_backbone():
+    with pytest.raises(fx.ConfigError, match=r"model\.weights names that file"):
+        fx.load_config(None, ["model.backbone_options.checkpoint_path=a.pth"])
 
 
 def test_fit_and_log_without_a_rate_spares_a_transformer(tmp_path, scenes):
