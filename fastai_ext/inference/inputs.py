@@ -78,7 +78,7 @@ def _check_unit_range(image: Tensor, *, is_file: bool, warn: bool) -> None:
         warnings.warn(
             "An image is deeper than a byte, and the predictor has no levels for it, so it is "
             f"taken as 0-1, with integers divided by 65535. {_PASS_LEVELS}",
-            stacklevel=4,
+            stacklevel=6,
         )
 
 
@@ -91,5 +91,5 @@ def _compare_with_levels(image: Tensor, preprocessing: Preprocessing) -> None:
         warnings.warn(
             "An image's values lie outside the levels that the model was trained on, so the "
             "model sees it flat. Give it images of the same depth and units.",
-            stacklevel=4,
+            stacklevel=6,
         )

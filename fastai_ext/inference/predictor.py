@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from fastai_ext.devices import default_device, explained_out_of_memory
 from fastai_ext.errors import CheckpointError, InputError, printable
 from fastai_ext.files import PathLike, atomic_write, remove_leftovers
+from fastai_ext.inference.decision import Rows, label_dtype
 from fastai_ext.inference.inputs import ImageLike, ImageMismatch, as_image
 from fastai_ext.inference.predictor_file import Header, encode_predictor, read_predictor
 from fastai_ext.inference.rebuilding import rebuild
-from fastai_ext.inference.windows import blended_rows, fill_mask
+from fastai_ext.inference.windows import blended_rows, resized_rows
 from fastai_ext.limits import LARGEST_SCALE, LARGEST_SIZE
 from fastai_ext.models.foreign import as_segmenter
 from fastai_ext.models.weights import load_weights
@@ -53,7 +54,11 @@ class Predictor:
             `.preprocessing`, or else ImageNet's normalisation. For images deeper than a byte, pass
             the `.preprocessing` of the `segmentation_bunch` that the model was trained on.
         palette: An RGB colour in 0-255 for each class. By default, generated colours.
+        threshold: For two classes, the probability from which a pixel is the object. By default,
+            the likelier class wins.
     """
+
+    threshold: float | None = None  # for a predictor that an earlier release pickled
 
     def __init__(
         self,
@@ -62,8 +67,9 @@ class Predictor:
         *,
         preprocessing: Preprocessing | None = None,
         palette: Palette | None = None,
+        threshold: float | None = None,
     ) -> None:
-        self.model, self.classes = model, list(classes)
+        self.model, self.classes, self.threshold = model, list(classes), threshold
         self.preprocessing = preprocessing or as_segmenter(model).preprocessing
         self.palette = palette or default_palette(len(self.classes))
 
@@ -123,6 +129,44 @@ class Predictor:
                 channel for each class.
             ResourceError: The memory ran out.
         """
+        with self._scored(image, flip, scales, window, overlap, size) as (shape, parts):
+            mask = np.empty(shape, label_dtype(self.classes))
+            for rows in parts:
+                mask[rows.span] = rows.labels(self.classes, self.threshold).cpu().numpy()
+        return mask
+
+    def probabilities(
+        self,
+        image: ImageLike,
+        *,
+        flip: bool = False,
+        scales: Sequence[float] = (1.0,),
+        window: int | None = None,
+        overlap: float = 0.25,
+        size: int | Literal["native"] | None = None,
+    ) -> np.ndarray:
+        """Return each class's probability as `(C,H,W)` float32, at the image's own size.
+
+        Args:
+            image, flip, scales, window, overlap, size: As in `predict`.
+        """
+        with self._scored(image, flip, scales, window, overlap, size) as (shape, parts):
+            result = np.empty((len(self.classes), *shape), np.float32)
+            for rows in parts:
+                result[:, rows.span] = rows.probabilities().cpu().numpy()
+        return result
+
+    @contextmanager
+    def _scored(
+        self,
+        image: ImageLike,
+        flip: bool = False,
+        scales: Sequence[float] = (1.0,),
+        window: int | None = None,
+        overlap: float = 0.25,
+        size: int | Literal["native"] | None = None,
+    ) -> Iterator[tuple[Sequence[int], Iterator[Rows]]]:
+        """Give an image's shape and its scores, which come a few rows at a time."""
         window = self.preprocessing.window if window is None else window
         _check_options(scales, window, overlap, size)
         photo, preprocessing = as_image(image, self.preprocessing), self.preprocessing
@@ -132,7 +176,7 @@ class Predictor:
             warnings.warn(
                 f"A large image is shrunk to the model's size, {preprocessing.size}, before the "
                 "window slides. If the model learnt from tiles of it, set size to native.",
-                stacklevel=2,
+                stacklevel=4,
             )
 
         # The views' scores are added up at the zoom 1, whichever zooms there are.
@@ -147,10 +191,10 @@ class Predictor:
                 f"{'a smaller' if window else 'a'} window, or lower size or scales."
             )
 
-        with explained_out_of_memory(advice):
-            return self._mask(photo, preprocessing, flip, scales, window, overlap)
+        with explained_out_of_memory(advice), self._evaluating():
+            yield photo.shape[1:], self._rows(photo, preprocessing, flip, scales, window, overlap)
 
-    def _mask(
+    def _rows(
         self,
         photo: Tensor,
         preprocessing: Preprocessing,
@@ -158,7 +202,7 @@ class Predictor:
         scales: Sequence[float],
         window: int | None,
         overlap: float,
-    ) -> np.ndarray:
+    ) -> Iterator[Rows]:
         zoomed = [preprocessing.resize(photo, zoom) for zoom in scales]
         shape = preprocessing.shape_for(*photo.shape[1:])
         is_one_view = len(zoomed) == 1 and not flip
@@ -180,16 +224,17 @@ class Predictor:
                 return next(views(rows, columns))
             return reduce(Tensor.add_, (view.softmax(0) for view in views(rows, columns)))
 
-        mask = np.empty(photo.shape[1:], np.uint8 if len(self.classes) <= 256 else np.int32)
-        with self._evaluating():
-            if window is not None:
-                fill_mask(mask, blended_rows(score, shape, window, overlap), shape[0])
-            elif is_one_view and shape == mask.shape:  # coarse logits are enlarged in bands
-                logits = self._logits(zoomed[0], coarse=True)
-                fill_mask(mask, [logits], logits.shape[1])
-            else:
-                fill_mask(mask, [score(slice(0, shape[0]), slice(0, shape[1]))], shape[0])
-        return mask
+        strips: Iterable[Tensor]
+        if window is not None:
+            strips, n_rows = blended_rows(score, shape, window, overlap), shape[0]
+        elif is_one_view and shape == photo.shape[1:]:  # coarse logits are enlarged in bands
+            logits = self._logits(zoomed[0], coarse=True)
+            strips, n_rows = [logits], logits.shape[1]
+        else:
+            strips, n_rows = [score(slice(0, shape[0]), slice(0, shape[1]))], shape[0]
+        softmaxes = 0 if is_one_view else len(zoomed) * (2 if flip else 1)
+        for span, scores in resized_rows(strips, n_rows, photo.shape[1:]):
+            yield Rows(span, scores, softmaxes)
 
     def save(self, path: PathLike) -> Path:
         """Write the weights, classes, palette and preprocessing to one safetensors file.

@@ -1,14 +1,14 @@
-"""Blend sliding windows into scores, and scores into a mask, a few rows at a time."""
+"""Blend sliding windows into scores, and resize scores, a few rows at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_ext.ops import best_labels, resize
+from fastai_ext.ops import resize
 
-__all__ = ["blended_rows", "fill_mask"]
+__all__ = ["blended_rows", "resized_rows"]
 
 _SCORES_AT_ONCE = 1 << 24
 
@@ -55,9 +55,11 @@ def blended_rows(
                 plane[-finished:] = 0
 
 
-def fill_mask(mask: np.ndarray, strips: Iterable[Tensor], n_rows: int) -> None:
-    """Fill `mask` with the best classes of `n_rows` rows of scores, resized to it bilinearly."""
-    height, width = mask.shape
+def resized_rows(
+    strips: Iterable[Tensor], n_rows: int, shape: Sequence[int]
+) -> Iterator[tuple[slice, Tensor]]:
+    """Resize `n_rows` rows of scores to `shape` bilinearly, and yield each span with its scores."""
+    height, width = shape
     position = np.clip((np.arange(height) + 0.5) * (n_rows / height) - 0.5, 0, n_rows - 1)
     above, below = np.floor(position).astype(int), np.ceil(position).astype(int)
     filled = received = 0
@@ -74,6 +76,5 @@ def fill_mask(mask: np.ndarray, strips: Iterable[Tensor], n_rows: int) -> None:
                 if height != n_rows:
                     fraction = torch.from_numpy(position[span] - above[span]).to(rows).unsqueeze(1)
                     scores = scores.lerp(rows[:, below[span] - first], fraction)
-                scores = resize(scores, (scores.shape[1], width))
-                mask[span] = best_labels(scores.unsqueeze(0))[0].cpu().numpy()
+                yield span, resize(scores, (scores.shape[1], width))
             filled = ready

@@ -133,3 +133,22 @@ def test_a_deep_pillow_image_is_read_like_its_file(tmp_path):
         mask = predictor.predict(image)
     assert (mask[0, 0], mask[-1, -1]) == (0, 1)
     np.testing.assert_array_equal(mask, predictor.predict(path))
+
+
+@pytest.mark.parametrize("flip", [False, True])
+def test_probabilities_are_the_mean_softmax_at_the_images_size(monkeypatch, flip):
+    monkeypatch.setattr(windows, "_SCORES_AT_ONCE", 1000)
+    model, image = nn.Conv2d(3, 4, 5, padding=2), smooth_noise(20, 30)
+    views = [logits(model, image), logits(model, image.flip(2)).flip(2)][: 1 + flip]
+    found = fx.Predictor(model, CLASSES).probabilities(image, flip=flip)
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, torch.stack(views).softmax(1).mean(0), atol=1e-5)
+
+
+@pytest.mark.parametrize(("classes", "found"), [(["road", "crack"], 1), (["pet", "Background"], 0)])
+def test_a_threshold_applies_to_the_object(classes, found):
+    model, image = nn.Conv2d(3, 2, 1), noise(20, 30)
+    likelihood = logits(model, image).softmax(0)[found]
+    threshold = likelihood.flatten().sort()[0][100:102].mean().item()
+    mask = fx.Predictor(model, classes, threshold=threshold).predict(image)
+    np.testing.assert_array_equal(mask == found, likelihood > threshold)
