@@ -23,11 +23,12 @@ from fastai_ext.data.convert import check_destination, write_dataset
 from fastai_ext.devices import cuda_fault
 from fastai_ext.doctor.machine import describe_machine
 from fastai_ext.errors import ConfigError, DataError, InputError, printable
+from fastai_ext.experiment.comparison import compare_runs
 from fastai_ext.experiment.components import choose_device
 from fastai_ext.experiment.config import load_config
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.folder import RunFolder
-from fastai_ext.experiment.scoring import compare_runs, evaluate_run
+from fastai_ext.experiment.scoring import evaluate_run
 from fastai_ext.files import atomic_write
 from fastai_ext.inference.batch import plan_outputs, predict_files
 from fastai_ext.report.dataset import describe, summarise

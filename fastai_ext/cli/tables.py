@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fastai_ext.cli.comparison import comparison_table
 from fastai_ext.inference.evaluation import percent
 from fastai_ext.report.terminal import text_table
 
@@ -29,27 +30,13 @@ def score_table(scores: dict[str, Any]) -> str:
     low, high = map(percent, scores["miou_interval"])
     miou, pixel_acc, mean_acc = (percent(scores[key]) for key in ("miou", "pixel_acc", "mean_acc"))
     images = " ".join(map(str, filter(None, (scores["images"], scores.get("split"), "images"))))
+    if groups := scores.get("groups"):
+        images = f"{groups} group{'s' * (groups > 1)} of {images}"
     return (
         f"{text_table(rows, ['left', 'right', 'right', 'right'])}\n\n"
         f"mIoU {miou} (95% interval {low} to {high}, over {images})\n"
         f"pixel accuracy {pixel_acc}, mean accuracy {mean_acc}"
     )
-
-
-def comparison_table(comparison: dict[str, Any]) -> str:
-    """Format what `compare_runs` returned: each run's mIoU, and its gain over the first."""
-    baseline, *others = comparison["runs"]
-    images = f"{comparison['images']} {comparison['split']} images"
-    rows = [
-        ["run", "mIoU", "gain", f"95% interval, paired over {images}"],
-        [baseline["run"], percent(baseline["miou"]), "", ""],
-    ]
-    for run in others:
-        low, high = run["gain_interval"]
-        verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
-        interval = f"{percent(low, '+')} to {percent(high, '+')}: {verdict}"
-        rows.append([run["run"], percent(run["miou"]), percent(run["gain"], "+"), interval])
-    return text_table(rows, ["left", "right", "right", "left"])
 
 
 def rate_summary(search: dict[str, Any]) -> str:

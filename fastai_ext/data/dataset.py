@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from fastai_ext.data.first_release import as_first_released
+from fastai_ext.data.held_out import find_groups, group_doubts, group_pattern, hold_out, parse_fold
 from fastai_ext.data.labels import LabelReader
 from fastai_ext.data.labels.class_files import given_classes
 from fastai_ext.data.labels.decide import decide_labels, renumbered_classes, reuse_labels
@@ -27,7 +28,6 @@ from fastai_ext.files import PathLike
 from fastai_ext.images import IMAGE_SUFFIXES
 from fastai_ext.notebooks import paragraph, swatch, table
 from fastai_ext.palette import Palette, default_palette
-from fastai_ext.rng import derive_seed
 
 __all__ = [
     "SegmentationData",
@@ -133,6 +133,8 @@ def open_dataset(
     seed: int = 0,
     images: str | None = None,
     masks: str | None = None,
+    fold: str | None = None,
+    group: str | None = None,
 ) -> SegmentationData:
     """Check every image and mask of a data set, and open it. Nothing is written under `root`.
 
@@ -150,6 +152,10 @@ def open_dataset(
         seed: Chooses those pairs.
         images: The name of the images' folder, within the set or within each split.
         masks: The same for the masks, such as "1st_manual".
+        fold: Validate on one of several folds, such as "2/5", and train on the others. The data's
+            own validation pairs join the training pairs first, and its test split stays apart.
+        group: A regular expression that finds the patient or the video in a pair's name, such as
+            "^[^_]+". A group is held out whole, and intervals are drawn over groups.
 
     Returns:
         The splits and the classes. Its `notes` say what was decided for you.
@@ -171,6 +177,8 @@ def open_dataset(
         seed=seed,
         images=images,
         masks=masks,
+        fold=fold,
+        group=group,
     )
 
 
@@ -184,6 +192,8 @@ def read_dataset(
     seed: int = 0,
     images: str | None = None,
     masks: str | None = None,
+    fold: str | None = None,
+    group: str | None = None,
     stored: LabelReader | None = None,
     run_classes: list[str] | None = None,
     is_runs_own: bool = False,
@@ -200,6 +210,8 @@ def read_dataset(
     if not 0 <= val_share < 1:
         raise InputError(f"val_share must be at least 0 and below 1, not {val_share}.")
     LabelOptions(**label_options)  # checks them before the scan
+    held_fold = None if fold is None else parse_fold(fold)
+    pattern = None if group is None else group_pattern(group)
     if not os.path.exists(path):
         raise DataError([Fault(str(path), "doesn't exist", "Check the path.")])
 
@@ -228,6 +240,7 @@ def read_dataset(
             for name, own in pairs.items()
         }
     facts, damaged = scan_pairs(root, [pair for split in pairs.values() for pair in split])
+    groups, unmatched = (None, []) if pattern is None else find_groups(facts, pattern)
 
     if stored:
         reader, unreadable, doubts = reuse_labels(facts, stored)
@@ -238,20 +251,26 @@ def read_dataset(
         draft.ids_are_known = layout.ids_are_known
         infer = not (layout.ids_are_known or given.is_exact)
         reader, unreadable, doubts = decide_labels(draft, infer=infer)
-    if faults := [*faults, *damaged, *unreadable]:
+    if faults := [*faults, *damaged, *unreadable, *unmatched]:
         raise DataError(faults)
     notes += [*layout.notes, *layout.doubts, *left_out]
     doubts += [*layout.doubts, *left_out]
 
     needs_val = "train" in pairs and "val" not in pairs and val_share
-    if regions := _regions(pairs["train"], facts, val_share) if needs_val else ():
+    regions: Sequence[Pair] = ()
+    if held_fold:
+        pooled = " of train and val together" * ("val" in pairs)
+        pool = list(dict.fromkeys([*pairs.get("train", ()), *pairs.get("val", ())]))
+        pairs["train"], pairs["val"] = hold_out(pool, held_fold, seed, groups)
+        notes.append(f"Fold {held_fold}{pooled}: {len(pairs['val'])} image(s) are held out.")
+    elif needs_val and not groups and (regions := _regions(pairs["train"], facts, val_share)):
         facts, damaged = scan_pairs(root, [*facts, *regions])
         if damaged:
             raise DataError(damaged)
         pairs["train"], pairs["val"] = ([region] for region in regions)
         notes.append(f"There is only one image, so a strip is held out: {regions[1].name}.")
     elif needs_val:
-        pairs["train"], pairs["val"] = _hold_out(pairs["train"], val_share, seed)
+        pairs["train"], pairs["val"] = hold_out(pairs["train"], val_share, seed, groups)
         notes.append(f"There is no validation split: {len(pairs['val'])} image(s) are held out.")
         if (
             path.is_dir()
@@ -260,10 +279,19 @@ def read_dataset(
         ):
             notes.append(f"The images in {some(unused)} are in no split. Is one of them val?")
             doubts.append(notes[-1])
+    if groups:
+        names, warned = dict.fromkeys(groups.values()), group_doubts(pairs, groups)
+        notes += [f"The images are in {len(names)} group(s): {some(names)}.", *warned]
+        doubts += warned
     for doubt in doubts:
         warnings.warn(printable(doubt), stacklevel=3)
     splits: dict[str, Dataset] = {
-        name: Split({pair: facts[pair] for pair in pairs[name]}, reader, is_region=bool(regions))
+        name: Split(
+            {pair: facts[pair] for pair in pairs[name]},
+            reader,
+            is_region=bool(regions),
+            groups=groups,
+        )
         for name in ("train", "val", "test")
         if name in pairs
     }
@@ -310,13 +338,3 @@ def _regions(pairs: list[Pair], facts: Mapping[Pair, Facts], fraction: float) ->
     shape = facts[pairs[0]].height, facts[pairs[0]].width
     is_one_large = len(pairs) == 1 and max(shape) >= SMALLEST_TO_SPLIT
     return split_by_region(pairs[0], shape, fraction) if is_one_large else ()
-
-
-def _hold_out(pairs: list[Pair], fraction: float, seed: int) -> tuple[list[Pair], list[Pair]]:
-    """Split by a hash of each name, so that adding files moves none of the others."""
-    names = {pair: pair.name.encode(errors="backslashreplace").decode() for pair in pairs}
-    draws = {pair: derive_seed(seed, name) / 2**63 for pair, name in names.items()}
-    ranked = sorted(pairs, key=draws.__getitem__)
-    count = sum(draw < fraction for draw in draws.values())
-    held = set(ranked[: min(max(count, 1), len(pairs) - 1)])  # a tiny set needs one in each split
-    return [pair for pair in pairs if pair not in held], [pair for pair in pairs if pair in held]

@@ -30,6 +30,7 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
     is_region = False  # of an image whose rest is another split, so its size says nothing of scale
     facts: Sequence[Facts] = ()  # the scan of each pair, where there was one
     reader: LabelReader | None = None  # what the scanned masks were taken to mean
+    groups: list[str] | None = None  # each pair's patient or video, if a pattern names them
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -81,9 +82,15 @@ class Split(CheckedSplit):
     _annotations = AnnotationWatch(())  # for a split that an earlier release pickled
 
     def __init__(
-        self, facts: Mapping[Pair, Facts], reader: LabelReader, *, is_region: bool = False
+        self,
+        facts: Mapping[Pair, Facts],
+        reader: LabelReader,
+        *,
+        is_region: bool = False,
+        groups: Mapping[Pair, str] | None = None,
     ) -> None:
         self.is_region = is_region
+        self.groups = None if groups is None else [groups[pair] for pair in facts]
         self.pairs, self.facts, self.reader = list(facts), list(facts.values()), reader
         self._annotations = AnnotationWatch({pair.annotation for pair in facts if pair.annotation})
 
@@ -98,6 +105,12 @@ class Split(CheckedSplit):
             self.facts[index] = facts._replace(stamp=stamp)
         mask = self.reader.read(stored, facts, pair.mask_source.name)
         return as_tensor(image), torch.from_numpy(mask)
+
+    def subset(self, indices: Sequence[int]) -> "Split":
+        """Return a split of only these pairs."""
+        facts = {self.pairs[index]: self.facts[index] for index in indices}
+        groups = None if self.groups is None else dict(zip(self.pairs, self.groups, strict=True))
+        return Split(facts, self.reader, is_region=self.is_region, groups=groups)
 
     def stamp(self, index: int) -> int:
         self._annotations.check(self.pairs[index].annotation)

@@ -80,12 +80,13 @@ def _apply(raw: dict[str, Any], override: str) -> None:
     if len(location) > DEEPEST:
         raise ConfigError(f"{origin}: keys are nested over {DEEPEST} deep. Flatten them.")
     is_path = Fact.PATH in _facts_at(location) and not text.startswith("[") and text != "null"
+    is_text = Fact.TEXT in _facts_at(location) and text[:1] not in "'\"" and text != "null"
     for name in parents:
         if raw.get(name) is None:
             raw[name] = {}
         if not isinstance(raw := raw[name], dict):
             raise ConfigError(f"{origin}: {name} is a value, and has no keys. Set it as a whole.")
-    value = text if is_path else parse_yaml(text, origin)
+    value = text if is_path or is_text else parse_yaml(text, origin)
     try:
         raw[leaf] = _anchored(value, Path.cwd(), location)
     except ValueError as error:

@@ -23,6 +23,11 @@ def open_data(
     `changes` replace arguments of `open_dataset`.
     """
     if config.data.custom is not None and "root" not in changes:
+        if config.data.fold is not None or config.data.group is not None:
+            raise ConfigError(
+                "data.fold and data.group can't apply to data.custom, which makes its own splits. "
+                "Pass them to open_dataset in that code, through its args."
+            )
         dataset = call_import(config.data.custom, "data.custom", root=config.data.path)
         if not isinstance(dataset, SegmentationData):
             raise ConfigError(

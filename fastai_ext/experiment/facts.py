@@ -13,6 +13,7 @@ class Fact(Enum):
     PATH = "A path is relative to the config file, or on the command line to the working directory."
     CODE = "It names code to import. A file, or a module beside the config, is located like a path."
     MAY_NAME_FOLDER = "A folder after `transformers:` or `local-dir:` is located like a path."
+    TEXT = "On the command line it is taken as typed, and not as YAML, unless it is in quotes."
     FREE_ON_RESUME = "It may change when a run resumes, because it doesn't alter what is learnt."
     DECIDES_LABELS = (
         "With another value, [a run's labels](data.md#a-runs-labels) may be decided anew."

@@ -50,10 +50,14 @@ class Pairs(BaseModel):
         """Return the text that `read` reads."""
         return self.model_dump_json(exclude_defaults=True)
 
+    def trained_on(self, dataset: SegmentationData, split: str) -> list[bool]:
+        """Return for each of a split's images whether it was ever in this training split."""
+        trained = _parts([*self.train, *self.trained_earlier], _IMAGE)
+        return [facts.digest in trained for facts in checked_split(dataset, split).facts]
+
     def count_trained_on(self, dataset: SegmentationData, split: str) -> int:
         """Return how many of a split's images were ever in this training split."""
-        trained = _parts([*self.train, *self.trained_earlier], _IMAGE)
-        return sum(facts.digest in trained for facts in checked_split(dataset, split).facts)
+        return sum(self.trained_on(dataset, split))
 
     def is_kin_of(self, other: "Pairs", *, masks_count: bool) -> bool:
         """Return whether half of the smaller training split is in the other.

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -26,6 +27,7 @@ from pydantic.fields import FieldInfo
 
 from fastai_ext.checkpoints.interval import checkpoint_interval
 from fastai_ext.checkpoints.retention import Keep, kept_epochs
+from fastai_ext.data.held_out import group_pattern, parse_fold
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.errors import InputError
 from fastai_ext.experiment.facts import AddedLater, Fact
@@ -65,6 +67,21 @@ def _valid_interval(every: int | str | None) -> int | str | None:
     except InputError:
         raise ValueError("a number of steps, or a time such as 30s, 10min or 1.5h") from None
     return every
+
+
+def _valid_fold(fold: Any) -> str | None:
+    try:
+        return None if fold is None else str(parse_fold(fold))
+    except InputError:
+        raise ValueError("one of two or more folds, counted from 1, such as 2/5") from None
+
+
+def _valid_group(group: str | None) -> str | None:
+    try:
+        group_pattern(group or "")
+    except InputError as error:
+        raise ValueError(f"a regular expression, such as ^[^_]+ ({error.__cause__})") from None
+    return group
 
 
 class Section(BaseModel):
@@ -126,6 +143,16 @@ class DataConfig(Section):
     """Leave out the images that have no mask."""
     val_share: Annotated[float, Field(gt=0, lt=1), Fact.FOR_OPEN_DATASET] = 0.2
     """The fraction of the pairs to validate on, if the data has no validation split."""
+    fold: Annotated[
+        str | None, BeforeValidator(_valid_fold), Fact.FOR_OPEN_DATASET, AddedLater(None)
+    ] = None
+    """Validate on one of several [folds](data.md#folds-and-groups), such as `2/5`, and train on the
+    others. They divide the train and val pairs together."""
+    group: Annotated[
+        str | None, AfterValidator(_valid_group), Fact.TEXT, Fact.FOR_OPEN_DATASET, AddedLater(None)
+    ] = None
+    """A regular expression that finds the patient or the video in a pair's name, such as `^[^_]+`.
+    A group is held out whole, and intervals are drawn over groups."""
     size: Length | Literal["auto", "native"] = "auto"
     """Scale each image's shorter side to this many pixels. `auto` is the median, up to 512, and
     `native` scales nothing. With fewer large images than make a batch, `auto` is `native`."""

@@ -1,4 +1,4 @@
-"""Evaluate runs, and compare them."""
+"""Evaluate runs."""
 
 import warnings
 from collections.abc import Sequence
@@ -8,13 +8,12 @@ from typing import Any
 from fastai_ext.data.dataset import SegmentationData
 from fastai_ext.data.labels.class_files import find_class_file
 from fastai_ext.errors import InputError, printable, some
-from fastai_ext.experiment.config import load_config
+from fastai_ext.experiment.config import load_config, overridden_keys
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.inference.evaluation import Evaluation, evaluate
-from fastai_ext.metrics.bootstrap import paired_interval
 
-__all__ = ["compare_runs", "evaluate_run"]
+__all__ = ["evaluate_run"]
 
 
 def _open_split(
@@ -39,6 +38,8 @@ def _open_split(
         ), split or "val"
     # Other data is scored whole, unless its validation part is asked for by name.
     changes: dict[str, Any] = {"root": data} | ({} if split == "val" else {"val_share": 0})
+    if "data.fold" not in overridden_keys(settings):  # the run's fold is of its own data
+        changes["fold"] = None
     if config.data.classes is None and not (data.is_dir() and find_class_file(data)):
         # The run's own file has the ids and the colours too.
         changes["classes"] = (own and own.is_dir() and find_class_file(own)) or classes
@@ -91,27 +92,3 @@ def evaluate_run(
     """Return the scores of a run's best model. `options` are those of `Predictor.predict`."""
     split, [evaluation] = _evaluations([run], data, settings, split, device, options)
     return {"run": str(run), "split": split, **evaluation.as_dict()}
-
-
-def compare_runs(
-    runs: Sequence[Path],
-    *,
-    data: Path | None = None,
-    settings: Sequence[str] = (),
-    split: str | None = None,
-    device: str = "auto",
-    **options: Any,
-) -> dict[str, Any]:
-    """Return each run's mIoU, and its gain over the first with a paired 95% interval."""
-    split, evaluations = _evaluations(runs, data, settings, split, device, options)
-    first = evaluations[0]
-    rows = [
-        {
-            "run": str(run),
-            "miou": evaluation.confusion.miou,
-            "gain": evaluation.confusion.miou - first.confusion.miou,
-            "gain_interval": list(paired_interval(first.overlaps, evaluation.overlaps)),
-        }
-        for run, evaluation in zip(runs, evaluations, strict=True)
-    ]
-    return {"split": split, "images": len(first.overlaps), "runs": rows}

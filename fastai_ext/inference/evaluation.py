@@ -9,7 +9,7 @@ from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import InputError, printable
 from fastai_ext.inference.inputs import ImageMismatch
 from fastai_ext.inference.predictor import Predictor
-from fastai_ext.metrics.bootstrap import miou_interval
+from fastai_ext.metrics.bootstrap import count_groups, miou_interval
 from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.progress import track
 
@@ -23,6 +23,7 @@ class Evaluation:
     classes: list[str]
     confusion: ConfusionMatrix
     overlaps: np.ndarray
+    groups: list[str] | None = None  # each image's, where the interval is drawn over groups
 
     def image_scores(self) -> np.ndarray:
         """Return each image's mIoU over the classes in it, or NaN for one without labels."""
@@ -52,7 +53,8 @@ class Evaluation:
         return {
             "images": len(self.overlaps),
             "miou": self.confusion.miou,
-            "miou_interval": list(miou_interval(self.overlaps)),
+            "miou_interval": list(miou_interval(self.overlaps, self.groups)),
+            "groups": count_groups(self.groups),
             "pixel_acc": self.confusion.pixel_accuracy,
             "mean_acc": self.confusion.mean_recall,
             "mean_dice": self.confusion.mean_dice,
@@ -82,7 +84,8 @@ def evaluate(predictor: Predictor, pairs: Any, ignore_index: int, **options: Any
         raise InputError(
             f"The split has {len(pairs)} images and no labelled pixel. Choose another."
         )
-    return Evaluation(predictor.classes, total, overlaps)
+    groups = pairs.groups if isinstance(pairs, CheckedSplit) else None
+    return Evaluation(predictor.classes, total, overlaps, groups)
 
 
 def percent(score: float | None, sign: str = "") -> str:

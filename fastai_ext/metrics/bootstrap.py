@@ -1,34 +1,84 @@
-"""Bootstrap confidence intervals for mIoU, by resampling images."""
+"""Bootstrap confidence intervals for IoUs, by resampling images or groups of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-__all__ = ["miou_interval", "paired_interval"]
+__all__ = ["count_groups", "gain_intervals", "iou_scores", "miou_interval", "paired_interval"]
 
 _RESAMPLES = 2000
 _BOUNDS = (2.5, 97.5)
 
+Groups = Sequence[str] | None  # each image's, such as its patient; None if they are independent
 
-def _resampled_miou(overlaps: np.ndarray) -> Iterator[float]:
-    """Yield the mIoU of resampled sets. Sets of the same size get the same draws."""
-    rng, n = np.random.default_rng(0), len(overlaps)
-    flat = overlaps.reshape(n, -1).astype(float)
+
+def count_groups(groups: Groups) -> int | None:
+    """Return the number of groups that the bootstrap draws, or None if it draws images."""
+    return None if groups is None else len(set(groups))
+
+
+def iou_scores(totals: np.ndarray) -> np.ndarray:
+    """Turn `(2, classes)` intersections and unions into the mIoU, followed by each class's IoU.
+
+    A class with no union is NaN, and counts in no mean.
+    """
+    intersection, union = totals
+    present = union > 0
+    ious = np.where(present, intersection / np.maximum(union, 1), np.nan)
+    return np.append(ious[present].mean() if present.any() else np.nan, ious)
+
+
+def _resampled_scores(overlaps: np.ndarray, groups: Groups) -> Iterator[np.ndarray]:
+    """Yield the `iou_scores` of resampled sets. Sets of the same images get the same draws."""
+    flat = overlaps.reshape(len(overlaps), -1).astype(float)
+    if groups is not None:
+        places = {group: place for place, group in enumerate(dict.fromkeys(groups))}
+        images, flat = flat, np.zeros((len(places), flat.shape[1]))
+        np.add.at(flat, [places[group] for group in groups], images)
+    rng, n = np.random.default_rng(0), len(flat)
     for _ in range(_RESAMPLES):
         repeats = np.bincount(rng.integers(n, size=n), minlength=n)
-        intersection, union = (repeats @ flat).reshape(2, -1)
-        present = union > 0
-        yield (intersection[present] / union[present]).mean() if present.any() else np.nan
+        yield iou_scores((repeats @ flat).reshape(2, -1))
 
 
-def miou_interval(overlaps: np.ndarray) -> tuple[float, float]:
-    """Return a 95% bootstrap interval from `(images, 2, classes)` intersections and unions."""
-    low, high = np.nanpercentile(list(_resampled_miou(overlaps)), _BOUNDS)
+def miou_interval(overlaps: np.ndarray, groups: Groups = None) -> tuple[float, float]:
+    """Return a 95% bootstrap interval from `(images, 2, classes)` intersections and unions.
+
+    A single group says nothing of how groups vary, so its interval is 0 to 1.
+    """
+    if count_groups(groups) == 1:
+        return 0.0, 1.0
+    mious = [scores[0] for scores in _resampled_scores(overlaps, groups)]
+    low, high = np.nanpercentile(mious, _BOUNDS)
     return float(low), float(high)
 
 
-def paired_interval(baseline: np.ndarray, other: np.ndarray) -> tuple[float, float]:
+def gain_intervals(
+    baselines: Sequence[np.ndarray], others: Sequence[np.ndarray], groups: Groups = None
+) -> np.ndarray:
+    """Return `(2, 1 + classes)` bounds on the gain in mean `iou_scores`, on the same images.
+
+    Each side has the overlaps of one model or more. A score that a side lacks has NaN bounds, and
+    a single group gives -1 to 1.
+    """
+
+    def mean_draws(models: Sequence[np.ndarray]) -> np.ndarray:
+        draws = [list(_resampled_scores(overlaps, groups)) for overlaps in models]
+        return np.ma.masked_invalid(draws).mean(0).filled(np.nan)
+
+    gains = mean_draws(others) - mean_draws(baselines)
+    known = ~np.isnan(gains).all(0)
+    bounds = np.full((2, len(known)), np.nan)
+    is_one_group = count_groups(groups) == 1
+    bounds[:, known] = (
+        [[-1], [1]] if is_one_group else np.nanpercentile(gains[:, known], _BOUNDS, 0)
+    )
+    return bounds
+
+
+def paired_interval(
+    baseline: np.ndarray, other: np.ndarray, groups: Groups = None
+) -> tuple[float, float]:
     """Return the interval of `other`'s gain in mIoU over `baseline`, on the same images."""
-    gains = np.subtract(list(_resampled_miou(other)), list(_resampled_miou(baseline)))
-    low, high = np.nanpercentile(gains, _BOUNDS)
+    low, high = gain_intervals([baseline], [other], groups)[:, 0]
     return float(low), float(high)

@@ -1,0 +1,142 @@
+"""Choose the pairs to validate on: a share or a fold, of single pairs or of whole groups."""
+
+import re
+import unicodedata
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+from fastai_ext.data.pairing import Pair
+from fastai_ext.errors import Fault, InputError, printable, some
+from fastai_ext.rng import derive_seed
+
+__all__ = [
+    "Fold",
+    "Groups",
+    "find_groups",
+    "group_doubts",
+    "group_pattern",
+    "hold_out",
+    "parse_fold",
+]
+
+Groups = Mapping[Pair, str]
+_UNMATCHED = "Correct the pattern in group, rename the file, or set group to None (null)."
+
+
+class Fold(NamedTuple):
+    """One of `total` folds, numbered from 1."""
+
+    number: int
+    total: int
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.total}"
+
+
+def parse_fold(text: str) -> Fold:
+    """Read a fold such as "2/5", or raise an `InputError`."""
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", str(text))
+    fold = Fold(*map(int, match.groups())) if match else None
+    if fold is None or fold.total < 2 or not 1 <= fold.number <= fold.total:
+        raise InputError(
+            f'fold can\'t be {text!r}. Write "2/5" for the second of five: folds count from 1, '
+            "and there are at least two."
+        )
+    return fold
+
+
+def group_pattern(text: str) -> re.Pattern[str]:
+    """Compile the pattern that finds a name's group, or raise an `InputError`."""
+    try:
+        return re.compile(unicodedata.normalize("NFC", text))  # as the names are
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InputError(
+            f"group={printable(text)} is no regular expression ({error}). For names such as "
+            "patient7_12, write ^[^_]+"
+        ) from error
+
+
+def find_groups(pairs: Iterable[Pair], pattern: re.Pattern[str]) -> tuple[Groups, list[Fault]]:
+    """Return each pair's group, and a fault for each name that has none.
+
+    The group is what the pattern's parentheses capture, or else all that it matches.
+    """
+    groups, faults = {}, []
+    for pair in pairs:
+        match = pattern.search(unicodedata.normalize("NFC", pair.name))
+        if group := match and "/".join(filter(None, match.groups() or [match[0]])):
+            groups[pair] = group
+        else:
+            finding = f"its name, {pair.name}, doesn't match group={pattern.pattern}"
+            faults.append(Fault(str(pair.image), finding, _UNMATCHED))
+    return groups, faults
+
+
+def group_doubts(splits: Mapping[str, Sequence[Pair]], groups: Groups) -> list[str]:
+    """Return a warning for any two splits that share a group, and for groups that join nothing."""
+    own = {name: {groups[pair] for pair in pairs} for name, pairs in splits.items()}
+    doubts = [
+        f"The data's own {one} and {other} splits share {len(shared)} group(s), which inflates "
+        f"scores: {some(sorted(shared))}. Move each group into one split"
+        + ("." if "test" in (one, other) else ", or set fold to split them anew.")
+        for one, other in combinations(own, 2)
+        if (shared := own[one] & own[other])
+    ]
+    if 1 < len(groups) == len(set(groups.values())):
+        doubts.append(
+            f"Each image is a group of its own ({some(groups.values(), 3)}). Make the pattern in "
+            "group capture only what a patient's or a video's names share."
+        )
+    return doubts
+
+
+def hold_out(
+    pairs: Sequence[Pair], part: float | Fold, seed: int, groups: Groups | None
+) -> tuple[list[Pair], list[Pair]]:
+    """Return the pairs to train on, and those in a share or a fold.
+
+    A hash of each name or group decides, so that adding files moves none of the others.
+
+    Raises:
+        InputError: There are too few pairs or groups.
+    """
+    unit_of: Mapping[Pair, Pair | str] = groups or {pair: pair for pair in pairs}
+    units = [unit_of[pair] for pair in pairs]
+    draws = {unit: _draw(unit if isinstance(unit, str) else unit.name, seed) for unit in units}
+    is_fold = isinstance(part, Fold)
+    # A list may repeat a pair, and stored runs were split with such repeats in the ranking.
+    ranked = sorted(draws if groups or is_fold else units, key=draws.__getitem__)
+    least = part.total if isinstance(part, Fold) else 2 if groups else 1
+    if len(ranked) < least:
+        found = f"group(s) ({some(ranked)})" if groups else "pair(s)"
+        remedies = ["add data", *["ask for fewer folds"] * (len(ranked) > 1)]
+        remedies += ["correct the pattern in group"] if groups else []
+        raise InputError(
+            f"{len(ranked)} {found} can't be split into {least} {'folds' if is_fold else 'parts'}. "
+            f"{', or '.join(remedies).capitalize()}."
+        )
+    if isinstance(part, Fold):
+        start, stop = _fold_edges(sorted(draws.values()), part.total)[part.number - 1 :][:2]
+    else:
+        count = sum(draw < part for draw in draws.values())
+        start, stop = 0, min(max(count, 1), len(ranked) - 1)  # a tiny set needs one in each split
+    held = set(ranked[start:stop])
+    return (
+        [pair for pair in pairs if unit_of[pair] not in held],
+        [pair for pair in pairs if unit_of[pair] in held],
+    )
+
+
+def _draw(name: str, seed: int) -> float:
+    return derive_seed(seed, name.encode(errors="backslashreplace").decode()) / 2**63
+
+
+def _fold_edges(draws: list[float], folds: int) -> list[int]:
+    """Cut sorted draws at each multiple of 1 / folds, moving a cut only to fill an empty fold."""
+    edges = [0]
+    for fold in range(1, folds):
+        edge = max(bisect_left(draws, fold / folds), edges[-1] + 1)
+        edges.append(min(edge, len(draws) - (folds - fold)))
+    return [*edges, len(draws)]
