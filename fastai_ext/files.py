@@ -17,6 +17,7 @@ from fastai_ext.errors import FastaiExtError, WriteError, printable
 
 __all__ = [
     "atomic_write",
+    "encode_csv",
     "load_tensors",
     "remove_leftovers",
     "write_csv",
@@ -119,9 +120,17 @@ def write_csv(path: PathLike, rows: Iterable[Iterable[object]], *, bom: bool = F
 
     Control characters are spelt out. `bom` marks a file that isn't ASCII as UTF-8, for Excel.
     """
+    content = encode_csv(rows, bom=bom)
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def encode_csv(rows: Iterable[Iterable[object]], *, bom: bool = False) -> bytes:
+    """Return what `write_csv` writes."""
     text = io.StringIO()
     csv.writer(text).writerows([_inert(cell) for cell in row] for row in rows)
-    write_text(path, ("" if text.getvalue().isascii() or not bom else "\ufeff") + text.getvalue())
+    mark = "" if text.getvalue().isascii() or not bom else "\ufeff"
+    return (mark + text.getvalue()).encode(errors="backslashreplace")
 
 
 def _inert(cell: object) -> object:

@@ -119,6 +119,10 @@ def _parser() -> argparse.ArgumentParser:
         "--out", type=Path, metavar="DIR", required=True, help="folder for the masks"
     )
     predict.add_argument("--overlay", action="store_true", help="also write STEM.overlay.jpg")
+    add = predict.add_argument
+    add("--confidence", action="store_true", help="also write STEM.confidence.png")
+    add("--polygons", action="store_true", help="also write STEM.json, to correct in LabelMe")
+    add("--areas", action="store_true", help="also write areas.csv, with each class's pixels")
     _add_prediction_options(predict)
 
     add = command("export", "write a run's best model as one safetensors file").add_argument

@@ -169,12 +169,18 @@ def compare(args: Namespace) -> None:
 
 def predict(args: Namespace) -> int:
     predictor = RunFolder(args.run).predictor(args.device)
-    plan = plan_outputs(args.images, args.out, predictor.preprocessing.bands)
+    extras = {"confidence": args.confidence, "polygons": args.polygons}
+    plan = plan_outputs(args.images, args.out, predictor.preprocessing.bands, **extras)
+    areas, options = args.out / "areas.csv" if args.areas else None, _prediction_options(args)
     failures = 0
-    for fault in predict_files(predictor, plan, overlays=args.overlay, **_prediction_options(args)):
+    for fault in predict_files(
+        predictor, plan, overlays=args.overlay, areas=areas, **extras, **options
+    ):
         print(printable(f"error: {fault.file} {fault.finding} {fault.remedy}"), file=sys.stderr)
         failures += 1
     _say(f"Wrote {len(plan) - failures} of {len(plan)} mask(s) to {args.out}")
+    if areas:
+        _say(f"Wrote {areas}")
     return 1 if failures else 0
 
 

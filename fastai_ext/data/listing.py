@@ -22,6 +22,7 @@ __all__ = [
 
 READABLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES
 PREDICTION_SIGNATURE = "predicted by fastai_ext"
+_PICTURES = (".overlay.jpg", ".confidence.png")  # what `predict` writes beside a mask
 _RUN_FILES = ("run.json", "config.yaml")
 _UNREADABLE = tuple(UNREADABLE_FORMATS)
 
@@ -82,7 +83,8 @@ def _without_predictions(parent: str, names: list[str]) -> list[str]:
     """Drop one folder's predictions. Opening every file is slow, so one of each kind goes first."""
     parts = [os.path.splitext(name) for name in names]
     stems = Counter(stem for stem, _ in parts)
-    kinds = [(end, stems[stem] > 1, stem.endswith((".overlay", ".mask"))) for stem, end in parts]
+    endings = ".overlay", ".mask", ".confidence"
+    kinds = [(end, stems[stem] > 1, stem.endswith(endings)) for stem, end in parts]
     samples = dict(zip(kinds, names, strict=True))
     suspect = {kind for kind, name in samples.items() if is_prediction(Path(parent, name))}
     return [
@@ -92,15 +94,20 @@ def _without_predictions(parent: str, names: list[str]) -> list[str]:
     ]
 
 
+def _is_picture(path: Path) -> bool:
+    return path.name.endswith(_PICTURES) and is_prediction(path)
+
+
 def list_files(
     folder: Path, suffixes: Collection[str] = READABLE_SUFFIXES, *, predictions: bool = False
 ) -> list[Path]:
-    """Return the files with these suffixes at any depth, sorted. Predictions only on request."""
+    """Return the files with these suffixes at any depth, sorted. Predicted masks on request."""
     found: list[Path] = []
     for parent, names in _walk(folder):
         own = [name for name in names if os.path.splitext(name)[1].lower() in suffixes]
         own = own if predictions else _without_predictions(parent, own)
-        found += map(Path(parent).joinpath, own)
+        paths = map(Path(parent).joinpath, own)
+        found += (path for path in paths if not _is_picture(path))
     return found
 
 

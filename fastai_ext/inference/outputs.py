@@ -1,29 +1,47 @@
 """Where predictions go, and which of the files there are ours to replace."""
 
 import os
-import re
-import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from fastai_ext.data.listing import PREDICTION_SIGNATURE, is_prediction, list_images
+from fastai_ext.data.listing import is_prediction, list_images
+from fastai_ext.data.predicted import SIGNED, has_signature, is_untouched, signature_of
 from fastai_ext.data.sources.nnunet import channel_files
 from fastai_ext.errors import DataError, InputError, printable, some
 from fastai_ext.images import read_mask
 from fastai_ext.images.geotiff import read_place
 
-__all__ = ["Files", "identity", "map_path", "overlay_path", "plan_outputs", "signature"]
+__all__ = [
+    "Files",
+    "confidence_path",
+    "identity",
+    "map_path",
+    "overlay_path",
+    "plan_outputs",
+    "polygons_path",
+    "signature",
+    "why_kept",
+]
 
 Files = tuple[Path, ...]  # one image: a file, or one for each of its bands
-_SIGNED = re.compile(rf"{PREDICTION_SIGNATURE}, crc32 \w{{8}}".encode())
 
 
 def overlay_path(mask_path: Path) -> Path:
     """Return where the picture of a mask over its image goes."""
     return mask_path.with_suffix(".overlay.jpg")
+
+
+def confidence_path(mask_path: Path) -> Path:
+    """Return where the map of a mask's confidence goes."""
+    return mask_path.with_suffix(".confidence.png")
+
+
+def polygons_path(mask_path: Path) -> Path:
+    """Return where a mask's LabelMe file goes."""
+    return mask_path.with_suffix(".json")
 
 
 def map_path(image: Path, mask_path: Path) -> Path:
@@ -42,12 +60,12 @@ def identity(path: Path) -> tuple[int, int] | None:
 
 def signature(mask: np.ndarray) -> str:
     """Return the comment for a mask's file. An editor may keep it, so it describes the pixels."""
-    return f"{PREDICTION_SIGNATURE}, crc32 {zlib.crc32(np.ascontiguousarray(mask).data):08x}"
+    return signature_of(np.ascontiguousarray(mask).data)
 
 
 def _is_edited(prediction: Path) -> bool:
     with prediction.open("rb") as file:
-        signed = _SIGNED.search(file.read(4096))
+        signed = SIGNED.search(file.read(4096))
     if signed is None:  # an overlay, or a mask from an earlier release
         return False
     try:
@@ -56,8 +74,27 @@ def _is_edited(prediction: Path) -> bool:
         return True
 
 
-def plan_outputs(sources: Sequence[Path], out: Path, bands: int) -> dict[Files, Path]:
-    """Return the mask's path for each image.
+def why_kept(target: Path) -> str | None:
+    """Say why the file that is at `target` may not be replaced, or return None if it may."""
+    if target.suffix == ".json" and os.path.isfile(target):  # LabelMe moves the comment to the end
+        text = target.read_bytes()
+        is_ours, is_edited = has_signature(text), not is_untouched(text)
+    else:
+        is_edited = (is_ours := is_prediction(target)) and _is_edited(target)
+    if not is_ours:
+        return "is no prediction"
+    return "was edited after it was predicted" if is_edited else None
+
+
+def plan_outputs(
+    sources: Sequence[Path],
+    out: Path,
+    bands: int,
+    *,
+    confidence: bool = False,
+    polygons: bool = False,
+) -> dict[Files, Path]:
+    """Return the mask's path for each image. The options say what is written beside it.
 
     Raises:
         InputError: There are no images, or an output would replace a file of the user's.
@@ -77,7 +114,12 @@ def plan_outputs(sources: Sequence[Path], out: Path, bands: int) -> dict[Files, 
             plan[files] = out / name.relative_to(source).with_suffix(".png")
     if not plan:
         raise InputError(f"There are no images in {some(sources)}. Check the path.")
-    _check_replaceable(plan)
+    if polygons and (banded := [files[0] for files in plan if len(files) > 1]):
+        raise InputError(
+            f"LabelMe names one file for an image, and {some(banded, 1)} has one for each band. "
+            "Leave out --polygons, or join the bands in a TIFF."
+        )
+    _check_replaceable(plan, [confidence_path] * confidence + [polygons_path] * polygons)
     return plan
 
 
@@ -86,25 +128,20 @@ def _is_output(image: Path, out: Path) -> bool:
     return is_within and is_prediction(image)
 
 
-def _check_replaceable(plan: dict[Files, Path]) -> None:
+def _check_replaceable(plan: dict[Files, Path], extras: Sequence[Callable[[Path], Path]]) -> None:
     """Refuse a folder that holds the user's files under our names, such as the true masks."""
     inputs = {identity(image) for files in plan for image in files} - {None}
     for (image, *_), mask in plan.items():
-        targets = [mask, overlay_path(mask)]
+        targets = [mask, overlay_path(mask), *(path_of(mask) for path_of in extras)]
         with suppress(DataError):  # predicting it will name the fault
             if os.path.lexists(map_path(image, mask)) and read_place(image):
                 targets.append(map_path(image, mask))
         for target in targets:
             if not os.path.lexists(target) or target.is_dir():  # a folder fails only its image
                 continue
-            if identity(target) in inputs:
-                finding = "is an input"
-            elif not is_prediction(target):
-                finding = "is no prediction"
-            elif _is_edited(target):
-                finding = "was edited after it was predicted"
-            else:
-                continue
-            raise InputError(
-                printable(f"{target} {finding}, and would be overwritten. Choose another --out.")
-            )
+            if finding := "is an input" if identity(target) in inputs else why_kept(target):
+                raise InputError(
+                    printable(
+                        f"{target} {finding}, and would be overwritten. Choose another --out."
+                    )
+                )

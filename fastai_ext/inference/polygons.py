@@ -79,7 +79,7 @@ def _labels(classes: Sequence[object]) -> list[str]:
 def encode_polygons(mask: np.ndarray, classes: Sequence[str], image: Path, path: Path) -> bytes:
     """Return the LabelMe file of `(H,W)` class ids, which will lie at `path` and name `image`."""
     labels = _labels(classes)
-    shapes = [
+    shapes: list[dict[str, Any]] = [
         {
             "label": labels[region.label],
             "points": _points(region.outline),

@@ -49,12 +49,13 @@ def paired_gain(matches: Sequence[Match]) -> Gain:
     if len(matches) > 1:
         folds = np.maximum(gains.count(0), 1)
         margin = stdtrit(folds - 1, 0.975) * spread / np.sqrt(folds)
-        return Gain(gain, gain - margin, gain + margin)
-    low, high = gain_intervals(*matches[0])
-    if sum(map(len, sides[0])) > 2:
-        margin = _seed_margin(*sides[0])
-        low, high = gain - np.hypot(gain - low, margin), gain + np.hypot(high - gain, margin)
-    return Gain(gain, low, high)
+        low, high = gain - margin, gain + margin
+    else:
+        low, high = gain_intervals(*matches[0])
+        if sum(map(len, sides[0])) > 2:
+            margin = _seed_margin(*sides[0])
+            low, high = gain - np.hypot(gain - low, margin), gain + np.hypot(high - gain, margin)
+    return Gain(gain, low.clip(-1), high.clip(max=1))
 
 
 def _seed_margin(baselines: np.ndarray, others: np.ndarray) -> np.ndarray:

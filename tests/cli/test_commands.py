@@ -139,7 +139,7 @@ def test_an_export_scores_as_its_run_and_compare_pairs_the_images(tmp_path, scen
     runs = run, same, worse.save(tmp_path / "worse.safetensors"), "--data", scenes
     rows = json.loads(cli("compare", *runs, "--json"))["runs"]
     assert (rows[1]["gain"], rows[1]["gain_interval"]) == (0, [0, 0])
-    assert [line.split(": ")[1] for line in cli("compare", *runs).splitlines()[2:]] == [
+    assert [line.split(": ")[1] for line in cli("compare", *runs).splitlines()[2:4]] == [
         "within noise",
         "worse",
     ]

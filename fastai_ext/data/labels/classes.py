@@ -7,13 +7,19 @@ from typing import Self
 
 from fastai_ext.errors import DataError, Fault
 from fastai_ext.limits import LONGEST_NAME, MOST_CLASSES
+from fastai_ext.tables import plain
 
-__all__ = ["BACKGROUNDS", "SPARE_IDS", "VOID_NAMES", "ClassTable", "Colour"]
+__all__ = ["BACKGROUNDS", "SPARE_IDS", "VOID_NAMES", "ClassTable", "Colour", "background_of"]
 
 Colour = tuple[int, int, int]
 SPARE_IDS = frozenset({-100, -1, 255, 65535})  # the values that usually mark unlabelled pixels
 VOID_NAMES = frozenset({"void", "ignore", "ignored"})
 BACKGROUNDS = frozenset({"background", "bg"})
+
+
+def background_of(names: Iterable[str]) -> int | None:
+    """Return the first class that is named as a background, if there is one."""
+    return next((label for label, name in enumerate(names) if plain(name) in BACKGROUNDS), None)
 
 
 @dataclass(frozen=True)

@@ -184,6 +184,10 @@ def _row_runs(packed: bytes, size: Size) -> _Patch:
     return _Patch(top, 0, rows)
 
 
+def _everything(_: None, size: Size) -> _Patch:
+    return _Patch(0, 0, np.ones(size, bool))
+
+
 _KINDS: dict[str, Callable[[Any, Size], _Patch]] = {
     "polygons": _polygons,
     "scaled polygon": _scaled_polygon,
@@ -195,6 +199,7 @@ _KINDS: dict[str, Callable[[Any, Size], _Patch]] = {
     "brush": _brush,
     "column runs": _column_runs,
     "row runs": _row_runs,
+    "everything": _everything,
 }
 
 

@@ -39,7 +39,8 @@ READERS: list[Callable[[Search], Layout | None]] = [
 def find_layout(search: Search) -> tuple[Path, Layout]:
     """Return the root folder and the layout of the data set in a folder, a list or annotations.
 
-    Mask files come first, so annotation files that lie beside them change nothing.
+    Mask files come first, so annotation files that lie beside them change nothing. Only masks
+    that were predicted give way, to their corrected polygons.
     """
     if search.root.is_file() or annotation_files.are_chosen(search):
         return annotation_files.read(search) or _find_masks(search)
@@ -49,7 +50,9 @@ def find_layout(search: Search) -> tuple[Path, Layout]:
         if annotated := annotation_files.read(search):
             return annotated
         raise
-    if annotation_files.has_mask_files(layout):
+    if annotation_files.has_mask_files(layout) and not annotation_files.has_corrected_polygons(
+        layout
+    ):
         return root, layout
     return annotation_files.read(search) or (root, layout)
 

@@ -5,14 +5,14 @@ import re
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastai_ext.data.labels.classes import ClassTable
+from fastai_ext.data.labels.classes import ClassTable, background_of
 from fastai_ext.data.pairing import ImageSource, Pair, Pairing
 from fastai_ext.data.shapes.drawing import Size
 from fastai_ext.data.shapes.index import DrawnMask, ShapeIndex
@@ -80,13 +80,21 @@ def by_name(names: Iterable[str]) -> list[str]:
 
 
 def class_table(
-    declared: Iterable[str], used: Iterable[str], source: str
+    declared: Iterable[str],
+    used: Iterable[str],
+    source: str,
+    exact: Mapping[str, str] | None = None,
 ) -> tuple[ClassTable, dict[str, int]]:
     """Return the classes, and the value that is drawn for each label.
 
-    The background is first, then come the declared classes, and then the others by name.
+    The background is first, then come the declared classes, and then the others by name. A
+    model's `exact` classes, each label with its spelling, replace the first two. They need have no
+    background.
     """
-    labels = dict.fromkeys(["background", *declared, *by_name(used)])
+    spelt = exact or {}
+    background = background_of(spelt) if exact else 0
+    others = (name for name in by_name(used) if name != "background" or background is None)
+    labels = dict.fromkeys([*(spelt or ["background", *declared]), *others])
     names = [name for name in labels if name != IGNORED]
     if len(names) > MOST_CLASSES:
         finding = f"are {len(names):,}, over the limit of {MOST_CLASSES:,}"
@@ -97,6 +105,9 @@ def class_table(
         warnings.warn(f"Among {source}, {some(alike)} differ only in case. {advice}", stacklevel=2)
     void = 255 if len(names) <= 255 else 65535
     values = {name: value for value, name in enumerate(names)} | {IGNORED: void}
+    if background is not None:
+        values.setdefault("background", background)
+    names = [spelt.get(name, name) for name in names]
     return ClassTable.from_names(names, source, void=[void]), values
 
 
@@ -109,6 +120,7 @@ class Annotations:
     by_area: bool = False  # whether the smaller of two shapes is on top, and not the later one
     lists_images: bool = True  # whether an image that the files don't name is no part of the set
     declared: list[str] = field(default_factory=list)
+    exact: dict[str, str] = field(default_factory=dict)  # the classes of the model that drew them
     sheets: list[Sheet] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)  # the shapes with no area, by kind
 
@@ -120,7 +132,13 @@ class Annotations:
         """
         self._check(files)
         used = {shape.label for sheet in self.sheets for shape in sheet.shapes or ()}
-        table, values = class_table(self.declared, used, f"the {self.format} files' classes")
+        title = f"the {self.format} files' classes"
+        table, values = class_table(self.declared, used, title, self.exact)
+        # What nobody drew on is the background. Of a model that has none, it is unlabelled.
+        blank = background_of(self.exact) if self.exact else 0
+        ground = [(values[IGNORED] if blank is None else blank, "everything", None, 0)] * (
+            blank != 0
+        )
         index = ShapeIndex(np.uint8 if values[IGNORED] == 255 else np.int32, by_area=self.by_area)
         splits: dict[str, Pairing] = {}
         for split, sheets in self._by_split().items():
@@ -139,7 +157,8 @@ class Annotations:
                     remedy = 'Keep one, or choose the files with masks=, as in masks="*_v2.json".'
                     pairing.faults.append(Fault(str(file), finding, remedy))
                 else:
-                    place = index.add(size, [(values[own.label], *own[1:4]) for own in shapes])
+                    drawn = [(values[own.label], *own[1:4]) for own in shapes]
+                    place = index.add(size, [*ground, *drawn])
                     mask = DrawnMask(index, place, file, image, source)
                     pair = Pair(self.finder.pair_name(image), image, mask, source, file)
                     pairing.pairs.append(pair)

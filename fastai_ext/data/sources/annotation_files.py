@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fastai_ext.data.listing import is_prediction
 from fastai_ext.data.pairing import is_hidden, list_images
+from fastai_ext.data.predicted import checksum_path, has_signature, is_untouched
 from fastai_ext.data.shapes.index import reading
 from fastai_ext.data.sources import coco, cvat, kaggle, label_studio, labelme, labelme_folders, yolo
 from fastai_ext.data.sources.image_finder import ImageFinder
 from fastai_ext.data.sources.layout import Layout, Search
 from fastai_ext.errors import DataError, Fault, some
 
-__all__ = ["FORMATS", "are_chosen", "has_mask_files", "read"]
+__all__ = ["FORMATS", "are_chosen", "has_corrected_polygons", "has_mask_files", "read"]
 
 _ENDINGS = (".json", ".xml", ".yaml", ".yml", ".csv", ".tsv", labelme_folders.NAMES_FILE)
 _MASK_WORD = re.compile("(?i)mask|label|seg|gt|truth|ann|target")
@@ -61,6 +63,22 @@ def has_mask_files(layout: Layout) -> bool:
     )
 
 
+def has_corrected_polygons(layout: Layout) -> bool:
+    """Return whether a layout's masks are predictions, whose polygons have been edited since."""
+    masks = (pair.mask for split in layout.splits.values() for pair in split.pairs)
+    beside = (
+        (mask, f"{os.path.splitext(mask)[0]}.json") for mask in masks if isinstance(mask, Path)
+    )
+    return any(
+        os.path.isfile(file) and is_prediction(mask) and not _is_untouched(Path(file))
+        for mask, file in beside
+    )
+
+
+def _is_untouched(path: Path) -> bool:
+    return is_prediction(path) and is_untouched(path.read_bytes())
+
+
 def _own_part(mask: Path, image: Path) -> str:
     """Return what a mask's path has that its image's lacks."""
     return "/".join(part for part in mask.parts if part not in image.parts).replace(image.stem, "")
@@ -76,13 +94,7 @@ def read(search: Search) -> tuple[Path, Layout] | None:
     Raises:
         DataError: The files are damaged, or are of several formats.
     """
-    root, found = search.root, defaultdict(list)
-    for path in [root] if root.is_file() else _candidates(root, _DEPTH):
-        if path == root or _is_chosen(path.relative_to(root), search.masks):
-            sample = _sample(path)
-            name = next((name for name, own in FORMATS.items() if own.knows(path, sample)), None)
-            found[name].append(path)
-    found.pop(None, None)
+    root, (found, untouched, left_out) = search.root, _files_by_format(search)
     if "LabelMe" in found:  # the folders were made from these files
         found.pop("converted LabelMe", None)
     if len(found) > 1:
@@ -92,8 +104,39 @@ def read(search: Search) -> tuple[Path, Layout] | None:
     for name, files in found.items():
         if root.is_file():
             root = root.parent if name == "YOLO" else _root_above(root, search.images)
-        return root, FORMATS[str(name)].read(files, ImageFinder(root, search.images))
+        layout = FORMATS[name].read(files, ImageFinder(root, search.images))
+        if left_out:
+            layout.doubts.append(
+                f"{len(left_out)} uncorrected prediction(s) are left out: {some(left_out, 3)}. To "
+                'train on them too, choose the files with masks=, as in masks="*.json".'
+            )
+        elif untouched:
+            layout.notes.append(f"{len(untouched)} file(s) are predictions that nobody corrected.")
+        return root, layout
     return None
+
+
+def _files_by_format(search: Search) -> tuple[dict[str, list[Path]], list[Path], list[Path]]:
+    """Return each format's files, the uncorrected predictions, and those of them that are left out.
+
+    Beside annotations that didn't begin as predictions, they count only if `masks` chooses them.
+    """
+    root, formats, predicted = search.root, {}, []
+    for path in [root] if root.is_file() else _candidates(root, _DEPTH):
+        if path == root or _is_chosen(path.relative_to(root), search.masks):
+            sample = _sample(path)
+            name = next((name for name, own in FORMATS.items() if own.knows(path, sample)), None)
+            if name and not checksum_path(path).exists():  # a table of predicted areas has one
+                formats[path] = name
+                predicted += [path] * has_signature(sample.encode())
+    untouched = list(filter(_is_untouched, predicted))
+    left_out = untouched if len(formats) > len(predicted) and not search.masks else []
+    found = defaultdict(list)
+    for path in left_out:
+        del formats[path]
+    for path, name in formats.items():
+        found[name].append(path)
+    return found, untouched, left_out
 
 
 def _root_above(file: Path, images: str | None) -> Path:

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import math
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from fastai_ext.data.masks import file_key
+from fastai_ext.data.predicted import has_signature
 from fastai_ext.data.shapes.drawing import floats
 from fastai_ext.data.shapes.index import reading
 from fastai_ext.data.sources.annotated import Annotations, Shape, Sheet, class_name, stated_size
@@ -53,14 +55,30 @@ def knows(path: Path, sample: str) -> bool:
 def read(files: Sequence[Path], finder: ImageFinder) -> Layout:
     """Read the files. An image without one may be empty or not yet done, so it is unpaired."""
     found = Annotations("LabelMe", finder, lists_images=False)
+    classes, all_predicted = {}, True
     for path in files:
         with reading(path):
-            found.sheets.append(_sheet(path, found))
+            content = json.loads(read_text(path))
+            if is_predicted := has_signature(ascii(content.get("comment")).encode()):
+                classes.update({class_name(name): str(name) for name in content["classes"]})
+            found.sheets.append(_sheet(path, content, found, is_predicted))
+            all_predicted &= is_predicted
+    if all_predicted:  # beside the user's own files, their numbering holds
+        found.exact = classes
     return found.layout(files)
 
 
-def _sheet(path: Path, found: Annotations) -> Sheet:
-    content, shapes = json.loads(read_text(path)), []
+def _image_outside(path: Path, name: str, finder: ImageFinder) -> Path | None:
+    """Return the image that a prediction names, if it lies outside the data set's folder."""
+    named = path.parent / PureWindowsPath(name).as_posix()
+    if finder.images is not None or named.stem != path.stem or not os.path.isfile(named):
+        return None
+    image = Path(os.path.realpath(named.parent), named.name)
+    return None if image.is_relative_to(os.path.realpath(finder.root)) else image
+
+
+def _sheet(path: Path, content: Any, found: Annotations, is_predicted: bool) -> Sheet:
+    shapes = []
     for shape in content["shapes"]:
         kind = shape.get("shape_type") or "polygon"
         if kind in _NO_AREA or (kind == "polygon" and len(shape["points"]) < 3):
@@ -72,7 +90,9 @@ def _sheet(path: Path, found: Annotations) -> Sheet:
     finder, name, source = found.finder, content.get("imagePath") or path.name, None
     split = finder.split_of(path)
     # Renaming both files leaves the old name inside, which may by now be another image's.
-    image = finder.find(name, path, split) if PureWindowsPath(name).stem == path.stem else None
+    image = _image_outside(path, name, finder) if is_predicted else None
+    if image is None and PureWindowsPath(name).stem == path.stem:
+        image = finder.find(name, path, split)
     image = image or finder.find(path.stem + PureWindowsPath(name).suffix, path, split)
     if image is None and content.get("imageData"):
         image, source = path, EmbeddedImage(path)
