@@ -60,7 +60,9 @@ from .losses.pixels import WeightedSum as WeightedSum
 from .losses.weights import class_weights as class_weights
 from .losses.weights import read_class_weights as read_class_weights
 from .metrics.average import RunningAverage as RunningAverage
+from .metrics.boundary import BoundaryF1 as BoundaryF1
 from .metrics.confusion import ConfusionMatrix as ConfusionMatrix
+from .metrics.curve import PrecisionRecallCurve as PrecisionRecallCurve
 from .metrics.ranking import TopKAccuracy as TopKAccuracy
 from .metrics.ranking import mean_rank as mean_rank
 from .metrics.ranking import true_class_rank as true_class_rank

@@ -6,6 +6,7 @@ __all__ = [
     "LARGEST_HEADER",
     "LARGEST_SCALE",
     "LARGEST_SIZE",
+    "LARGEST_TOLERANCE",
     "LARGEST_WIDTH",
     "LONGEST_NAME",
     "LONGEST_OUTLINE",
@@ -21,6 +22,7 @@ __all__ = [
 
 LARGEST_SIZE = 16_384  # pixels in a size, a crop or a window
 LARGEST_SCALE = 16
+LARGEST_TOLERANCE = 50  # pixels, for boundary F1, whose time grows with the square
 LARGEST_WIDTH = 4_096  # channels in a decoder
 
 MOST_PIXELS = 2**29  # 23,170 squared; Pillow's own limit would refuse ordinary aerial tiles

@@ -1,6 +1,6 @@
 """Callbacks that count a confusion matrix."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,14 @@ from torch import Tensor
 
 from fastai_ext.bands import labels_at
 from fastai_ext.callbacks.columns import LearnerMetrics
+from fastai_ext.callbacks.extra_scores import ExtraScores
 from fastai_ext.distributed import exchange
 from fastai_ext.errors import InputError
 from fastai_ext.loop.fit import Kind, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.order import Order
 from fastai_ext.loop.state_ids import counts_training_in, stateless
+from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE
 from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.ops import best_labels
 
@@ -115,9 +117,20 @@ class ConfusionMatrixClbk(FitCallback):
             self.cm.sum_over_ranks()
 
 
+def _class_names(learn: Learner, classes: Sequence[str] | None, n_classes: int | None) -> list[str]:
+    if classes is None:
+        classes = getattr(learn.data, "classes", None)
+    if classes is None or n_classes not in (None, len(classes)):
+        raise InputError(
+            "SegmentationMetrics needs a name for each class to add extra scores. Pass classes=, "
+            "with one for each channel of the logits."
+        )
+    return list(map(str, classes))
+
+
 @stateless
 class SegmentationMetrics(LearnerMetrics):
-    """Add the validation columns `miou`, `pixel_acc` and `mean_acc`.
+    """Add the validation columns `miou`, `pixel_acc` and `mean_acc`, and any `extra` ones.
 
     The last epoch's IoU of each class is in `.iou`, and its other results are in `.cm`, a
     `ConfusionMatrix`.
@@ -126,14 +139,37 @@ class SegmentationMetrics(LearnerMetrics):
         learn: A Learner whose model returns `(B,C,h,w)` logits. They are resized to the masks.
         n_classes: The number of classes. By default, the number of channels in the logits.
         ignore_index: The label of pixels that aren't scored.
+        extra: More columns. `iou`, `dice`, `precision`, `recall` and `boundary_f1` each add one
+            for every class, and a name such as `dice/car` adds that one. There are also
+            `mean_dice`, `mean_precision`, `mean_recall` and `mean_boundary_f1`, and for two
+            classes `average_precision`, `tuned_threshold`, `tuned_iou` and `tuned_dice`.
+        classes: The names that `extra` goes by. By default, `learn.data.classes`.
+        tolerance: For boundary F1, the largest distance of a match, in the masks' pixels.
+
+    Raises:
+        InputError: An extra column is unknown. The message says what is allowed.
     """
 
     higher_is_better = True
+    _extra: ExtraScores | None = None  # also for one that an earlier release pickled
 
     def __init__(
-        self, learn: Learner, n_classes: int | None = None, *, ignore_index: int | None = 255
+        self,
+        learn: Learner,
+        n_classes: int | None = None,
+        *,
+        ignore_index: int | None = 255,
+        extra: str | Sequence[str] = (),
+        classes: Sequence[str] | None = None,
+        tolerance: float = DEFAULT_TOLERANCE,
     ) -> None:
-        super().__init__(learn, ["miou", "pixel_acc", "mean_acc"])
+        columns = ["miou", "pixel_acc", "mean_acc"]
+        if extra:
+            names = _class_names(learn, classes, n_classes)
+            extra, n_classes = [extra] if isinstance(extra, str) else extra, len(names)
+            self._extra = ExtraScores(extra, names, tolerance, ignore_index)
+            columns += self._extra.columns
+        super().__init__(learn, columns)
         self.n_classes, self.ignore_index = n_classes, ignore_index
         self._reset()
 
@@ -144,12 +180,16 @@ class SegmentationMetrics(LearnerMetrics):
 
     def _reset(self) -> None:
         self.cm = ConfusionMatrix(self.n_classes or 1, ignore_index=self.ignore_index)
+        if self._extra is not None:
+            self._extra.reset()
 
     def on_batch_end(self, last_output: Any, last_target: Any, train: bool, **kwargs: Any) -> None:
         if not train:
             target = cm_target_func(last_target)
             labels = _labels_for(target, last_output)
             self._grow_to(last_output.shape[1])
+            if self._extra is not None:
+                self._extra.update(last_output, labels, target)
             self.cm.update(labels, target)
 
     def _grow_to(self, n_classes: int) -> None:
@@ -160,6 +200,9 @@ class SegmentationMetrics(LearnerMetrics):
         if current_kind(kwargs).trains:
             self._grow_to(max(exchange(self.cm.n_classes)))  # a rank may have seen no batch
             self.cm.sum_over_ranks()
+            if self._extra is not None:
+                self._extra.sum_over_ranks()
+        extra = [] if self._extra is None else self._extra.values(self.cm)
         return add_metrics(
-            last_metrics, [self.cm.miou, self.cm.pixel_accuracy, self.cm.mean_recall]
+            last_metrics, [self.cm.miou, self.cm.pixel_accuracy, self.cm.mean_recall, *extra]
         )

@@ -110,6 +110,9 @@ def _parser() -> argparse.ArgumentParser:
 
     evaluate = command("evaluate", "score a run's best model at the masks' own size")
     evaluate.add_argument("run", type=Path, metavar="RUN", help="a run folder, or an exported file")
+    add = evaluate.add_argument
+    add("--out", type=Path, metavar="DIR", help="folder for a report and each image's scores")
+    add("--tolerance", type=float, metavar="PIXELS", help="of boundary F1 (the run's, or 2)")
     _add_scoring_options(evaluate)
 
     predict = command("predict", "write a palette mask for each image")

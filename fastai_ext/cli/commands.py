@@ -33,6 +33,7 @@ from fastai_ext.files import atomic_write
 from fastai_ext.inference.batch import plan_outputs, predict_files
 from fastai_ext.report.dataset import describe, summarise
 from fastai_ext.report.pictures import write_overlay_sheet
+from fastai_ext.report.score_files import SCORE_FILES
 
 __all__ = ["COMMANDS"]
 
@@ -158,8 +159,23 @@ def demo(args: Namespace) -> None:
     _train(None, [_data_override(data), *_DEMO_SETTINGS], args.out)
 
 
+def _claim_score_files(out: Path) -> list[Path]:
+    """Refuse a folder that can't take the files, before the scoring, which may take hours."""
+    if not next(path for path in (out, *out.parents) if os.path.lexists(path)).is_dir():
+        raise InputError(f"{out} is no folder. Choose another --out.")
+    if RunFolder(out).is_run():
+        raise InputError(f"{out} is a run, with a report of its own. Try --out {out / 'scores'}.")
+    for name, is_ours in SCORE_FILES.items():
+        outputs.claim(out / name, is_ours, "choose another --out")
+    return [out / name for name in SCORE_FILES]
+
+
 def evaluate(args: Namespace) -> None:
-    _show(args, lambda: evaluate_run(args.run, **_scoring_options(args)), score_table)
+    files = [] if args.out is None else _claim_score_files(args.out)
+    options = {"tolerance": args.tolerance, "out": args.out, **_scoring_options(args)}
+    _show(args, lambda: evaluate_run(args.run, **options), score_table)
+    if files and not args.json:
+        _say(f"\nWrote {' and '.join(map(str, files))}")
 
 
 def compare(args: Namespace) -> None:

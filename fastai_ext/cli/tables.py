@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastai_ext.cli.comparison import comparison_table
+from fastai_ext.errors import printable
 from fastai_ext.inference.evaluation import percent
 from fastai_ext.report.terminal import text_table
 
@@ -16,27 +17,65 @@ __all__ = [
 ]
 
 _LONGEST_NAME = 40
+_HEADINGS = {
+    "iou": "IoU",
+    "dice": "Dice",
+    "precision": "precision",
+    "recall": "recall",
+    "boundary_f1": "boundary F1",
+}
 # Each check is printed as it ends, so these columns can't be fitted to their contents.
 _CHECK_COLUMNS = "{:<25}{:<9}{:>8}"
 CHECK_HEADER = _CHECK_COLUMNS.format("check", "result", "images/s")
 
 
+def _with_interval(scores: dict[str, Any], key: str, over: str = "") -> str:
+    low, high = map(percent, scores[f"{key}_interval"])
+    return f"{percent(scores[key])} (95% interval {low} to {high}{over})"
+
+
+def _object_lines(scores: dict[str, Any], over: str) -> list[str]:
+    """Return what a model of two classes is judged by, with any tuned threshold marked."""
+    lines = []
+    if (threshold := scores["threshold"]) is not None:
+        split = scores["threshold_tuned_on"]
+        mark = f", tuned on {split}" if split else ""
+        lines.append(f"Scored at the predictor's threshold, {threshold}{mark}")
+    if found := scores["object"]:
+        name = printable(str(found["name"]))[:_LONGEST_NAME]
+        lines += [
+            f"{name} IoU {_with_interval(found, 'iou', over)}",
+            f"{name} Dice {_with_interval(found, 'dice')}",
+            f"average precision {percent(scores['average_precision'])}",
+        ]
+    if best := scores["best_threshold"]:
+        cells = ", ".join(
+            f"{_HEADINGS[key]} {percent(best[key])}" for key in _HEADINGS if key in best
+        )
+        lines.append(f"best threshold {best['threshold']}, tuned on {best['tuned_on']}: {cells}")
+    return lines
+
+
 def score_table(scores: dict[str, Any]) -> str:
-    """Format `Evaluation.as_dict()`: a row for each class, then the means."""
-    rows = [["class", "IoU", "precision", "recall"]]
+    """Format `Evaluation.as_dict()`: the object's scores, a row for each class, and the means."""
+    rows = [["class", *_HEADINGS.values()]]
     for row in scores["per_class"]:
-        cells = [percent(row[key]) for key in ("iou", "precision", "recall")]
-        rows.append([row["name"][:_LONGEST_NAME], *cells])
-    low, high = map(percent, scores["miou_interval"])
-    miou, pixel_acc, mean_acc = (percent(scores[key]) for key in ("miou", "pixel_acc", "mean_acc"))
+        rows.append([row["name"][:_LONGEST_NAME], *(percent(row[key]) for key in _HEADINGS)])
     images = " ".join(map(str, filter(None, (scores["images"], scores.get("split"), "images"))))
     if groups := scores.get("groups"):
         images = f"{groups} group{'s' * (groups > 1)} of {images}"
-    return (
-        f"{text_table(rows, ['left', 'right', 'right', 'right'])}\n\n"
-        f"mIoU {miou} (95% interval {low} to {high}, over {images})\n"
-        f"pixel accuracy {pixel_acc}, mean accuracy {mean_acc}"
+    pixel_acc, mean_acc, dice, boundary_f1 = (
+        percent(scores[key]) for key in ("pixel_acc", "mean_acc", "mean_dice", "mean_boundary_f1")
     )
+    blocks = [
+        "\n".join(_object_lines(scores, f", over {images}")),
+        text_table(rows, ["left", *["right"] * len(_HEADINGS)]),
+        f"mIoU {_with_interval(scores, 'miou', f', over {images}')}\n"
+        f"pixel accuracy {pixel_acc}, mean accuracy {mean_acc}\n"
+        f"mean Dice {dice}, mean boundary F1 {boundary_f1} "
+        f"(within {scores['boundary_tolerance']:g} px)",
+    ]
+    return "\n\n".join(filter(None, blocks))
 
 
 def rate_summary(search: dict[str, Any]) -> str:

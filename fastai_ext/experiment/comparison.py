@@ -15,7 +15,7 @@ from fastai_ext.data.splits import Split
 from fastai_ext.errors import InputError, printable
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.experiment.run_sets import Settings, differing_keys, find_sets, settings_of
-from fastai_ext.experiment.scoring import _evaluate, _open_split
+from fastai_ext.experiment.scoring import evaluate_split, open_split
 from fastai_ext.inference.decision import object_class
 from fastai_ext.metrics.bootstrap import count_groups, iou_scores
 from fastai_ext.metrics.gains import Gain, Match, mean_and_spread, paired_gain
@@ -94,14 +94,14 @@ def _score(
         own = _own_split(config, data) if config and has_folds and asked == "val" else ()
         if own not in opened:
             name = "val" if own else split
-            opened[own] = _open_split(folders[0], predictor.classes, data, [*own, *settings], name)
+            opened[own] = open_split(folders[0], predictor.classes, data, [*own, *settings], name)
         dataset, name = opened[own]
         for note in (note for note in dataset.notes if note not in notes):
             print(printable(note))
         notes.update(dataset.notes)
         if config and config.values["data.fold"] and asked != "train":
             dataset = _without_trained(folder, dataset, name)
-        found = _evaluate(folder, dataset, name, predictor, options)
+        found = evaluate_split(folder, dataset, name, predictor, options)
         pairs = _identity(dataset, name)
         yield _Scored(str(folder.path), name, found.classes, pairs, found.overlaps, found.groups)
 

@@ -14,6 +14,7 @@ from fastai_ext.callbacks.timing import DataTime
 from fastai_ext.data.dataset import SegmentationData, with_checked_splits
 from fastai_ext.devices import select_device
 from fastai_ext.errors import ConfigError
+from fastai_ext.experiment.columns import extra_columns
 from fastai_ext.experiment.components import build_model, choose_device
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.facts import Fact
@@ -110,12 +111,14 @@ def build_learner(
         dataset: A data set that is already open, to use in place of the config's.
 
     Raises:
-        ConfigError: The device is unavailable, or the config's own code can't be used.
+        ConfigError: The device is unavailable, a score is unknown, or the config's own code can't
+            be used.
         DataError: The data set has faults.
         CheckpointError: The starting weights can't be read or downloaded.
     """
     dataset = open_data(config) if dataset is None else with_checked_splits(dataset)
     config = resolved(config, dataset)
+    extra = extra_columns(config, dataset.classes)
     device = select_device(choose_device(config.device))
     _warn_of_a_ruinous_rate(config)
     seed_everything(config.seed)
@@ -137,7 +140,14 @@ def build_learner(
         model_dir="checkpoints",
     )
     learn.callbacks += [
-        SegmentationMetrics(learn, len(dataset.classes), ignore_index=dataset.ignore_index),
+        SegmentationMetrics(
+            learn,
+            len(dataset.classes),
+            ignore_index=dataset.ignore_index,
+            extra=extra,
+            classes=dataset.classes,
+            tolerance=config.boundary_tolerance,
+        ),
         DataTime(learn, unit="s"),
         *(
             _build_callback(code, f"callbacks.{index}", learn)

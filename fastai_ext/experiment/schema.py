@@ -31,7 +31,8 @@ from fastai_ext.data.held_out import group_pattern, parse_fold
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.errors import InputError
 from fastai_ext.experiment.facts import AddedLater, Fact
-from fastai_ext.limits import LARGEST_SCALE, LARGEST_SIZE, LARGEST_WIDTH
+from fastai_ext.limits import LARGEST_SCALE, LARGEST_SIZE, LARGEST_TOLERANCE, LARGEST_WIDTH
+from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE
 from fastai_ext.models.catalogue import Kind, kind_of
 from fastai_ext.models.defaults import Defaults, defaults_for
 
@@ -325,8 +326,15 @@ class Config(Section):
     """The total number of epochs."""
     validate_every: Annotated[PositiveInt, Fact.FOR_FIT_AND_LOG] = 1
     """Validate after every Nth epoch, and after the last."""
+    metrics: Annotated[list[str], AddedLater([])] = []
+    """More [columns of scores](scores.md#columns-of-a-fit), such as `[dice, recall/car]`."""
+    boundary_tolerance: Annotated[float, Field(ge=0, le=LARGEST_TOLERANCE), AddedLater(2.0)] = (
+        DEFAULT_TOLERANCE
+    )
+    """The distance in pixels within which boundary F1 takes an outline for right."""
     monitor: Annotated[str, Fact.FOR_FIT_AND_LOG] = "miou"
-    """The column that decides which epoch is best."""
+    """The column that decides which epoch is best, such as `iou/car`. Unless it is set, `train`
+    begins a run of two classes with the object's IoU."""
     patience: Annotated[PositiveInt | None, Fact.FOR_FIT_AND_LOG] = None
     """Stop after this many validated epochs without a better `monitor`."""
     ema: Annotated[

@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fastai_ext.data.dataset import SegmentationData
+from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.labels.class_files import find_class_file
 from fastai_ext.errors import InputError, printable, some
 from fastai_ext.experiment.config import load_config, overridden_keys
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.inference.evaluation import Evaluation, evaluate
+from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE
+from fastai_ext.report.score_files import write_score_files
 
-__all__ = ["evaluate_run"]
+__all__ = ["evaluate_run", "evaluate_split", "open_split"]
 
 
-def _open_split(
+def open_split(
     run: RunFolder,
     classes: list[str],
     data: Path | None,
@@ -47,7 +49,7 @@ def _open_split(
     return dataset, split or (next(iter(dataset)) if len(dataset.splits) == 1 else "val")
 
 
-def _evaluate(
+def evaluate_split(
     run: RunFolder, dataset: SegmentationData, split: str, predictor: Any, options: Any
 ) -> Evaluation:
     if dataset.classes != predictor.classes:
@@ -57,27 +59,7 @@ def _evaluate(
         )
     if seen := run.count_trained_on(dataset, split):
         warnings.warn(f"{run.path} was trained on {seen} of these {split} images.", stacklevel=2)
-    return evaluate(predictor, dataset[split], dataset.ignore_index, **options)
-
-
-def _evaluations(
-    runs: Sequence[Path],
-    data: Path | None,
-    settings: Sequence[str],
-    split: str | None,
-    device: str,
-    options: dict[str, Any],
-) -> tuple[str, list[Evaluation]]:
-    """Score every run on the first run's data, and return the name of the split too."""
-    folders = [RunFolder(path) for path in runs]
-    predictors = [folder.predictor(device) for folder in folders]
-    dataset, split = _open_split(folders[0], predictors[0].classes, data, settings, split)
-    for note in dataset.notes:
-        print(printable(note))
-    pairs = zip(folders, predictors, strict=True)
-    return split, [
-        _evaluate(folder, dataset, split, predictor, options) for folder, predictor in pairs
-    ]
+    return evaluate(predictor, dataset[split], dataset.ignore_index, split=split, **options)
 
 
 def evaluate_run(
@@ -87,8 +69,24 @@ def evaluate_run(
     settings: Sequence[str] = (),
     split: str | None = None,
     device: str = "auto",
+    tolerance: float | None = None,
+    out: Path | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Return the scores of a run's best model. `options` are those of `Predictor.predict`."""
-    split, [evaluation] = _evaluations([run], data, settings, split, device, options)
+    """Return the scores of a run's best model. `options` are those of `Predictor.predict`.
+
+    `tolerance` is that of boundary F1, by default the run's. `out` is a folder for `SCORE_FILES`.
+    """
+    folder = RunFolder(run)
+    predictor = folder.predictor(device)
+    dataset, split = open_split(folder, predictor.classes, data, settings, split)
+    for note in dataset.notes:
+        print(printable(note))
+    if tolerance is None:
+        tolerance = DEFAULT_TOLERANCE if run.is_file() else folder.config().boundary_tolerance
+    evaluation = evaluate_split(folder, dataset, split, predictor, options | {"tolerance": tolerance})
+    if out is not None:
+        name = dataset.root.resolve().name + (f", {split}" if len(dataset.splits) > 1 else "")
+        pairs = checked_split(dataset, split)
+        write_score_files(out, run.resolve().name, name, predictor, pairs, evaluation, **options)
     return {"run": str(run), "split": split, **evaluation.as_dict()}

@@ -1,6 +1,5 @@
 """Train the run that a config describes, and write its results."""
 
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -9,16 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from fastai.callback import Callback
 
 from fastai_ext.checkpoints.state import RunState
 from fastai_ext.checkpoints.store import run_lock
 from fastai_ext.data.dataset import SegmentationData, checked_split
-from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.distributed import is_main_process, on_main, process_group
 from fastai_ext.errors import CheckpointError, ConfigError, InputError, printable
 from fastai_ext.experiment import upkeep
+from fastai_ext.experiment.columns import with_object_as_monitor
 from fastai_ext.experiment.components import choose_device
 from fastai_ext.experiment.config import with_values
 from fastai_ext.experiment.continuing import (
@@ -38,14 +36,12 @@ from fastai_ext.inference.predictor import Predictor
 from fastai_ext.loop.order import Order
 from fastai_ext.loop.state_ids import stateless
 from fastai_ext.progress import ProgressBarCtx
+from fastai_ext.report.examples import worst_and_best
 from fastai_ext.report.page import render_report
-from fastai_ext.report.pictures import Example
 from fastai_ext.report.plots import plot_predictions
 from fastai_ext.training.driver import FitResult, fit_and_log
 
 __all__ = ["train"]
-
-_EXAMPLES = 4
 
 
 class _Task(Enum):
@@ -87,6 +83,8 @@ def train(file: Path | None, overrides: Sequence[str], out: Path) -> Evaluation 
             if not len(checked_split(dataset, "val")):
                 raise InputError(f"{dataset.root} has no image to validate on. Add more pairs.")
             config = resolved(config, dataset)
+            if not on_main(folder.has_begun):  # a run keeps the monitor that it began with
+                config = with_object_as_monitor(config, dataset, settings)
             if is_main:
                 out.mkdir(parents=True, exist_ok=True)
                 held.enter_context(run_lock(out / ".lock", str(out)))
@@ -172,17 +170,6 @@ def _choose_task(folder: RunFolder, config: Config) -> _Task:
     return _Task.NOTHING
 
 
-def _examples(
-    predictor: Predictor, pairs: CheckedSplit, scores: np.ndarray, indices: Any
-) -> list[Example]:
-    shown = []
-    for index in map(int, indices):
-        image, mask = pairs[index]
-        caption = f"{pairs.pair_name(index)} (mIoU {100 * scores[index]:.1f})"
-        shown.append(Example(caption, image, mask.numpy(), predictor.predict(image)))
-    return shown
-
-
 def _write_results(
     folder: RunFolder, config: Config, dataset: SegmentationData, result: FitResult
 ) -> Evaluation:
@@ -201,17 +188,13 @@ def _write_scores(
     result: FitResult,
 ) -> Evaluation:
     val = checked_split(dataset, "val")
-    evaluation = evaluate(predictor, val, dataset.ignore_index)
+    evaluation = evaluate(predictor, val, dataset.ignore_index, tolerance=config.boundary_tolerance)
     per_class = evaluation.per_class()
     write_csv(
         folder.scores_path, [per_class[0].keys(), *(row.values() for row in per_class)], bom=True
     )
 
-    scores = evaluation.image_scores()
-    ranked = np.argsort(scores)[: np.count_nonzero(~np.isnan(scores))]
-    n_worst = min(_EXAMPLES, math.ceil(len(ranked) / 2))
-    worst = _examples(predictor, val, scores, ranked[:n_worst])
-    best = _examples(predictor, val, scores, ranked[n_worst:][::-1][:_EXAMPLES])
+    worst, best = worst_and_best(predictor, val, evaluation)
     with atomic_write(folder.picture_path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the report has every name as text
         plot_predictions(best[:2] + worst[:1], dataset.classes, palette=predictor.palette).savefig(
@@ -223,6 +206,7 @@ def _write_scores(
         history=result.history,
         rates=[float(config.optimizer.lr) * factor for factor in result.rate_factors],
         best_epoch=result.best_epoch,
+        monitor=result.monitor,
         evaluation=evaluation,
         examples={"Worst images": worst, "Best images": best},
         palette=predictor.palette,

@@ -59,6 +59,7 @@ class Predictor:
     """
 
     threshold: float | None = None  # for a predictor that an earlier release pickled
+    threshold_tuned_on: str | None = None
 
     def __init__(
         self,

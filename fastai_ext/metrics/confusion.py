@@ -1,7 +1,5 @@
 """The confusion matrix, and the scores that follow from it."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +7,7 @@ from torch import Tensor
 from fastai_ext.counting import histogram
 from fastai_ext.distributed import all_reduce_sum
 from fastai_ext.errors import InputError
+from fastai_ext.metrics.counts import label_pair, mean_score, ratio
 
 __all__ = ["ConfusionMatrix"]
 
@@ -48,7 +47,7 @@ class ConfusionMatrix:
             InputError: The labels are floats, the shapes differ, or a label is out of range. On a
                 GPU, the last is raised only when a result is read.
         """
-        pred, target = _matching(_as_labels(pred, "pred"), _as_labels(target, "target"))
+        pred, target = label_pair(pred, target)
         if pred.device.type == target.device.type == "cpu":
             self._count_on_host(pred.reshape(-1).numpy(), target.reshape(-1).numpy())
         elif target.numel():
@@ -144,80 +143,44 @@ class ConfusionMatrix:
     @property
     def iou(self) -> np.ndarray:
         """Per class, intersection over union."""
-        return _ratio(self.intersection, self.union)
+        return ratio(self.intersection, self.union)
 
     @property
     def dice(self) -> np.ndarray:
         """Per class, the Dice score, which is F1."""
-        return _ratio(2 * self.intersection, self.union + self.intersection)
+        return ratio(2 * self.intersection, self.union + self.intersection)
 
     @property
     def precision(self) -> np.ndarray:
         """Per class, the fraction of its predictions that were correct."""
-        return _ratio(self.intersection, self.matrix.sum(0))
+        return ratio(self.intersection, self.matrix.sum(0))
 
     @property
     def recall(self) -> np.ndarray:
         """Per class, the fraction of its pixels that were found."""
-        return _ratio(self.intersection, self.matrix.sum(1))
+        return ratio(self.intersection, self.matrix.sum(1))
 
     @property
     def miou(self) -> float:
         """The mean IoU."""
-        return _mean(self.iou)
+        return mean_score(self.iou)
 
     @property
     def mean_dice(self) -> float:
         """The mean Dice score."""
-        return _mean(self.dice)
+        return mean_score(self.dice)
 
     @property
     def mean_precision(self) -> float:
         """The mean precision. A class that is present and never predicted counts as 0."""
-        return _mean(np.nan_to_num(self.precision)[self.union > 0])
+        return mean_score(np.nan_to_num(self.precision)[self.union > 0])
 
     @property
     def mean_recall(self) -> float:
         """The mean recall, or mean accuracy, over the classes that are in the truth."""
-        return _mean(self.recall)
+        return mean_score(self.recall)
 
     @property
     def pixel_accuracy(self) -> float:
         """The fraction of all counted pixels that were predicted correctly."""
-        return float(_ratio(self.intersection.sum(), self.matrix.sum()))
-
-
-def _as_labels(labels: Tensor | np.ndarray, name: str) -> Tensor:
-    if not isinstance(labels, Tensor):
-        labels = torch.from_numpy(np.array(labels, order="C"))  # a copy has no negative strides
-    if labels.is_floating_point():
-        raise InputError(
-            f"{name} is {labels.dtype}, but labels are integers. Take the best class of logits "
-            "with .argmax(1), or convert a mask with .long()."
-        )
-    return labels
-
-
-def _matching(pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    def without_channel(labels: Tensor, other: Tensor) -> Tensor:
-        if labels.ndim != other.ndim + 1:
-            return labels
-        is_one_mask = labels.ndim == 3 and labels.shape[0] == 1 and labels.shape[1:] == other.shape
-        return labels.squeeze(0 if is_one_mask or labels.ndim == 1 else 1)
-
-    squeezed = without_channel(pred, target), without_channel(target, pred)
-    if squeezed[0].shape != squeezed[1].shape:
-        raise InputError(
-            f"The predictions have shape {tuple(pred.shape)} and the targets "
-            f"{tuple(target.shape)}. Resize the logits to the target before taking labels."
-        )
-    return squeezed
-
-
-def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    return np.divide(part, whole, out=np.full(np.shape(part), math.nan), where=whole > 0)
-
-
-def _mean(scores: np.ndarray) -> float:
-    defined = scores[~np.isnan(scores)]
-    return float(defined.mean()) if defined.size else math.nan
+        return float(ratio(self.intersection.sum(), self.matrix.sum()))

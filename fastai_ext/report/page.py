@@ -16,7 +16,7 @@ from fastai_ext.errors import printable
 from fastai_ext.inference.evaluation import Evaluation, percent
 from fastai_ext.palette import Palette
 from fastai_ext.report.pictures import PANELS, Example, panels
-from fastai_ext.report.plots import plot_class_iou, plot_confusion, plot_history
+from fastai_ext.report.plots import plot_class_iou, plot_confusion, plot_history, plot_thresholds
 
 __all__ = ["render_report"]
 
@@ -77,36 +77,68 @@ def _gallery_entry(example: Example, classes: Sequence[str], palette: Palette) -
     }
 
 
+def _training(
+    history: Sequence[Mapping[str, Any]], rates: Sequence[float], best_epoch: int | None
+) -> dict[str, Any]:
+    return {
+        "best_epoch": best_epoch,
+        "last_epoch": history[-1]["epoch"],
+        "seconds": sum(row["time"] for row in history),
+        "data_seconds": sum(row.get("data_time_s") or 0 for row in history),
+        "curves": _figure_url(plot_history(history, rates=rates)),
+    }
+
+
+def _threshold_chart(evaluation: Evaluation) -> str | None:
+    curve = evaluation.curve
+    if curve is None or np.isnan(curve.average_precision):
+        return None
+    used = 0.5 if evaluation.threshold is None else evaluation.threshold
+    mark = f", tuned on {evaluation.threshold_tuned_on}" if evaluation.threshold_tuned_on else ""
+    marks = {f"in use: {used}{mark}": used}
+    if (best := evaluation.best_threshold) is not None and best != used:
+        marks[f"best: {best}, tuned on {evaluation.split}"] = best
+    # Drawn for another split, the scores by threshold would invite tuning on it.
+    return _figure_url(plot_thresholds(curve, marks, by_threshold=best is not None))
+
+
 def render_report(
     title: str,
     *,
-    history: Sequence[Mapping[str, Any]],
-    rates: Sequence[float],
-    best_epoch: int | None,
     evaluation: Evaluation,
     examples: Mapping[str, Sequence[Example]],
     palette: Palette,
+    history: Sequence[Mapping[str, Any]] = (),
+    rates: Sequence[float] = (),
+    best_epoch: int | None = None,
+    monitor: str = "miou",
+    data: str | None = None,
+    generator: str = "fastai-ext train",
 ) -> str:
-    """Return a run's report as HTML, with its pictures embedded.
+    """Return a model's report as HTML, with its pictures embedded.
 
     Args:
         title: The page's title and heading.
-        history: One row for each epoch, as in `FitResult.history`.
-        rates: The learning rate at each step.
-        best_epoch: The epoch of the best model, counted from 0.
-        evaluation: The best model's counts on the validation split.
+        evaluation: The model's counts.
         examples: Each heading, and the images to show under it.
         palette: The RGB colour of each class.
+        history: One row for each epoch, as in `FitResult.history`. Without any, the page says
+            nothing of training.
+        rates: The learning rate at each step.
+        best_epoch: The epoch of the best model, counted from 0.
+        monitor: The column that chose it.
+        data: What was scored, unless it is the run's validation split.
+        generator: The command that writes the page, by which it knows its own file.
     """
     classes, confusion = evaluation.classes, evaluation.confusion
     return _TEMPLATES.get_template("page.html").render(
         title=title,
+        data=data,
+        generator=generator,
+        monitor=monitor,
         scores=evaluation.as_dict(),
-        best_epoch=best_epoch,
-        last_epoch=history[-1]["epoch"],
-        seconds=sum(row["time"] for row in history),
-        data_seconds=sum(row.get("data_time_s") or 0 for row in history),
-        curves=_figure_url(plot_history(history, rates=rates)),
+        training=_training(history, rates, best_epoch) if history else None,
+        threshold_chart=_threshold_chart(evaluation),
         iou_chart=_figure_url(plot_class_iou(confusion.iou, classes, palette=palette)),
         confusion_chart=_figure_url(plot_confusion(confusion.matrix, classes)),
         errors=_commonest_errors(confusion.matrix, classes),

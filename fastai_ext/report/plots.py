@@ -4,25 +4,47 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from fastai_ext.errors import printable
+from fastai_ext.inference.score_names import PER_CLASS
+from fastai_ext.metrics.curve import PrecisionRecallCurve
 from fastai_ext.metrics.direction import is_loss
 from fastai_ext.palette import Palette, default_palette
 from fastai_ext.report.pictures import PANELS, Example, panels
 
-__all__ = ["plot_class_iou", "plot_confusion", "plot_history", "plot_predictions"]
+__all__ = [
+    "plot_class_iou",
+    "plot_confusion",
+    "plot_history",
+    "plot_predictions",
+    "plot_thresholds",
+]
 
 _ROW_INCHES = 0.19
 _SCORES = ("miou", "pixel_acc", "mean_acc")
+_LONGEST_LEGEND = 12
 
 
 def _literal(name: str, longest: int = 28) -> str:
     """Shorten a name, and keep matplotlib from reading its dollar signs as a formula."""
     name = printable(name)
     return (name if len(name) <= longest else name[: longest - 1] + "…").replace("$", r"\$")
+
+
+def _tidy(ax: Axes) -> None:
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(alpha=0.25)
+
+
+def _panel_of(column: str) -> str:
+    score, slash, _ = column.partition("/")
+    if slash and score in PER_CLASS:  # before losses, since a class may be called "forest loss"
+        return f"{score} by class"
+    return "loss" if is_loss(column) else "scores" if column in _SCORES else column
 
 
 def plot_history(
@@ -35,15 +57,13 @@ def plot_history(
         rates: The learning rate at each step, to plot in one more panel.
 
     Returns:
-        A matplotlib figure, with one panel for the losses, one for the segmentation scores and one
-        for each other column.
+        A matplotlib figure, with one panel for the losses, one for the segmentation scores, one
+        for each score that has columns by class, and one for each other column.
     """
-    names = [name for name in history[0] if name not in ("epoch", "time")]
-    groups = {
-        "loss": [name for name in names if is_loss(name)],
-        "scores": [name for name in names if name in _SCORES],
-    }
-    groups |= {name: [name] for name in names if name not in groups["loss"] + groups["scores"]}
+    groups: dict[str, list[str]] = {"loss": [], "scores": []}
+    for name in history[0]:
+        if name not in ("epoch", "time"):
+            groups.setdefault(_panel_of(name), []).append(name)
     groups = {title: columns for title, columns in groups.items() if columns}
     epochs = history[0]["epoch"] - 0.5, history[-1]["epoch"] + 0.5
     count = len(groups) + (rates is not None)
@@ -55,16 +75,49 @@ def plot_history(
         for column in columns:
             points = np.array([(row["epoch"], row[column]) for row in history], float)
             ax.plot(*points[np.isfinite(points[:, 1])].T, marker=".", label=_literal(column))
-        ax.set(title=_literal(title), xlabel="epoch", xlim=epochs)
-        if len(columns) > 1:
-            ax.legend(frameon=False)
+        is_one_class = len(columns) == 1 and title.endswith(" by class")
+        ax.set(title=_literal(columns[0] if is_one_class else title), xlabel="epoch", xlim=epochs)
+        if 1 < len(columns) <= _LONGEST_LEGEND:
+            ax.legend(frameon=False, fontsize=None if len(columns) <= 4 else 6)
     if rates is not None:
         axes[-1].plot(rates)
         axes[-1].set(title="learning rate", xlabel="step")
     for ax in axes:
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        ax.spines[["top", "right"]].set_visible(False)
-        ax.grid(alpha=0.25)
+        _tidy(ax)
+    return figure
+
+
+def plot_thresholds(
+    curve: PrecisionRecallCurve, marks: Mapping[str, float], *, by_threshold: bool
+) -> Figure:
+    """Plot precision against recall, and with `by_threshold`, the scores against the threshold.
+
+    Args:
+        curve: The counts, which must include some of the object.
+        marks: The thresholds to point out, by their labels.
+        by_threshold: Whether to draw the second panel.
+    """
+    thresholds = curve.thresholds
+    scores = {"IoU": curve.iou, "precision": curve.precision, "recall": curve.recall}
+    figure = Figure((5.2 * (1 + by_threshold), 3.9), layout="constrained")
+    axes = figure.subplots(1, 1 + by_threshold, squeeze=False)[0]
+    axes[0].plot(100 * scores["recall"], 100 * scores["precision"])
+    axes[0].set(xlabel="recall (%)", ylabel="precision (%)", xlim=(0, 101))
+    for ax in axes[1:]:
+        for name, values in scores.items():
+            ax.plot(thresholds, 100 * values, label=name, linewidth=2.5 if name == "IoU" else 1.2)
+        ax.set(xlabel="threshold", ylabel="score (%)", xlim=(0, 1))
+    for (label, threshold), colour in zip(marks.items(), ("black", "C3"), strict=False):
+        index = np.searchsorted(thresholds, np.float32(threshold))
+        point = 100 * scores["recall"][index], 100 * scores["precision"][index]
+        axes[0].plot(*point, "o", color=colour, label=_literal(label, 60))
+        for ax in axes[1:]:
+            ax.axvline(threshold, color=colour, linestyle=":")
+    for ax in axes:
+        ax.set(ylim=(0, 101))
+        ax.legend(frameon=False)
+        _tidy(ax)
     return figure
 
 

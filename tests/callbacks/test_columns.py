@@ -162,7 +162,7 @@ def test_every_callback_survives_lr_find_validate_export_and_prediction(tmp_path
     learn.callbacks += [
         fx.DataTime(learn, unit="s"),
         fx.ImagesPerSecond(learn),
-        fx.SegmentationMetrics(learn, ignore_index=1),
+        fx.SegmentationMetrics(learn, ignore_index=1, extra=["mean_boundary_f1", "mean_dice"]),
         fx.ConfusionMatrixClbk(6, ignore_index=1),
         fx.BnFreeze(learn, all_layers=True),
         fx.AddTargetClbk(),
@@ -184,7 +184,7 @@ def test_every_callback_survives_lr_find_validate_export_and_prediction(tmp_path
     image = data.valid_ds.x[0]
     assert torch.equal(loaded.predict(image)[1], learn.predict(image)[1])
     loaded.data = data
-    assert loaded.validate()[3:6] == scores[3:6]
+    assert loaded.validate()[3:8] == scores[3:8]
     loaded.fit(1)
     assert list(last_row(loaded)) == columns
     assert not loaded.model.norm.running_mean.any()

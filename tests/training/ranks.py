@@ -35,12 +35,25 @@ class VoidPixels(fx.LearnerMetrics):
         return add_metrics(last_metrics, int(fx.all_reduce_sum(self.count)))
 
 
+class FirstClass(fx.SegmentationMetrics):
+    """The scores of two classes, for the first against the others."""
+
+    def __init__(self, learn):
+        extra = ["average_precision", "tuned_threshold", "tuned_iou"]
+        super().__init__(learn, extra=extra, classes=["first", "background"])
+        self.metric_names = [f"first_{name}" for name in self.metric_names]
+
+    def on_batch_end(self, last_output, last_target, **kwargs):
+        super().on_batch_end(last_output[:, :2], last_target.where(last_target != 2, 1), **kwargs)
+
+
 def measured_learner(path, n_val, **options):
     learn = tiny_learner(path, n_train=24, n_val=n_val, metrics=[first_logit], **options)
     learn.callbacks += [
         fx.ConfusionMatrixClbk(3, ignore_index=255),
-        fx.SegmentationMetrics(learn),
+        fx.SegmentationMetrics(learn, extra=["dice", "boundary_f1"], classes="abc", tolerance=1),
         VoidPixels(learn),
+        FirstClass(learn),
     ]
     return learn
 

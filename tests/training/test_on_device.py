@@ -47,6 +47,12 @@ def segmentation(learn):
     return model, losses(), callbacks, metrics, 1
 
 
+def two_classes(learn):
+    extra = ["dice", "boundary_f1", "average_precision"]
+    callbacks = [fx.SegmentationMetrics(learn, extra=extra, classes=["road", "crack"])]
+    return fx.UPerNet(2, "test_resnet", width=4), fx.CrossEntropyLoss(), callbacks, [], 1
+
+
 def objects_and_parts(learn):
     table, heads = fx.PartTable(TABLE, n_objects=3), {"object": 3, "part": 5, "scene": 2}
     model = fx.MultiTaskUPerNet(heads, "resnet10t", width=4, precise_pooling=True)
@@ -75,7 +81,7 @@ def can_fake_a_gpu():
     return True
 
 
-@pytest.mark.parametrize("task", [segmentation, objects_and_parts])
+@pytest.mark.parametrize("task", [segmentation, two_classes, objects_and_parts])
 @pytest.mark.parametrize(
     "device", ["fake cuda", "meta", pytest.param("cuda", marks=pytest.mark.cuda)]
 )
