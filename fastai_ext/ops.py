@@ -1,6 +1,7 @@
 """Small tensor operations for images and masks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,13 +39,15 @@ def resize(x: Tensor, size: int | Sequence[int]) -> Tensor:
         InputError: `x` has too few or too many dimensions, or `size` isn't positive.
     """
     is_square = isinstance(size, (int, np.integer))  # torch 2.6 can't compile a union of types
-    shape = tuple(map(int, (size, size) if is_square else size))  # type: ignore[arg-type]
-    if not 2 <= x.ndim <= 4 or len(shape) != 2 or min(shape) < 1:
+    lengths: Any = (size, size) if is_square else size
+    # While a model is exported its lengths are symbols, which `int` or a comparison would fix.
+    shape = tuple(n if isinstance(n, torch.SymInt) else int(n) for n in lengths)
+    if not 2 <= x.ndim <= 4 or len(shape) != 2 or shape[0] < 1 or shape[1] < 1:
         raise InputError(
             f"resize got a tensor of shape {tuple(x.shape)} and the size {size}. It needs 2 to 4 "
             "dimensions, and a positive length or (height, width)."
         )
-    if x.shape[-2:] == shape:
+    if all(type(n) is int for n in (*x.shape[-2:], *shape)) and x.shape[-2:] == shape:
         return x
     if x.is_floating_point():
         batch = x if x.ndim == 4 else x.reshape(1, -1, *x.shape[-2:])
@@ -71,7 +74,7 @@ def round2nearest_multiple(x: int, p: int) -> int:
     """
     if p <= 0:
         raise InputError(f"Can't round to a multiple of {p}. Pass a positive number.")
-    return -(-x // p) * p
+    return (x + p - 1) // p * p
 
 
 def one_hot2d(x: Tensor, h: int, w: int) -> Tensor:

@@ -14,6 +14,10 @@ def size_or_native(text: str) -> int | str:
     return text if text == "native" else int(text)
 
 
+def number_or_tuned(text: str) -> float | str:
+    return text if text == "tuned" else float(text)
+
+
 def _add_prediction_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--flip", action="store_true", help="average with the mirror image")
@@ -128,9 +132,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--areas", action="store_true", help="also write areas.csv, with each class's pixels")
     _add_prediction_options(predict)
 
-    add = command("export", "write a run's best model as one safetensors file").add_argument
-    add("run", type=Path, metavar="RUN", help="a run folder")
-    add("file", type=Path, metavar="FILE", help="the file to write")
+    add = command("export", "write a run's best model as one file").add_argument
+    add("run", type=Path, metavar="RUN", help="a run folder, or a safetensors file")
+    add("file", type=Path, metavar="FILE", help="model.safetensors or model.onnx")
+    add(
+        "--threshold",
+        type=number_or_tuned,
+        metavar="P|tuned",
+        help="for two classes, the probability from which a pixel is the object",
+    )
+    add("--dtype", help="of an ONNX file's input: uint8, uint16, int16 or float32 (as trained)")
 
     compare = command("compare", "tell whether runs differ by more than noise")
     compare.add_argument(

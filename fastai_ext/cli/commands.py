@@ -27,6 +27,7 @@ from fastai_ext.experiment.comparison import compare_runs
 from fastai_ext.experiment.components import choose_device
 from fastai_ext.experiment.config import load_config
 from fastai_ext.experiment.datasets import open_data
+from fastai_ext.experiment.exporting import export_run
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.experiment.scoring import evaluate_run
 from fastai_ext.files import atomic_write
@@ -202,7 +203,7 @@ def predict(args: Namespace) -> int:
 
 def export(args: Namespace) -> None:
     outputs.claim(args.file, outputs.is_predictor, "name a file such as model.safetensors")
-    _say(f"Wrote {RunFolder(args.run).predictor('cpu').save(args.file)}")
+    _say(f"Wrote {export_run(args.run, args.file, threshold=args.threshold, dtype=args.dtype)}")
 
 
 def doctor(args: Namespace) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from fastai_ext.data.synthetic import write_scenes
 from fastai_ext.errors import InputError
 from fastai_ext.files import remove_leftovers
+from fastai_ext.inference.onnx.file import is_our_onnx
 
 __all__ = [
     "CURVE_SIGNATURE",
@@ -40,7 +41,8 @@ def _start(path: Path) -> bytes:
 
 def is_predictor(path: Path) -> bool:
     """Return whether a file is a saved predictor, or the start of one."""
-    return _start(path)[8:].startswith(b'{"__metadata__":{"fastai_ext":')
+    start = _start(path)
+    return start[8:].startswith(b'{"__metadata__":{"fastai_ext":') or is_our_onnx(start)
 
 
 def is_curve(path: Path) -> bool:

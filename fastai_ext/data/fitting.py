@@ -4,12 +4,13 @@ import warnings
 from dataclasses import replace
 
 from fastai_ext.data.levels import extremes, pooled_levels
-from fastai_ext.data.splits import CheckedSplit
+from fastai_ext.data.listing import READABLE_SUFFIXES
+from fastai_ext.data.splits import CheckedSplit, Split
 from fastai_ext.errors import InputError
-from fastai_ext.images import CHANNELS
+from fastai_ext.images import CHANNELS, PixelType, deep_pixel_type
 from fastai_ext.preprocessing import DARK, IMAGENET, Levels, Preprocessing
 
-__all__ = ["fitted", "levels_of", "needs_levels"]
+__all__ = ["fitted", "levels_of", "needs_levels", "pixel_type_of"]
 
 
 def levels_of(split: CheckedSplit) -> Levels | None:
@@ -34,6 +35,14 @@ def needs_levels(split: CheckedSplit) -> bool:
     sketches = [facts.sketch for facts in split.facts if facts.deep]
     low, high = extremes(sketches) if sketches else (0, 1)
     return low < 0 or high > 1
+
+
+def pixel_type_of(split: CheckedSplit) -> PixelType | None:
+    """Return how a split's first deep image is stored, if it has one and that is a usual type."""
+    pairs = split.pairs if isinstance(split, Split) else ()
+    deep = (pair.image for pair, facts in zip(pairs, split.facts, strict=False) if facts.deep)
+    path = next((path for path in deep if path.suffix.lower() in READABLE_SUFFIXES), None)
+    return path and deep_pixel_type(path)
 
 
 def _coverage(data: Levels, given: Levels) -> float:

@@ -89,12 +89,13 @@ def _score(
     has_folds = any(config and config.values["data.fold"] for config in configs)
     opened: dict[tuple[str, ...], tuple[SegmentationData, str]] = {}
     notes: set[str] = set()
+    first = folders[0].predictor(device)
     for folder, config in zip(folders, configs, strict=True):
-        predictor = folder.predictor(device)
+        predictor = first if folder is folders[0] else folder.predictor(device)
         own = _own_split(config, data) if config and has_folds and asked == "val" else ()
         if own not in opened:
             name = "val" if own else split
-            opened[own] = open_split(folders[0], predictor.classes, data, [*own, *settings], name)
+            opened[own] = open_split(folders[0], first, data, [*own, *settings], name)
         dataset, name = opened[own]
         for note in (note for note in dataset.notes if note not in notes):
             print(printable(note))

@@ -11,6 +11,7 @@ from fastai_ext.data.dataset import SegmentationData
 from fastai_ext.data.labels import LabelReader
 from fastai_ext.data.labels.stored import labels_from_json
 from fastai_ext.errors import CheckpointError, ConfigError, MissingFileError, some
+from fastai_ext.experiment.carried_labels import labels_to_carry
 from fastai_ext.experiment.components import build_model, choose_device, preprocessing_of
 from fastai_ext.experiment.config import (
     changes,
@@ -26,6 +27,7 @@ from fastai_ext.experiment.record import last_place, read_record, versions
 from fastai_ext.experiment.results import finding_on, is_intact
 from fastai_ext.experiment.schema import Config
 from fastai_ext.experiment.yaml_text import LARGEST_BYTES, parse_yaml
+from fastai_ext.inference.onnx.file import is_onnx
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.inference.predictor_file import read_predictor
 from fastai_ext.models.weights import load_weights
@@ -273,17 +275,21 @@ class RunFolder:
             raise CheckpointError(f"{self.record_path} had the run's classes. {self._rebuild}.")
         model = build_model(config, len(record["classes"]), download=False)
         load_weights(model, weights)
-        return Predictor(
+        predictor = Predictor(
             model.to(choose_device(device)).eval(),
             record["classes"],
             preprocessing=preprocessing_of(config, model),
             palette=[tuple(colour) for colour in record["palette"]],
         )
+        predictor.label_options = labels_to_carry(config, record.get("labels"))
+        predictor.pixel_type = record.get("pixel_type")
+        return predictor
 
     def predictor(self, device: str = "auto") -> Predictor:
         """Return the run's predictor. `path` may also be an exported file."""
         if self.path.is_file():
-            return Predictor.load(self.path, device=choose_device(device))
+            chosen = None if device == "auto" and is_onnx(self.path) else choose_device(device)
+            return Predictor.load(self.path, device=chosen)
         path, results = self.predictor_path, self.results()
         if results is None or not is_intact(path, results[path]):
             predictor = self.best_so_far(device)

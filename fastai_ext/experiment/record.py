@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fastai_ext import __version__
 from fastai_ext.errors import CheckpointError, cause_of
+from fastai_ext.images import PixelType
 
 __all__ = ["FORMAT", "describe_start", "last_place", "read_record", "record_text", "versions"]
 
@@ -36,6 +37,7 @@ class _Shape(BaseModel):
     settings: dict[str, Any] = {}
     label_options: dict[str, Any] = {}
     backbone: dict[Literal["backbone", "backbone_options"], Any] = {}  # a hub's, as timm builds it
+    pixel_type: PixelType | None = None  # of images that are deeper than a byte
     folder: str = ""  # where the run was, at its last start
     config: str = ""  # a copy of config.yaml
     results: dict[str, str | None] | None = None  # their hashes, once the run is finished

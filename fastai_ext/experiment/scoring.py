@@ -8,27 +8,33 @@ from typing import Any
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.labels.class_files import find_class_file
 from fastai_ext.errors import InputError, printable, some
-from fastai_ext.experiment.config import load_config, overridden_keys
+from fastai_ext.experiment.carried_labels import read_carried
+from fastai_ext.experiment.config import overridden_keys
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.inference.evaluation import Evaluation, evaluate
+from fastai_ext.inference.predictor import Predictor
 from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE
 from fastai_ext.report.score_files import write_score_files
 
-__all__ = ["evaluate_run", "evaluate_split", "open_split"]
+__all__ = ["check_classes", "evaluate_run", "evaluate_split", "open_split"]
 
 
 def open_split(
     run: RunFolder,
-    classes: list[str],
+    predictor: Predictor,
     data: Path | None,
     settings: Sequence[str],
     split: str | None,
 ) -> tuple[SegmentationData, str]:
-    if run.path.is_file() and data is None:
+    """Open the run's own data or other `data`, and return it with the name of the split to use."""
+    if not run.path.is_file():
+        config, carried = run.config(settings), None
+    elif data is None:
         raise InputError(f"{run.path} doesn't say where its data is. Pass --data DIR.")
-    config = load_config(None, settings) if run.path.is_file() else run.config(settings)
-    own = config.data.path
+    else:
+        config, carried = read_carried(predictor.label_options, settings, str(run.path))
+    own, classes = config.data.path, predictor.classes
     if data is None and own is not None and not own.exists() and not config.data.custom:
         raise InputError(
             f"The data of {run.path} is no longer at {own}. If it has moved, tell the run once: "
@@ -40,23 +46,31 @@ def open_split(
         ), split or "val"
     # Other data is scored whole, unless its validation part is asked for by name.
     changes: dict[str, Any] = {"root": data} | ({} if split == "val" else {"val_share": 0})
-    if "data.fold" not in overridden_keys(settings):  # the run's fold is of its own data
+    # A run's fold is of its own data. A file can't tell which that is, so --split val says it.
+    if "data.fold" not in overridden_keys(settings) and not (run.path.is_file() and split == "val"):
         changes["fold"] = None
     if config.data.classes is None and not (data.is_dir() and find_class_file(data)):
         # The run's own file has the ids and the colours too.
         changes["classes"] = (own and own.is_dir() and find_class_file(own)) or classes
+        changes["stored"] = carried
     dataset = open_data(config, run_classes=classes, **changes)
     return dataset, split or (next(iter(dataset)) if len(dataset.splits) == 1 else "val")
 
 
-def evaluate_split(
-    run: RunFolder, dataset: SegmentationData, split: str, predictor: Any, options: Any
-) -> Evaluation:
+def check_classes(run: RunFolder, predictor: Predictor, dataset: SegmentationData) -> None:
+    """Refuse data of other classes than the model's."""
     if dataset.classes != predictor.classes:
         raise InputError(
             f"{run.path} predicts {len(predictor.classes)} classes ({some(predictor.classes)}), "
             f"and the data has {len(dataset.classes)} ({some(dataset.classes)}). They must match."
         )
+
+
+def evaluate_split(
+    run: RunFolder, dataset: SegmentationData, split: str, predictor: Predictor, options: Any
+) -> Evaluation:
+    """Score a split, and warn if the run was trained on some of it."""
+    check_classes(run, predictor, dataset)
     if seen := run.count_trained_on(dataset, split):
         warnings.warn(f"{run.path} was trained on {seen} of these {split} images.", stacklevel=2)
     return evaluate(predictor, dataset[split], dataset.ignore_index, split=split, **options)
@@ -79,12 +93,14 @@ def evaluate_run(
     """
     folder = RunFolder(run)
     predictor = folder.predictor(device)
-    dataset, split = open_split(folder, predictor.classes, data, settings, split)
+    dataset, split = open_split(folder, predictor, data, settings, split)
     for note in dataset.notes:
         print(printable(note))
     if tolerance is None:
         tolerance = DEFAULT_TOLERANCE if run.is_file() else folder.config().boundary_tolerance
-    evaluation = evaluate_split(folder, dataset, split, predictor, options | {"tolerance": tolerance})
+    evaluation = evaluate_split(
+        folder, dataset, split, predictor, options | {"tolerance": tolerance}
+    )
     if out is not None:
         name = dataset.root.resolve().name + (f", {split}" if len(dataset.splits) > 1 else "")
         pairs = checked_split(dataset, split)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastai_ext.images.pixels import RawMask, as_mask, as_pixels, check_array, refusal
 
-__all__ = ["read_image", "read_mask"]
+__all__ = ["deep_dtype", "read_image", "read_mask"]
 
 _MOST_BANDS_FIRST = 16  # a longer first axis is more likely to count slices
 
@@ -36,6 +36,11 @@ def _bands_last(path: Path) -> np.ndarray:
 def read_image(path: Path) -> np.ndarray:
     """Return an array of `(H,W)`, `(H,W,C)` or `(C,H,W)` as `(H,W,C)` pixels."""
     return as_pixels(_bands_last(path))
+
+
+def deep_dtype(path: Path) -> np.dtype:
+    """Return the type of the samples in a file that is deeper than a byte."""
+    return _bands_last(path).dtype
 
 
 def read_mask(path: Path) -> RawMask:

@@ -14,7 +14,7 @@ from fastai_ext.errors import DataError
 from fastai_ext.images.pixels import RawMask, as_mask, as_pixels, check_array, pack, refusal
 from fastai_ext.images.unreadable import unknown_format
 
-__all__ = ["read_image", "read_mask", "rgb_pixels"]
+__all__ = ["deep_dtype", "read_image", "read_mask", "rgb_pixels"]
 
 _END_OF_JPEG = b"\xff\xd9"
 _END_OF_PNG = b"IEND\xaeB`\x82"
@@ -117,6 +117,12 @@ def read_image(path: Path) -> np.ndarray:
             return as_pixels(_deep_colour(path))
         _turn_upright(image)
         return rgb_pixels(image)
+
+
+def deep_dtype(path: Path) -> np.dtype:
+    """Return the type of the samples in a file that is deeper than a byte."""
+    with _opened(path) as image:
+        return np.dtype(np.float32 if image.mode == "F" else np.uint16)
 
 
 def rgb_pixels(image: Image.Image) -> np.ndarray:

@@ -13,7 +13,7 @@ from fastai_ext.images import pillow
 from fastai_ext.images.pixels import RawMask, as_mask, as_pixels, check_array, pack, refusal
 from fastai_ext.images.unreadable import unknown_format
 
-__all__ = ["opened", "orientation_of", "read_image", "read_mask", "upright"]
+__all__ = ["deep_dtype", "opened", "orientation_of", "read_image", "read_mask", "upright"]
 
 _WHITE_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 2, 3, 5, 6, 8
 _PREMULTIPLIED_ALPHA = (1,)
@@ -154,6 +154,12 @@ def read_image(path: Path) -> np.ndarray:
         if stored.photometric == _WHITE_IS_ZERO:
             samples = ~samples
     return as_pixels(samples, no_data=stored.no_data)
+
+
+def deep_dtype(path: Path) -> np.dtype:
+    """Return the type of the samples in a file that is deeper than a byte."""
+    with opened(path) as file:
+        return _main_image(path, file, _ONE_SLICE)[0].dtype
 
 
 def read_mask(path: Path) -> RawMask:

@@ -1,5 +1,6 @@
 """Turn scores into probabilities and labels."""
 
+from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
@@ -7,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fastai_ext.data.labels.classes import BACKGROUNDS
+from fastai_ext.errors import InputError
 from fastai_ext.ops import best_labels
 from fastai_ext.tables import plain
 
-__all__ = ["Rows", "label_dtype", "labels_of", "object_class"]
+__all__ = ["Rows", "check_threshold", "label_dtype", "labels_of", "object_class"]
 
 
 def object_class(classes: list[str]) -> int | None:
@@ -18,6 +20,18 @@ def object_class(classes: list[str]) -> int | None:
     if len(classes) != 2:
         return None
     return 0 if plain(str(classes[1])) in BACKGROUNDS else 1
+
+
+def check_threshold(threshold: float | None, classes: list[str]) -> None:
+    """Raise an `InputError` unless `threshold` is None, or a probability for two classes."""
+    if threshold is None:
+        return
+    if len(classes) != 2:
+        raise InputError(
+            f"A threshold is for two classes, and the model has {len(classes)}. Leave it out."
+        )
+    if not (isinstance(threshold, Real) and 0 < threshold < 1):
+        raise InputError(f"threshold={threshold!r} must be a probability above 0 and below 1.")
 
 
 def label_dtype(classes: list[str]) -> type[np.integer]:

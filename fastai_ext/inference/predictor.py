@@ -1,26 +1,30 @@
 """A model with everything it needs to turn images into masks."""
 
 import copy
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastai_ext.bands import row_bands
 from fastai_ext.devices import default_device, explained_out_of_memory
 from fastai_ext.errors import CheckpointError, InputError, printable
 from fastai_ext.files import PathLike, atomic_write, remove_leftovers
-from fastai_ext.inference.decision import Rows, label_dtype
+from fastai_ext.inference.decision import Rows, check_threshold, label_dtype
 from fastai_ext.inference.inputs import ImageLike, ImageMismatch, as_image
+from fastai_ext.inference.onnx.export import write_onnx
+from fastai_ext.inference.onnx.file import OnnxFile, is_onnx
 from fastai_ext.inference.predictor_file import Header, encode_predictor, read_predictor
 from fastai_ext.inference.rebuilding import rebuild
-from fastai_ext.inference.windows import blended_rows, resized_rows
+from fastai_ext.inference.windows import OVERLAP, blended_rows, resized_rows
 from fastai_ext.limits import LARGEST_SCALE, LARGEST_SIZE
 from fastai_ext.models.foreign import as_segmenter
 from fastai_ext.models.weights import load_weights
@@ -56,10 +60,21 @@ class Predictor:
         palette: An RGB colour in 0-255 for each class. By default, generated colours.
         threshold: For two classes, the probability from which a pixel is the object. By default,
             the likelier class wins.
+
+    Attributes:
+        threshold_tuned_on: The split on which `threshold` was chosen, such as "val", or None.
+        label_options: How its run read the masks, as JSON values, for `fastai-ext evaluate`.
+        pixel_type: How its run's images were stored, such as "uint16", if deeper than a byte.
+
+    Raises:
+        InputError: `threshold` is no probability, or there aren't two classes.
     """
 
-    threshold: float | None = None  # for a predictor that an earlier release pickled
+    # A predictor that an earlier release pickled has none of these.
+    threshold: float | None = None
     threshold_tuned_on: str | None = None
+    label_options: dict[str, Any] | None = None
+    pixel_type: str | None = None
 
     def __init__(
         self,
@@ -73,6 +88,31 @@ class Predictor:
         self.model, self.classes, self.threshold = model, list(classes), threshold
         self.preprocessing = preprocessing or as_segmenter(model).preprocessing
         self.palette = palette or default_palette(len(self.classes))
+        check_threshold(threshold, self.classes)
+
+    def _header(self) -> Header:
+        check_threshold(self.threshold, self.classes)
+        return Header(
+            type(self.model).__name__,
+            as_segmenter(self.model).spec,
+            self.classes,
+            self.palette,
+            self.preprocessing,
+            None if self.threshold is None else float(self.threshold),
+            None if self.threshold is None else self.threshold_tuned_on,
+            self.label_options,
+            self.pixel_type,
+        )
+
+    @classmethod
+    def _from_header(cls, model: nn.Module, header: Header) -> Self:
+        predictor = cls(
+            model, header.classes, preprocessing=header.preprocessing, palette=header.palette
+        )
+        predictor.threshold, predictor.pixel_type = header.threshold, header.pixel_type
+        predictor.threshold_tuned_on = header.threshold_tuned_on
+        predictor.label_options = header.label_options
+        return predictor
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -238,10 +278,10 @@ class Predictor:
             yield Rows(span, scores, softmaxes)
 
     def save(self, path: PathLike) -> Path:
-        """Write the weights, classes, palette and preprocessing to one safetensors file.
+        """Write the weights, classes, palette, preprocessing and threshold to one safetensors file.
 
         Args:
-            path: The file to write or replace.
+            path: The file to write or replace. For a name in .onnx, this is `export_onnx`.
 
         Returns:
             That path.
@@ -251,13 +291,43 @@ class Predictor:
                 written then.
             OSError: The file can't be written. An earlier one stays whole.
         """
-        spec, name = as_segmenter(self.model).spec, type(self.model).__name__
-        header = Header(name, spec, self.classes, self.palette, self.preprocessing)
+        if Path(path).suffix.lower() == ".onnx":
+            return self.export_onnx(path)
+        header = self._header()
         remove_leftovers(Path(path), shared=True)
         with atomic_write(path) as file:
             file.write(encode_predictor(header, self.model.state_dict()))
             file.flush()
-            self._check_file(Path(file.name), copy.deepcopy(self.model) if spec is None else None)
+            self._check_file(Path(file.name), None if header.spec else copy.deepcopy(self.model))
+        return Path(path)
+
+    def export_onnx(self, path: PathLike, *, dtype: str | None = None) -> Path:
+        """Write one ONNX file that does all that `predict` does by default.
+
+        Its input `image` is `(B,H,W,bands)`, of any batch, height and width. Its outputs are
+        `labels`, `(B,H,W)`, and `probabilities`, `(B,C,H,W)`. It needs the `onnx` extra.
+
+        Args:
+            path: The file to write or replace.
+            dtype: The type of `image`: "uint8", "uint16", "int16" or "float32". By default, that of
+                a run's images. Otherwise uint8, or float32 where the preprocessing has `levels`.
+
+        Returns:
+            That path.
+
+        Raises:
+            CheckpointError: The model can't be traced for every size, or in onnxruntime the file
+                doesn't predict as the model does. Nothing is written then.
+            InputError: The extra is missing, or the model's output isn't logits for its classes.
+            OSError: The file can't be written. An earlier one stays whole.
+        """
+        header, model = self._header(), copy.deepcopy(self.model).cpu().float().eval()
+
+        def probabilities_of(preprocessing: Preprocessing, image: Tensor) -> Tensor:
+            reference = Predictor(model, self.classes, preprocessing=preprocessing)
+            return torch.from_numpy(reference.probabilities(image))
+
+        write_onnx(Path(path), model, header, dtype, probabilities_of)
         return Path(path)
 
     def _check_file(self, path: Path, model: nn.Module | None) -> None:
@@ -289,7 +359,8 @@ class Predictor:
         """Read a saved predictor, without running any code from the file.
 
         Args:
-            path: A file from `Predictor.save` or `fastai-ext export`.
+            path: A file from `Predictor.save` or `fastai-ext export`. An ONNX file runs in
+                onnxruntime on the CPU, and refuses the options of `predict`.
             model: An instance to load the weights into. The file itself rebuilds a `UPerNet` or an
                 `smp:` network. Any other model, a subclass included, must be passed here.
             device: Where to put the model. By default, CUDA where there is one.
@@ -297,7 +368,10 @@ class Predictor:
         Raises:
             CheckpointError: The file is missing, damaged or of a newer format, its weights don't
                 match `model`, or it needs a `model` and none was given.
+            InputError: An ONNX file is given a `model` or a GPU, or onnxruntime is missing.
         """
+        if os.path.isfile(path) and is_onnx(Path(path)):
+            return _OnnxPredictor.open(Path(path), model, device)
         header, tensors = read_predictor(Path(path))
         if model is not None:
             load_weights(model, tensors)
@@ -307,11 +381,61 @@ class Predictor:
             raise CheckpointError(
                 printable(f"{path} holds a {header.model_name}. Build one, and pass it as model=.")
             )
-        return cls(
-            model.to(device or default_device()).eval(),
-            header.classes,
-            preprocessing=header.preprocessing,
-            palette=header.palette,
+        return cls._from_header(model.to(device or default_device()).eval(), header)
+
+
+class _OnnxPredictor(Predictor):
+    """Predicts with an ONNX file. Its `model` is an empty stand-in."""
+
+    _file: OnnxFile
+
+    @classmethod
+    def open(cls, path: Path, model: nn.Module | None, device: torch.device | str | None) -> Self:
+        name = printable(str(path))
+        if model is not None:
+            raise InputError(f"{name} is ONNX, and holds its whole model. Leave out model=.")
+        if torch.device(device or "cpu").type != "cpu":
+            raise InputError(f"{name} is ONNX, and runs on the CPU here. Leave out device.")
+        file = OnnxFile(path.read_bytes(), name)
+        predictor = cls._from_header(nn.Module(), file.header)
+        predictor._file = file
+        return predictor
+
+    @contextmanager
+    def _scored(
+        self,
+        image: ImageLike,
+        flip: bool = False,
+        scales: Sequence[float] = (1.0,),
+        window: int | None = None,
+        overlap: float = OVERLAP,
+        size: int | Literal["native"] | None = None,
+    ) -> Iterator[tuple[Sequence[int], Iterator[Rows]]]:
+        own = self._file.header.preprocessing
+        differs = {
+            "flip": flip,
+            "scales": list(scales) != [1],
+            "window": window not in (None, own.window),
+            "overlap": overlap != OVERLAP,
+            "size": size not in (None, own.size or "native"),
+        }
+        if refused := [name for name in differs if differs[name]]:
+            raise InputError(
+                f"{self._file.name} is ONNX, and predicts only as it was exported. Leave out "
+                f"{' and '.join(refused)}, or use the run or a safetensors file."
+            )
+        photo = as_image(image, own)
+        shape = photo.shape[1:]
+        if finding := enlargement_fault(shape, own.shape_for(shape[0], shape[1])):
+            raise ImageMismatch(f"The image {finding}. Crop it.")
+        _, [probabilities] = self._file.run(photo.unsqueeze(0))
+        spans = row_bands(probabilities.unsqueeze(0), shape)
+        yield shape, (Rows(span, probabilities[:, span], 1) for span in spans)
+
+    def _header(self) -> Header:
+        raise InputError(
+            f"{self._file.name} is ONNX, and can't be exported again. Export its run, or a "
+            "safetensors file."
         )
 
 

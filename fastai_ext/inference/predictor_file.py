@@ -5,25 +5,36 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import safetensors.torch
 import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
-from fastai_ext.errors import CheckpointError, MissingFileError, printable
-from fastai_ext.limits import LARGEST_HEADER, LARGEST_SIZE, MOST_BANDS, MOST_CLASSES
+from fastai_ext.errors import CheckpointError, InputError, MissingFileError, printable
+from fastai_ext.images import PixelType
+from fastai_ext.inference.decision import check_threshold
+from fastai_ext.limits import LARGEST_HEADER, LARGEST_SIZE, LONGEST_NAME, MOST_BANDS, MOST_CLASSES
 from fastai_ext.models.architectures import ARCHITECTURES
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.palette import Palette
 from fastai_ext.preprocessing import Preprocessing
 
-__all__ = ["Header", "encode_predictor", "read_predictor"]
+__all__ = [
+    "METADATA_KEY",
+    "PIXEL_TYPES",
+    "Header",
+    "decode_header",
+    "encode_predictor",
+    "read_predictor",
+]
 
-FORMAT = 2
-_METADATA_KEY = "fastai_ext"
+FORMAT = 3  # a file gets the lowest that can't be misread: 2 has levels, and 3 a threshold
+METADATA_KEY = "fastai_ext"
 
+PIXEL_TYPES = get_args(PixelType)
+_OPTIONAL = ("threshold", "threshold_tuned_on", "label_options", "pixel_type")
 
 _Number = Annotated[float, Field(ge=-1e18, le=1e18)]  # a ratio of two must fit float32
 _PerBand = Annotated[list[_Number], Field(min_length=1, max_length=MOST_BANDS)]
@@ -53,6 +64,10 @@ class _StoredHeader(BaseModel):
     classes: Annotated[list[str | float], Field(min_length=1, max_length=MOST_CLASSES)]
     palette: Annotated[list[_Colour], Field(max_length=MOST_CLASSES)]
     preprocessing: _StoredPreprocessing
+    threshold: float | None = None
+    threshold_tuned_on: Annotated[str, Field(max_length=LONGEST_NAME)] | None = None
+    label_options: dict[str, Any] | None = None
+    pixel_type: PixelType | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +79,10 @@ class Header:
     classes: list[str]
     palette: Palette
     preprocessing: Preprocessing
+    threshold: float | None = None
+    threshold_tuned_on: str | None = None
+    label_options: dict[str, Any] | None = None
+    pixel_type: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return JSON values. The spec is under its architecture's name."""
@@ -76,12 +95,13 @@ class Header:
         if settings["rgb_only"] and settings["levels"] is None and settings["window"] is None:
             del settings["levels"], settings["rgb_only"], settings["window"]  # format 1 stays so
         return {
-            "format": FORMAT if "levels" in settings else 1,
+            "format": 3 if self.threshold is not None else 2 if "levels" in settings else 1,
             "model": self.model_name,
             **specs,
             "classes": self.classes,
             "palette": self.palette,
             "preprocessing": settings,
+            **{key: getattr(self, key) for key in _OPTIONAL if getattr(self, key) is not None},
         }
 
     @classmethod
@@ -99,7 +119,10 @@ class Header:
         }
         settings.setdefault("rgb_only", True)
         palette = [tuple(colour) for colour in stored["palette"]]
-        return cls(stored["model"], spec, stored["classes"], palette, Preprocessing(**settings))
+        optional = {key: stored.get(key) for key in _OPTIONAL}
+        return cls(
+            stored["model"], spec, stored["classes"], palette, Preprocessing(**settings), **optional
+        )
 
 
 def encode_predictor(header: Header, state: Mapping[str, Tensor]) -> bytes:
@@ -108,18 +131,30 @@ def encode_predictor(header: Header, state: Mapping[str, Tensor]) -> bytes:
         key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for key, tensor in state.items()
     }
-    return safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(header.to_dict())})
+    return safetensors.torch.save(tensors, {METADATA_KEY: json.dumps(header.to_dict())})
 
 
-def _stored_header(path: Path) -> Any:
+def _header_text(path: Path) -> str:
     """Read the header alone. safetensors' own reader can't open a name that isn't UTF-8."""
     with path.open("rb") as file:
         if (length := int.from_bytes(file.read(8), "little")) > LARGEST_HEADER:
             raise ValueError(f"it has no header of up to {LARGEST_HEADER:,} bytes")
-        return json.loads(json.loads(file.read(length))["__metadata__"][_METADATA_KEY])
+        return json.loads(file.read(length))["__metadata__"][METADATA_KEY]
 
 
-def _checked_header(stored: Any) -> Header:
+def decode_header(text: str, name: str) -> Header:
+    """Check and return the header of the file `name`.
+
+    Raises:
+        CheckpointError: It is of a newer format.
+        LookupError, TypeError, ValueError: It is damaged.
+    """
+    stored = json.loads(text)
+    if not stored["format"] <= FORMAT:
+        raise CheckpointError(
+            f"{name} has predictor format {stored['format']}, and this fastai_ext reads up to "
+            f"format {FORMAT}. Upgrade fastai_ext."
+        )
     try:
         _StoredHeader.model_validate(stored)
     except ValidationError as error:
@@ -133,6 +168,10 @@ def _checked_header(stored: Any) -> Header:
         raise ValueError(
             f"its model is not for its {len(header.classes)} classes and {bands} bands"
         )
+    try:
+        check_threshold(header.threshold, header.classes)
+    except InputError:
+        raise ValueError("its threshold is no probability for two classes") from None
     return header
 
 
@@ -146,16 +185,13 @@ def read_predictor(path: Path) -> tuple[Header, dict[str, Tensor]]:
     if not os.path.isfile(path):
         raise MissingFileError(f"There is no predictor at {name}. Check the path.")
     try:
-        stored = _stored_header(path)
-        if stored["format"] <= FORMAT:  # read, because a mapped file couldn't be renamed
-            return _checked_header(stored), safetensors.torch.load(path.read_bytes())
+        header = decode_header(_header_text(path), name)
+        return header, safetensors.torch.load(path.read_bytes())  # a mapped file can't be renamed
+    except CheckpointError:
+        raise
     except (safetensors.SafetensorError, LookupError, ValueError, TypeError, RuntimeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise CheckpointError(
             f"{name} is damaged, or is not a predictor ({printable(cause[:300])}). Write one with "
             "Predictor.save or fastai-ext export."
         ) from error
-    raise CheckpointError(
-        f"{name} has predictor format {stored['format']}, and this fastai_ext reads up to format "
-        f"{FORMAT}. Upgrade fastai_ext."
-    )

@@ -8,15 +8,21 @@ from torch import Tensor
 
 from fastai_ext.ops import resize
 
-__all__ = ["blended_rows", "resized_rows"]
+__all__ = ["OVERLAP", "blended_rows", "resized_rows", "window_stride"]
 
+OVERLAP = 0.25  # the default, and what an ONNX file has
 _SCORES_AT_ONCE = 1 << 24
+
+
+def window_stride(window: int, overlap: float) -> int:
+    """Return the pixels from one window to the next."""
+    return max(round(window * (1 - overlap)), 1)
 
 
 def _windows(length: int, window: int, overlap: float) -> list[tuple[slice, Tensor]]:
     """Return each window's span and tapered weights along one axis. The weights sum to 1."""
     window = min(window, length)
-    stride = max(round(window * (1 - overlap)), 1)
+    stride = window_stride(window, overlap)
     spans = [
         slice(start, start + window)
         for start in (*range(0, length - window, stride), length - window)

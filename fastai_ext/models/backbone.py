@@ -103,7 +103,7 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         # The coarsest map needs at least one pixel, and a batch norm in training needs two values.
         shape = [
-            round2nearest_multiple(max(length, STRIDES[-1]), self.multiple)
+            round2nearest_multiple(torch.sym_max(length, STRIDES[-1]), self.multiple)
             for length in images.shape[-2:]
         ]
         if self.training and len(images) == 1 and max(shape) < 2 * STRIDES[-1]:

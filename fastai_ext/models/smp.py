@@ -31,7 +31,7 @@ class _AnyBatchNorm(nn.BatchNorm2d):
     """Also trains on one value for each channel, as pooling leaves of a batch of one."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.numel() > self.num_features:
+        if not self.training or input.numel() > self.num_features:
             return super().forward(input)
         statistics = self.running_mean, self.running_var
         return F.batch_norm(input, *statistics, self.weight, self.bias, eps=self.eps)
@@ -173,7 +173,7 @@ class SmpNetwork(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[-2:]
         below, right = (
-            round2nearest_multiple(max(length, self.smallest), self.multiple) - length
+            round2nearest_multiple(torch.sym_max(length, self.smallest), self.multiple) - length
             for length in (height, width)
         )
         images = F.pad(images, (0, right, 0, below)).contiguous(memory_format=torch.channels_last)

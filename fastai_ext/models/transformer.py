@@ -100,7 +100,7 @@ class TransformerBackbone(nn.Module):
     def _at_stride(self, tokens: Tensor, stride: int, shape: Sequence[int]) -> Tensor:
         """Resample `tokens` to the map of that stride, which covers exactly an image of `shape`."""
         rows, columns = (
-            _resampling_matrix(-(-length // stride), length, patch, axis)
+            _resampling_matrix((length + stride - 1) // stride, length, patch, axis)
             for length, patch, axis in zip(shape, self.patch, (tokens.mT, tokens), strict=True)
         )
         x = columns @ tokens.permute(0, 2, 3, 1)

@@ -1,0 +1,114 @@
+"""Trace a network into an ONNX graph with a free batch, height and width."""
+
+import logging
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import onnx_ir as ir
+import torch
+import torch.nn.functional as F
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fastai_ext.errors import CheckpointError, cause_of, printable
+from fastai_ext.models.foreign import as_segmenter
+
+__all__ = ["OPSET", "trace"]
+
+OPSET = 18  # the first whose Resize has antialiasing, for a transformer's positions
+_SHAPE = 419, 547  # primes, so that a branch for sizes that fit exactly isn't the one recorded
+_ANY_SIZE = "Its code must take any batch, height and width, without branching on pixel values."
+
+
+def _pooling_matrix(length: int, bins: int) -> Tensor:
+    """Return the `(bins, length)` weights of adaptive average pooling."""
+    cells, pixels = torch.arange(bins).unsqueeze(1), torch.arange(length)
+    inside = (
+        ((pixels + 1) * bins > cells * length) & (pixels * bins < (cells + 1) * length)
+    ).float()
+    return inside / inside.sum(1, keepdim=True)
+
+
+def _adaptive_average(input: Tensor, output_size: Any) -> Tensor:
+    bins = output_size if isinstance(output_size, tuple | list) else (output_size, output_size)
+    rows, columns = (
+        _pooling_matrix(length, length if count is None else count)
+        for length, count in zip(input.shape[-2:], bins, strict=True)
+    )
+    return rows @ (input @ columns.T)
+
+
+class _FreePooling(TorchFunctionMode):
+    """Pools by matrix products. The exporter would fix the bins at the traced size."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_binned = func is F.adaptive_avg_pool2d and args[1] not in (1, (1, 1))
+        return (_adaptive_average if is_binned else func)(*args, **(kwargs or {}))
+
+
+class _Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        with _FreePooling():
+            return as_segmenter(self.model).logits(images, coarse=True).float()
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the exporter's remarks on its own workings. A failure is raised."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _reason(error: BaseException) -> str:
+    while error.__cause__ is not None:  # the exporter's own text is about filing a report
+        error = error.__cause__
+    if re.search("specialized it to be a constant", str(error)):
+        return "its code works at one size only"
+    return printable(cause_of(error)[:300].rstrip(". "))
+
+
+def trace(model: nn.Module, bands: int) -> ir.Graph:
+    """Return the graph from normalised images to logits, for a float32 model on the CPU.
+
+    Raises:
+        CheckpointError: The model can't be traced, or needs an operator that ONNX lacks.
+    """
+    free = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
+    images = torch.zeros(2, bands, *_SHAPE)
+    try:
+        with _quiet(), torch.no_grad():
+            # Given the module, torch.onnx would go on to try tracers that fix the size.
+            program = torch.export.export(
+                _Logits(model).eval(), (images,), dynamic_shapes=(free,), strict=False
+            )
+            exported: Any = torch.onnx.export(program, opset_version=OPSET, verbose=False)
+    except Exception as error:  # the model's code and the exporter fail in any way
+        raise CheckpointError(
+            f"The {type(model).__name__} can't be exported to ONNX: {_reason(error)}. {_ANY_SIZE} "
+            "Choose another model, or export it as safetensors."
+        ) from error
+    ClearMetadataAndDocStringPass()(exported.model)  # they have the paths of the source files
+    for node in exported.model.graph.all_nodes():
+        if node.domain:
+            raise CheckpointError(
+                f"The {type(model).__name__} needs {node.domain}.{node.op_type}, which is no "
+                "standard ONNX operator. Replace that layer, or export it as safetensors."
+            )
+        for value in node.outputs:
+            value.shape = None  # a runtime would trust what holds only near the traced size
+    return exported.model.graph
