@@ -16,7 +16,7 @@ from fastai_ext.data.synthetic import write_scenes
 from fastai_ext.devices import default_device
 
 USUAL = ["kernels", "pipeline", "tiles", "upernet", "step", "loop", "startup"]
-LONG = ["growth", "large_image", "kills", "resume", "annotations", "choices"]
+LONG = ["growth", "large_image", "kills", "resume", "annotations", "choices", "audit"]
 
 
 def camvid_like(root: Path) -> Path:

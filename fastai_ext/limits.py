@@ -15,6 +15,7 @@ __all__ = [
     "MOST_ENLARGED_PIXELS",
     "MOST_PIXELS",
     "MOST_SAMPLES",
+    "MOST_SUSPECTS",
     "SPARE_TENSORS",
     "SPARE_VALUES",
     "TIMES_THE_FILE",
@@ -23,6 +24,7 @@ __all__ = [
 LARGEST_SIZE = 16_384  # pixels in a size, a crop or a window
 LARGEST_SCALE = 16
 LARGEST_TOLERANCE = 50  # pixels, for boundary F1, whose time grows with the square
+MOST_SUSPECTS = 2_000  # on the page of an audit, each with four pictures
 LARGEST_WIDTH = 4_096  # channels in a decoder
 
 MOST_PIXELS = 2**29  # 23,170 squared; Pillow's own limit would refuse ordinary aerial tiles

@@ -35,7 +35,7 @@ def _add_prediction_options(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
 
 
-def _add_scoring_options(parser: argparse.ArgumentParser) -> None:
+def _add_scoring_options(parser: argparse.ArgumentParser, split: str = "val") -> None:
     parser.add_argument("--data", type=Path, metavar="DIR", help="other data than the run's own")
     parser.add_argument(
         "--set",
@@ -45,7 +45,7 @@ def _add_scoring_options(parser: argparse.ArgumentParser) -> None:
         metavar="data.KEY=VALUE",
         help="how to read it, as in a config",
     )
-    parser.add_argument("--split", help="train, val or test (val)")
+    parser.add_argument("--split", help=f"train, val or test ({split})")
     parser.add_argument("--json", action="store_true", help="print only JSON")
     _add_prediction_options(parser)
 
@@ -118,6 +118,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="DIR", help="folder for a report and each image's scores")
     add("--tolerance", type=float, metavar="PIXELS", help="of boundary F1 (the run's, or 2)")
     _add_scoring_options(evaluate)
+
+    audit = command("audit", "rank the pairs whose labels are probably wrong")
+    add = audit.add_argument
+    add("run", type=Path, metavar="RUN", help="a run folder, or an exported file")
+    add("--out", type=Path, metavar="DIR", help="folder for audit.html and audit.csv (the run's)")
+    add("--top", type=int, metavar="N", default=40, help="number of pairs on the page (40)")
+    _add_scoring_options(audit, "train")
 
     predict = command("predict", "write a palette mask for each image")
     predict.add_argument("run", type=Path, metavar="RUN", help="a run folder, or an exported file")

@@ -13,6 +13,7 @@ from typing import Any
 from fastai_ext.cli import outputs
 from fastai_ext.cli.tables import (
     CHECK_HEADER,
+    audit_table,
     check_row,
     comparison_table,
     machine_table,
@@ -23,6 +24,7 @@ from fastai_ext.data.convert import check_destination, write_dataset
 from fastai_ext.devices import cuda_fault
 from fastai_ext.doctor.machine import describe_machine
 from fastai_ext.errors import ConfigError, DataError, InputError, printable
+from fastai_ext.experiment.audit import audit_run
 from fastai_ext.experiment.comparison import compare_runs
 from fastai_ext.experiment.components import choose_device
 from fastai_ext.experiment.config import load_config
@@ -32,6 +34,7 @@ from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.experiment.scoring import evaluate_run
 from fastai_ext.files import atomic_write
 from fastai_ext.inference.batch import plan_outputs, predict_files
+from fastai_ext.report.audit_files import AUDIT_FILES
 from fastai_ext.report.dataset import describe, summarise
 from fastai_ext.report.pictures import write_overlay_sheet
 from fastai_ext.report.score_files import SCORE_FILES
@@ -160,22 +163,22 @@ def demo(args: Namespace) -> None:
     _train(None, [_data_override(data), *_DEMO_SETTINGS], args.out)
 
 
-def _claim_score_files(out: Path) -> list[Path]:
-    """Refuse a folder that can't take the files, before the scoring, which may take hours."""
-    if not next(path for path in (out, *out.parents) if os.path.lexists(path)).is_dir():
-        raise InputError(f"{out} is no folder. Choose another --out.")
-    if RunFolder(out).is_run():
-        raise InputError(f"{out} is a run, with a report of its own. Try --out {out / 'scores'}.")
-    for name, is_ours in SCORE_FILES.items():
-        outputs.claim(out / name, is_ours, "choose another --out")
-    return [out / name for name in SCORE_FILES]
-
-
 def evaluate(args: Namespace) -> None:
-    files = [] if args.out is None else _claim_score_files(args.out)
+    if (out := args.out) is not None and RunFolder(out).is_run():
+        raise InputError(f"{out} is a run, with a report of its own. Try --out {out / 'scores'}.")
+    files = [] if out is None else outputs.claim_files(out, SCORE_FILES)
     options = {"tolerance": args.tolerance, "out": args.out, **_scoring_options(args)}
     _show(args, lambda: evaluate_run(args.run, **options), score_table)
     if files and not args.json:
+        _say(f"\nWrote {' and '.join(map(str, files))}")
+
+
+def audit(args: Namespace) -> None:
+    out = args.out or (args.run.parent if args.run.is_file() else args.run)
+    files = outputs.claim_files(out, AUDIT_FILES)
+    options = {"top": args.top, **_scoring_options(args)}
+    _show(args, lambda: audit_run(args.run, out, **options), audit_table)
+    if not args.json:
         _say(f"\nWrote {' and '.join(map(str, files))}")
 
 
@@ -239,6 +242,7 @@ COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "train": train,
     "find-lr": find_lr,
     "evaluate": evaluate,
+    "audit": audit,
     "predict": predict,
     "export": export,
     "compare": compare,

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from fastai_ext.data.synthetic import write_scenes
@@ -13,6 +13,7 @@ from fastai_ext.inference.onnx.file import is_our_onnx
 __all__ = [
     "CURVE_SIGNATURE",
     "claim",
+    "claim_files",
     "demo_scenes",
     "is_curve",
     "is_predictor",
@@ -32,6 +33,15 @@ def claim(path: Path, is_ours: Callable[[Path], bool], remedy: str) -> None:
             f"{path} is there already, and this command didn't write it. Move it, or {remedy}."
         )
     remove_leftovers(path)
+
+
+def claim_files(out: Path, files: Mapping[str, Callable[[Path], bool]]) -> list[Path]:
+    """Claim a folder's files by name, before work that may take hours, and return their paths."""
+    if not next(path for path in (out, *out.parents) if os.path.lexists(path)).is_dir():
+        raise InputError(f"{out} is no folder. Choose another --out.")
+    for name, is_ours in files.items():
+        claim(out / name, is_ours, "choose another --out")
+    return [out / name for name in files]
 
 
 def _start(path: Path) -> bytes:

@@ -9,6 +9,7 @@ from fastai_ext.report.terminal import text_table
 
 __all__ = [
     "CHECK_HEADER",
+    "audit_table",
     "check_row",
     "comparison_table",
     "machine_table",
@@ -16,7 +17,7 @@ __all__ = [
     "score_table",
 ]
 
-_LONGEST_NAME = 40
+_LONGEST_NAME, _SUSPECTS_SHOWN = 40, 10
 _HEADINGS = {
     "iou": "IoU",
     "dice": "Dice",
@@ -76,6 +77,18 @@ def score_table(scores: dict[str, Any]) -> str:
         f"(within {scores['boundary_tolerance']:g} px)",
     ]
     return "\n\n".join(filter(None, blocks))
+
+
+def audit_table(audit: dict[str, Any]) -> str:
+    """Format the first few pairs of what `audit_run` returned."""
+    pairs = [pair for pair in audit["pairs"] if pair["label"] is not None]
+    if not pairs:
+        return f"The model disputes no region in the {len(audit['pairs'])} {audit['split']} pairs."
+    rows = [["image", "suspicion", "% disputed", "likeliest change"]]
+    for pair in pairs[:_SUSPECTS_SHOWN]:
+        change = " -> ".join(str(pair[key])[:_LONGEST_NAME] for key in ("label", "predicted"))
+        rows.append([pair["image"], f"{pair['suspicion']:.3f}", percent(pair["disputed"]), change])
+    return text_table(rows, ["left", "right", "right", "left"])
 
 
 def rate_summary(search: dict[str, Any]) -> str:

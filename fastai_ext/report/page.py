@@ -1,39 +1,23 @@
 """The report: one HTML file that needs no network and no scripts."""
 
-import base64
 import io
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jinja2
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from PIL import Image
 
-from fastai_ext.errors import printable
-from fastai_ext.inference.evaluation import Evaluation, percent
+from fastai_ext.inference.evaluation import Evaluation
 from fastai_ext.palette import Palette
+from fastai_ext.report.html import TEMPLATES, data_url, gallery_entry
 from fastai_ext.report.pictures import PANELS, Example, panels
 from fastai_ext.report.plots import plot_class_iou, plot_confusion, plot_history, plot_thresholds
 
 __all__ = ["render_report"]
 
 _ERRORS_LISTED = 12
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("fastai_ext.report"),
-    autoescape=True,
-    finalize=lambda value: printable(value) if type(value) is str else value,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.filters.update(percent=percent, thousands="{:,}".format)
-
-
-def _data_url(content: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def _figure_url(figure: Figure) -> str:
@@ -42,13 +26,7 @@ def _figure_url(figure: Figure) -> str:
         # The browser draws the text with its own fonts, so matplotlib's needn't have the letters.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(buffer, format="svg")
-    return _data_url(buffer.getvalue(), "svg+xml")
-
-
-def _panel_url(pixels: np.ndarray, panel: str) -> str:
-    buffer, kind = io.BytesIO(), "png" if panel in ("truth", "prediction") else "jpeg"
-    Image.fromarray(pixels).save(buffer, kind)
-    return _data_url(buffer.getvalue(), kind)
+    return data_url(buffer.getvalue(), "svg+xml")
 
 
 def _commonest_errors(
@@ -65,16 +43,9 @@ def _commonest_errors(
 
 
 def _gallery_entry(example: Example, classes: Sequence[str], palette: Palette) -> dict[str, Any]:
-    pictures = zip(PANELS, panels(example, palette), strict=True)
-    labels = np.union1d(example.truth, example.prediction).tolist()
-    legend = [(classes[label], palette[label]) for label in labels if 0 <= label < len(classes)]
-    if len(legend) < len(labels):
-        legend.append(("unlabelled", (0, 0, 0)))
-    return {
-        "name": example.name,
-        "pictures": {panel: _panel_url(pixels, panel) for panel, pixels in pictures},
-        "legend": legend,
-    }
+    return gallery_entry(
+        example, zip(PANELS, panels(example, palette), strict=True), classes, palette
+    )
 
 
 def _training(
@@ -131,7 +102,7 @@ def render_report(
         generator: The command that writes the page, by which it knows its own file.
     """
     classes, confusion = evaluation.classes, evaluation.confusion
-    return _TEMPLATES.get_template("page.html").render(
+    return TEMPLATES.get_template("page.html").render(
         title=title,
         data=data,
         generator=generator,

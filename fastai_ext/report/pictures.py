@@ -15,7 +15,7 @@ from fastai_ext.ops import resize
 from fastai_ext.palette import Palette, as_picture, overlay, paint
 from fastai_ext.preprocessing import Preprocessing, as_array, as_tensor, resize_pixels
 
-__all__ = ["PANELS", "Example", "panels", "write_overlay_sheet"]
+__all__ = ["PANELS", "Example", "audit_panels", "panels", "write_overlay_sheet"]
 
 PANELS = ("photo", "truth", "prediction", "errors")
 _ERROR_COLOUR = (255, 40, 40)
@@ -50,9 +50,23 @@ def panels(example: Example, palette: Palette, longest: int = 400) -> list[np.nd
     photo, (truth, prediction) = _shrunk(
         example.image, [example.truth, example.prediction], longest
     )
-    errors = np.dstack([(photo.mean(2) * 0.6).astype(np.uint8)] * 3)
+    errors = _dimmed(photo)
     errors[(truth != prediction) & (truth >= 0) & (truth < len(palette))] = _ERROR_COLOUR
     return [photo, paint(truth, palette), paint(prediction, palette), errors]
+
+
+def audit_panels(example: Example, disputed: np.ndarray, palette: Palette) -> dict[str, np.ndarray]:
+    """Return the pictures of a suspect pair by title. The last shows only the `disputed` pixels."""
+    masks = [example.truth, example.prediction, disputed.view(np.uint8)]
+    photo, (truth, prediction, is_disputed) = _shrunk(example.image, masks, 400)
+    predicted, grey = paint(prediction, palette), _dimmed(photo)
+    change = np.where(is_disputed[..., None], predicted, grey)
+    label = paint(truth, palette)
+    return {"image": photo, "label": label, "prediction": predicted, "suspected change": change}
+
+
+def _dimmed(photo: np.ndarray) -> np.ndarray:
+    return np.dstack([(photo.mean(2) * 0.6).astype(np.uint8)] * 3)
 
 
 def _is_sheet(path: Path) -> bool:

@@ -1,6 +1,8 @@
 """The files of `evaluate --out`: a report, and a row of scores for each image."""
 
 import csv
+from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,16 +13,12 @@ from fastai_ext.inference.evaluation import IMAGE_HEADER, Evaluation
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.inference.score_names import PER_CLASS
 from fastai_ext.report.examples import worst_and_best
+from fastai_ext.report.html import is_page_of
 
 __all__ = ["SCORE_FILES", "write_score_files"]
 
 _REPORT, _ROWS = "report.html", "image_scores.csv"
 _GENERATOR = "fastai-ext evaluate"
-
-
-def _is_report(path: Path) -> bool:
-    with path.open("rb") as file:
-        return f'<meta name="generator" content="{_GENERATOR}">'.encode() in file.read(512)
 
 
 def _is_rows(path: Path) -> bool:
@@ -32,7 +30,11 @@ def _is_rows(path: Path) -> bool:
     return all(column.startswith(tuple(f"{score}/" for score in PER_CLASS)) for column in rest)
 
 
-SCORE_FILES = {_REPORT: _is_report, _ROWS: _is_rows}  # each name, and whether we wrote such a file
+# Each name, and whether we wrote such a file.
+SCORE_FILES: dict[str, Callable[[Path], bool]] = {
+    _REPORT: partial(is_page_of, _GENERATOR),
+    _ROWS: _is_rows,
+}
 
 
 def write_score_files(
