@@ -3,13 +3,16 @@ OUT ?= runs/demo
 BIN := .venv/bin
 PACKAGING := setup.py requirements.txt fastai_ext_compat.pth
 
-.PHONY: demo test test-cuda bench lint
+.PHONY: demo test test-slow test-cuda bench lint
 
 demo: .venv/installed
 	$(BIN)/fastai-ext demo --out $(OUT)
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -n 2 -m slow
 
 test-cuda: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No GPU found.')"

@@ -77,6 +77,7 @@ def test_five_bands_train_export_and_predict_from_the_command_line(tmp_path, cap
 
     predictor, stored = fx.Predictor.load(model), tifffile.imread(data / "images/val/10.tif")
     np.testing.assert_array_equal(predictor.predict(stored), mask)
+    assert predictor.pixel_type == stored.dtype.name == "uint16"
     with pytest.warns(UserWarning, match="outside the levels"):
         predictor.predict(stored.astype(np.float32))
 

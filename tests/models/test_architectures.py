@@ -150,3 +150,11 @@ def test_a_predictor_file_holds_the_spec_and_all_else_it_needs(tmp_path, row, mo
     image = torch.rand(3, 50, 70)
     masks = [predictor.predict(image, window=40) for predictor in (loaded, live)]
     np.testing.assert_array_equal(*masks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", ROWS + ON_TRANSFORMERS, ids=" ".join)
+def test_it_exports_to_onnx_for_any_size(tmp_path, model):
+    live, image = fx.Predictor(model, "abc"), torch.randint(256, (3, 75, 101), dtype=torch.uint8)
+    loaded = fx.Predictor.load(live.export_onnx(tmp_path / "a.onnx"))
+    np.testing.assert_allclose(loaded.probabilities(image), live.probabilities(image), atol=1e-4)

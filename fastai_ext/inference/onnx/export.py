@@ -60,7 +60,7 @@ def write_onnx(
     def checked(steps: Preprocessing, shapes: list[tuple[int, int, int]]) -> bytes:
         content = encode_onnx(network, replace(header, preprocessing=steps), pixel_type)
         try:
-            file = OnnxFile(content, "the graph")
+            file = OnnxFile(content, "The graph")
             for shape in shapes:
                 check_file(file, shape, partial(probabilities_of, steps))
         except CheckpointError as error:

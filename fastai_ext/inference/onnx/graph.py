@@ -70,6 +70,14 @@ def _labels(op: Op, probabilities: Value, header: Header) -> Value:
     return op.Where(is_object, found, 1 - found)
 
 
+def _number_values(graph: ir.Graph) -> None:
+    """A loop's body may not reuse any name from outside, and the builder counts each by itself."""
+    values = (value for node in graph.all_nodes() for value in node.outputs)
+    for number, value in enumerate(values):
+        if value.name and value not in graph.outputs:
+            value.name = f"value_{number}"
+
+
 def encode_onnx(network: ir.Graph, header: Header, pixel_type: str) -> bytes:
     """Return the contents of an ONNX file that predicts with the graph from `trace`."""
     graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="predictor")
@@ -102,5 +110,6 @@ def encode_onnx(network: ir.Graph, header: Header, pixel_type: str) -> bytes:
         metadata_props=metadata_of(header),
     )
     RemoveUnusedNodesPass()(model)
+    _number_values(graph)
     NameFixPass()(model)
     return ir.to_proto(model).SerializeToString()
