@@ -21,7 +21,7 @@ EXTRAS = {
 NOTEBOOKS = ["ipykernel", "ipython", "nbclient", "nbconvert", "nbformat"]
 TOOLS = ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "responses", "ruff"]
 STUBS = ["types-PyYAML", "types-tabulate"]
-PEERS = ["albumentations", "scikit-learn", "torchmetrics"]
+PEERS = ["albumentations", "scikit-image", "scikit-learn", "torchmetrics"]
 
 
 class BuildWithHook(build_py):
