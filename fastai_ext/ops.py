@@ -1,7 +1,7 @@
 """Small tensor operations for images and masks."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from fastai_ext.errors import InputError
 
 __all__ = [
+    "at_least",
     "best_labels",
     "binary_score",
     "drop_channel_axis",
@@ -41,7 +42,7 @@ def resize(x: Tensor, size: int | Sequence[int]) -> Tensor:
     is_square = isinstance(size, (int, np.integer))  # torch 2.6 can't compile a union of types
     lengths: Any = (size, size) if is_square else size
     # While a model is exported its lengths are symbols, which `int` or a comparison would fix.
-    shape = tuple(n if isinstance(n, torch.SymInt) else int(n) for n in lengths)
+    shape: Any = tuple(n if isinstance(n, torch.SymInt) else int(n) for n in lengths)
     if not 2 <= x.ndim <= 4 or len(shape) != 2 or shape[0] < 1 or shape[1] < 1:
         raise InputError(
             f"resize got a tensor of shape {tuple(x.shape)} and the size {size}. It needs 2 to 4 "
@@ -60,6 +61,11 @@ def resize(x: Tensor, size: int | Sequence[int]) -> Tensor:
         nearest = F.interpolate(positions.view(1, 1, -1), length).view(-1).long()
         picked = picked.index_select(axis, nearest)
     return picked.view(x.dtype)
+
+
+def at_least(length: int, least: int) -> int:
+    """Return the larger. In a model that is being exported, `max` would fix the choice."""
+    return cast(int, torch.sym_max(length, least))
 
 
 def round2nearest_multiple(x: int, p: int) -> int:

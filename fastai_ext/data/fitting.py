@@ -41,8 +41,8 @@ def pixel_type_of(split: CheckedSplit) -> PixelType | None:
     """Return how a split's first deep image is stored, if it has one and that is a usual type."""
     pairs = split.pairs if isinstance(split, Split) else ()
     deep = (pair.image for pair, facts in zip(pairs, split.facts, strict=False) if facts.deep)
-    path = next((path for path in deep if path.suffix.lower() in READABLE_SUFFIXES), None)
-    return path and deep_pixel_type(path)
+    files = (path for path in deep if path.suffix.lower() in READABLE_SUFFIXES)
+    return next(map(deep_pixel_type, files), None)
 
 
 def _coverage(data: Levels, given: Levels) -> float:

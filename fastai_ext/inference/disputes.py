@@ -116,4 +116,4 @@ def _is_near(own: np.ndarray, other: np.ndarray, asked: np.ndarray, disc: np.nda
 
 def _large_regions(pixels: np.ndarray, smallest: float) -> np.ndarray:
     _, regions, statistics, _ = cv2.connectedComponentsWithStats(pixels.view(np.uint8))
-    return pixels & (statistics[:, cv2.CC_STAT_AREA] >= smallest)[regions]
+    return pixels & (statistics[:, cv2.CC_STAT_AREA] >= smallest)[regions.astype(int)]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastai_ext.errors import InputError
 from fastai_ext.models.catalogue import Entry, normalisation_of
 from fastai_ext.models.layers import freeze_inputs_of, leaves
-from fastai_ext.ops import resize, round2nearest_multiple
+from fastai_ext.ops import at_least, resize, round2nearest_multiple
 
 __all__ = ["STRIDES", "Backbone", "check_stages", "find_multiple", "for_any_size", "freeze_stages"]
 
@@ -103,7 +103,7 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         # The coarsest map needs at least one pixel, and a batch norm in training needs two values.
         shape = [
-            round2nearest_multiple(torch.sym_max(length, STRIDES[-1]), self.multiple)
+            round2nearest_multiple(at_least(length, STRIDES[-1]), self.multiple)
             for length in images.shape[-2:]
         ]
         if self.training and len(images) == 1 and max(shape) < 2 * STRIDES[-1]:

@@ -15,7 +15,7 @@ from fastai_ext.models.extras import import_extra
 from fastai_ext.models.layers import freeze_inputs_of, groups_with_head, last_layer_of_width, leaves
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.models.transformer import STEM_CHANNELS, TransformerBackbone
-from fastai_ext.ops import round2nearest_multiple
+from fastai_ext.ops import at_least, round2nearest_multiple
 
 __all__ = ["NAMES", "SmpNetwork", "SmpSegmenter"]
 
@@ -173,7 +173,7 @@ class SmpNetwork(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[-2:]
         below, right = (
-            round2nearest_multiple(torch.sym_max(length, self.smallest), self.multiple) - length
+            round2nearest_multiple(at_least(length, self.smallest), self.multiple) - length
             for length in (height, width)
         )
         images = F.pad(images, (0, right, 0, below)).contiguous(memory_format=torch.channels_last)

@@ -86,7 +86,8 @@ def scores(cli, *arguments):
 
 def test_an_onnx_file_scores_as_its_run_does_at_the_tuned_threshold(cli, run, spots, tmp_path):
     best = scores(cli, run)["best_threshold"]
-    assert "tuned on val" in cli("export", run, file := tmp_path / "a.onnx", "--threshold=tuned")
+    file = tmp_path / "a.onnx"
+    assert "tuned on val" in cli("export", run, file, "--threshold=tuned")
     shipped = scores(cli, file, "--data", spots)
     assert (shipped["threshold"], shipped["threshold_tuned_on"]) == (best["threshold"], "val")
     assert shipped["object"]["iou"] == pytest.approx(best["iou"], abs=2e-3)
