@@ -19,6 +19,7 @@ from tests.learners import contents, read_rows
 from tests.metrics.test_boundary import boundary_scores
 
 METRICS = "metrics=[average_precision, tuned_threshold, tuned_dice, boundary_f1/=road]"
+SETTINGS = METRICS, "boundary_tolerance=3", "--epochs=10", "validate_every=5"
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,7 @@ def roads(tmp_path_factory, scenes):
 @pytest.fixture(scope="module")
 def run(roads):
     """A finished run. Don't change it."""
-    succeed(train_command(roads, out := roads.parent / "run", METRICS, "boundary_tolerance=3"))
+    succeed(train_command(roads, out := roads.parent / "run", *SETTINGS))
     return out
 
 
@@ -83,7 +84,7 @@ def test_the_object_leads_and_its_scores_match_sklearn(run, seen, cli):
 
 def test_the_best_epoch_is_the_objects_and_its_columns_agree_with_evaluate(run, cli):
     assert yaml.safe_load((run / "config.yaml").read_text())["monitor"] == "iou/=road"
-    row = max(read_rows(run / "train.csv"), key=lambda row: float(row["iou/=road"]))
+    row = max(read_rows(run / "train.csv")[4::5], key=lambda row: float(row["iou/=road"]))
     scores = json.loads(cli("evaluate", run, "--json"))
     expected = {
         "iou/=road": scores["object"]["iou"],
@@ -95,7 +96,7 @@ def test_the_best_epoch_is_the_objects_and_its_columns_agree_with_evaluate(run, 
 
 
 def test_the_same_command_goes_on_and_an_earlier_run_keeps_its_columns(tmp_path, roads, run, cli):
-    assert "is finished" in cli(*train_command(roads, run, METRICS, "boundary_tolerance=3"))
+    assert "is finished" in cli(*train_command(roads, run, *SETTINGS))
     # Earlier releases stored `monitor: miou` without having been told it, and had no later keys.
     stored = yaml.safe_load((run / "config.yaml").read_text()) | {"monitor": "miou", "epochs": 1}
     del stored["metrics"], stored["boundary_tolerance"]
@@ -135,7 +136,7 @@ def test_out_has_a_row_for_each_image_and_replaces_only_its_own(tmp_path, roads,
     assert "image_scores.csv" in cli(*command, "--tolerance=1")
     assert "Training" not in (out / "report.html").read_text()
     rows = read_rows(out / "image_scores.csv")
-    assert [row["image"][-13:] for row in rows] == [f"scene_{n:03}.png" for n in range(8, 13)]
+    assert [row["image"] for row in rows] == [f"scene_{n:03}" for n in range(8, 13)]
     for row, mask, chances in zip(rows, *seen, strict=True):
         expected = object_scores(mask, chances)
         expected["boundary_f1"] = boundary_scores([chances < 0.5], [mask], 2, 1)[2][0]

@@ -29,7 +29,7 @@ def test_average_precision_is_within_its_bound_of_sklearns(scale, offset):
 def test_the_bound_holds_where_all_pixels_share_a_bin():
     curve, probabilities = fx.PrecisionRecallCurve(), np.linspace(0.3001, 0.3009, 100)
     curve.update(probabilities, truth := np.arange(100) >= 90)
-    assert sk.average_precision_score(truth, probabilities) == 1
+    assert sk.average_precision_score(truth, probabilities) == pytest.approx(1)
     assert 0.9 <= 1 - curve.average_precision <= curve.average_precision_error
 
 
