@@ -76,7 +76,7 @@ def test_the_object_leads_and_its_scores_match_sklearn(run, seen, cli):
     assert best == pytest.approx(object_scores(masks, maps, threshold))
 
     text, page = cli("evaluate", run), (run / "report.html").read_text()
-    assert text.startswith(f"=road IoU {100 * found['iou']:.1f} (95% interval")
+    assert text.splitlines()[1].startswith(f"=road IoU {100 * found['iou']:.1f} (95% interval")
     assert f"best threshold {threshold}, tuned on val: IoU" in text
     assert page.index("=road IoU") < page.index("=road Dice") < page.index("mIoU")
     assert f"{threshold} <mark>tuned on val" in page
