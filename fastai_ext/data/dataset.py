@@ -195,6 +195,7 @@ def read_dataset(
     fold: str | None = None,
     group: str | None = None,
     stored: LabelReader | None = None,
+    carried: LabelReader | None = None,
     run_classes: list[str] | None = None,
     is_runs_own: bool = False,
     rgb_only: bool = False,
@@ -202,7 +203,8 @@ def read_dataset(
 ) -> SegmentationData:
     """Do the work of `open_dataset`, perhaps for a run.
 
-    Its `stored` labels replace the class file and the options. Without them, its `run_classes`
+    Its `stored` labels replace the class file and the options, and so do those `carried` by its
+    exported file, unless the layout numbers its own classes. Without them, its `run_classes`
     settle an ambiguous class file. Data that `is_runs_own` is read as when the run began, even
     where a new run would be asked to choose. `rgb_only` is for a model of the first release.
     """
@@ -222,6 +224,8 @@ def read_dataset(
         root, layout = find_layout(search)
     if layout.table:
         layout.table.check_limits()
+    else:
+        stored = stored or carried
     faults, notes = _pairing_faults(layout, skip_unpaired)
     refused, left_out = unreadable_files(search, layout)
     faults += refused

@@ -52,7 +52,7 @@ def open_split(
     if config.data.classes is None and not (data.is_dir() and find_class_file(data)):
         # The run's own file has the ids and the colours too.
         changes["classes"] = (own and own.is_dir() and find_class_file(own)) or classes
-        changes["stored"] = carried
+        changes["carried"] = carried
     dataset = open_data(config, run_classes=classes, **changes)
     return dataset, split or (next(iter(dataset)) if len(dataset.splits) == 1 else "val")
 

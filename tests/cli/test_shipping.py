@@ -120,6 +120,9 @@ def test_a_file_keeps_the_ids_of_a_class_file_that_is_gone(cli, tmp_path):
     assert scores(cli, file, "--data", data)["per_class"] == expected
     with safetensors.safe_open(file, "pt") as stored:
         assert str(tmp_path) not in stored.metadata()["fastai_ext"]
+    # Annotation files number their classes themselves.
+    cli("predict", file, data / "images/val", "--out", drawn := tmp_path / "drawn", "--polygons")
+    assert scores(cli, file, "--data", drawn)["pixel_acc"] == 1
 
 
 @pytest.mark.parametrize(
