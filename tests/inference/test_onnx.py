@@ -130,6 +130,13 @@ def test_a_model_that_is_traced_wrongly_replaces_no_file(tmp_path, kind, reason)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"earlier"]
 
 
+def test_swin_is_refused_at_once(tmp_path):
+    options = {"embed_dim": 24, "depths": (1, 1, 1, 1)}
+    model = fx.UPerNet(3, "swin_tiny_patch4_window7_224", width=8, backbone_options=options)
+    with pytest.raises(fx.CheckpointError, match="shifted windows"):
+        fx.Predictor(model, "abc").export_onnx(tmp_path / "a.onnx")
+
+
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(fx.InputError, match=r"\[onnx\]"):

@@ -21,6 +21,7 @@ __all__ = ["OPSET", "trace"]
 
 OPSET = 18  # the first whose Resize has antialiasing, for a transformer's positions
 _SHAPE = 419, 547  # primes, so that a branch for sizes that fit exactly isn't the one recorded
+_SWIN = "timm.models.swin_transformer"
 _ANY_SIZE = "Its code must take any batch, height and width, without branching on pixel values."
 
 
@@ -88,6 +89,11 @@ def trace(model: nn.Module, bands: int) -> ir.Graph:
     Raises:
         CheckpointError: The model can't be traced, or needs an operator that ONNX lacks.
     """
+    if any(type(layer).__module__.startswith(_SWIN) for layer in model.modules()):
+        raise CheckpointError(
+            "A Swin transformer can't be exported to ONNX: torch doesn't finish tracing its "
+            "shifted windows for any size. Choose another backbone, or export it as safetensors."
+        )
     free = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
     images = torch.zeros(2, bands, *_SHAPE)
     try:
