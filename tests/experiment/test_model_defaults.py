@@ -87,8 +87,8 @@ def test_a_run_outlives_the_source_of_its_backbone(tmp_path, scenes, monkeypatch
 def test_a_run_that_never_saved_settles_its_defaults_anew(tmp_path, scenes, capsys):
     run = str(tmp_path / "run")
     failing = ["model.backbone=test_resnet", "model.pretrained=false", "model.width=8", "epochs=1"]
-    assert main(["train", "--data", str(scenes), "--out", run, *failing, "monitor=absent"]) == 2
-    assert "absent" in capsys.readouterr().err
+    assert main(["train", "--data", str(scenes), "--out", run, *failing, "monitor=grad_norm"]) == 2
+    assert "grad_norm" in capsys.readouterr().err
     changes = ["monitor=miou", "model.backbone=test_vit", "data.size=48"]
     assert main(["train", "--out", run, *changes]) == 0
     fresh = str(tmp_path / "fresh")
