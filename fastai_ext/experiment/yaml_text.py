@@ -139,6 +139,9 @@ def parse_yaml(text: str, origin: str) -> Any:
             place, problem = f", line {error.problem_mark.line + 1}", str(error.problem)
         if not isinstance(error, _Refusal):
             problem = f"{problem[:200]}. Write YAML as `key: value`, indented with spaces"
+            if "\xa0" in text:  # pasted from a web page, and invisible in an editor
+                line = text.count("\n", 0, text.index("\xa0")) + 1
+                problem += f". Line {line} has a no-break space: type a plain one in its place"
         raise ConfigError(f"{origin}{place}: {problem}.") from None
 
 

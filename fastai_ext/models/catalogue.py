@@ -67,8 +67,10 @@ class Entry:
             return timm.create_model(name, pretrained=downloads, **(options | self.options))
         except Exception as error:  # the hub's client raises many kinds
             if not downloads:
+                reason = str(error).partition("\n")[0]
+                hint = f" Check its backbone_options: {self.options}." if self.options else ""
                 raise InputError(
-                    f"timm can't build {self.name!r} as a backbone: {error}"
+                    f"timm can't build {self.name!r} as a backbone: {reason.rstrip('.')}.{hint}"
                 ) from error
             self.create(False, **options)  # tells a bad backbone from a failed download
             raise self.failed_download(error) from error

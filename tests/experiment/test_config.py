@@ -157,3 +157,8 @@ def test_a_mangled_config_is_read_or_refused(tmp_path_factory, key, value, is_ke
         to_yaml(load(tmp_path_factory.getbasetemp(), text))
     with suppress(fx.ConfigError):
         to_yaml(fx.load_config(None, [f"{value}={key}" if is_key else f"{key}={value}"]))
+
+
+def test_a_no_break_space_that_breaks_the_file_is_named(tmp_path):
+    with pytest.raises(fx.FastaiExtError, match="Line 2 has a no-break space"):
+        load(tmp_path, "data:\n  fold:\xa02/5\n  group: a\n")

@@ -82,3 +82,10 @@ def test_what_cant_be_read_is_named(tmp_path):
     (tmp_path / "preprocessor_config.json").unlink()
     with pytest.warns(UserWarning, match="no image_mean"):
         fx.UPerNet(3, f"transformers:{tmp_path}", width=8)
+
+
+@pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])
+def test_an_option_that_timm_refuses_is_named_in_one_line(backbone):
+    options = {"drop_path_rate": "0.1"}
+    with pytest.raises(fx.FastaiExtError, match=r"\A.*backbone_options: .*'0\.1'.*\Z"):
+        fx.UPerNet(2, backbone=backbone, pretrained=False, backbone_options=options)
