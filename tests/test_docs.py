@@ -13,7 +13,7 @@ import fastai_ext as fx
 from tests.learners import stock_lists
 from tests.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -40,7 +40,7 @@ def test_the_examples_of_a_page_run(page, names):
 
 
 def test_the_recipes_give_what_they_show(names):
-    page = ROOT / "docs" / "recipes.md"
+    page = ROOT / "tests" / "recipes.txt"
     failed, attempted = doctest.testfile(page, module_relative=False, globs=names)
     assert (failed, attempted > 20) == (0, True)
 
@@ -52,3 +52,19 @@ def test_links_lead_to_files():
         for link in re.findall(r"\]\(([\w./-]+)", page.read_text("utf-8"))
     ]
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_links_lead_to_headings():
+    def anchors(page):
+        text = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+        headings = re.findall(r"^#+ (.+)", text.lower(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+    known = {page.resolve(): anchors(page) for page in PAGES}
+    broken = [
+        (page.name, file, anchor)
+        for page in PAGES
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text("utf-8"))
+        if anchor not in known.get((page.parent / (file or page.name)).resolve(), ())
+    ]
+    assert broken == []

@@ -66,7 +66,7 @@ def test_the_manuals_five_lines_run(exported, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(path, "model.onnx")
     Image.fromarray(image).save("photo.png")
-    exec(*blocks(ROOT / "docs" / "shipping.md", "py"), names)
+    exec(*blocks(ROOT / "docs" / "guides" / "shipping.md", "py"), names)
     np.testing.assert_array_equal(names["labels"][0], predictor.predict(image))
 
 

@@ -116,7 +116,7 @@ def breaks(listing):
 
 
 def unlisted(listing):
-    manual = " ".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    manual = " ".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
     return sorted(offered(manual) - listing)
 
 
