@@ -1,5 +1,6 @@
 """The confusion matrix, and the scores that follow from it."""
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,6 +13,19 @@ from fastai_ext.metrics.counts import label_pair, mean_score, ratio
 __all__ = ["ConfusionMatrix"]
 
 _CHUNK = 1 << 15  # labels at a time: the temporaries of a chunk stay in the CPU's cache
+_BYTES_AT_ONCE = 1 << 20  # OpenCV counts in float32, which is exact up to 2**24
+
+
+def _as_bytes(labels: np.ndarray, limit: int) -> np.ndarray | None:
+    """Return the labels as uint8, if all are from 0 to below `limit`."""
+    narrow = np.empty(len(labels), np.uint8)
+    for start in range(0, len(labels), _CHUNK):
+        part = labels[start : start + _CHUNK]
+        # Seen as unsigned, a negative label is a huge one, so one comparison finds both.
+        if part.view(f"u{part.itemsize}").max() >= min(limit, 128 if part.dtype == "i1" else 256):
+            return None
+        narrow[start : start + _CHUNK] = part
+    return narrow
 
 
 class ConfusionMatrix:
@@ -55,6 +69,24 @@ class ConfusionMatrix:
             self._count_on_device(pred.to(device).reshape(-1), target.to(device).reshape(-1))
 
     def _count_on_host(self, preds: np.ndarray, targets: np.ndarray) -> None:
+        counts = self._count_bytes(preds, targets) if self.n_classes <= 256 else None
+        self._counts += self._count_any(preds, targets) if counts is None else counts
+
+    def _count_bytes(self, preds: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
+        """Count the usual case quickly. None means that some label is no byte, or out of range."""
+        n, counts = self.n_classes, np.zeros((256, self.n_classes), np.int64)
+        for start in range(0, len(targets), _BYTES_AT_ONCE):
+            span = slice(start, start + _BYTES_AT_ONCE)
+            target, pred = _as_bytes(targets[span], 256), _as_bytes(preds[span], n)
+            if target is None or pred is None:
+                return None
+            found = cv2.calcHist([target[None], pred[None]], [0, 1], None, [256, n], [0, 256, 0, n])
+            counts += found.reshape(256, n).astype(np.int64)
+        if self.ignore_index is not None and 0 <= self.ignore_index < 256:
+            counts[self.ignore_index] = 0
+        return None if counts[n:].any() else counts[:n].ravel()
+
+    def _count_any(self, preds: np.ndarray, targets: np.ndarray) -> np.ndarray:
         n = self.n_classes
         chunk = max(_CHUNK, 2 * n * n)  # adding up the bins must not outweigh counting
         counts = np.zeros(n * n + 1, np.int64)
@@ -63,7 +95,6 @@ class ConfusionMatrix:
             target = targets[start : start + chunk].astype(np.int64, copy=False)
             cells = target * n
             cells += pred
-            # Seen as unsigned, a negative label is a huge one, so one comparison finds both.
             stray = (target.view(np.uint64) >= n) | (pred.view(np.uint64) >= n)
             if self.ignore_index is not None:
                 ignored = target == self.ignore_index
@@ -72,7 +103,7 @@ class ConfusionMatrix:
             if stray.any():
                 self._check(target=int(target[stray][0]), prediction=int(pred[stray][0]))
             counts += np.bincount(cells, minlength=n * n + 1)
-        self._counts += counts[:-1]
+        return counts[:-1]
 
     def _count_on_device(self, pred: Tensor, target: Tensor) -> None:
         """Count without a host sync. The lowest and highest labels are kept for a later check."""

@@ -5,25 +5,25 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 from fastai_ext.ops import is_traced
 
 __all__ = ["Conv3x3", "conv3x3"]
 
-_LARGE_MAP = 1 << 17  # values in one image's map, from which oneDNN outgrows the cache
+_WIDE = 256  # channels, from which the kernel's gradient outgrows the cache on a large map
+_BAND = 1 << 18  # values of a map that fit into the cache
 
 
-def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
-    """Return the kernel's gradient as nine matrix products, one for each tap."""
-    channels, row = x.shape[1], x.shape[3] + 2
-    taps = x.new_zeros(9, grad.shape[1], channels)
-    for image, image_grad in zip(x.permute(0, 2, 3, 1), grad.permute(0, 2, 3, 1), strict=True):
-        # With both padded to one row length, a tap's shift is an offset into the list of pixels.
-        pixels = F.pad(image, (0, 0, 1, 1, 1, 1)).flatten(0, 1)
-        grads = F.pad(image_grad, (0, 0, 0, 2)).flatten(0, 1)[:-2]
-        for tap in range(9):
-            taps[tap].addmm_(grads.T, pixels.narrow(0, tap // 3 * row + tap % 3, len(grads)))
-    return taps.permute(1, 2, 0).unflatten(2, (3, 3))
+def _weight_gradient(x: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
+    """Return the kernel's gradient, as the sum over bands of rows."""
+    rows, total = max(_BAND // (x.shape[1] * x.shape[3]), 1), torch.zeros_like(weight)
+    for image, image_grad in zip(x.split(1), grad.split(1), strict=True):
+        padded = F.pad(image, (0, 0, 1, 1))
+        for top in range(0, x.shape[2], rows):
+            band, band_grad = padded[:, :, top : top + rows + 2], image_grad[:, :, top : top + rows]
+            total = total + conv2d_weight(band, weight.shape, band_grad, padding=(0, 1))
+    return total
 
 
 class _Convolution(torch.autograd.Function):
@@ -35,22 +35,22 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
         x, weight = ctx.saved_tensors
-        weight_grad = _weight_gradient(x, grad)
+        grad = grad.contiguous(memory_format=torch.channels_last)
+        weight_grad = _weight_gradient(x, weight, grad)
         if not ctx.needs_input_grad[0]:
             return None, weight_grad
-        grad = grad.contiguous(memory_format=torch.channels_last)
         return F.conv_transpose2d(grad, weight, padding=1), weight_grad
 
 
 def conv3x3(x: Tensor, weight: Tensor) -> Tensor:
     """Return `F.conv2d(x, weight, padding=1)`.
 
-    On large maps, the CPU library's gradient for the kernel runs at a fraction of a matrix
-    product's speed, so there it is computed as matrix products.
+    On large, wide maps, the CPU library's gradient for the kernel runs at half its usual speed, so
+    there it is computed band by band.
     """
     trains_on_cpu = x.device.type == "cpu" and weight.requires_grad and torch.is_grad_enabled()
     is_eager = not (torch.is_autocast_enabled("cpu") or is_traced(x))
-    if trains_on_cpu and is_eager and x.shape[1:].numel() >= _LARGE_MAP:
+    if trains_on_cpu and is_eager and x.shape[1] >= _WIDE and x.shape[1:].numel() > _BAND:
         return _Convolution.apply(x, weight)
     return F.conv2d(x, weight, padding=1)
 

@@ -89,7 +89,8 @@ class Fusion(nn.Module):
     def _convolve_resized(self, level: Tensor, kernel: Tensor, height: int, width: int) -> Tensor:
         n, channels, h, w = level.shape
         taps = kernel.permute(3, 2, 0, 1).reshape(-1, channels, 1, 1)
-        x = F.conv2d(level, taps).permute(0, 2, 3, 1)  # (n, h, w, column tap * row tap * channel)
+        # (n, h, w, column tap * row tap * channel)
+        x = F.conv2d(level, taps, None, 1, 0, 1, 1).permute(0, 2, 3, 1)
         x = self.spread.apply(x.reshape(n * h, w * 3, -1), w, width)
         x = x.reshape(n, h, width, 3, -1).transpose(2, 3)
         x = self.spread.apply(x.reshape(n, h * 3, -1), h, height)

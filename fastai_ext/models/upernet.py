@@ -12,6 +12,7 @@ from fastai_ext.models.catalogue import Kind, look_up
 from fastai_ext.models.decoder import Decoder, block
 from fastai_ext.models.defaults import Defaults, plain_defaults
 from fastai_ext.models.detail import DetailPath
+from fastai_ext.models.kernels import faster_kernels
 from fastai_ext.models.layers import groups_with_head
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.models.transformer import TransformerBackbone
@@ -129,11 +130,12 @@ class UPerNet(_Trunk):
 
     def coarse_logits(self, images: Tensor) -> Tensor:
         """Return the logits at stride 4, before they are enlarged. With `detail`, the full ones."""
-        features = self.decoder(self.backbone(images)).fused
-        logits = self.classifier(features).contiguous()
-        if not self.options.get("detail"):
-            return logits
-        return resize(logits, images.shape[-2:]) + self.detail(images, features)
+        with faster_kernels(images):
+            features = self.decoder(self.backbone(images)).fused
+            logits = self.classifier(features).contiguous()
+            if not self.options.get("detail"):
+                return logits
+            return resize(logits, images.shape[-2:]) + self.detail(images, features)
 
     def forward(self, images: Tensor) -> Tensor:
         """Score every pixel.
@@ -228,11 +230,12 @@ class MultiTaskUPerNet(_Trunk):
         Returns:
             The logits of each task: `(B,C)` for "scene", and `(B,C,h,w)` at stride 4 for the rest.
         """
-        features = self.decoder(self.backbone(images))
-        logits = {
-            task: head(getattr(features, _FEATURE_OF_HEAD[task]))
-            for task, head in self.heads.items()
-        }
+        with faster_kernels(images):
+            features = self.decoder(self.backbone(images))
+            logits = {
+                task: head(getattr(features, _FEATURE_OF_HEAD[task]))
+                for task, head in self.heads.items()
+            }
         return {
             task: x.flatten(1) if task == "scene" else x.contiguous() for task, x in logits.items()
         }

@@ -40,7 +40,7 @@ def test_the_fusion_is_a_convolution_of_resized_maps_at_any_size(height, width):
 
 def test_the_convolution_of_a_large_map_is_torchs():
     x, weight = (
-        torch.randn(shape).double().requires_grad_() for shape in ((2, 7, 131, 150), (5, 7, 3, 3))
+        torch.randn(shape).double().requires_grad_() for shape in ((2, 256, 43, 50), (3, 256, 3, 3))
     )
     ours = conv3x3(x, weight)
     assert "_Convolution" in type(ours.grad_fn).__name__

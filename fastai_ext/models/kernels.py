@@ -1,0 +1,70 @@
+"""Send a model's CPU work to faster kernels than torch chooses. The results are the same."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fastai_ext.ops import is_traced
+
+__all__ = ["faster_kernels"]
+
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_SMALLEST_PRODUCT = 1 << 22  # multiplications, below which oneDNN's set-up outweighs its speed
+_MOST_SCORES = 1 << 24  # of attention, which are all held at once
+
+
+def _is_large_float32_product(x: Tensor, weight: Tensor) -> bool:
+    is_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return is_float32 and x.numel() * len(weight) >= _SMALLEST_PRODUCT
+
+
+def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **more: Any) -> Any:
+    """torch gives a 1x1 convolution to BLAS, which on AMD has a third of oneDNN's speed."""
+    if weight.shape[2:] == (1, 1) and len(args) == 4 and _is_large_float32_product(x, weight):
+        stride, padding, _, groups = args
+        args = stride, padding, 2, groups  # dilating one tap changes nothing but the kernel
+    return F.conv2d(x, weight, bias, *args, **more)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.ndim != 2 or not _is_large_float32_product(input, weight):
+        return F.linear(input, weight, bias)
+    width = input.shape[-1]
+    row, taps = input.reshape(1, 1, -1, width), weight.reshape(-1, 1, 1, width)
+    mixed = F.conv2d(row.permute(0, 3, 1, 2), taps.permute(0, 3, 1, 2), bias, dilation=2)
+    return mixed.permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
+    """The fused kernel doesn't use the bf16 units, and two plain products do."""
+    is_plain = not args and not any(isinstance(it, Tensor) or it for it in options.values())
+    is_small = query.shape[:-1].numel() * key.shape[-2] <= _MOST_SCORES
+    if not (is_plain and is_small and query.dtype == key.dtype == value.dtype == torch.bfloat16):
+        return F.scaled_dot_product_attention(query, key, value, *args, **options)
+    return ((query * query.shape[-1] ** -0.5) @ key.mT).softmax(-1) @ value
+
+
+_FASTER: dict[Callable[..., Any], Callable[..., Any]] = {
+    F.conv2d: _conv2d,
+    F.linear: _linear,
+    F.scaled_dot_product_attention: _attention,
+}
+
+
+class _Rerouting(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return (_FASTER.get(func, func) if len(args) > 1 else func)(*args, **kwargs or {})
+
+
+def faster_kernels(images: Tensor) -> AbstractContextManager[Any]:
+    """Return a context for the forward pass on `images`. It acts only on a CPU with AVX-512."""
+    return (
+        _Rerouting() if not is_traced(images) and _HAS_AVX512 and images.is_cpu else nullcontext()
+    )
