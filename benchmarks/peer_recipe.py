@@ -1,6 +1,6 @@
 """Train the peer recipe that `examples/configs/camvid.yaml` is compared with.
 
-    python benchmarks/peer_recipe.py CAMVID
+    python benchmarks/peer_recipe.py CAMVID [--bf16]
 
 It is segmentation_models_pytorch's UPerNet on resnet18.a1_in1k, 64 wide, at 192x256, with flips,
 cross-entropy, batches of 8 and AdamW one-cycle at 2e-3 for 10 epochs. The images are decoded once
@@ -33,7 +33,7 @@ def read_split(root: Path, split: str) -> tuple[Tensor, Tensor]:
     return normalised.permute(0, 3, 1, 2).contiguous(), torch.from_numpy(np.stack(masks))
 
 
-def train(model: torch.nn.Module, images: Tensor, masks: Tensor) -> None:
+def train(model: torch.nn.Module, images: Tensor, masks: Tensor, bf16: bool) -> None:
     masks = F.interpolate(masks[:, None], SIZE, mode="nearest-exact")[:, 0]
     steps = len(images) // BS
     optimizer = torch.optim.AdamW(model.parameters(), LR)
@@ -43,7 +43,9 @@ def train(model: torch.nn.Module, images: Tensor, masks: Tensor) -> None:
             x, y = images[batch], masks[batch].long()
             flipped = torch.rand(BS) < 0.5
             x[flipped], y[flipped] = x[flipped].flip(-1), y[flipped].flip(-1)
-            F.cross_entropy(model(x), y, ignore_index=VOID).backward()
+            with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+                loss = F.cross_entropy(model(x), y, ignore_index=VOID)
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
@@ -60,12 +62,13 @@ def mean_iou(model: torch.nn.Module, images: Tensor, masks: Tensor) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train the peer recipe on CamVid.")
     parser.add_argument("data", type=Path, help="folder with images/ and masks/")
-    root = parser.parse_args().data
+    parser.add_argument("--bf16", action="store_true", help="train under autocast")
+    args = parser.parse_args()
     torch.manual_seed(0)
     model = smp.UPerNet("tu-resnet18.a1_in1k", decoder_channels=64, classes=N_CLASSES)
-    train(model, *read_split(root, "train"))
+    train(model, *read_split(args.data, "train"), args.bf16)
     print(f"{time.process_time():.0f} CPU seconds on {torch.get_num_threads()} thread(s)")
-    print(f"val mIoU {100 * mean_iou(model.eval(), *read_split(root, 'val')):.1f}")
+    print(f"val mIoU {100 * mean_iou(model.eval(), *read_split(args.data, 'val')):.1f}")
 
 
 if __name__ == "__main__":

@@ -1,21 +1,28 @@
-"""Choose a device, and explain what is wrong with one."""
+"""Choose a device and its precision, and explain what is wrong with one."""
 
 import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Literal, get_args
 
 import torch
 
-from fastai_ext.errors import ConfigError, FastaiExtError, ResourceError, cause_of
+from fastai_ext.errors import ConfigError, FastaiExtError, InputError, ResourceError, cause_of
 
 __all__ = [
+    "DTYPES",
+    "Precision",
     "cuda_fault",
     "default_device",
     "explained_out_of_memory",
     "local_device",
+    "precision_on",
     "select_device",
 ]
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Only CUDA's own allocator raises a type of its own.
 _OUT_OF_MEMORY = (
@@ -68,6 +75,23 @@ def select_device(device: torch.device) -> torch.device:
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     return device
+
+
+def _has_native_bf16(device: torch.device) -> bool:
+    """torch's `is_bf16_supported` also counts emulation, which is slower than fp32."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def precision_on(device: torch.device, precision: Precision) -> Literal["fp32", "bf16", "fp16"]:
+    """Return `precision`, or for "auto" the fastest that suits `device`."""
+    if precision not in get_args(Precision):
+        raise InputError(f"precision must be 'auto', 'fp32', 'bf16' or 'fp16', not {precision!r}.")
+    if precision != "auto":
+        return precision
+    return "bf16" if _has_native_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
 
 
 class _OutOfMemoryError(ResourceError, torch.OutOfMemoryError, MemoryError):

@@ -11,6 +11,7 @@ __all__ = [
     "LONGEST_NAME",
     "LONGEST_OUTLINE",
     "MOST_BANDS",
+    "MOST_BATCHES",
     "MOST_CLASSES",
     "MOST_ENLARGED_PIXELS",
     "MOST_PIXELS",
@@ -26,6 +27,7 @@ LARGEST_SCALE = 16
 LARGEST_TOLERANCE = 50  # pixels, for boundary F1, whose time grows with the square
 MOST_SUSPECTS = 2_000  # on the page of an audit, each with four pictures
 LARGEST_WIDTH = 4_096  # channels in a decoder
+MOST_BATCHES = 100_000  # to which a small set is repeated, in each epoch
 
 MOST_PIXELS = 2**29  # 23,170 squared; Pillow's own limit would refuse ordinary aerial tiles
 MOST_SAMPLES = 4 * MOST_PIXELS  # pixels times bands

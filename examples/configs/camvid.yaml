@@ -10,3 +10,4 @@ model:
   backbone: resnet18.a1_in1k
 epochs: 13
 validate_every: 13
+precision: fp32

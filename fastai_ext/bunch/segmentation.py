@@ -192,6 +192,7 @@ def segmentation_bunch(
     stretch: bool | None = None,
     group_by_orientation: bool = False,
     tiles: bool = False,
+    min_batches: int = 0,
     cache_mb: int = 0,
     val_bs: int | None = None,
     num_workers: int = min(defaults.cpus, 8),
@@ -213,6 +214,7 @@ def segmentation_bunch(
         group_by_orientation: Batch portrait images together, and turn their crop upright.
         tiles: Make an epoch cover the images' area, and not one crop of each. The images must be
             unscaled. To validate in tiles too, give `preprocessing` a `window`.
+        min_batches: The least number of batches in an epoch. A small set is repeated to fill it.
         cache_mb: Megabytes of shared memory in which to keep decoded pairs.
         val_bs: The validation batch size. By default `bs`, or 1 where the images differ in size.
         num_workers: The number of processes that load batches, or 0 to load in this one.
@@ -247,7 +249,8 @@ def segmentation_bunch(
         _check_scaling(splits[name], preprocessing)
     shapes = splits["train"].shapes
     crop = augmentation.crop_shape(preprocessing.size or typical_side(shapes or [(1, 1)]))
-    if not 1 <= bs <= (count := count_crops(shapes, crop) if tiles else len(shapes)):
+    count = count_crops(shapes, crop) if tiles else len(shapes)
+    if bs < 1 or not count or (bs > count and not min_batches):
         raise InputError(
             f"The batch size {bs} must be from 1 to the {count} training "
             f"{'crops' if tiles else 'images'}."
@@ -274,7 +277,7 @@ def segmentation_bunch(
     crops = TrainingPairs(
         source, augmentation, preprocessing, crop, dataset.ignore_index, transform
     )
-    sampler = EpochSampler(len(shapes), seed, portrait, bs)
+    sampler = EpochSampler(len(shapes), seed, portrait, bs, min_batches)
     data = _Bunch(
         LastingLoader(
             _Crops(crops, train, dataset),

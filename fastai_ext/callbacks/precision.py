@@ -54,7 +54,7 @@ class Autocast(FitCallback, LearnerCallback):
 
     def __init__(self, learn: Learner, precision: Literal["bf16", "fp16"] = "bf16") -> None:
         if precision not in _DTYPES:
-            raise InputError(f"precision must be 'fp32', 'bf16' or 'fp16', not {precision!r}.")
+            raise InputError(f"precision must be 'bf16' or 'fp16', not {precision!r}.")
         super().__init__(learn)
         self.precision = precision
         self.scaler: torch.amp.GradScaler | None = None

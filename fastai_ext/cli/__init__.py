@@ -33,8 +33,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         input, and 130 after Ctrl-C. With `--debug` the last two are raised instead.
     """
     args = parse_arguments(argv)
-    from fastai_ext.cli.commands import COMMANDS  # only now, so that --help needn't wait for torch
+    # Only now, so that --help needn't wait for torch.
+    from fastai_ext.cli.allocator import keep_freed_memory
+    from fastai_ext.cli.commands import COMMANDS
 
+    if argv is None:  # and not within a user's own program
+        keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that its encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     command = COMMANDS[args.command]

@@ -35,6 +35,11 @@ def _add_prediction_options(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
 
 
+def _add_precision(parser: argparse.ArgumentParser) -> None:
+    choices = ["auto", "fp32", "bf16", "fp16"]
+    parser.add_argument("--precision", choices=choices, help="of prediction (the run's, or fp32)")
+
+
 def _add_scoring_options(parser: argparse.ArgumentParser, split: str = "val") -> None:
     parser.add_argument("--data", type=Path, metavar="DIR", help="other data than the run's own")
     parser.add_argument(
@@ -118,6 +123,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="DIR", help="folder for a report and each image's scores")
     add("--tolerance", type=float, metavar="PIXELS", help="of boundary F1 (the run's, or 2)")
     _add_scoring_options(evaluate)
+    _add_precision(evaluate)
 
     audit = command("audit", "rank the pairs whose labels are probably wrong")
     add = audit.add_argument
@@ -138,6 +144,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--polygons", action="store_true", help="also write STEM.json, to correct in LabelMe")
     add("--areas", action="store_true", help="also write areas.csv, with each class's pixels")
     _add_prediction_options(predict)
+    _add_precision(predict)
 
     add = command("export", "write a run's best model as one file").add_argument
     add("run", type=Path, metavar="RUN", help="a run folder, or a safetensors file")

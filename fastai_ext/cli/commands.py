@@ -168,6 +168,7 @@ def evaluate(args: Namespace) -> None:
         raise InputError(f"{out} is a run, with a report of its own. Try --out {out / 'scores'}.")
     files = [] if out is None else outputs.claim_files(out, SCORE_FILES)
     options = {"tolerance": args.tolerance, "out": args.out, **_scoring_options(args)}
+    options["precision"] = args.precision
     _show(args, lambda: evaluate_run(args.run, **options), score_table)
     if files and not args.json:
         _say(f"\nWrote {' and '.join(map(str, files))}")
@@ -189,6 +190,7 @@ def compare(args: Namespace) -> None:
 
 def predict(args: Namespace) -> int:
     predictor = RunFolder(args.run).predictor(args.device)
+    predictor.precision = args.precision or predictor.precision
     extras = {"confidence": args.confidence, "polygons": args.polygons}
     plan = plan_outputs(args.images, args.out, predictor.preprocessing.bands, **extras)
     areas, options = args.out / "areas.csv" if args.areas else None, _prediction_options(args)

@@ -47,8 +47,11 @@ def _arguments(options: ModelConfig) -> dict[str, Any]:
             f"{', '.join(ARCHITECTURES)}. For your own model, set model.custom."
         )
     own = ARCHITECTURES[options.architecture].keys
+    if options.detail == "auto":  # with no data to decide it
+        options = options.model_copy(update={"detail": False})
+    usual = ModelConfig(detail=False)
     for key in sorted({key for row in ARCHITECTURES.values() for key in row.keys} - set(own)):
-        if getattr(options, key) != getattr(ModelConfig(), key):
+        if getattr(options, key) != getattr(usual, key):
             warnings.warn(f"model.{key} has no effect on {options.architecture}.", stacklevel=3)
     return {key: getattr(options, key) for key in own}
 

@@ -280,6 +280,7 @@ class RunFolder:
             record["classes"],
             preprocessing=preprocessing_of(config, model),
             palette=[tuple(colour) for colour in record["palette"]],
+            precision=config.predict_precision,
         )
         predictor.label_options = labels_to_carry(config, record.get("labels"))
         predictor.pixel_type = record.get("pixel_type")

@@ -29,9 +29,16 @@ from fastai_ext.checkpoints.interval import checkpoint_interval
 from fastai_ext.checkpoints.retention import Keep, kept_epochs
 from fastai_ext.data.held_out import group_pattern, parse_fold
 from fastai_ext.data.loading.augment import Augmentation
+from fastai_ext.devices import Precision
 from fastai_ext.errors import InputError
 from fastai_ext.experiment.facts import AddedLater, Fact
-from fastai_ext.limits import LARGEST_SCALE, LARGEST_SIZE, LARGEST_TOLERANCE, LARGEST_WIDTH
+from fastai_ext.limits import (
+    LARGEST_SCALE,
+    LARGEST_SIZE,
+    LARGEST_TOLERANCE,
+    LARGEST_WIDTH,
+    MOST_BATCHES,
+)
 from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE
 from fastai_ext.models.catalogue import Kind, kind_of
 from fastai_ext.models.defaults import Defaults, defaults_for
@@ -96,10 +103,8 @@ class Section(BaseModel):
     @classmethod
     def _refuse_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
         """Keep `clip: true` from passing as the number 1."""
-        if (
-            isinstance(value, bool)
-            and cls.model_fields[str(info.field_name)].annotation is not bool
-        ):
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
             raise ValueError("a number or a name, and not true or false")
         return value
 
@@ -168,6 +173,11 @@ class DataConfig(Section):
     count in 65535ths. `auto` takes them from the training split, and `null` stretches nothing."""
     batch_size: PositiveInt = 4
     """The number of images in a batch of each process."""
+    min_batches: Annotated[Annotated[int, Field(ge=0, le=MOST_BATCHES)] | Auto, AddedLater(0)] = (
+        "auto"
+    )
+    """The least number of batches in an epoch. A small set is repeated to fill it. `auto` is 50,
+    or 0 if you set `epochs`."""
     group_by_orientation: bool = False
     """Batch portrait images together, with their crop turned upright."""
     workers: Annotated[NonNegativeInt | Auto, Fact.FREE_ON_RESUME] = "auto"
@@ -225,8 +235,8 @@ class ModelConfig(Section):
     """More arguments for `timm.create_model`, such as `{drop_path_rate: 0.1}`."""
     width: Annotated[int, Field(gt=0, le=LARGEST_WIDTH)] = 64
     """The number of channels in UPerNet's decoder."""
-    detail: Annotated[bool, AddedLater(False)] = False
-    """Give UPerNet a path that restores the full resolution, for thin structures."""
+    detail: Annotated[bool | Auto, AddedLater(False)] = "auto"
+    """Give UPerNet a path that restores the full resolution. `auto` does so for thin structures."""
     in_channels: Annotated[PositiveInt | Literal["auto", "rgb"], AddedLater("rgb")] = "auto"
     """The number of bands in an image, where grey counts as three. `auto` is the data's, and `rgb`
     leaves out a fourth band, as the first release did."""
@@ -355,8 +365,12 @@ class Config(Section):
         AddedLater("10min"),  # saving changes nothing that is learnt
     ] = "10min"
     """Also save within an epoch: after so many optimizer steps, or after a time such as `30s`."""
-    precision: Annotated[Literal["fp32", "bf16", "fp16"], Fact.FOR_FIT_AND_LOG] = "fp32"
-    """Full precision, or the type for mixed precision."""
+    precision: Annotated[Precision, Fact.FOR_FIT_AND_LOG] = "auto"
+    """`fp32`, or the type for mixed precision. `auto` is `bf16` where the device has it natively,
+    and else `fp32` on a CPU and `fp16` on a GPU. A run keeps what it began with."""
+    predict_precision: Annotated[Precision, AddedLater("fp32")] = "fp32"
+    """The same for the run's predictor, and so for its final scores. `auto` stays open, and follows
+    the device that predicts."""
     device: Annotated[str, Field(pattern=DEVICE_NAMES), Fact.FREE_ON_RESUME] = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` is a GPU if there is one."""
     compile: Annotated[bool, Fact.FOR_FIT_AND_LOG, Fact.FREE_ON_RESUME] = False

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.labels.class_files import find_class_file
+from fastai_ext.devices import Precision
 from fastai_ext.errors import InputError, printable, some
 from fastai_ext.experiment.carried_labels import read_carried
 from fastai_ext.experiment.config import overridden_keys
@@ -83,6 +84,7 @@ def evaluate_run(
     settings: Sequence[str] = (),
     split: str | None = None,
     device: str = "auto",
+    precision: Precision | None = None,
     tolerance: float | None = None,
     out: Path | None = None,
     **options: Any,
@@ -93,6 +95,7 @@ def evaluate_run(
     """
     folder = RunFolder(run)
     predictor = folder.predictor(device)
+    predictor.precision = precision or predictor.precision
     dataset, split = open_split(folder, predictor, data, settings, split)
     for note in dataset.notes:
         print(printable(note))

@@ -16,6 +16,7 @@ from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.distributed import is_main_process, on_main, process_group
 from fastai_ext.errors import CheckpointError, ConfigError, InputError, printable
 from fastai_ext.experiment import upkeep
+from fastai_ext.experiment.choices import choices_for, with_choices
 from fastai_ext.experiment.columns import with_object_as_monitor
 from fastai_ext.experiment.components import choose_device
 from fastai_ext.experiment.config import with_values
@@ -25,6 +26,7 @@ from fastai_ext.experiment.continuing import (
     open_own_data,
     read_request,
 )
+from fastai_ext.experiment.fine_tuning import with_model_of_run
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.experiment.learner import build_learner, fit_options
 from fastai_ext.experiment.results import finding_on, is_intact
@@ -40,6 +42,7 @@ from fastai_ext.report.examples import worst_and_best
 from fastai_ext.report.page import render_report
 from fastai_ext.report.plots import plot_predictions
 from fastai_ext.training.driver import FitResult, fit_and_log
+from fastai_ext.training.estimate import TimeLeft
 
 __all__ = ["train"]
 
@@ -82,7 +85,9 @@ def train(file: Path | None, overrides: Sequence[str], out: Path) -> Evaluation 
             dataset, is_main = open_own_data(folder, config), is_main_process()
             if not len(checked_split(dataset, "val")):
                 raise InputError(f"{dataset.root} has no image to validate on. Add more pairs.")
-            config = resolved(config, dataset)
+            config = with_model_of_run(config)
+            choices = on_main(partial(choices_for, config, dataset))
+            config = resolved(with_choices(config, choices), dataset)
             if not on_main(folder.has_begun):  # a run keeps the monitor that it began with
                 config = with_object_as_monitor(config, dataset, settings)
             if is_main:
@@ -91,17 +96,17 @@ def train(file: Path | None, overrides: Sequence[str], out: Path) -> Evaluation 
             task = on_main(lambda: _prepare(folder, config, dataset, settings))
             if task is _Task.NOTHING:
                 return None
+            if task is _Task.START and is_main and choices:
+                print("Chosen for this run:", *(printable(f"  {it}") for it in choices), sep="\n")
             working = _for_resuming(config, folder) if task is _Task.RESUME else config
             learn = build_learner(working, out, dataset=dataset)
             record = partial(upkeep.record_start, folder, config, dataset, settings)
             if task is _Task.START:
                 on_main(record)
+            callbacks = [TimeLeft(learn), *([] if task is _Task.START else [_OnceAccepted(record)])]
+            options = fit_options(config, learn)
             result = fit_and_log(
-                learn,
-                save=folder.NAME,
-                resume=True,
-                callbacks=[_OnceAccepted(record)] if task is _Task.RESUME else [],
-                **fit_options(config, learn),
+                learn, save=folder.NAME, resume=True, callbacks=callbacks, **options
             )
         # The other ranks have nothing left to wait for.
         return _write_results(folder, config, dataset, result) if is_main else None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastai_ext.bunch.segmentation import segmentation_bunch, typical_side
+from fastai_ext.bunch.segmentation import segmentation_bunch
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.fitting import levels_of, needs_levels
 from fastai_ext.data.loading.augment import Augmentation
@@ -15,6 +15,7 @@ from fastai_ext.data.loading.cache import free_shared_memory
 from fastai_ext.data.loading.tiles import count_crops, is_large
 from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import ConfigError
+from fastai_ext.experiment.choices import choices_for, with_choices
 from fastai_ext.experiment.components import preprocessing_of
 from fastai_ext.experiment.fine_tuning import with_model_of_run
 from fastai_ext.experiment.imports import call_import
@@ -22,11 +23,9 @@ from fastai_ext.experiment.schema import Config
 from fastai_ext.files import PathLike
 from fastai_ext.images import CHANNELS
 from fastai_ext.losses.weights import class_weights, read_class_weights
-from fastai_ext.rng import seeded
 
 __all__ = ["build_bunch", "class_weights_for", "resolved"]
 
-_LARGEST_AUTO_SIZE = 512
 _LARGEST_AUTO_CACHE_MB = 2048
 
 
@@ -56,14 +55,8 @@ def _with_bands_and_levels(config: Config, train: CheckedSplit) -> Config:
 def resolved(config: Config, dataset: SegmentationData) -> Config:
     """Settle the defaults that depend on the data, so that the saved config leaves nothing open."""
     config, train = with_model_of_run(config), checked_split(dataset, "train")
-    with seeded(config.seed):  # a user's data set may vary at random, and all ranks must agree
-        size, typical = config.data.size, typical_side(train.shapes)
-    if size == "auto":
-        is_few_large = len(train) < config.data.batch_size and typical > _LARGEST_AUTO_SIZE
-        size = "native" if is_few_large or train.is_region else min(typical, _LARGEST_AUTO_SIZE)
-    crop = Augmentation(crop=config.augmentation.crop).crop_shape(
-        typical if size == "native" else size
-    )
+    config = with_choices(config, choices_for(config, dataset))
+    size, crop = config.data.size, Augmentation(crop=config.augmentation.crop).crop_shape(1)
     coverage, window = _tiling(config, dataset, size == "native", crop)
     config = _with_bands_and_levels(config, train)
     frozen = config.model.frozen_stages
@@ -75,10 +68,12 @@ def resolved(config: Config, dataset: SegmentationData) -> Config:
     momentum = config.model.bn_momentum
     if momentum == "auto":  # small batches give noisy statistics, and a long run can average more
         crops = count_crops(train.shapes, crop) if coverage == "area" else len(train)
-        steps = config.epochs * max(crops // config.data.batch_size, 1)
+        steps = config.epochs * max(
+            crops // config.data.batch_size, 1, int(config.data.min_batches)
+        )
         momentum = round(min(max(20 / steps, 0.02), 0.1), 3)
     changes = {
-        "data": {"size": size, "coverage": coverage, "window": window},
+        "data": {"coverage": coverage, "window": window},
         "augmentation": {"crop": crop},
         "model": {"frozen_stages": frozen, "bn_momentum": momentum},
     }
@@ -143,6 +138,7 @@ def build_bunch(
         preprocessing=preprocessing_of(config, model),
         group_by_orientation=options.group_by_orientation,
         tiles=options.coverage == "area",
+        min_batches=int(options.min_batches),
         cache_mb=cache_mb,
         num_workers=workers,
         seed=config.seed,

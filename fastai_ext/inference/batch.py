@@ -2,8 +2,12 @@
 
 import errno
 import io
+import math
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +23,7 @@ from fastai_ext.images import read_image, read_rgb
 from fastai_ext.images.geotiff import encode_geotiff, read_place
 from fastai_ext.images.pixels import refusal
 from fastai_ext.inference.areas import AreaTable
-from fastai_ext.inference.decision import label_dtype
+from fastai_ext.inference.decision import Rows, label_dtype
 from fastai_ext.inference.inputs import ImageMismatch
 from fastai_ext.inference.outputs import (
     Files,
@@ -32,6 +36,7 @@ from fastai_ext.inference.outputs import (
     signature,
     why_kept,
 )
+from fastai_ext.inference.overlap import batches, started_ahead
 from fastai_ext.inference.polygons import encode_polygons
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.palette import Palette, overlay
@@ -40,6 +45,8 @@ from fastai_ext.progress import track
 __all__ = ["plan_outputs", "predict_files"]
 
 _LONGEST_JPEG = 65_500
+_GPU_BATCH = 16
+_PIXELS_IN_A_BATCH = 1 << 22
 # A write that fails for its name alone. A full disk would fail every image, and ends the command.
 _BAD_NAME = {
     *(errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL),
@@ -54,6 +61,15 @@ class _Extras(NamedTuple):
     overlays: bool
     confidence: bool
     polygons: bool
+
+
+class _Job:
+    """One image, on its way from its files to its outputs."""
+
+    def __init__(self, files: Files, target: Path) -> None:
+        self.files, self.target = files, target
+        self.photo = self.mask = self.levels = np.empty(0, np.uint8)
+        self.faults: list[Fault] = []
 
 
 def _signed_png(image: Image.Image, pixels: np.ndarray) -> bytes:
@@ -80,52 +96,78 @@ def _encode_overlay(photo: np.ndarray, mask: np.ndarray, palette: Palette) -> by
     return buffer.getvalue()
 
 
-def _mask_and_confidence(
-    predictor: Predictor, photo: np.ndarray, options: dict[str, Any]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the class ids, and each one's probability in 255ths, from one pass over the rows."""
-    with predictor._scored(photo, **options) as (shape, parts):
-        mask, levels = np.empty(shape, label_dtype(predictor.classes)), np.empty(shape, np.uint8)
-        for rows in parts:
-            labels = rows.labels(predictor.classes, predictor.threshold)
-            chosen = rows.probabilities().gather(0, labels.long().unsqueeze(0))[0]
-            mask[rows.span] = labels.cpu().numpy()
-            levels[rows.span] = chosen.mul_(255).round_().byte().cpu().numpy()
-    return mask, levels
-
-
-def _predicted(
-    predictor: Predictor, files: Files, target: Path, extras: _Extras, options: dict[str, Any]
-) -> tuple[np.ndarray, dict[Path, bytes]]:
-    """Return one image's mask and the contents of its outputs, or raise a `DataError`."""
-    source, palette = files[0], predictor.palette
-    read = read_rgb if predictor.preprocessing.rgb_only else read_image
+@contextmanager
+def _blamed_on(job: _Job) -> Iterator[None]:
+    """Note a failure that is this image's alone, so that the others go on."""
     try:
-        photo = read(source) if len(files) == 1 else ChannelFiles(files).read()
-        place = read_place(source)
-        if extras.confidence:
-            mask, levels = _mask_and_confidence(predictor, photo, options)
+        try:
+            yield
+        except ImageMismatch as error:
+            finding = f"doesn't fit the model. {error}"
+            raise refusal(job.files[0], finding, "Leave it out.") from error
+        # Memory ran out, or the model's own code refuses this size.
+        except (MemoryError, RuntimeError, AssertionError, cv2.error) as error:
+            finding = f"can't be predicted. {cause_of(error)}"
+            raise refusal(job.files[0], finding, "Leave it out, or change its size.") from error
+    except DataError as error:
+        job.faults += error.faults
+
+
+def _read(job: _Job, rgb_only: bool) -> _Job:
+    read, files = read_rgb if rgb_only else read_image, job.files
+    with _blamed_on(job):
+        job.photo = read(files[0]) if len(files) == 1 else ChannelFiles(files).read()
+    return job
+
+
+def _label(job: _Job, predictor: Predictor, parts: Iterable[Rows], confidence: bool) -> None:
+    """Set the class ids, and each one's probability in 255ths, from one pass over the rows."""
+    job.mask = np.empty(job.photo.shape[:2], label_dtype(predictor.classes))
+    job.levels = np.empty(job.mask.shape if confidence else 0, np.uint8)
+    for rows in parts:
+        labels = rows.labels(predictor.classes, predictor.threshold)
+        job.mask[rows.span] = labels.cpu().numpy()
+        if confidence:
+            chosen = rows.probabilities().gather(0, labels.long().unsqueeze(0))[0]
+            job.levels[rows.span] = chosen.mul_(255).round_().byte().cpu().numpy()
+
+
+def _predict(
+    jobs: Sequence[_Job], predictor: Predictor, confidence: bool, options: dict[str, Any]
+) -> Sequence[_Job]:
+    if len(jobs) > 1:
+        try:
+            scored = predictor._scored_together([job.photo for job in jobs])
+            for job, parts in zip(jobs, scored, strict=True):
+                _label(job, predictor, parts, confidence)
+        except (ImageMismatch, MemoryError, RuntimeError, AssertionError) as error:
+            warnings.warn(f"A batch is predicted one by one. {cause_of(error)}", stacklevel=2)
         else:
-            mask = predictor.predict(photo, **options)
-        outputs = {target: _encode_mask(mask, palette)}
-        if place is not None:
-            outputs[map_path(source, target)] = encode_geotiff(
-                mask, place, palette, signature(mask)
-            )
-        if extras.overlays:
-            outputs[overlay_path(target)] = _encode_overlay(photo, mask, palette)
-        if extras.confidence:
-            outputs[confidence_path(target)] = _signed_png(Image.fromarray(levels), levels)
-        if extras.polygons:
-            path = polygons_path(target)
-            outputs[path] = encode_polygons(mask, predictor.classes, source, path)
-    except ImageMismatch as error:
-        raise refusal(source, f"doesn't fit the model. {error}", "Leave it out.") from error
-    # Memory ran out, or the model's own code refuses this size.
-    except (MemoryError, RuntimeError, AssertionError, cv2.error) as error:
-        finding = f"can't be predicted. {cause_of(error)}"
-        raise refusal(source, finding, "Leave it out, or change its size.") from error
-    return mask, outputs
+            return jobs
+    for job in (job for job in jobs if not job.faults):
+        with _blamed_on(job):
+            if confidence:
+                with predictor._scored(job.photo, **options) as (_, parts):
+                    _label(job, predictor, parts, confidence)
+            else:
+                job.mask = predictor.predict(job.photo, **options)
+    return jobs
+
+
+def _encoded(job: _Job, predictor: Predictor, extras: _Extras) -> dict[Path, bytes]:
+    """Return the contents of one image's outputs."""
+    source, target, mask, palette = job.files[0], job.target, job.mask, predictor.palette
+    outputs = {target: _encode_mask(mask, palette)}
+    if (place := read_place(source)) is not None:
+        outputs[map_path(source, target)] = encode_geotiff(mask, place, palette, signature(mask))
+    if extras.overlays:
+        outputs[overlay_path(target)] = _encode_overlay(job.photo, mask, palette)
+    if extras.confidence:
+        outputs[confidence_path(target)] = _signed_png(Image.fromarray(job.levels), job.levels)
+    if extras.polygons:
+        path = polygons_path(target)
+        outputs[path] = encode_polygons(mask, predictor.classes, source, path)
+    return outputs
 
 
 def _write(source: Path, outputs: dict[Path, bytes], written: dict[object, Path]) -> None:
@@ -156,15 +198,20 @@ def predict_files(
     confidence: bool = False,
     polygons: bool = False,
     areas: Path | None = None,
+    batch_size: int | None = None,
     **options: Any,
 ) -> Iterator[Fault]:
     """Write the planned masks, and for a GeoTIFF a second one that keeps its place on the map.
+
+    While the model works, threads read the next images and write the last ones.
 
     Args:
         predictor: The model, which sees each image once.
         plan: What `plan_outputs` returned.
         overlays, confidence, polygons: Also write these beside each mask.
         areas: Where to write a table of the classes' pixels in each image that was written.
+        batch_size: The most images of one size that the model sees at once, where no option or
+            window is in use. By default, 16 on a GPU and 1 on a CPU.
         options: Those of `Predictor.predict`.
 
     Yields:
@@ -177,16 +224,30 @@ def predict_files(
     extras = _Extras(overlays, confidence, polygons)
     written: dict[object, Path] = {}
 
-    def predict(files: Files, target: Path) -> None:
-        mask, outputs = _predicted(predictor, files, target, extras, options)
-        _write(files[0], outputs, written)
-        if table is not None:
-            table.add(files[0], mask)
+    size = batch_size or (_GPU_BATCH if predictor.device.type == "cuda" else 1)
+    size = size if predictor._takes_batches(**options) else 1
 
-    for files, target in track(plan.items(), len(plan), "Predicting"):
-        try:
-            predict(files, target)
-        except DataError as error:
-            yield from (Fault(*map(printable, fault)) for fault in error.faults)
+    def room(job: _Job) -> int:
+        if size == 1 or job.faults:
+            return 1
+        shape = job.photo.shape[:2]
+        largest = max(math.prod(shape), math.prod(predictor.preprocessing.shape_for(*shape)))
+        return max(min(size, _PIXELS_IN_A_BATCH // largest), 1)
+
+    def write(job: _Job) -> list[Fault]:
+        if not job.faults:
+            with _blamed_on(job):
+                _write(job.files[0], _encoded(job, predictor, extras), written)
+                if table is not None:
+                    table.add(job.files[0], job.mask)
+        return job.faults
+
+    jobs, rgb_only = (_Job(*item) for item in plan.items()), predictor.preprocessing.rgb_only
+    with ThreadPoolExecutor(min(size, 4)) as readers, ThreadPoolExecutor(1) as writer:
+        reading = started_ahead(readers, lambda job: _read(job, rgb_only), jobs, size)
+        groups = batches((it.result() for it in reading), lambda job: job.photo.shape, room)
+        done = (job for group in groups for job in _predict(group, predictor, confidence, options))
+        for writing in track(started_ahead(writer, write, done, size), len(plan), "Predicting"):
+            yield from (Fault(*map(printable, fault)) for fault in writing.result())
     if table is not None:
         table.write()

@@ -4,7 +4,7 @@ import copy
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -15,10 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from fastai_ext.bands import row_bands
-from fastai_ext.devices import default_device, explained_out_of_memory
+from fastai_ext.devices import (
+    DTYPES,
+    Precision,
+    default_device,
+    explained_out_of_memory,
+    precision_on,
+)
 from fastai_ext.errors import CheckpointError, InputError, printable
 from fastai_ext.files import PathLike, atomic_write, remove_leftovers
 from fastai_ext.inference.decision import Rows, check_threshold, label_dtype
+from fastai_ext.inference.folding import FoldedWeights, can_be_folded
 from fastai_ext.inference.inputs import ImageLike, ImageMismatch, as_image
 from fastai_ext.inference.onnx.export import write_onnx
 from fastai_ext.inference.onnx.file import OnnxFile, is_onnx
@@ -60,6 +67,8 @@ class Predictor:
         palette: An RGB colour in 0-255 for each class. By default, generated colours.
         threshold: For two classes, the probability from which a pixel is the object. By default,
             the likelier class wins.
+        precision: "bf16" or "fp16" predicts in mixed precision, which changes a few labels. "auto"
+            is bf16 where the device has it natively, and else fp32 on a CPU and fp16 on a GPU.
 
     Attributes:
         threshold_tuned_on: The split on which `threshold` was chosen, such as "val", or None.
@@ -67,7 +76,7 @@ class Predictor:
         pixel_type: How its run's images were stored, such as "uint16", if deeper than a byte.
 
     Raises:
-        InputError: `threshold` is no probability, or there aren't two classes.
+        InputError: `threshold` is no probability for two classes, or `precision` is unknown.
     """
 
     # A predictor that an earlier release pickled has none of these.
@@ -75,6 +84,8 @@ class Predictor:
     threshold_tuned_on: str | None = None
     label_options: dict[str, Any] | None = None
     pixel_type: str | None = None
+    precision: Precision = "fp32"
+    _folded: FoldedWeights | None = None
 
     def __init__(
         self,
@@ -84,11 +95,22 @@ class Predictor:
         preprocessing: Preprocessing | None = None,
         palette: Palette | None = None,
         threshold: float | None = None,
+        precision: Precision = "fp32",
     ) -> None:
         self.model, self.classes, self.threshold = model, list(classes), threshold
         self.preprocessing = preprocessing or as_segmenter(model).preprocessing
         self.palette = palette or default_palette(len(self.classes))
+        self.precision = precision
         check_threshold(threshold, self.classes)
+        precision_on(self.device, precision)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_folded"}
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model is."""
+        return next(self.model.parameters(), torch.zeros(())).device
 
     def _header(self) -> Header:
         check_threshold(self.threshold, self.classes)
@@ -102,6 +124,7 @@ class Predictor:
             None if self.threshold is None else self.threshold_tuned_on,
             self.label_options,
             self.pixel_type,
+            None if self.precision == "fp32" else self.precision,
         )
 
     @classmethod
@@ -112,6 +135,7 @@ class Predictor:
         predictor.threshold, predictor.pixel_type = header.threshold, header.pixel_type
         predictor.threshold_tuned_on = header.threshold_tuned_on
         predictor.label_options = header.label_options
+        predictor.precision = header.precision or "fp32"
         return predictor
 
     @contextmanager
@@ -126,16 +150,37 @@ class Predictor:
             for layer, training in modes.items():
                 layer.training = training
 
+    def _fold(self) -> None:
+        """Prepare the weights, unless that is done and they haven't changed since."""
+        segmenter, dtype = (
+            as_segmenter(self.model),
+            DTYPES[precision_on(self.device, self.precision)],
+        )
+        # A user's own model may take another path through its layers for each image.
+        if segmenter.spec is None or not can_be_folded(self.model):
+            self._folded = None
+        elif self._folded is None or not self._folded.is_for(self.model, dtype):
+            bands = segmenter.spec.in_channels
+            self._folded = FoldedWeights(self.model, segmenter.logits, bands, dtype)
+
     def _logits(self, image: Tensor, *, coarse: bool = False) -> Tensor:
+        return self._batch_logits(image.unsqueeze(0), coarse=coarse)[0]
+
+    def _batch_logits(self, images: Tensor, *, coarse: bool) -> Tensor:
         weight = next(self.model.parameters(), torch.zeros(()))
-        batch = self.preprocessing.normalize(image.to(weight.device).unsqueeze(0))
-        logits = as_segmenter(self.model).logits(batch.to(weight.dtype), coarse=coarse)
+        batch = self.preprocessing.normalize(images.to(weight.device))
+        with ExitStack() as contexts:
+            if (precision := precision_on(weight.device, self.precision)) != "fp32":
+                contexts.enter_context(torch.autocast(weight.device.type, DTYPES[precision]))
+            if self._folded is not None:
+                contexts.enter_context(self._folded)
+            logits = as_segmenter(self.model).logits(batch.to(weight.dtype), coarse=coarse)
         if logits.ndim != 4 or logits.shape[1] != len(self.classes):
             raise InputError(
                 f"The model returned the shape {tuple(logits.shape)}; expected "
                 f"(B,{len(self.classes)},h,w) logits. Name one class for each of its channels."
             )
-        return logits[0].float()
+        return logits.float()
 
     def predict(
         self,
@@ -233,7 +278,32 @@ class Predictor:
             )
 
         with explained_out_of_memory(advice), self._evaluating():
+            self._fold()
             yield photo.shape[1:], self._rows(photo, preprocessing, flip, scales, window, overlap)
+
+    def _takes_batches(self, **options: Any) -> bool:
+        """Return whether `_scored_together` gives what `predict` does with these options."""
+        is_one_view = list(options.get("scales", [1])) == [1] and not options.get("flip")
+        is_as_trained = options.get("window") is None and options.get("size") is None
+        is_ours = type(self) is Predictor  # a subclass may have a `predict` of its own
+        return is_ours and is_one_view and is_as_trained and self.preprocessing.window is None
+
+    def _scored_together(self, images: Sequence[ImageLike]) -> list[Iterator[Rows]]:
+        """Score images of one size in one batch, as `_scored` does without options or a window."""
+        photos = [as_image(image, self.preprocessing) for image in images]
+        shape = photos[0].shape[1:]
+        if finding := enlargement_fault(shape, self.preprocessing.shape_for(*shape)):
+            raise ImageMismatch(f"The image {finding}.")
+        batch = torch.stack([self.preprocessing.resize(photo) for photo in photos])
+        with self._evaluating():
+            self._fold()
+            logits = self._batch_logits(batch, coarse=batch.shape[2:] == shape)
+
+        def rows_of(scores: Tensor) -> Iterator[Rows]:
+            scores = scores if batch.shape[2:] == shape else resize(scores, batch.shape[2:])
+            yield from (Rows(*part, 0) for part in resized_rows([scores], scores.shape[1], shape))
+
+        return list(map(rows_of, logits))
 
     def _rows(
         self,
@@ -278,7 +348,7 @@ class Predictor:
             yield Rows(span, scores, softmaxes)
 
     def save(self, path: PathLike) -> Path:
-        """Write the weights, classes, palette, preprocessing and threshold to one safetensors file.
+        """Write the weights, classes, palette, preprocessing and options to one safetensors file.
 
         Args:
             path: The file to write or replace. For a name in .onnx, this is `export_onnx`.
@@ -302,7 +372,7 @@ class Predictor:
         return Path(path)
 
     def export_onnx(self, path: PathLike, *, dtype: str | None = None) -> Path:
-        """Write one ONNX file that does all that `predict` does by default.
+        """Write one ONNX file that does all that `predict` does by default, in fp32.
 
         Its input `image` is `(B,H,W,bands)`, of any batch, height and width. Its outputs are
         `labels`, `(B,H,W)`, and `probabilities`, `(B,C,H,W)`. It needs the `onnx` extra.
@@ -321,7 +391,8 @@ class Predictor:
             InputError: The extra is missing, or the model's output isn't logits for its classes.
             OSError: The file can't be written. An earlier one stays whole.
         """
-        header, model = self._header(), copy.deepcopy(self.model).cpu().float().eval()
+        header = replace(self._header(), precision=None)
+        model = copy.deepcopy(self.model).cpu().float().eval()
 
         def probabilities_of(preprocessing: Preprocessing, image: Tensor) -> Tensor:
             reference = Predictor(model, self.classes, preprocessing=preprocessing)
@@ -343,8 +414,11 @@ class Predictor:
         shape = self.preprocessing.bands, size, size
         probe = torch.rand(shape, generator=torch.Generator().manual_seed(0))
         probe = self.preprocessing.unstretch(probe)
-        with self._evaluating():
-            live, saved = self._logits(probe), loaded._logits(probe)
+        with self._evaluating():  # both unfolded and in full precision
+            live, saved = (
+                Predictor(it.model, it.classes, preprocessing=it.preprocessing)._logits(probe)
+                for it in (self, loaded)
+            )
         if not (live - saved).abs().max() <= 1e-2 * live.abs().max():  # a GPU may round in TF32
             raise CheckpointError(f"The predictor wasn't saved: the file's logits differ. {remedy}")
 
@@ -413,6 +487,7 @@ class _OnnxPredictor(Predictor):
     ) -> Iterator[tuple[Sequence[int], Iterator[Rows]]]:
         own = self._file.header.preprocessing
         differs = {
+            "precision": self.precision not in ("fp32", "auto"),
             "flip": flip,
             "scales": list(scales) != [1],
             "window": window not in (None, own.window),

@@ -12,6 +12,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
+from fastai_ext.devices import Precision
 from fastai_ext.errors import CheckpointError, InputError, MissingFileError, printable
 from fastai_ext.images import PixelType
 from fastai_ext.inference.decision import check_threshold
@@ -34,7 +35,7 @@ FORMAT = 3  # a file gets the lowest that can't be misread: 2 has levels, and 3 
 METADATA_KEY = "fastai_ext"
 
 PIXEL_TYPES = get_args(PixelType)
-_OPTIONAL = ("threshold", "threshold_tuned_on", "label_options", "pixel_type")
+_OPTIONAL = ("threshold", "threshold_tuned_on", "label_options", "pixel_type", "precision")
 
 _Number = Annotated[float, Field(ge=-1e18, le=1e18)]  # a ratio of two must fit float32
 _PerBand = Annotated[list[_Number], Field(min_length=1, max_length=MOST_BANDS)]
@@ -68,6 +69,7 @@ class _StoredHeader(BaseModel):
     threshold_tuned_on: Annotated[str, Field(max_length=LONGEST_NAME)] | None = None
     label_options: dict[str, Any] | None = None
     pixel_type: PixelType | None = None
+    precision: Precision | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Header:
     threshold_tuned_on: str | None = None
     label_options: dict[str, Any] | None = None
     pixel_type: str | None = None
+    precision: Precision | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return JSON values. The spec is under its architecture's name."""

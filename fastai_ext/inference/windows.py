@@ -72,6 +72,9 @@ def resized_rows(
     last_row: list[Tensor] = []
     for strip in strips:
         step = max(_SCORES_AT_ONCE // (len(strip) * max(width, strip.shape[2])), 1)
+        if strip.shape[1] == n_rows and max(height, n_rows) <= step:  # all at once is faster
+            yield slice(0, height), resize(strip, shape)
+            return
         for part in strip.split(step, 1):
             rows, first = torch.cat([*last_row, part], 1), received - len(last_row)
             received, last_row = received + part.shape[1], [rows[:, -1:]]

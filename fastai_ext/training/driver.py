@@ -2,9 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
+import torch
 from fastai.basic_train import Learner
 from fastai.callback import Callback
 from fastai.callbacks import SaveModelCallback
@@ -16,6 +17,7 @@ from fastai_ext.callbacks.processes import DistributedTraining
 from fastai_ext.callbacks.schedule import ScheduleLR, ValidateEvery
 from fastai_ext.callbacks.stopping import EarlyStopping, FiniteLossGuard
 from fastai_ext.checkpoints.retention import Keep
+from fastai_ext.devices import Precision, precision_on
 from fastai_ext.errors import InputError
 from fastai_ext.files import PathLike
 from fastai_ext.loop.monitor import Mode
@@ -54,7 +56,7 @@ def fit_and_log(
     clip: float | None = None,
     patience: int | None = None,
     validate_every: int = 1,
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+    precision: Precision = "fp32",
     channels_last: bool = False,
     compile: bool = False,
     sync_bn: bool = False,
@@ -92,7 +94,8 @@ def fit_and_log(
         clip: The largest gradient norm. It adds the column `grad_norm`.
         patience: Stop after this many scored epochs without a better `monitor`.
         validate_every: Validate after every so many epochs, and after the last.
-        precision: "bf16" or "fp16" runs the forward pass under torch's autocast.
+        precision: "bf16" or "fp16" runs the forward pass under torch's autocast. "auto" is bf16
+            where the device has it natively, and else fp32 on a CPU and fp16 on a GPU.
         channels_last: Keep the weights in the NHWC layout during the fit.
         compile: Run the model, and the pack's losses, through `torch.compile`.
         sync_bn: Under torchrun, compute batch-norm statistics across all GPUs.
@@ -115,6 +118,7 @@ def fit_and_log(
     """
     lr = default_rates(learn) if lr is UNSET_RATE else lr
     _check_arguments(learn, epochs, lr, wd)
+    precision = precision_on(torch.device(learn.data.device), precision)
     if schedule is None:
         schedule = Flat() if no_one_cycle else OneCycle(pct_start=pct_start)
     own: list[Callback] = []

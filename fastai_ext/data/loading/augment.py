@@ -173,7 +173,9 @@ class Augmentation:
                 wanted = aim[axis] + shift * extent / 2 - source[axis] / 2
                 shift = min(max(wanted / room, -0.5), 0.5)
             centre = (source[axis] - 1) / 2 + shift * room
-            rows.append([a, b, centre - (a * (shape[1] - 1) + b * (shape[0] - 1)) / 2])
+            offset = centre - (a * (shape[1] - 1) + b * (shape[0] - 1)) / 2
+            # Between pixels, an unscaled crop would only blur, and miss its labels by up to a half.
+            rows.append([a, b, round(offset) if zoom == 1 and not angle else offset])
         return np.array(rows)
 
     def _recoloured(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:

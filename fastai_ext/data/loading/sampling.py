@@ -73,30 +73,43 @@ class EpochSampler(Sampler[int]):
 
     Without a seed, each pass draws one from torch's generator.
     With `portrait` flags, each run of `bs` indices has one orientation.
+    A pass that is shorter than `min_batches` is filled up with further shuffles.
     """
 
+    min_batches = 0  # for a sampler that an earlier release pickled
+
     def __init__(
-        self, n: int, seed: int | None, portrait: Sequence[bool] | None = None, bs: int = 1
+        self,
+        n: int,
+        seed: int | None,
+        portrait: Sequence[bool] | None = None,
+        bs: int = 1,
+        min_batches: int = 0,
     ) -> None:
         self.n, self.seed, self.portrait, self.bs, self.epoch = n, seed, portrait, bs, 0
+        self.min_batches = min_batches
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass. Otherwise, each pass follows the one before."""
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return self.n
+        return max(self.n, self.min_batches * self.bs)
 
     def __iter__(self) -> Iterator[int]:
         seed = draw_seed() if self.seed is None else derive_seed(self.seed, self.epoch)
         self.epoch += 1
-        rng = np.random.default_rng(seed)
-        order, flags = rng.permutation(self.n).tolist(), self.portrait or [False] * self.n
-        order.sort(key=flags.__getitem__)
-        runs = [order[start : start + self.bs] for start in range(0, self.n, self.bs)]
+        rng, n, length = np.random.default_rng(seed), self.n, len(self)
+        # A repeat of index i is numbered i + n, i + 2n and so on, which gives it a seed of its own.
+        shuffles = [first + rng.permutation(n) for first in range(0, length, n or 1)]
+        order = [int(number) for shuffle in shuffles for number in shuffle][:length]
+        flags = self.portrait or [False] * n
+        order.sort(key=lambda number: flags[number % n])
+        runs = [order[start : start + self.bs] for start in range(0, length, self.bs)]
         if self.portrait:
-            whole = self.n // self.bs
+            whole = length // self.bs
             runs[:whole] = [runs[place] for place in rng.permutation(whole)]
         for run in runs:
             # One batch may mix both orientations, and takes that of its first image.
-            yield from (Draw(index, derive_seed(seed, index), flags[run[0]]) for index in run)
+            portrait = flags[run[0] % n]
+            yield from (Draw(number % n, derive_seed(seed, number), portrait) for number in run)

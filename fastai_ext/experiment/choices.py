@@ -1,0 +1,165 @@
+"""The defaults that follow from the data and the device, each with its reason."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastai_ext.bunch.segmentation import typical_side
+from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.data.loading.augment import Augmentation
+from fastai_ext.data.loading.tiles import count_crops
+from fastai_ext.data.widths import class_widths
+from fastai_ext.devices import precision_on
+from fastai_ext.errors import some
+from fastai_ext.experiment.components import choose_device
+from fastai_ext.experiment.schema import Config, Section
+from fastai_ext.rng import seeded
+
+__all__ = ["Choice", "choices_for", "with_choices"]
+
+_USUAL_SIZE = 512
+_LARGEST_WHOLE_SIZE = 1024  # above it, images are cut into tiles
+_NARROWEST = 3.0  # pixels, below which no class is shrunk
+_THIN = 8.0  # pixels: two cells of the logits at stride 4
+_THIN_CROP = 128
+_RARE = 0.01
+_LEAST_BATCHES = 50
+
+
+class Choice(NamedTuple):
+    """A value for a key that the user left open."""
+
+    key: str
+    value: Any
+    reason: str
+
+    def __str__(self) -> str:
+        value = list(self.value) if isinstance(self.value, tuple) else str(self.value).lower()
+        return f"{self.key}={value}".replace(" ", "") + f": {self.reason}."
+
+
+class _Survey:
+    """What the choices are made from. Masks are read only if a choice needs them."""
+
+    def __init__(self, config: Config, dataset: SegmentationData) -> None:
+        self.classes, self.train = dataset.classes, checked_split(dataset, "train")
+        self._seed = config.seed  # a user's data set may vary at random, and all ranks must agree
+        with seeded(self._seed):
+            self.side = typical_side(self.train.shapes)
+
+    @cached_property
+    def shares(self) -> np.ndarray:
+        """Each class's fraction of the labelled pixels."""
+        pixels = self.train.class_pixels()
+        return pixels / max(pixels.sum(), 1)
+
+    @cached_property
+    def widths(self) -> dict[int, float]:
+        """The width of each class but the commonest, in an image of the typical size."""
+        side = None if self.train.is_region else self.side
+        with seeded(self._seed):
+            widths = class_widths(self.train, len(self.classes), side)
+        widths[self.shares.argmax()] = math.nan
+        return {label: width for label, width in enumerate(widths.tolist()) if width > 0}
+
+    def thin_finding(self, size: int) -> str | None:
+        """Describe the thin classes, if they are at least half of the objects at that size."""
+        widths = {label: width * size / self.side for label, width in self.widths.items()}
+        thin = [label for label, width in widths.items() if width < _THIN]
+        if not thin or 2 * len(thin) < len(widths):
+            return None
+        names, width = some([self.classes[label] for label in thin]), min(widths.values())
+        return f"thin structures ({names}), from {width:.1f} pixels wide"
+
+
+def _size(config: Config, survey: _Survey) -> Choice:
+    side, key = survey.side, "data.size"
+    if survey.train.is_region:
+        return Choice(key, "native", "the splits are regions of one image")
+    if side <= _USUAL_SIZE:
+        return Choice(key, side, "the images' median shorter side")
+    if len(survey.train) < config.data.batch_size:
+        return Choice(key, "native", "there are few images, and they are large")
+    if survey.widths:
+        label = min(survey.widths, key=survey.widths.__getitem__)
+        size = min(math.ceil(side * _NARROWEST / survey.widths[label]), side)
+        reason = f"{survey.classes[label]} is only {survey.widths[label]:.1f} pixels wide"
+        if size > _LARGEST_WHOLE_SIZE:
+            return Choice(key, "native", f"{reason}, so the images are cut into tiles")
+        if survey.thin_finding(side) and side <= _LARGEST_WHOLE_SIZE:
+            return Choice(key, side, f"{reason}, so the images keep their size")
+        if size > _USUAL_SIZE:
+            return Choice(key, size, f"{reason} at {side}, and a smaller size would erase it")
+    return Choice(key, _USUAL_SIZE, f"the images' median shorter side, {side}, is more than needed")
+
+
+def _for_thin_structures(config: Config, survey: _Survey, size: int) -> Iterator[Choice]:
+    """Choose the crop and the detail, and for a run that leaves both open, what goes with them."""
+    model, augmentation = config.model, config.augmentation
+    has_detail = model.architecture == "upernet" and model.custom is None
+    wants_detail = model.detail == "auto" and has_detail
+    thin = survey.thin_finding(size) if wants_detail or augmentation.crop is None else None
+    if model.detail == "auto":
+        reason = (thin or "most classes are wide") if has_detail else "it is an option of UPerNet"
+        yield Choice("model.detail", bool(thin and has_detail), reason)
+    if augmentation.crop is not None:
+        return
+    usual = Augmentation().crop_shape(size)
+    if not thin:
+        yield Choice("augmentation.crop", usual, f"two thirds of {size} pixels, up to 512")
+        return
+    crop = min(_THIN_CROP, usual[0])
+    yield Choice("augmentation.crop", (crop, crop), "thin structures need steps more than context")
+    given, rarest = augmentation.model_fields_set, min(survey.shares[list(survey.widths)])
+    if "scale" not in given:
+        yield Choice("augmentation.scale", (1.0, 1.0), "a zoom would blur thin structures")
+    if "flip_vertical" not in given:
+        yield Choice("augmentation.flip_vertical", 0.5, "thin structures run in any direction")
+    if "focus" not in given and rarest < _RARE:
+        yield Choice("augmentation.focus", 1.0, f"a class has only {rarest:.2%} of the pixels")
+    if model.frozen_stages == "auto":
+        yield Choice("model.frozen_stages", 0, "thin structures are seen by the first stage")
+
+
+def _least_batches(config: Config, survey: _Survey) -> Choice:
+    crops, key = len(survey.train), "data.min_batches"
+    if config.data.size == "native" and config.data.coverage != "images":
+        crop = Augmentation(crop=config.augmentation.crop).crop_shape(survey.side)
+        crops = count_crops(survey.train.shapes, crop)
+    batches = crops // config.data.batch_size
+    plain = f"one pass over the data in each epoch makes {batches * config.epochs:,} batches"
+    if "epochs" in config.model_fields_set:
+        return Choice(key, 0, f"epochs is set, and {plain}")
+    if batches >= _LEAST_BATCHES:
+        return Choice(key, 0, plain)
+    total = _LEAST_BATCHES * config.epochs
+    return Choice(key, _LEAST_BATCHES, f"{plain}, so it is repeated to make {total:,}")
+
+
+def choices_for(config: Config, dataset: SegmentationData) -> list[Choice]:
+    """Return the size, crop, detail, length and precision, where the config leaves them open."""
+    survey = _Survey(config, dataset)
+    choices = [_size(config, survey)] if config.data.size == "auto" else []
+    size = with_choices(config, choices).data.size
+    choices += _for_thin_structures(config, survey, size if isinstance(size, int) else survey.side)
+    if config.data.min_batches == "auto":
+        choices.append(_least_batches(with_choices(config, choices), survey))
+    if config.precision == "auto":
+        precision = precision_on(device := choose_device(config.device), "auto")
+        has = "has" if precision == "bf16" else "has no"
+        choices.append(Choice("precision", precision, f"the {device.type} {has} native bf16"))
+    return choices
+
+
+def with_choices(config: Config, choices: Sequence[Choice]) -> Config:
+    """Return `config` with the chosen values."""
+    for key, value, _ in choices:
+        name, _, leaf = key.partition(".")
+        if leaf:
+            section: Section = getattr(config, name)
+            value = section.model_copy(update={leaf: value})
+        config = config.model_copy(update={name: value})
+    return config
