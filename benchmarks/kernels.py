@@ -28,6 +28,7 @@ def confusion_matrix(n_classes: int, device: torch.device) -> None:
     np.testing.assert_array_equal(ours(), peer())
     times = race({"torchmetrics": peer, "ours": ours}, 11)
     report(f"confusion matrix, {n_classes} classes", times, ("torchmetrics", "ours"), at_least=10)
+    report("the same", {**times, "limit": 8}, ("ours", "limit"), at_most=1)
 
 
 def labels(device: torch.device) -> None:

@@ -11,6 +11,7 @@ import fastai_ext as fx
 from benchmarks.measure import Setting, peak_megabytes, race, report
 
 N_CLASSES = 12
+SPEED_TARGETS = {64: 1.4, 256: 2}  # by width
 CASES = [  # width, batch shape, repeats
     (64, (4, 3, 256, 256), 5),
     (256, (4, 3, 64, 64), 5),
@@ -49,10 +50,10 @@ def compare(width: int, shape: tuple[int, ...], repeats: int, device: torch.devi
     # Beside a CPU step of many seconds, a first call's extra work is lost in the noise.
     times = race(steps, repeats, warm_ups=int(repeats > 1 or device.type == "cuda"))
     case = f"width {width}, {'x'.join(map(str, shape))}"
-    is_target = width == 256 and shape[-1] >= 256
-    report(case, times, ("smp", "ours"), at_least=1.5 if is_target else None)
+    target = SPEED_TARGETS.get(width) if shape[-1] >= 256 else None
+    report(case, times, ("smp", "ours"), at_least=target)
     report(case, times, ("unfactored", "ours"))
-    report(case, memory, ("ours", "smp"), unit="MB", at_most=1 if is_target else None)
+    report(case, memory, ("ours", "smp"), unit="MB", at_most=1 if target else None)
 
 
 def run(setting: Setting) -> None:

@@ -1,10 +1,13 @@
 """Which device is chosen, with torch's view of the GPUs mocked."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 import fastai_ext as fx
 from fastai_ext.cli import main
+from fastai_ext.devices import precision_on
 from fastai_ext.experiment.components import choose_device
 
 
@@ -41,3 +44,23 @@ def test_each_rank_gets_its_own_gpu_or_is_told_why_not(two_gpus, monkeypatch):
     assert chosen("auto", 1, 2) == chosen("cuda:1", 0, 1) == "cuda:1"
     with pytest.raises(fx.ConfigError, match="LOCAL_RANK is 2, but torch finds 2 GPU"):
         chosen("auto", 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_native", "expected"),
+    [
+        ("cpu", True, "bf16"),
+        ("cpu", False, "fp32"),
+        ("cuda", True, "bf16"),
+        ("cuda", False, "fp16"),
+    ],
+)
+def test_auto_precision_counts_only_native_bf16(monkeypatch, kind, is_native, expected):
+    def is_bf16_supported(including_emulation=True):
+        return is_native or including_emulation
+
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", is_bf16_supported)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_native)
+    assert precision_on(torch.device(kind), "auto") == expected
+    assert precision_on(torch.device(kind), "fp32") == "fp32"

@@ -227,8 +227,8 @@ def segmentation_bunch(
         `.preprocessing` is the one to give to a `Predictor`.
 
     Raises:
-        InputError: `bs` exceeds the training set, a pair of your own has the wrong shape, an
-            image would be enlarged past the limit, or the cache doesn't fit into shared memory.
+        InputError: `bs` exceeds an epoch, a pair of your own has the wrong shape, an image would
+            be enlarged past the limit, or the cache doesn't fit into shared memory.
     """
     augmentation = augmentation or Augmentation()
     splits = {name: checked_split(dataset, name) for name in ("train", *dataset)}

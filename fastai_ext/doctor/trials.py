@@ -40,7 +40,7 @@ T = TypeVar("T")
 _SETTINGS = (
     *("model.backbone=resnet10t", "model.pretrained=false", "model.width=16", "epochs=4"),
     *("data.batch_size=8", "data.workers=0", "augmentation.crop=64", "optimizer.lr=2e-2"),
-    *("keep=1", "callbacks=[{target: 'fastai_ext:ImagesPerSecond'}]"),
+    *("precision=fp32", "keep=1", "callbacks=[{target: 'fastai_ext:ImagesPerSecond'}]"),
 )
 _LEAST_ACCURACY = 0.6  # the commonest class has about a quarter of the pixels
 _RANK_SECONDS = 300

@@ -19,6 +19,7 @@ from torch import Tensor
 from fastai_ext.callbacks.gradients import GradientAccumulation, GradientNormClipping
 from fastai_ext.callbacks.precision import Autocast
 from fastai_ext.callbacks.schedule import ScheduleLR
+from fastai_ext.devices import precision_on
 from fastai_ext.errors import InputError
 from fastai_ext.experiment.continuing import open_own_data, read_request
 from fastai_ext.experiment.folder import RunFolder
@@ -157,8 +158,8 @@ def search_rates(
             callbacks.append(GradientAccumulation(learn, accumulate))
         if config.optimizer.clip is not None:
             callbacks.append(GradientNormClipping(learn, config.optimizer.clip))
-        if config.precision != "fp32":
-            callbacks.append(Autocast(learn, config.precision))
+        if (precision := precision_on(learn.data.device, config.precision)) != "fp32":
+            callbacks.append(Autocast(learn, precision))
         epochs = math.ceil(steps / math.ceil(len(learn.data.train_dl) / accumulate))
         learn.callback_fns = [partial(Recorder, silent=True)]  # the rows would say nothing
         with (

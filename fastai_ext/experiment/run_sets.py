@@ -15,7 +15,8 @@ _REPEATS = {"data.fold", "seed"}
 # Unless the user sets them, these follow the training pairs, which each fold has others of.
 _FROM_PAIRS = (
     *("data.size", "data.coverage", "data.window", "data.levels"),
-    *("augmentation.crop", "model.bn_momentum"),
+    *("data.min_batches", "model.bn_momentum", "model.detail", "model.frozen_stages"),
+    *("augmentation.crop", "augmentation.scale", "augmentation.flip_vertical"),
 )
 
 

@@ -28,6 +28,7 @@ from fastai_ext.experiment.continuing import (
 )
 from fastai_ext.experiment.fine_tuning import with_model_of_run
 from fastai_ext.experiment.folder import RunFolder
+from fastai_ext.experiment.last_labels import LastLabels
 from fastai_ext.experiment.learner import build_learner, fit_options
 from fastai_ext.experiment.results import finding_on, is_intact
 from fastai_ext.experiment.schema import Config
@@ -103,13 +104,16 @@ def train(file: Path | None, overrides: Sequence[str], out: Path) -> Evaluation 
             record = partial(upkeep.record_start, folder, config, dataset, settings)
             if task is _Task.START:
                 on_main(record)
-            callbacks = [TimeLeft(learn), *([] if task is _Task.START else [_OnceAccepted(record)])]
+            labels = LastLabels(config, dataset)
+            callbacks = [TimeLeft(learn), labels]
+            if task is _Task.RESUME:
+                callbacks.append(_OnceAccepted(record))
             options = fit_options(config, learn)
             result = fit_and_log(
                 learn, save=folder.NAME, resume=True, callbacks=callbacks, **options
             )
         # The other ranks have nothing left to wait for.
-        return _write_results(folder, config, dataset, result) if is_main else None
+        return _write_results(folder, config, dataset, result, labels) if is_main else None
 
 
 def _for_resuming(config: Config, folder: RunFolder) -> Config:
@@ -176,12 +180,25 @@ def _choose_task(folder: RunFolder, config: Config) -> _Task:
 
 
 def _write_results(
-    folder: RunFolder, config: Config, dataset: SegmentationData, result: FitResult
+    folder: RunFolder,
+    config: Config,
+    dataset: SegmentationData,
+    result: FitResult,
+    labels: LastLabels,
 ) -> Evaluation:
     predictor = folder.best_so_far(config.device)
     with upkeep.staged_results(folder) as stage:
         predictor.save(stage.predictor_path)
-        return _write_scores(stage, folder.path.resolve().name, predictor, config, dataset, result)
+        evaluation = evaluate(
+            predictor,
+            checked_split(dataset, "val"),
+            dataset.ignore_index,
+            tolerance=config.boundary_tolerance,
+            predicted=labels.of_epoch(result.best_epoch),
+        )
+        title = folder.path.resolve().name
+        _write_scores(stage, title, predictor, config, dataset, result, evaluation)
+        return evaluation
 
 
 def _write_scores(
@@ -191,15 +208,14 @@ def _write_scores(
     config: Config,
     dataset: SegmentationData,
     result: FitResult,
-) -> Evaluation:
-    val = checked_split(dataset, "val")
-    evaluation = evaluate(predictor, val, dataset.ignore_index, tolerance=config.boundary_tolerance)
+    evaluation: Evaluation,
+) -> None:
     per_class = evaluation.per_class()
     write_csv(
         folder.scores_path, [per_class[0].keys(), *(row.values() for row in per_class)], bom=True
     )
 
-    worst, best = worst_and_best(predictor, val, evaluation)
+    worst, best = worst_and_best(predictor, checked_split(dataset, "val"), evaluation)
     with atomic_write(folder.picture_path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the report has every name as text
         plot_predictions(best[:2] + worst[:1], dataset.classes, palette=predictor.palette).savefig(
@@ -217,4 +233,3 @@ def _write_scores(
         palette=predictor.palette,
     )
     write_text(folder.report_path, page)
-    return evaluation

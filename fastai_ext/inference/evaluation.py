@@ -1,7 +1,7 @@
 """Score a predictor on a data set, at the masks' own resolution."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -174,9 +174,13 @@ def evaluate(
     *,
     split: str = "val",
     tolerance: float = DEFAULT_TOLERANCE,
+    predicted: Sequence[np.ndarray] | None = None,
     **options: Any,
 ) -> Evaluation:
-    """Predict every `(image, mask)` of `pairs` once, with the `options` of `Predictor.predict`."""
+    """Predict every `(image, mask)` of `pairs` once, with the `options` of `Predictor.predict`.
+
+    For more than two classes, `predicted` may hold each image's labels, which are then scored.
+    """
     classes, n_classes = predictor.classes, len(predictor.classes)
     total, overlaps = ConfusionMatrix(n_classes), np.zeros((len(pairs), 2, n_classes), np.int64)
     boundaries = BoundaryF1(n_classes, tolerance=tolerance)
@@ -186,7 +190,7 @@ def evaluate(
     for index in track(range(len(pairs)), len(pairs), "Evaluating"):
         pair = pairs[index]
         try:
-            labels = _predict(predictor, pair, curve, options)
+            labels = predicted[index] if predicted else _predict(predictor, pair, curve, options)
         except ImageMismatch as error:
             name = pairs.pair_name(index) if isinstance(pairs, CheckedSplit) else f"image {index}"
             raise ImageMismatch(f"{printable(name)}: {error}") from None

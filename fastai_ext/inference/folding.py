@@ -15,6 +15,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from fastai_ext.models import winograd
 from fastai_ext.ops import is_traced
 
 __all__ = ["FoldedWeights", "can_be_folded"]
@@ -99,6 +100,8 @@ class FoldedWeights(TorchFunctionMode):
         self._norms = uses.norms()
         self._folded = {id(norm.mean) for norm in self._norms.values()}
         self._prepared: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self._packed: dict[int, tuple[torch.Size, Tensor]] = {}
+        self._transformed: dict[int, Tensor] = {}
 
     def is_for(self, model: nn.Module, dtype: torch.dtype) -> bool:
         """Return whether the model still has the weights that these were prepared from."""
@@ -122,22 +125,28 @@ class FoldedWeights(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
     def _conv2d(self, x: Tensor, kernel: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
-        stride, padding, dilation, groups = geometry
-        if is_packed := not isinstance(padding, str) and self._can_pack(x):
-            geometry = *map(_pair, (padding, stride, dilation)), groups
         if id(kernel) not in self._prepared:
             norm = self._norms.get(id(kernel))
             weight, bias = fuse_conv_bn_weights(kernel, bias, *norm) if norm else (kernel, bias)
             weight = weight.detach().to(self._dtype, memory_format=torch.channels_last)
-            if is_packed:
-                weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry)
             self._prepared[id(kernel)] = weight, None if bias is None else bias.to(self._dtype)
         x = x.to(self._dtype, memory_format=torch.channels_last)
         weight, bias = self._prepared[id(kernel)]
-        if is_packed:
-            convolve = torch.ops.mkldnn._convolution_pointwise
-            return convolve(x, weight, bias, *geometry, "none", [], "")
-        return F.conv2d(x, weight, bias, *geometry)
+        if winograd.suits(x, weight, geometry) and 128 <= len(weight) <= 16 * winograd.count_tiles(
+            x
+        ):
+            if id(kernel) not in self._transformed:
+                self._transformed[id(kernel)] = winograd.transform_kernel(weight).contiguous()
+            return winograd.convolve_transformed(x, self._transformed[id(kernel)], bias)
+        stride, padding, dilation, groups = geometry
+        if isinstance(padding, str) or not self._can_pack(x):
+            return F.conv2d(x, weight, bias, *geometry)
+        geometry, onednn = (*map(_pair, (padding, stride, dilation)), groups), torch.ops.mkldnn
+        shape, packed = self._packed.get(id(kernel), (None, None))
+        if shape != x.shape:  # the layout for another shape can take eight times as long
+            packed = onednn._reorder_convolution_weight(weight, *geometry, x.shape)
+            self._packed[id(kernel)] = x.shape, packed
+        return onednn._convolution_pointwise(x, packed, bias, *geometry, "none", [], "")
 
     def _can_pack(self, x: Tensor) -> bool:
         if not (x.is_cpu and torch.backends.mkldnn.is_available()):

@@ -152,10 +152,8 @@ class Predictor:
 
     def _fold(self) -> None:
         """Prepare the weights, unless that is done and they haven't changed since."""
-        segmenter, dtype = (
-            as_segmenter(self.model),
-            DTYPES[precision_on(self.device, self.precision)],
-        )
+        segmenter = as_segmenter(self.model)
+        dtype = DTYPES[precision_on(self.device, self.precision)]
         # A user's own model may take another path through its layers for each image.
         if segmenter.spec is None or not can_be_folded(self.model):
             self._folded = None

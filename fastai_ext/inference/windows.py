@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_ext.ops import resize
+from fastai_ext.ops import is_traced, resize
 
 __all__ = ["OVERLAP", "blended_rows", "resized_rows", "window_stride"]
 
@@ -61,6 +62,17 @@ def blended_rows(
                 plane[-finished:] = 0
 
 
+def _resized(scores: Tensor, shape: Sequence[int]) -> Tensor:
+    """Resize `(C,h,w)` scores as `resize` does, which on a CPU takes four times as long."""
+    is_plain = scores.is_cpu and scores.dtype == torch.float32 and not is_traced(scores)
+    if not is_plain or scores.shape[1:] == tuple(shape):
+        return resize(scores, shape)
+    result = scores.new_empty(len(scores), *shape)
+    for plane, target in zip(scores.contiguous().numpy(force=True), result.numpy(), strict=True):
+        cv2.resize(plane, target.shape[::-1], target)
+    return result
+
+
 def resized_rows(
     strips: Iterable[Tensor], n_rows: int, shape: Sequence[int]
 ) -> Iterator[tuple[slice, Tensor]]:
@@ -73,7 +85,7 @@ def resized_rows(
     for strip in strips:
         step = max(_SCORES_AT_ONCE // (len(strip) * max(width, strip.shape[2])), 1)
         if strip.shape[1] == n_rows and max(height, n_rows) <= step:  # all at once is faster
-            yield slice(0, height), resize(strip, shape)
+            yield slice(0, height), _resized(strip, shape)
             return
         for part in strip.split(step, 1):
             rows, first = torch.cat([*last_row, part], 1), received - len(last_row)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
+from fastai_ext.models import winograd
 from fastai_ext.ops import is_traced
 
 __all__ = ["Conv3x3", "conv3x3"]
@@ -46,13 +47,14 @@ def conv3x3(x: Tensor, weight: Tensor) -> Tensor:
     """Return `F.conv2d(x, weight, padding=1)`.
 
     On large, wide maps, the CPU library's gradient for the kernel runs at half its usual speed, so
-    there it is computed band by band.
+    there it is computed band by band, unless `faster_kernels` has a better way.
     """
     trains_on_cpu = x.device.type == "cpu" and weight.requires_grad and torch.is_grad_enabled()
     is_eager = not (torch.is_autocast_enabled("cpu") or is_traced(x))
-    if trains_on_cpu and is_eager and x.shape[1] >= _WIDE and x.shape[1:].numel() > _BAND:
+    may_gain = trains_on_cpu and is_eager and not winograd.IS_FASTER
+    if may_gain and x.shape[1] >= _WIDE and x.shape[1:].numel() > _BAND:
         return _Convolution.apply(x, weight)
-    return F.conv2d(x, weight, padding=1)
+    return F.conv2d(x, weight, None, 1, 1, 1, 1)  # as a layer calls it, so that it can be folded
 
 
 class Conv3x3(nn.Conv2d):

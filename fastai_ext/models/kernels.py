@@ -1,4 +1,4 @@
-"""Send a model's CPU work to faster kernels than torch chooses. The results are the same."""
+"""Send a model's CPU work to faster kernels than torch chooses. Only the rounding differs."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fastai_ext.models import winograd
 from fastai_ext.ops import is_traced
 
 __all__ = ["faster_kernels"]
@@ -49,7 +50,20 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options:
     return ((query * query.shape[-1] ** -0.5) @ key.mT).softmax(-1) @ value
 
 
-_FASTER: dict[Callable[..., Any], Callable[..., Any]] = {
+def _conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **more: Any) -> Any:
+    """Without gradients it is left to a `Predictor`, which transforms each kernel only once."""
+    may_gain = torch.is_grad_enabled() and winograd.suits(x, weight, args)
+    if may_gain and 3 * winograd.count_tiles(x) >= max(weight.shape[:2]):
+        return winograd.convolve(x, weight, bias)
+    if may_gain and weight.is_contiguous() and not x.is_contiguous():  # copy the smaller of the two
+        result = F.conv2d(x.contiguous(), weight, bias, *args)
+        return result.contiguous(memory_format=torch.channels_last)
+    return F.conv2d(x, weight, bias, *args, **more)
+
+
+_Kernels = dict[Callable[..., Any], Callable[..., Any]]
+_WITH_AVX2: _Kernels = {F.conv2d: _conv3x3}
+_WITH_AVX512: _Kernels = {
     F.conv2d: _conv2d,
     F.linear: _linear,
     F.scaled_dot_product_attention: _attention,
@@ -60,11 +74,11 @@ class _Rerouting(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return (_FASTER.get(func, func) if len(args) > 1 else func)(*args, **kwargs or {})
+        faster = _WITH_AVX512 if _HAS_AVX512 else _WITH_AVX2
+        return (faster.get(func, func) if len(args) > 1 else func)(*args, **kwargs or {})
 
 
 def faster_kernels(images: Tensor) -> AbstractContextManager[Any]:
-    """Return a context for the forward pass on `images`. It acts only on a CPU with AVX-512."""
-    return (
-        _Rerouting() if not is_traced(images) and _HAS_AVX512 and images.is_cpu else nullcontext()
-    )
+    """Return a context for the forward pass on `images`. It acts only on a CPU with AVX."""
+    acts = not is_traced(images) and images.is_cpu and (_HAS_AVX512 or winograd.IS_FASTER)
+    return _Rerouting() if acts else nullcontext()

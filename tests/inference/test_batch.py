@@ -75,3 +75,21 @@ def test_a_file_that_comes_after_the_plan_is_not_overwritten(tmp_path):
     (tmp_path / "a.png").write_text("mine")
     assert len(list(predict_files(fx.Predictor(torch.nn.Identity(), ["r", "g", "b"]), plan))) == 1
     assert (tmp_path / "a.png").read_text() == "mine"
+
+
+@pytest.mark.parametrize("size", [None, 12])
+def test_batches_give_each_image_its_own_mask_and_spare_a_damaged_one(tmp_path, size):
+    model, seen = torch.nn.Conv2d(3, 3, 3, stride=2), []
+    predictor = fx.Predictor(model, list("abc"), preprocessing=fx.Preprocessing(size=size))
+    (tmp_path / "in").mkdir()
+    expected = {}
+    for name, width in zip("abcdef", (20, 20, 20, 31, 31, 20), strict=True):
+        pixels = np.random.randint(256, size=(17, width, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(tmp_path / "in" / f"{name}.png")
+        expected[f"{name}.png"] = predictor.predict(pixels)
+    (tmp_path / "in" / "e2.png").write_bytes((tmp_path / "in" / "e.png").read_bytes()[:100])
+    model.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
+    assert predict(tmp_path, {}, predictor, batch_size=2).keys() == {"e2.png"}
+    assert seen == [2, 1, 2, 1]
+    found = {path.name: np.array(Image.open(path)) for path in (tmp_path / "out").iterdir()}
+    np.testing.assert_equal(found, expected)

@@ -89,3 +89,25 @@ def test_a_channel_axis_is_fine_and_other_mismatches_are_not():
         cm.update(labels.transpose(1, 2), labels)
     with pytest.raises(fx.InputError, match="argmax"):
         cm.update(labels.float(), labels)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint16, np.uint64])
+def test_every_integer_type_is_counted(dtype):
+    pred, target = np.random.randint(2, size=(2, 300)).astype(dtype)
+    cm = fx.ConfusionMatrix(2)
+    cm.update(pred, target)
+    np.testing.assert_array_equal(cm.matrix, metrics.confusion_matrix(target, pred))
+
+
+@pytest.mark.parametrize(("label", "dtype"), [(-1, np.int8), (-1, np.int64), (256, np.int16)])
+def test_a_label_that_would_wrap_into_a_byte_is_refused(label, dtype):
+    with pytest.raises(fx.FastaiExtError, match=str(label)):
+        fx.ConfusionMatrix(2, ignore_index=255).update(
+            np.zeros(2, int), np.array([0, label], dtype)
+        )
+
+
+def test_a_count_past_float32s_integers_is_exact():
+    labels, cm = np.zeros(2**24 + 1, np.uint8), fx.ConfusionMatrix(1)
+    cm.update(labels, labels)
+    assert cm.matrix.item() == 2**24 + 1

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastai_ext as fx
+from fastai_ext.models import winograd
 from fastai_ext.models.convolution import conv3x3
 from fastai_ext.models.decoder import Fusion
 from tests.learners import tiny_learner
@@ -38,10 +39,11 @@ def test_the_fusion_is_a_convolution_of_resized_maps_at_any_size(height, width):
     assert_same_outputs_and_gradients(fusion(levels), expected, [*levels, fusion.conv.weight])
 
 
-def test_the_convolution_of_a_large_map_is_torchs():
+def test_the_convolution_of_a_large_map_is_torchs(monkeypatch):
     x, weight = (
         torch.randn(shape).double().requires_grad_() for shape in ((2, 256, 43, 50), (3, 256, 3, 3))
     )
+    monkeypatch.setattr(winograd, "IS_FASTER", False)
     ours = conv3x3(x, weight)
     assert "_Convolution" in type(ours.grad_fn).__name__
     assert_same_outputs_and_gradients(ours, F.conv2d(x, weight, padding=1), [x, weight])

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import fastai_ext as fx
+from fastai_ext.data.loading.sampling import EpochSampler
 
 
 def test_a_draw_weighs_one_over_its_count():
@@ -35,3 +36,15 @@ def test_a_seed_repeats_after_reset():
 def test_workers_draw_differently(seed):
     one, other = torch.utils.data.DataLoader(Draws(seed), None, sampler=[0, 1], num_workers=2)
     assert one != other
+
+
+@pytest.mark.parametrize("portrait", [None, [True, False, False, True, False]])
+def test_a_small_set_is_repeated_evenly_with_a_seed_for_each_draw(portrait):
+    sampler = EpochSampler(5, 0, portrait, bs=3, min_batches=4)
+    draws = list(sampler)
+    assert len(draws) == len(sampler) == len({draw.seed for draw in draws}) == 12
+    assert sorted(map(draws.count, range(5))) == [2, 2, 2, 3, 3]
+
+
+def test_a_set_that_fills_its_batches_is_not_repeated():
+    assert list(EpochSampler(9, 0, bs=2, min_batches=4)) == list(EpochSampler(9, 0, bs=2))
