@@ -16,6 +16,7 @@ from fastai_ext.devices import precision_on
 from fastai_ext.errors import some
 from fastai_ext.experiment.components import choose_device
 from fastai_ext.experiment.schema import Config, Section
+from fastai_ext.models.catalogue import Kind, kind_of
 from fastai_ext.rng import seeded
 
 __all__ = ["Choice", "choices_for", "with_choices"]
@@ -24,6 +25,7 @@ _USUAL_SIZE = 512
 _LARGEST_WHOLE_SIZE = 1024  # above it, images are cut into tiles
 _NARROWEST = 3.0  # pixels, below which no class is shrunk
 _THIN = 8.0  # pixels: two cells of the logits at stride 4
+_THIN_SHARE = 1 / 40  # of the image's side: in a tiny image, everything is a few pixels wide
 _THIN_CROP = 128
 _RARE = 0.01
 _LEAST_BATCHES = 50
@@ -68,7 +70,7 @@ class _Survey:
     def thin_finding(self, size: int) -> str | None:
         """Describe the thin classes, if they are at least half of the objects at that size."""
         widths = {label: width * size / self.side for label, width in self.widths.items()}
-        thin = [label for label, width in widths.items() if width < _THIN]
+        thin = [label for label, width in widths.items() if width < min(_THIN, size * _THIN_SHARE)]
         if not thin or 2 * len(thin) < len(widths):
             return None
         names, width = some([self.classes[label] for label in thin]), min(widths.values())
@@ -96,31 +98,37 @@ def _size(config: Config, survey: _Survey) -> Choice:
     return Choice(key, _USUAL_SIZE, f"the images' median shorter side, {side}, is more than needed")
 
 
-def _for_thin_structures(config: Config, survey: _Survey, size: int) -> Iterator[Choice]:
-    """Choose the crop and the detail, and for a run that leaves both open, what goes with them."""
-    model, augmentation = config.model, config.augmentation
-    has_detail = model.architecture == "upernet" and model.custom is None
-    wants_detail = model.detail == "auto" and has_detail
-    thin = survey.thin_finding(size) if wants_detail or augmentation.crop is None else None
-    if model.detail == "auto":
-        reason = (thin or "most classes are wide") if has_detail else "it is an option of UPerNet"
-        yield Choice("model.detail", bool(thin and has_detail), reason)
-    if augmentation.crop is not None:
-        return
+def _may_be_unet(config: Config) -> bool:
+    """Weights, a width and `detail` were meant for UPerNet, and a transformer wants its context."""
+    model = config.model
+    is_open = not (model.custom or model.weights or {"width", "detail"} & model.model_fields_set)
+    return is_open and kind_of(model.backbone) is Kind.CONVOLUTIONAL
+
+
+def _architecture(config: Config, survey: _Survey, size: int) -> Choice:
+    key = "model.architecture"
+    if not _may_be_unet(config):
+        return Choice(key, "upernet", "the model's other keys suit it")
+    thin = survey.thin_finding(size)
+    return Choice(key, "unet", thin) if thin else Choice(key, "upernet", "most classes are wide")
+
+
+def _crop_and_views(config: Config, survey: _Survey, size: int) -> Iterator[Choice]:
+    """Only the U-Net, which sees no further than a small crop, is trained on small crops."""
     usual = Augmentation().crop_shape(size)
-    if not thin:
+    if config.model.architecture != "unet" or config.model.custom or not survey.thin_finding(size):
         yield Choice("augmentation.crop", usual, f"two thirds of {size} pixels, up to 512")
         return
     crop = min(_THIN_CROP, usual[0])
     yield Choice("augmentation.crop", (crop, crop), "thin structures need steps more than context")
-    given, rarest = augmentation.model_fields_set, min(survey.shares[list(survey.widths)])
+    given = config.augmentation.model_fields_set
     if "scale" not in given:
         yield Choice("augmentation.scale", (1.0, 1.0), "a zoom would blur thin structures")
     if "flip_vertical" not in given:
         yield Choice("augmentation.flip_vertical", 0.5, "thin structures run in any direction")
-    if "focus" not in given and rarest < _RARE:
+    if "focus" not in given and (rarest := min(survey.shares[list(survey.widths)])) < _RARE:
         yield Choice("augmentation.focus", 1.0, f"a class has only {rarest:.2%} of the pixels")
-    if model.frozen_stages == "auto":
+    if config.model.frozen_stages == "auto":
         yield Choice("model.frozen_stages", 0, "thin structures are seen by the first stage")
 
 
@@ -140,11 +148,15 @@ def _least_batches(config: Config, survey: _Survey) -> Choice:
 
 
 def choices_for(config: Config, dataset: SegmentationData) -> list[Choice]:
-    """Return the size, crop, detail, length and precision, where the config leaves them open."""
+    """Return the size, architecture, crop, length and precision that the config leaves open."""
     survey = _Survey(config, dataset)
     choices = [_size(config, survey)] if config.data.size == "auto" else []
     size = with_choices(config, choices).data.size
-    choices += _for_thin_structures(config, survey, size if isinstance(size, int) else survey.side)
+    side = size if isinstance(size, int) else survey.side
+    if config.model.architecture == "auto":
+        choices.append(_architecture(config, survey, side))
+    if config.augmentation.crop is None:
+        choices += _crop_and_views(with_choices(config, choices), survey, side)
     if config.data.min_batches == "auto":
         choices.append(_least_batches(with_choices(config, choices), survey))
     if config.precision == "auto":

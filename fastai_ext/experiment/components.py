@@ -43,15 +43,12 @@ def _arguments(options: ModelConfig) -> dict[str, Any]:
     """Return the values of the keys that the architecture takes."""
     if options.architecture not in ARCHITECTURES:
         raise ConfigError(
-            f"model.architecture can't be {options.architecture!r}. Allowed: "
+            f"model.architecture can't be {options.architecture!r}. Allowed: auto, "
             f"{', '.join(ARCHITECTURES)}. For your own model, set model.custom."
         )
     own = ARCHITECTURES[options.architecture].keys
-    if options.detail == "auto":  # with no data to decide it
-        options = options.model_copy(update={"detail": False})
-    usual = ModelConfig(detail=False)
     for key in sorted({key for row in ARCHITECTURES.values() for key in row.keys} - set(own)):
-        if getattr(options, key) != getattr(usual, key):
+        if getattr(options, key) != getattr(ModelConfig(), key):
             warnings.warn(f"model.{key} has no effect on {options.architecture}.", stacklevel=3)
     return {key: getattr(options, key) for key in own}
 
@@ -59,6 +56,8 @@ def _arguments(options: ModelConfig) -> dict[str, Any]:
 def build_model(config: Config, n_classes: int, *, download: bool = True) -> nn.Module:
     """Build the config's model. Pass `download=False` if its weights will be loaded afterwards."""
     options = config.model
+    if options.architecture == "auto":  # with no data to decide it
+        options = options.model_copy(update={"architecture": "upernet"})
     if options.custom is None:
         pretrained = options.pretrained and download and options.weights is None
         spec = ModelSpec(options.architecture, n_classes, _arguments(options), _bands(config))

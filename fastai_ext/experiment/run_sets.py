@@ -15,7 +15,7 @@ _REPEATS = {"data.fold", "seed"}
 # Unless the user sets them, these follow the training pairs, which each fold has others of.
 _FROM_PAIRS = (
     *("data.size", "data.coverage", "data.window", "data.levels"),
-    *("data.min_batches", "model.bn_momentum", "model.detail", "model.frozen_stages"),
+    *("data.min_batches", "model.bn_momentum", "model.architecture", "model.frozen_stages"),
     *("augmentation.crop", "augmentation.scale", "augmentation.flip_vertical"),
 )
 

@@ -104,7 +104,7 @@ class Section(BaseModel):
     def _refuse_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
         """Keep `clip: true` from passing as the number 1."""
         kind = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
+        if isinstance(value, bool) and kind is not bool:
             raise ValueError("a number or a name, and not true or false")
         return value
 
@@ -160,8 +160,9 @@ class DataConfig(Section):
     """A regular expression that finds the patient or the video in a pair's name, such as `^[^_]+`.
     A group is held out whole, and intervals are drawn over groups."""
     size: Length | Literal["auto", "native"] = "auto"
-    """Scale each image's shorter side to this many pixels. `auto` is the median, up to 512, and
-    `native` scales nothing. With fewer large images than make a batch, `auto` is `native`."""
+    """Scale each image's shorter side to this many pixels. `native` scales nothing. `auto` is the
+    median, up to 512, or more where that would erase a thin class. With fewer large images than
+    make a batch, it is `native`."""
     coverage: Annotated[Literal["auto", "images", "area"], AddedLater("images")] = "auto"
     """What an epoch covers: one crop of each of the `images`, or their whole `area`, which needs
     `size: native`. `auto` is `area` at that size."""
@@ -194,7 +195,7 @@ class AugmentationConfig(Section):
 
     crop: Length | tuple[Length, Length] | None = Augmentation.crop
     """The training crop in pixels: one length for a square, or `[height, width]`. By default,
-    about two thirds of `data.size`, up to 512."""
+    about two thirds of `data.size`, up to 512, and 128 for thin structures."""
     scale: tuple[Zoom, Zoom] = Augmentation.scale
     """The smallest and the largest zoom, relative to `data.size`."""
     focus: Fraction = Augmentation.focus
@@ -224,9 +225,10 @@ def _without_weights(options: dict[str, Any]) -> dict[str, Any]:
 class ModelConfig(Section):
     """The network, which is `architecture` unless `custom` is set, and its starting weights."""
 
-    architecture: Annotated[str, AddedLater("upernet")] = "upernet"
-    """`upernet`, or `smp:NAME` for a network of segmentation_models_pytorch, such as `smp:Unet`.
-    Those need the `smp` extra."""
+    architecture: Annotated[str, AddedLater("upernet")] = "auto"
+    """`upernet`, `unet`, or `smp:NAME` for a network of segmentation_models_pytorch, such as
+    `smp:FPN`, which needs the `smp` extra. `auto` is `upernet`, or `unet` for
+    [thin structures](guides/thin-structures.md)."""
     backbone: Annotated[str, Fact.MAY_NAME_FOLDER] = "resnet18"
     """The name of a timm model, or `transformers:NAME`, which needs the `transformers` extra."""
     backbone_options: Annotated[
@@ -234,9 +236,9 @@ class ModelConfig(Section):
     ] = {}
     """More arguments for `timm.create_model`, such as `{drop_path_rate: 0.1}`."""
     width: Annotated[int, Field(gt=0, le=LARGEST_WIDTH)] = 64
-    """The number of channels in UPerNet's decoder."""
-    detail: Annotated[bool | Auto, AddedLater(False)] = "auto"
-    """Give UPerNet a path that restores the full resolution. `auto` does so for thin structures."""
+    """The number of channels in the decoder of `upernet` or `unet`."""
+    detail: Annotated[bool, AddedLater(False)] = False
+    """Give UPerNet a path that restores the full resolution."""
     in_channels: Annotated[PositiveInt | Literal["auto", "rgb"], AddedLater("rgb")] = "auto"
     """The number of bands in an image, where grey counts as three. `auto` is the data's, and `rgb`
     leaves out a fourth band, as the first release did."""
@@ -245,7 +247,8 @@ class ModelConfig(Section):
     the run."""
     frozen_stages: Annotated[int, Field(ge=0, le=4)] | Auto = "auto"
     """How many of the backbone's four stages, or quarters of a plain transformer's blocks, don't
-    train. For downloaded weights and three bands `auto` is 1 stage or 2 quarters, and else 0."""
+    train. For downloaded weights and three bands `auto` is 1 stage or 2 quarters. Otherwise, and
+    for thin structures, it is 0."""
     bn_momentum: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
     """The momentum of the batch norms. `auto` is 20 / steps, limited to between 0.02 and 0.1."""
     weights: Annotated[Path | None, Fact.PATH] = None

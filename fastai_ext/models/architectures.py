@@ -8,6 +8,7 @@ from torch import nn
 
 from fastai_ext.models import smp
 from fastai_ext.models.spec import ModelSpec, Segmenter
+from fastai_ext.models.unet import UNet, UNetSegmenter
 from fastai_ext.models.upernet import UPerNet, UPerNetSegmenter
 
 __all__ = ["ARCHITECTURES", "SEGMENTERS", "Architecture", "build_from_spec"]
@@ -29,6 +30,7 @@ class Architecture(NamedTuple):
 _BACKBONE = ("backbone", "backbone_options")
 ARCHITECTURES = {
     "upernet": Architecture(UPerNet, (*_BACKBONE, "width", "detail")),
+    "unet": Architecture(UNet, (*_BACKBONE, "width")),
     **{
         f"smp:{name}": Architecture(partial(smp.SmpNetwork, name=name), _BACKBONE)
         for name in smp.NAMES
@@ -38,6 +40,7 @@ ARCHITECTURES = {
 # What returns the `Segmenter` for an instance of exactly that class.
 SEGMENTERS: dict[type, Callable[[Any], Segmenter]] = {
     UPerNet: UPerNetSegmenter,
+    UNet: UNetSegmenter,
     smp.SmpNetwork: smp.SmpSegmenter,
 }
 

@@ -1,6 +1,7 @@
 """A timm network with stages, which returns four feature maps, called C2 to C5."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import timm
@@ -65,25 +66,33 @@ def freeze_stages(encoder: nn.Module, n: int, probe_shape: tuple[int, ...], firs
 
 
 class Backbone(nn.Module):
-    """The timm model of `entry`, returning its feature maps at strides 4, 8, 16 and 32."""
+    """The timm model of `entry`, returning its feature maps at strides 4, 8, 16 and 32.
 
-    in_channels = 3  # for the first release's exports
+    With `fine` they are those at 2, if it has one, 4, 8 and 16, and the last stage is left out.
+    """
 
-    def __init__(self, entry: Entry, *, pretrained: bool = False, in_channels: int = 3) -> None:
+    in_channels, first = 3, 0  # for the first release's exports
+
+    def __init__(
+        self, entry: Entry, *, pretrained: bool = False, in_channels: int = 3, fine: bool = False
+    ) -> None:
         super().__init__()
         self.in_channels = in_channels
         bands = {} if in_channels == 3 else {"in_chans": in_channels}  # timm adapts the stem
-        self.body = for_any_size(
-            lambda **options: entry.create(pretrained, features_only=True, **bands, **options)
-        )
+        create = partial(entry.create, features_only=True, **bands)
+        self.body = for_any_size(partial(create, pretrained and not fine))
         stages = {stride: i for i, stride in enumerate(self.body.feature_info.reduction())}
         if not all(stride in stages for stride in STRIDES):
             raise InputError(
-                f"UPerNet needs features at strides {STRIDES}, but {entry.name!r} gives "
+                f"A backbone needs features at strides {STRIDES}, but {entry.name!r} gives "
                 f"{tuple(stages)}. Choose one with stages, such as resnet18 or convnext_tiny, or "
                 "a plain vision transformer."
             )
-        self.stages = [stages[stride] for stride in STRIDES]
+        if fine:
+            kept = self.body.feature_info.out_indices[: stages[STRIDES[-2]] + 1]
+            self.body = for_any_size(partial(create, pretrained, out_indices=kept))
+        strides = [stride for stride in (2, *STRIDES[:-1]) if stride in stages] if fine else STRIDES
+        self.stages, self.first = [stages[stride] for stride in strides], strides.index(STRIDES[0])
         self.channels = [self.body.feature_info.channels()[stage] for stage in self.stages]
         self.preprocessing = normalisation_of(self.body, in_channels)
         self.multiple = find_multiple(self.body, in_channels, entry.name)
@@ -98,7 +107,7 @@ class Backbone(nn.Module):
         Args:
             n: The number of stages to freeze, from 0 to 4. 0 freezes nothing.
         """
-        freeze_stages(self, n, (self.in_channels, 64, 64))
+        freeze_stages(self, n, (self.in_channels, 64, 64), self.first)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         # The coarsest map needs at least one pixel, and a batch norm in training needs two values.

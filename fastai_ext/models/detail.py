@@ -15,7 +15,8 @@ _CHANNELS = 32
 class DetailPath(nn.Module):
     """Predicts, from the image and the decoder's features, what enlarged logits lack.
 
-    It works at stride 2, where each position scores its own 2x2 pixels.
+    It works at stride 2, where each position scores its own 2x2 pixels. So the image's height and
+    width must be even.
     """
 
     def __init__(self, in_channels: int, width: int, n_classes: int) -> None:
@@ -30,5 +31,4 @@ class DetailPath(nn.Module):
     def forward(self, images: Tensor, features: Tensor) -> Tensor:
         x = self.pixels(images.contiguous(memory_format=torch.channels_last))
         x = self.merge(x + resize(self.context(features), x.shape[-2:]))
-        height, width = images.shape[-2:]
-        return F.pixel_shuffle(self.classifier(x).contiguous(), 2)[..., :height, :width]
+        return F.pixel_shuffle(self.classifier(x).contiguous(), 2)

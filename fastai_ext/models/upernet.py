@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastai_ext.errors import InputError, suggestion
@@ -16,7 +17,7 @@ from fastai_ext.models.kernels import faster_kernels
 from fastai_ext.models.layers import groups_with_head
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.models.transformer import TransformerBackbone
-from fastai_ext.ops import resize
+from fastai_ext.ops import resize, round2nearest_multiple
 
 __all__ = ["MultiTaskUPerNet", "UPerNet", "UPerNetSegmenter"]
 
@@ -131,11 +132,20 @@ class UPerNet(_Trunk):
     def coarse_logits(self, images: Tensor) -> Tensor:
         """Return the logits at stride 4, before they are enlarged. With `detail`, the full ones."""
         with faster_kernels(images):
-            features = self.decoder(self.backbone(images)).fused
-            logits = self.classifier(features).contiguous()
-            if not self.options.get("detail"):
-                return logits
-            return resize(logits, images.shape[-2:]) + self.detail(images, features)
+            if self.options.get("detail"):
+                return self._detailed_logits(images)
+            return self.classifier(self.decoder(self.backbone(images)).fused).contiguous()
+
+    def _detailed_logits(self, images: Tensor) -> Tensor:
+        # Unless the strides divide the image, each resize stretches its map by up to a cell, which
+        # misses a thin structure. A transformer's tokens are resampled exactly, but not its stem's.
+        unit = 8 if isinstance(self.backbone, TransformerBackbone) else 32
+        height, width = images.shape[-2:]
+        rows, columns = round2nearest_multiple(height, unit), round2nearest_multiple(width, unit)
+        images = F.pad(images, (0, columns - width, 0, rows - height))
+        features = self.decoder(self.backbone(images)).fused
+        logits = resize(self.classifier(features).contiguous(), (rows, columns))
+        return (logits + self.detail(images, features))[..., :height, :width].contiguous()
 
     def forward(self, images: Tensor) -> Tensor:
         """Score every pixel.
