@@ -26,9 +26,11 @@ _LARGEST_WHOLE_SIZE = 1024  # above it, images are cut into tiles
 _NARROWEST = 3.0  # pixels, below which no class is shrunk
 _THIN = 8.0  # pixels: two cells of the logits at stride 4
 _THIN_SHARE = 1 / 40  # of the image's side: in a tiny image, everything is a few pixels wide
-_THIN_CROP = 128
+_THIN_CROP, _THIN_BATCH = 96, 8
 _RARE = 0.01
 _LEAST_BATCHES = 50
+_VALIDATION_SHARE = 0.1  # of the time that training takes
+_FEWEST_VALIDATIONS = 5
 
 
 class Choice(NamedTuple):
@@ -121,6 +123,9 @@ def _crop_and_views(config: Config, survey: _Survey, size: int) -> Iterator[Choi
         return
     crop = min(_THIN_CROP, usual[0])
     yield Choice("augmentation.crop", (crop, crop), "thin structures need steps more than context")
+    fills_batches = config.data.min_batches == "auto" and "epochs" not in config.model_fields_set
+    if fills_batches and "batch_size" not in config.data.model_fields_set:
+        yield Choice("data.batch_size", _THIN_BATCH, "the norms need more of such small crops")
     given = config.augmentation.model_fields_set
     if "scale" not in given:
         yield Choice("augmentation.scale", (1.0, 1.0), "a zoom would blur thin structures")
@@ -147,6 +152,23 @@ def _least_batches(config: Config, survey: _Survey) -> Choice:
     return Choice(key, _LEAST_BATCHES, f"{plain}, so it is repeated to make {total:,}")
 
 
+def _validation(config: Config, dataset: SegmentationData, side: int) -> Iterator[Choice]:
+    """Space out the validations of a repeated set, whose epochs are only a unit of work."""
+    if not config.data.min_batches or {"validate_every", "patience"} & config.model_fields_set:
+        return
+    with seeded(config.seed):
+        shapes = checked_split(dataset, "val").shapes
+    is_native = config.data.size == "native"
+    pixels = sum(math.prod(it) if is_native else side**2 * max(it) / min(it) for it in shapes)
+    crop = math.prod(Augmentation(crop=config.augmentation.crop).crop_shape(side))
+    share = pixels / (
+        3 * crop * config.data.batch_size * int(config.data.min_batches)
+    )  # no backward
+    every = min(math.ceil(share / _VALIDATION_SHARE), config.epochs // _FEWEST_VALIDATIONS)
+    if every > 1:
+        yield Choice("validate_every", every, f"validating adds about {share:.0%} to an epoch")
+
+
 def choices_for(config: Config, dataset: SegmentationData) -> list[Choice]:
     """Return the size, architecture, crop, length and precision that the config leaves open."""
     survey = _Survey(config, dataset)
@@ -159,6 +181,7 @@ def choices_for(config: Config, dataset: SegmentationData) -> list[Choice]:
         choices += _crop_and_views(with_choices(config, choices), survey, side)
     if config.data.min_batches == "auto":
         choices.append(_least_batches(with_choices(config, choices), survey))
+        choices += _validation(with_choices(config, choices), dataset, side)
     if config.precision == "auto":
         precision = precision_on(device := choose_device(config.device), "auto")
         has = "has" if precision == "bf16" else "has no"

@@ -173,7 +173,8 @@ class DataConfig(Section):
     """For images deeper than a byte, each band's `[low, high]`, which become 0 and 1. Integers
     count in 65535ths. `auto` takes them from the training split, and `null` stretches nothing."""
     batch_size: PositiveInt = 4
-    """The number of images in a batch of each process."""
+    """The number of images in a batch of each process. Unless it or `epochs` is set, thin
+    structures get 8."""
     min_batches: Annotated[Annotated[int, Field(ge=0, le=MOST_BATCHES)] | Auto, AddedLater(0)] = (
         "auto"
     )
@@ -195,7 +196,7 @@ class AugmentationConfig(Section):
 
     crop: Length | tuple[Length, Length] | None = Augmentation.crop
     """The training crop in pixels: one length for a square, or `[height, width]`. By default,
-    about two thirds of `data.size`, up to 512, and 128 for thin structures."""
+    about two thirds of `data.size`, up to 512, and 96 for thin structures."""
     scale: tuple[Zoom, Zoom] = Augmentation.scale
     """The smallest and the largest zoom, relative to `data.size`."""
     focus: Fraction = Augmentation.focus
@@ -338,7 +339,8 @@ class Config(Section):
     epochs: Annotated[PositiveInt, Fact.FOR_FIT_AND_LOG] = 20
     """The total number of epochs."""
     validate_every: Annotated[PositiveInt, Fact.FOR_FIT_AND_LOG] = 1
-    """Validate after every Nth epoch, and after the last."""
+    """Validate after every Nth epoch, and after the last. Unless it is set, a small set that is
+    repeated may get a larger N."""
     metrics: Annotated[list[str], AddedLater([])] = []
     """More [columns of scores](scores.md#columns-of-a-fit), such as `[dice, recall/car]`."""
     boundary_tolerance: Annotated[float, Field(ge=0, le=LARGEST_TOLERANCE), AddedLater(2.0)] = (

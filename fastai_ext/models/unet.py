@@ -64,6 +64,8 @@ class UNet(nn.Module):
             self.levels.append(nn.Sequential(block(below + skip, out, 3), block(out, out, 3)))
             below = out
         self.pixels = block(below, last := max(width // 4, 8, min(n_classes, width)), 3)
+        # A rare class can end up where all ReLUs are off, and its logit is then capped by a bias.
+        self.pixels[-1] = nn.LeakyReLU(0.1, inplace=True)
         self.classifier = nn.Conv2d(last, n_classes, 3, padding=1)
         self.preprocessing = self.backbone.preprocessing
         self.training_defaults = plain_defaults(entry.kind, pretrained)
