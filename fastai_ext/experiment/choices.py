@@ -110,7 +110,7 @@ def _may_be_unet(config: Config) -> bool:
 def _architecture(config: Config, survey: _Survey, size: int) -> Choice:
     key = "model.architecture"
     if not _may_be_unet(config):
-        return Choice(key, "upernet", "the model's other keys suit it")
+        return Choice(key, "upernet", "the backbone or another key of the model is meant for it")
     thin = survey.thin_finding(size)
     return Choice(key, "unet", thin) if thin else Choice(key, "upernet", "most classes are wide")
 
@@ -133,6 +133,8 @@ def _crop_and_views(config: Config, survey: _Survey, size: int) -> Iterator[Choi
         yield Choice("augmentation.flip_vertical", 0.5, "thin structures run in any direction")
     if "focus" not in given and (rarest := min(survey.shares[list(survey.widths)])) < _RARE:
         yield Choice("augmentation.focus", 1.0, f"a class has only {rarest:.2%} of the pixels")
+    if not config.loss.model_fields_set:
+        yield Choice("loss.class_weights", "none", "weights would draw thin structures too wide")
     if config.model.frozen_stages == "auto":
         yield Choice("model.frozen_stages", 0, "thin structures are seen by the first stage")
 

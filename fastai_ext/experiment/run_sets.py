@@ -16,7 +16,7 @@ _REPEATS = {"data.fold", "seed"}
 _FROM_PAIRS = (
     *("data.size", "data.coverage", "data.window", "data.levels"),
     *("data.min_batches", "model.bn_momentum", "model.architecture", "model.frozen_stages"),
-    *("data.batch_size", "validate_every", "augmentation.focus"),
+    *("data.batch_size", "validate_every", "augmentation.focus", "loss.class_weights"),
     *("augmentation.crop", "augmentation.scale", "augmentation.flip_vertical"),
 )
 

@@ -286,7 +286,7 @@ class LossConfig(Section):
         Literal["auto", "none"] | list[NonNegativeFloat] | Path | None, Fact.PATH
     ] = "auto"
     """The class weights of the cross-entropy, as a list or a file. `auto` computes them from the
-    training data."""
+    training data. Thin structures get `none`, unless a key of `loss` is set."""
     class_weight_power: float = -0.15
     """With `class_weights: auto`, a class weighs its frequency to this power."""
     custom: Import | None = None

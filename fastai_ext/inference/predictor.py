@@ -433,8 +433,8 @@ class Predictor:
         Args:
             path: A file from `Predictor.save` or `fastai-ext export`. An ONNX file runs in
                 onnxruntime on the CPU, and refuses the options of `predict`.
-            model: An instance to load the weights into. The file itself rebuilds a `UPerNet` or an
-                `smp:` network. Any other model, a subclass included, must be passed here.
+            model: An instance to load the weights into. The file itself rebuilds any
+                `model.architecture`. Any other model, a subclass included, must be passed here.
             device: Where to put the model. By default, CUDA where there is one.
 
         Raises:

@@ -36,7 +36,7 @@ def test_paths_follow_the_file_and_overrides_win(tmp_path, monkeypatch):
         ("lr: 1", "Did you mean 'optimizer.lr'"),
         ("callbacks: [{target: a.b, arg: 1}]", "Did you mean 'callbacks.0.args'"),
         ("callbacks: [{args: {}}]", "callbacks.0.target is missing"),
-        ("precision: int8", "precision can't be 'int8'. Allowed: 'fp32', 'bf16' or 'fp16'"),
+        ("precision: int8", "precision can't be 'int8'. Allowed: 'auto', 'fp32', 'bf16' or 'fp16'"),
         ("data: {size: big}", "data.size can't be 'big'.*integer.*'auto' or 'native'"),
         ("epochs: 0", "epochs can't be 0. Allowed: greater than 0"),
         ("epochs: yes", "epochs can't be True"),

@@ -123,5 +123,5 @@ def test_naming_the_runs_classes_switches_off_no_rule(tmp_path):
 
 
 def test_an_unknown_architecture_is_named(run):
-    with pytest.raises(fx.ConfigError, match="architecture can't be 'unet'. Allowed: upernet"):
-        fx.build_learner(run.config(["model.architecture=unet"]))
+    with pytest.raises(fx.ConfigError, match="can't be 'fpn'. Allowed: auto, upernet, unet"):
+        fx.build_learner(run.config(["model.architecture=fpn"]))

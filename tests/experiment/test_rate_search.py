@@ -26,7 +26,7 @@ def test_the_search_trains_as_the_config_says(tmp_path, scenes):
         *(f"data.path={scenes}", "model.backbone=test_resnet", "model.pretrained=false"),
         *("model.width=4", "device=cpu", "augmentation.crop=32", "data.batch_size=2"),
         *("optimizer.accumulate=3", "optimizer.backbone_lr_factor=0.25", "precision=bf16"),
-        f"callbacks=[{{target: {__name__}.Spy}}]",
+        *("data.min_batches=0", f"callbacks=[{{target: {__name__}.Spy}}]"),
     ]
     search = search_rates(None, settings, tmp_path, 20)
     skipped, dtypes, *rates = zip(*Spy.batches, strict=True)
