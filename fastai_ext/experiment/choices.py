@@ -115,7 +115,7 @@ def _architecture(config: Config, survey: _Survey, size: int) -> Choice:
     return Choice(key, "unet", thin) if thin else Choice(key, "upernet", "most classes are wide")
 
 
-def _crop_and_views(config: Config, survey: _Survey, size: int) -> Iterator[Choice]:
+def _crop_and_recipe(config: Config, survey: _Survey, size: int) -> Iterator[Choice]:
     """Only the U-Net, which sees no further than a small crop, is trained on small crops."""
     usual = Augmentation().crop_shape(size)
     if config.model.architecture != "unet" or config.model.custom or not survey.thin_finding(size):
@@ -123,8 +123,7 @@ def _crop_and_views(config: Config, survey: _Survey, size: int) -> Iterator[Choi
         return
     crop = min(_THIN_CROP, usual[0])
     yield Choice("augmentation.crop", (crop, crop), "thin structures need steps more than context")
-    fills_batches = config.data.min_batches == "auto" and "epochs" not in config.model_fields_set
-    if fills_batches and "batch_size" not in config.data.model_fields_set:
+    if config.data.min_batches and "batch_size" not in config.data.model_fields_set:
         yield Choice("data.batch_size", _THIN_BATCH, "the norms need more of such small crops")
     given = config.augmentation.model_fields_set
     if "scale" not in given:
@@ -146,7 +145,8 @@ def _least_batches(config: Config, survey: _Survey) -> Choice:
         crops = count_crops(survey.train.shapes, crop)
     batches = crops // config.data.batch_size
     plain = f"one pass over the data in each epoch makes {batches * config.epochs:,} batches"
-    if "epochs" in config.model_fields_set:
+    # One of the U-Net's small crops from each image is too little for any epoch.
+    if "epochs" in config.model_fields_set and config.model.architecture != "unet":
         return Choice(key, 0, f"epochs is set, and {plain}")
     if batches >= _LEAST_BATCHES:
         return Choice(key, 0, plain)
@@ -163,9 +163,8 @@ def _validation(config: Config, dataset: SegmentationData, side: int) -> Iterato
     is_native = config.data.size == "native"
     pixels = sum(math.prod(it) if is_native else side**2 * max(it) / min(it) for it in shapes)
     crop = math.prod(Augmentation(crop=config.augmentation.crop).crop_shape(side))
-    share = pixels / (
-        3 * crop * config.data.batch_size * int(config.data.min_batches)
-    )  # no backward
+    trained = crop * config.data.batch_size * int(config.data.min_batches)
+    share = pixels / (3 * trained)  # a backward pass costs as much as two forward ones
     every = min(math.ceil(share / _VALIDATION_SHARE), config.epochs // _FEWEST_VALIDATIONS)
     if every > 1:
         yield Choice("validate_every", every, f"validating adds about {share:.0%} to an epoch")
@@ -180,7 +179,7 @@ def choices_for(config: Config, dataset: SegmentationData) -> list[Choice]:
     if config.model.architecture == "auto":
         choices.append(_architecture(config, survey, side))
     if config.augmentation.crop is None:
-        choices += _crop_and_views(with_choices(config, choices), survey, side)
+        choices += _crop_and_recipe(with_choices(config, choices), survey, side)
     if config.data.min_batches == "auto":
         choices.append(_least_batches(with_choices(config, choices), survey))
         choices += _validation(with_choices(config, choices), dataset, side)

@@ -168,18 +168,18 @@ class DataConfig(Section):
     `size: native`. `auto` is `area` at that size."""
     window: Annotated[Length | Auto | None, AddedLater(None)] = "auto"
     """Validate and predict in square windows of this many pixels. It needs `size: native`. `auto`
-    is the crop's longer side, where an epoch covers the area and an image holds over four crops."""
+    is the crop's longer side, where an epoch covers the area and an image holds over four crops.
+    For `unet` it is at least 512."""
     levels: Annotated[list[tuple[float, float]] | Auto | None, AddedLater(None)] = "auto"
     """For images deeper than a byte, each band's `[low, high]`, which become 0 and 1. Integers
     count in 65535ths. `auto` takes them from the training split, and `null` stretches nothing."""
     batch_size: PositiveInt = 4
-    """The number of images in a batch of each process. Unless it or `epochs` is set, thin
-    structures get 8."""
+    """The number of images in a batch of each process. Unless it is set, thin structures get 8."""
     min_batches: Annotated[Annotated[int, Field(ge=0, le=MOST_BATCHES)] | Auto, AddedLater(0)] = (
         "auto"
     )
     """The least number of batches in an epoch. A small set is repeated to fill it. `auto` is 50,
-    or 0 if you set `epochs`."""
+    or 0 if you set `epochs` for another architecture than `unet`."""
     group_by_orientation: bool = False
     """Batch portrait images together, with their crop turned upright."""
     workers: Annotated[NonNegativeInt | Auto, Fact.FREE_ON_RESUME] = "auto"

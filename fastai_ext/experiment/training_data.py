@@ -27,6 +27,7 @@ from fastai_ext.losses.weights import class_weights, read_class_weights
 __all__ = ["build_bunch", "class_weights_for", "resolved"]
 
 _LARGEST_AUTO_CACHE_MB = 2048
+_UNET_WINDOW = 512  # it needn't match the crops, and small windows are mostly overlap
 
 
 def _with_bands_and_levels(config: Config, train: CheckedSplit) -> Config:
@@ -99,7 +100,8 @@ def _tiling(
         return coverage, window
     shapes = (shape for name in dataset for shape in checked_split(dataset, name).shapes)
     has_large = coverage == "area" and any(is_large(shape, crop) for shape in shapes)
-    return coverage, max(crop) if has_large else None
+    least = _UNET_WINDOW if config.model.architecture == "unet" else 0
+    return coverage, max(*crop, least) if has_large else None
 
 
 def class_weights_for(config: Config, dataset: SegmentationData) -> Tensor | None:

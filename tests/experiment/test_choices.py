@@ -68,6 +68,10 @@ def test_few_images_are_repeated_unless_the_epochs_are_set(count, overrides, bat
     assert chosen(64, 20, *overrides, count=count)["data.min_batches"] == batches
 
 
+def test_the_small_crops_of_thin_structures_fill_any_epoch():
+    assert chosen(320, 3, "epochs=40")["data.min_batches"] == 50
+
+
 def test_a_repeated_set_is_validated_for_a_tenth_of_its_training():
     # One image of 640x640, against 50 batches of 2 crops of 64x64 that cost three times as much.
     small = "augmentation.crop=64", "data.batch_size=2", "data.size=640"
