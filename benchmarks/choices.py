@@ -16,7 +16,7 @@ def run(setting: Setting) -> None:
         "upernet": (upernet(), 288),
         "detail": (upernet(detail=True), 288),
         "smp:FPN": (SmpNetwork(n_classes, name="FPN"), 288),
-        "DINOv2-small": (upernet("vit_small_patch14_dinov2"), 360),
+        "DINOv2-small": (upernet("vit_small_patch14_dinov2", detail=True), 360),
     }
     rivals = {}
     for name, (model, size) in models.items():

@@ -8,6 +8,6 @@ augmentation:
   scale: [0.8, 1.25]
 model:
   backbone: resnet18.a1_in1k
-epochs: 15
-validate_every: 15
+epochs: 13
+validate_every: 13
 precision: fp32

@@ -139,7 +139,7 @@ class UPerNet(_Trunk):
     def _detailed_logits(self, images: Tensor) -> Tensor:
         # Unless the strides divide the image, each resize stretches its map by up to a cell, which
         # misses a thin structure. A transformer's tokens are resampled exactly, but not its stem's.
-        unit = 8 if isinstance(self.backbone, TransformerBackbone) else 32
+        unit = 4 if isinstance(self.backbone, TransformerBackbone) else 32
         height, width = images.shape[-2:]
         rows, columns = round2nearest_multiple(height, unit), round2nearest_multiple(width, unit)
         images = F.pad(images, (0, columns - width, 0, rows - height))
