@@ -195,7 +195,8 @@ def _blocks(value: Any) -> Iterator[str]:
 
 def _members(kind: type) -> dict[str, Any]:
     """Return the documented methods and properties, except those of a public or foreign base."""
-    public_bases = [base for base in kind.__mro__[1:] if base.__name__ in fastai_ext.__all__]
+    public = vars(fastai_ext)["__all__"]
+    public_bases = [base for base in kind.__mro__[1:] if base.__name__ in public]
     owners = [
         base
         for base in kind.__mro__

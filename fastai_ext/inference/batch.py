@@ -230,8 +230,8 @@ def predict_files(
     def room(job: _Job) -> int:
         if size == 1 or job.faults:
             return 1
-        shape = job.photo.shape[:2]
-        largest = max(math.prod(shape), math.prod(predictor.preprocessing.shape_for(*shape)))
+        height, width = map(int, job.photo.shape[:2])
+        largest = max(height * width, math.prod(predictor.preprocessing.shape_for(height, width)))
         return max(min(size, _PIXELS_IN_A_BATCH // largest), 1)
 
     def write(job: _Job) -> list[Fault]:

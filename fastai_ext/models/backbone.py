@@ -78,8 +78,8 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         self.in_channels = in_channels
-        bands = {} if in_channels == 3 else {"in_chans": in_channels}  # timm adapts the stem
-        create = partial(entry.create, features_only=True, **bands)
+        bands: dict[str, Any] = {} if in_channels == 3 else {"in_chans": in_channels}
+        create = partial(entry.create, features_only=True, **bands)  # timm adapts the stem
         self.body = for_any_size(partial(create, pretrained and not fine))
         stages = {stride: i for i, stride in enumerate(self.body.feature_info.reduction())}
         if not all(stride in stages for stride in STRIDES):
