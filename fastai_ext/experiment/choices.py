@@ -156,7 +156,8 @@ def _least_batches(config: Config, survey: _Survey) -> Choice:
 
 def _validation(config: Config, dataset: SegmentationData, side: int) -> Iterator[Choice]:
     """Space out the validations of a repeated set, whose epochs are only a unit of work."""
-    if not config.data.min_batches or {"validate_every", "patience"} & config.model_fields_set:
+    is_set = {"validate_every", "patience"} & config.model_fields_set
+    if is_set or not config.data.min_batches or "val" not in dataset.splits:
         return
     with seeded(config.seed):
         shapes = checked_split(dataset, "val").shapes

@@ -78,7 +78,9 @@ class _Rerouting(TorchFunctionMode):
         return (faster.get(func, func) if len(args) > 1 else func)(*args, **kwargs or {})
 
 
-def faster_kernels(images: Tensor) -> AbstractContextManager[Any]:
+def faster_kernels(images: Tensor, training: bool) -> AbstractContextManager[Any]:
     """Return a context for the forward pass on `images`. It acts only on a CPU with AVX."""
-    acts = not is_traced(images) and images.is_cpu and (_HAS_AVX512 or winograd.IS_FASTER)
+    # In eval mode, a model gives the same logits with gradients as without.
+    has_kernels = _HAS_AVX512 or (winograd.IS_FASTER and training)
+    acts = not is_traced(images) and images.is_cpu and has_kernels
     return _Rerouting() if acts else nullcontext()

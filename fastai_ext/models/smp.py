@@ -178,7 +178,7 @@ class SmpNetwork(nn.Module):
             for length in (height, width)
         )
         images = F.pad(images, (0, right, 0, below)).contiguous(memory_format=torch.channels_last)
-        with faster_kernels(images):
+        with faster_kernels(images, self.training):
             logits = self.segmentation_head(self.decoder(self.encoder(images)))
         return logits[..., :height, :width].contiguous()
 

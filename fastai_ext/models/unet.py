@@ -96,7 +96,7 @@ class UNet(nn.Module):
             for length in (height, width)
         )
         images = F.pad(images, (0, right, 0, below)).contiguous(memory_format=torch.channels_last)
-        with faster_kernels(images):
+        with faster_kernels(images, self.training):
             *skips, x = self._maps(images)
             for level, skip in zip(self.levels, skips[::-1], strict=True):
                 x = level(torch.cat([_doubled(x), skip], 1))

@@ -131,7 +131,7 @@ class UPerNet(_Trunk):
 
     def coarse_logits(self, images: Tensor) -> Tensor:
         """Return the logits at stride 4, before they are enlarged. With `detail`, the full ones."""
-        with faster_kernels(images):
+        with faster_kernels(images, self.training):
             if self.options.get("detail"):
                 return self._detailed_logits(images)
             return self.classifier(self.decoder(self.backbone(images)).fused).contiguous()
@@ -240,7 +240,7 @@ class MultiTaskUPerNet(_Trunk):
         Returns:
             The logits of each task: `(B,C)` for "scene", and `(B,C,h,w)` at stride 4 for the rest.
         """
-        with faster_kernels(images):
+        with faster_kernels(images, self.training):
             features = self.decoder(self.backbone(images))
             logits = {
                 task: head(getattr(features, _FEATURE_OF_HEAD[task]))

@@ -24,7 +24,7 @@ def test_results_and_gradients_are_torchs(case):
     function, *shapes = CASES[case]
     inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
     expected = function(*inputs)
-    with kernels.faster_kernels(inputs[0]):
+    with kernels.faster_kernels(inputs[0], training=True):
         found = function(*inputs)
     torch.testing.assert_close(found, expected)
     gradients = (torch.autograd.grad(y.square().sum(), inputs) for y in (found, expected))
@@ -34,7 +34,7 @@ def test_results_and_gradients_are_torchs(case):
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"scale": 2.0}])
 def test_attention_in_bf16_is_torchs(options):
     inputs = torch.randn(3, 2, 2, 9, 8).bfloat16()
-    with kernels.faster_kernels(inputs):
+    with kernels.faster_kernels(inputs, training=True):
         found = F.scaled_dot_product_attention(*inputs, **options)
     expected = F.scaled_dot_product_attention(*inputs.float(), **options)
     torch.testing.assert_close(found.float(), expected, atol=0.03, rtol=0)
@@ -47,7 +47,7 @@ def test_winograds_convolution_is_the_direct_one(monkeypatch, shape, layout):
     monkeypatch.setattr(winograd, "IS_FASTER", True)
     inputs = torch.randn(shape).to(memory_format=layout), torch.randn(70, 64, 3, 3), torch.randn(70)
     exact = [tensor.double().requires_grad_() for tensor in inputs]
-    with kernels.faster_kernels(inputs[0]):
+    with kernels.faster_kernels(inputs[0], training=True):
         found = F.conv2d(*(tensor.requires_grad_() for tensor in inputs), 1, 1, 1, 1)
     assert ("_Convolution" in found.grad_fn.name()) == (shape[3] > 4)  # one tile isn't worth it
     expected, direction = F.conv2d(*exact, padding=1), torch.randn_like(found)
