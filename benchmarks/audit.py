@@ -8,7 +8,7 @@ from benchmarks.spoiling import KINDS, spoil
 from fastai_ext.experiment.audit import audit_run
 from fastai_ext.experiment.train import train
 
-CONFIG = Path(__file__).parents[1] / "examples" / "configs" / "camvid.yaml"
+CONFIG = Path(__file__).parents[1] / "examples" / "configs" / "camvid_resnet18.yaml"
 
 
 def run(setting: Setting) -> None:

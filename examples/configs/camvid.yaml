@@ -1,13 +1,20 @@
-# CamVid's 11 classes on a CPU. docs/performance.md has its time and its score.
+# CamVid's 11 classes with DINOv2-small, on a CPU. It needs the transformers extra.
+# docs/performance.md has its time and its score.
 #   fastai-ext train examples/configs/camvid.yaml --data CAMVID --out runs/camvid
 data:
-  size: 288
-  batch_size: 4
+  size: 360
+  batch_size: 2
 augmentation:
-  crop: [192, 224]
-  scale: [0.8, 1.25]
+  crop: [196, 252]
+  scale: [0.75, 1.15]
+  focus: 0.8
 model:
-  backbone: resnet18.a1_in1k
-epochs: 13
-validate_every: 13
+  backbone: transformers:facebook/dinov2-small
+  detail: true
+  frozen_stages: 3
+optimizer:
+  lr: 3.0e-3
+  backbone_lr_factor: 0.015
+epochs: 6
+validate_every: 6
 precision: fp32

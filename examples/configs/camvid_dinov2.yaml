@@ -1,5 +1,5 @@
-# CamVid's 11 classes with DINOv2-small, which needs the transformers extra. docs/models.md has its
-# time and its score.
+# CamVid's 11 classes with DINOv2-small at its default rates. It needs the transformers extra.
+# docs/models.md has its time and its score.
 #   fastai-ext train examples/configs/camvid_dinov2.yaml --data CAMVID --out runs/dinov2
 data:
   size: 360

@@ -10,12 +10,14 @@ from tests.experiment.test_config import load
 from tests.processes import ROOT
 
 
-@pytest.mark.parametrize("name", ["camvid", "camvid_bf16", "few_labels", "ade20k", "cityscapes"])
-def test_the_shipped_configs_build_their_learners(tmp_path, scenes, name):
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("examples/configs/*.yaml")), ids=lambda path: path.stem
+)
+def test_the_shipped_configs_build_their_learners(tmp_path, scenes, path):
     small = [f"data.path={scenes}", "data.batch_size=2", "model.pretrained=false", "device=cpu"]
-    if name in ("camvid_bf16", "few_labels"):  # their own backbone's config is on the hub
+    if "transformers:" in path.read_text():  # that backbone's config is on the hub
         small.append("model.backbone=test_vit")
-    config = fx.load_config(ROOT / "examples" / "configs" / f"{name}.yaml", small)
+    config = fx.load_config(path, small)
     assert (
         fx.build_learner(config, tmp_path).data.one_batch()[0].shape[2:] == config.augmentation.crop
     )
