@@ -92,6 +92,11 @@ def _valid_group(group: str | None) -> str | None:
     return group
 
 
+def _options(kind: Any) -> list[Any]:
+    """Return the types and literal values that an annotation is made of."""
+    return [option for part in get_args(kind) for option in _options(part)] or [kind]
+
+
 class Section(BaseModel):
     """A part of the config. Unknown keys are refused, and a field's docstring describes it."""
 
@@ -106,6 +111,15 @@ class Section(BaseModel):
         kind = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and kind is not bool:
             raise ValueError("a number or a name, and not true or false")
+        return value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _fold_case_of_choices(cls, value: Any, info: ValidationInfo) -> Any:
+        """Take `AdamW` for `adamw`. A key that also takes a path keeps its case."""
+        options = _options(cls.model_fields[str(info.field_name)].annotation)
+        if isinstance(value, str) and value.lower() in options and Path not in options:
+            return value.lower()
         return value
 
 

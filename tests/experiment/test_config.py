@@ -28,6 +28,13 @@ def test_paths_follow_the_file_and_overrides_win(tmp_path, monkeypatch):
     assert load(tmp_path, to_yaml(config)) == config
 
 
+def test_a_choice_may_be_in_any_letter_case_and_other_text_keeps_its_own(tmp_path):
+    text = "precision: BF16\noptimizer: {name: AdamW, lr: Auto}\ndata: {size: Native}\n"
+    assert load(tmp_path, text) == load(tmp_path, text.lower())
+    config = load(tmp_path, "data: {images: Auto}\nloss: {class_weights: Auto}\n")
+    assert (config.data.images, config.loss.class_weights) == ("Auto", tmp_path / "Auto")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
