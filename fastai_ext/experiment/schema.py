@@ -415,7 +415,7 @@ class Config(Section):
 
 def section_of(field: FieldInfo) -> type[Section] | None:
     """Return the section that a field holds, also where it is optional or in a list."""
-    kinds = (field.annotation, *get_args(field.annotation))
+    kinds = _options(field.annotation)
     return next(
         (kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None
     )
