@@ -97,11 +97,11 @@ class TransformerBackbone(nn.Module):
         grids = (x.unflatten(0, (-1, rows, columns)).permute(0, 3, 1, 4, 2, 5) for x in maps)
         return [grid.flatten(4).flatten(2, 3) for grid in grids]
 
-    def _at_stride(self, tokens: Tensor, stride: int, shape: Sequence[int]) -> Tensor:
-        """Resample `tokens` to the map of that stride, which covers exactly an image of `shape`."""
+    def _resampled(self, tokens: Tensor, cells: Sequence[int], shape: Sequence[int]) -> Tensor:
+        """Resample `tokens` to a map of `cells`, which covers exactly an image of `shape`."""
         rows, columns = (
-            _resampling_matrix((length + stride - 1) // stride, length, patch, axis)
-            for length, patch, axis in zip(shape, self.patch, (tokens.mT, tokens), strict=True)
+            _resampling_matrix(*axis)
+            for axis in zip(cells, shape, self.patch, (tokens.mT, tokens), strict=True)
         )
         x = columns @ tokens.permute(0, 2, 3, 1)
         return (rows @ x.flatten(2)).unflatten(2, x.shape[2:]).permute(0, 3, 1, 2)
@@ -113,9 +113,13 @@ class TransformerBackbone(nn.Module):
         for layer in self.stem:
             fine.append(layer(fine[-1]))
         mixed = self.mix(torch.cat(tokens, 1)).split(STEM_CHANNELS[1:], 1)
+        # The stem's own sizes, since torch.export can't prove that computed ones equal them.
+        sizes: list[Sequence[int]] = [level.shape[-2:] for level in fine[2:]]
+        for stride in (min(stride, largest_stride) for stride in STRIDES[2:]):
+            sizes.append([(length + stride - 1) // stride for length in shape])
         c2, c3, c4, c5 = (
-            self._at_stride(level, min(stride, largest_stride), shape)
-            for level, stride in zip((*mixed, *tokens[2:]), STRIDES, strict=True)
+            self._resampled(level, cells, shape)
+            for level, cells in zip((*mixed, *tokens[2:]), sizes, strict=True)
         )
         return [fine[1], fine[2] + c2, fine[3] + c3, c4, c5]
 
