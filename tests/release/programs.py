@@ -19,11 +19,14 @@ import fastai_ext as fx
 from fastai_ext.cli import main
 from tests.learners import read_rows, stock_lists, tiny_learner
 
-TINY = [
-    *("model.backbone=test_efficientnet", "model.pretrained=false", "model.width=8"),
-    *("device=cpu", "keep=1", "data.batch_size=2", "optimizer.lr=5e-3"),
-]
 EXPORTS = ("configured", "custom", "by_hand", "objects_and_parts")
+# With fewer than 8 channels, oneDNN's strided 1x1 convolution corrupts memory under AVX2.
+SLIM = {"layers": (1, 1, 1, 1), "channels": (8, 8, 8, 8), "stem_type": "deep", "stem_width": 8}
+
+
+def settings():
+    """Return what the user typed after `train`."""
+    return Path("settings.txt").read_text().splitlines()
 
 
 def command(*words):
@@ -37,7 +40,7 @@ def losses_of(csv):
 
 
 def train(out):
-    command("train", "--data", "scenes", "--out", out, "--epochs", 4, *TINY)
+    command("train", "--data", "scenes", "--out", out, "--epochs", 4, *settings())
     return losses_of(Path(out, "train.csv"))
 
 
@@ -73,6 +76,17 @@ def fit_frozen(folder):
     return losses_of(Path(folder, "run.csv"))
 
 
+def fit_by_default(folder):
+    """Leave the rates and the normalisation open, on a backbone with a normalisation of its own."""
+    fx.seed_everything(0)
+    data = fx.segmentation_bunch(fx.open_dataset("scenes"), bs=4, num_workers=0, path=folder)
+    own = {"pretrained_cfg_overlay": {"mean": [0.2] * 3, "std": [0.6] * 3}}
+    model = fx.UPerNet(data.c, width=4, backbone_options=SLIM | own)
+    learn = Learner(data, model, layer_groups=model.layer_groups())
+    fx.fit_and_log(learn, "valid_loss", "run", 3, resume=True, seed=1, keep=1)
+    return losses_of(Path(folder, "run.csv"))
+
+
 def scenes_bunch():
     return stock_lists(Path("scenes")).databunch(
         path="exports", bs=2, num_workers=0, device=torch.device("cpu")
@@ -88,6 +102,9 @@ def use_export(name):
         objects = torch.arange(48 * 64).view(1, 48, 64) // 7 % 3
         logits = learn.model(image.data.unsqueeze(0))
         return [learn.loss_func(logits, objects, objects.flip(2)).item()]
+    if name == "other_networks":
+        odd = image.data[None, :, :45, :61]
+        return [value for network in learn.model for value in network(odd)[0, :, -1, -1].tolist()]
     if name == "custom":  # the first release took its softmax along the wrong axis
         learn.loss_func.axis = -1
     scores = learn.predict(image)[2]

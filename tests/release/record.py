@@ -24,18 +24,26 @@ from torch import nn
 
 import fastai_ext as fx
 from fastai_ext.data.synthetic import write_scenes
+from fastai_ext.experiment.record import record_text
+from fastai_ext.models.smp import SmpNetwork
+from fastai_ext.models.unet import UNet
 from tests.learners import FailAt, Preempted
 from tests.release import programs
+from tests.release.programs import SLIM
 
 # These exist only during a fit or as bases, so no export names them.
 TRANSIENT = {
     *("FiniteLossGuard", "FitCallback", "Supervisor", "ValidateEvery", "_Trunk"),
     *("ProgressBarCtx", "SegmentationLoss", "_AnyDeviceDDP"),
     *("_AsBatchNorm", "_AsLayerNorm", "_Losses", "_View"),
+    *("LastLabels", "TimeLeft", "_Logits", "_OnceAccepted", "_Sweep"),
+    "_Dpt",  # a megabyte at the least
     *("_Synced1d", "_Synced2d", "_Synced3d", "_SyncedAct2d"),
 }
-# With fewer than 8 channels, oneDNN's strided 1x1 convolution corrupts memory under AVX2.
-SLIM = {"layers": (1, 1, 1, 1), "channels": (8, 8, 8, 8), "stem_type": "deep", "stem_width": 8}
+SETTINGS = [
+    *(f"model.backbone_options={json.dumps(SLIM)}", "model.pretrained=false", "model.width=8"),
+    *("device=cpu", "keep=1", "data.batch_size=2", "optimizer.lr=2e-2", "precision=fp32"),
+]
 
 
 @contextlib.contextmanager
@@ -47,7 +55,7 @@ def interrupted(epoch):
 
 
 def configured(*settings):
-    config = fx.load_config(None, [*programs.TINY, *settings])
+    config = fx.load_config(None, [*SETTINGS, *settings])
     return fx.build_learner(config, "exports", dataset=fx.open_dataset("scenes"))
 
 
@@ -108,9 +116,35 @@ def objects_and_parts():
         *(fx.Flat(), fx.FlatCosine(), fx.Polynomial(), fx.RunningAverage(), fx.Augmentation()),
         *(fx.ScaleJitter(32), fx.BalancingSampler([0, 1]), fx.Predictor(nn.Identity(), ["a"])),
         fx.FitResult([], None, None, Path(), Path(), Path(), []),
-        fx.open_dataset("scenes"),
+        fx.SegmentationData({"train": []}, ["a"]),
     ]
     return learn
+
+
+def other_networks():
+    """Hold one of each later network, which `use_export` runs."""
+    plain = {"embed_dim": 8, "depth": 1, "num_heads": 1, "patch_size": 14, "img_size": 28}
+    networks = [
+        fx.UPerNet(6, "test_vit", width=4, backbone_options=plain),
+        fx.UPerNet(6, width=4, backbone_options=SLIM, detail=True),
+        UNet(6, width=4, backbone_options=SLIM),
+        SmpNetwork(6, "test_vit", name="Linknet", backbone_options=plain),
+    ]
+    learn = Learner(programs.scenes_bunch(), nn.ModuleList(networks))
+    learn.callbacks.append(fx.AveragedWeights(learn))
+    learn.model.belongings = [fx.PrecisionRecallCurve(), fx.BoundaryF1(2)]
+    return learn
+
+
+def with_threshold():
+    """Store a predictor of two classes in both kinds of file, and return some probabilities."""
+    fx.seed_everything(0)
+    image = min(Path("scenes/images/val").iterdir())
+    predictor = fx.Predictor(fx.UPerNet(2, width=8, backbone_options=SLIM), ["road", "crack"])
+    predictor.threshold = float(torch.tensor(predictor.probabilities(image)[1]).median())
+    predictor.save("threshold.safetensors")
+    predictor.save("threshold.onnx")
+    return predictor.probabilities(image)[1, ::8, ::8].tolist()
 
 
 def classes_left_out():
@@ -137,28 +171,32 @@ def classes_left_out():
 
 def make_portable(run):
     """Replace the absolute paths, which is the only edit to what the release wrote."""
-    for name, here in (("config.yaml", ".."), ("run.json", "."), ("train.log", ".")):
+    for name in ("config.yaml", "run.json", "checkpoints/run.json", "train.log"):
         path = Path(run, name)
-        path.write_text(path.read_text().replace(str(Path.cwd()), here))
+        text = path.read_text().replace(f"path: {Path.cwd()}", "path: ..")  # also in its copy
+        text = text.replace(str(Path.cwd()), ".")
+        path.write_text(record_text(json.loads(text)) if path.suffix == ".json" else text)
 
 
 def record():
+    Path("settings.txt").write_text("\n".join(SETTINGS) + "\n")
     write_scenes(Path("scenes"), train=8, val=4, height=48, width=64)
     expected = {"train": programs.train("finished"), "evaluate": programs.evaluate("finished")}
     programs.command("export", "finished", "predictor.safetensors")
     programs.predict("finished", "masks")
+    expected["threshold"] = with_threshold()
     with interrupted(2):
         programs.train("interrupted")
     for run in ("finished", "interrupted"):
         make_portable(run)
-    for program in (programs.fit, programs.fit_frozen):
+    for program in (programs.fit, programs.fit_frozen, programs.fit_by_default):
         expected[program.__name__] = program("unbroken")
         shutil.rmtree("unbroken")
         with interrupted(2):
             program(program.__name__)
 
     Path("exports").mkdir()
-    for build in (configured, custom, by_hand, objects_and_parts):
+    for build in (configured, custom, by_hand, objects_and_parts, other_networks):
         build().export(f"{build.__name__}.pkl")
         expected[build.__name__] = programs.use_export(build.__name__)
     for path in Path("exports").iterdir():

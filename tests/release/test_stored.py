@@ -19,8 +19,14 @@ from tests.processes import FIXTURES
 from tests.release import programs
 from tests.release.upgrades import other_defaults
 
+RELEASES = sorted(path.name for path in FIXTURES.glob("release_*"))
 
-@pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("release_*")))
+
+def since(release):
+    return pytest.mark.parametrize("expected", RELEASES[release - 1 :], indirect=True)
+
+
+@pytest.fixture(params=RELEASES)
 def expected(request, tmp_path, monkeypatch):
     """Work in a copy of a release's files."""
     monkeypatch.chdir(shutil.copytree(FIXTURES / request.param, tmp_path / "stored"))
@@ -92,6 +98,28 @@ def test_a_frozen_upernet_resumes(expected, capsys):
     assert "at epoch 2" in capsys.readouterr().out
 
 
+@since(2)
+def test_a_fit_resumes_at_the_rates_and_the_normalisation_that_were_the_defaults(expected, capsys):
+    assert_same_losses(programs.fit_by_default("fit_by_default"), expected["fit_by_default"])
+    assert "at epoch 2" in capsys.readouterr().out
+
+
+@since(2)
+@pytest.mark.parametrize("file", ["threshold.safetensors", "threshold.onnx"])
+def test_a_predictor_keeps_its_scores_and_its_threshold(expected, file):
+    predictor, image = fx.Predictor.load(file), min(Path("scenes/images/val").iterdir())
+    found = predictor.probabilities(image)[1, ::8, ::8]
+    np.testing.assert_allclose(found, expected["threshold"], atol=1e-5)
+    assert predictor.predict(image).mean() == pytest.approx(0.5, abs=0.05)  # it is the median
+
+
+@since(2)
+def test_every_exported_network_computes_the_same(expected):
+    found = programs.use_export("other_networks")
+    assert found == pytest.approx(expected["other_networks"], rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("expected", ["release_1"], indirect=True)
 def test_fastai_loads_a_checkpoint_with_its_optimizer(expected):
     learn = fx.build_learner(fx.load_config("finished/config.yaml"), "finished")
     learn.load("train_3", with_opt=True)
