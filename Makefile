@@ -3,7 +3,7 @@ OUT ?= runs/demo
 BIN := .venv/bin
 PACKAGING := setup.py requirements.txt fastai_ext_compat.pth
 
-.PHONY: demo test test-slow test-cuda bench lint
+.PHONY: demo test test-slow test-floors test-cuda bench lint
 
 demo: .venv/installed
 	$(BIN)/fastai-ext demo --out $(OUT)
@@ -13,6 +13,9 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -n 2 -m slow
+
+test-floors: .venv-floors/installed
+	.venv-floors/bin/pytest -n 2 --dist worksteal
 
 test-cuda: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No GPU found.')"
@@ -28,6 +31,13 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Each lower bound becomes that very version.
+.venv-floors/installed: $(PACKAGING)
+	$(PYTHON) -m venv .venv-floors
+	grep -ohE '[A-Za-z0-9_-]+>=[0-9.]+' requirements.txt setup.py | sed 's/>=/==/' > .venv-floors/floors.txt
+	.venv-floors/bin/pip install -c .venv-floors/floors.txt -e ".[dev]"
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

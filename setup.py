@@ -13,7 +13,7 @@ HOOK = "fastai_ext_compat.pth"
 EXTRAS = {
     "smp": ["segmentation-models-pytorch>=0.6"],
     "transformers": ["transformers>=5"],
-    "onnx": ["onnx", "onnxruntime", "onnxscript>=0.7"],
+    "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.7"],
     "tensorboard": ["tensorboard"],
     "hdf5": ["h5py"],
     "text": ["spacy>=3.7"],

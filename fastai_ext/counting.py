@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fastai_ext.devices import widest_float
+
 __all__ = ["histogram"]
 
 _MOST_COPIES = 256
@@ -19,12 +21,12 @@ def histogram(slots: Tensor, n_slots: int, amounts: Tensor | None = None) -> Ten
         amounts: Floats or booleans in the shape of `slots`, to sum in place of counting.
 
     Returns:
-        `(n_slots,)` int64, or float64 for float amounts: a float32 sum drifts, and stops at 2**24.
+        `(n_slots,)` int64, or for float amounts the device's widest float: a float32 sum drifts.
     """
     if amounts is None:
         amounts = slots.new_ones(()).expand(slots.shape)
     else:  # inductor can't fuse adds of int64
-        amounts = amounts.to(torch.float64 if amounts.is_floating_point() else torch.int32)
+        amounts = amounts.to(widest_float(amounts) if amounts.is_floating_point() else torch.int32)
     # Neighbouring pixels mostly have one slot, and a GPU's atomic adds to one address take turns.
     # So neighbours count in different copies of the histogram.
     cells = min(slots.numel() // _VALUES_PER_CELL, _MOST_CELLS)

@@ -1,12 +1,14 @@
 """Choose a device and its precision, and explain what is wrong with one."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal, get_args
 
 import torch
+from torch import Tensor
 
 from fastai_ext.errors import ConfigError, FastaiExtError, InputError, ResourceError, cause_of
 
@@ -16,9 +18,13 @@ __all__ = [
     "cuda_fault",
     "default_device",
     "explained_out_of_memory",
+    "is_mps",
     "local_device",
     "precision_on",
     "select_device",
+    "usable_cores",
+    "why_no_precision",
+    "widest_float",
 ]
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -31,11 +37,48 @@ _OUT_OF_MEMORY = (
 )
 
 
-def cuda_fault() -> str | None:
-    """Say why torch can't use the GPUs that the machine has, if that is so."""
-    # The count comes from the driver's management library, which answers at any version.
-    if torch.cuda.is_available() or not (count := torch.cuda.device_count()):
+def is_mps(x: Tensor) -> bool:
+    """Return whether a tensor is on Apple's GPU, which lacks float64 and some kernels."""
+    return x.device.type == "mps"
+
+
+def widest_float(like: Tensor) -> torch.dtype:
+    """Return the type in which to add up many floats on a tensor's device."""
+    return torch.float32 if is_mps(like) else torch.float64
+
+
+def usable_cores() -> int:
+    """Return the number of cores that this process may use, which a scheduler can limit."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _missing_kernels(index: int | None) -> str | None:
+    """torch only warns of a GPU that is too old for its build, and then fails in a kernel."""
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not builds:  # as under ROCm
         return None
+    try:
+        own = torch.cuda.get_device_capability(index)
+    except RuntimeError:  # no matter of kernels, and the first use of the GPU raises it again
+        return None
+    for kind, major, minor in builds:
+        # Machine code runs within its generation, and PTX is compiled for any later one.
+        if (int(major), int(minor)) <= own and (kind == "compute" or int(major) == own[0]):
+            return None
+    return (
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)} "
+        f"(sm_{own[0]}{own[1]}). Install a torch that is built for it: pytorch.org lists builds "
+        "for each version of CUDA."
+    )
+
+
+def cuda_fault(index: int | None = None) -> str | None:
+    """Say why torch can't use the machine's GPUs, or the one of that `index`, if that is so."""
+    # The count comes from the driver's management library, which answers at any version.
+    if not (count := torch.cuda.device_count()):
+        return None
+    if torch.cuda.is_available():
+        return _missing_kernels(index) if (index or 0) < count else None
     try:
         torch.cuda.init()
     except (RuntimeError, AssertionError) as error:
@@ -50,10 +93,13 @@ def cuda_fault() -> str | None:
 
 
 def default_device() -> torch.device:
-    """Return CUDA where it works, and else the CPU, with a warning if a GPU goes unused."""
+    """Return CUDA where it works, or Apple's MPS, or the CPU. Warn if a GPU goes unused."""
     if fault := cuda_fault():
         warnings.warn(f"{fault} Going on with the CPU.", stacklevel=2)
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    elif torch.cuda.is_available():
+        return torch.device("cuda")
+    is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # MPS has no collectives
+    return torch.device("mps" if is_alone and torch.backends.mps.is_available() else "cpu")
 
 
 def local_device(device: torch.device) -> torch.device:
@@ -77,12 +123,20 @@ def select_device(device: torch.device) -> torch.device:
     return device
 
 
-def _has_native_bf16(device: torch.device) -> bool:
-    """torch's `is_bf16_supported` also counts emulation, which is slower than fp32."""
+def why_no_precision(device: torch.device, precision: str) -> str | None:
+    """Say why `device` can't train in `precision` at full speed, or return None if it can."""
+    if precision == "fp32":
+        return None
     if device.type == "cuda":
-        with torch.cuda.device(device):
-            return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        with torch.cuda.device(device):  # emulated, bf16 is slower than fp32
+            has_it = precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+        return None if has_it else "this GPU has no bf16"
+    if device.type != "cpu":
+        return f"{precision} is untested on {device.type}"
+    # Without these, torch emulates the precision, up to forty times slower.
+    instructions = {"bf16": "avx512_bf16", "fp16": "amx_fp16"}[precision]
+    is_native = getattr(torch.cpu, f"_is_{instructions}_supported")()
+    return None if is_native else f"this CPU has no {instructions} instructions"
 
 
 def precision_on(device: torch.device, precision: Precision) -> Literal["fp32", "bf16", "fp16"]:
@@ -91,7 +145,9 @@ def precision_on(device: torch.device, precision: Precision) -> Literal["fp32", 
         raise InputError(f"precision must be 'auto', 'fp32', 'bf16' or 'fp16', not {precision!r}.")
     if precision != "auto":
         return precision
-    return "bf16" if _has_native_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+    if why_no_precision(device, "bf16") is None:
+        return "bf16"
+    return "fp16" if device.type == "cuda" else "fp32"
 
 
 class _OutOfMemoryError(ResourceError, torch.OutOfMemoryError, MemoryError):

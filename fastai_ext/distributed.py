@@ -24,13 +24,17 @@ from fastai_ext.errors import InputError, RankError, cause_of
 __all__ = [
     "all_reduce_sum",
     "announce_failure",
+    "backend_for",
     "exchange",
     "explained_loss_of_rank",
     "get_rank",
     "get_world_size",
+    "group_rank",
+    "group_size",
     "is_dist_avail_and_initialized",
     "is_main_process",
     "is_shared_failure",
+    "leads_group",
     "on_main",
     "process_group",
     "reduce_dict",
@@ -52,18 +56,39 @@ def is_dist_avail_and_initialized() -> bool:
 
 
 def get_rank() -> int:
-    """Return this process's rank, or 0 without a group."""
-    return dist.get_rank() if is_dist_avail_and_initialized() else 0
+    """Return this process's rank: in its group, or else under torchrun, or else 0."""
+    return group_rank() if is_dist_avail_and_initialized() else _launched_as()[0]
 
 
 def get_world_size() -> int:
-    """Return the number of processes, or 1 without a group."""
-    return dist.get_world_size() if is_dist_avail_and_initialized() else 1
+    """Return the number of processes: in the group, or else under torchrun, or else 1."""
+    return group_size() if is_dist_avail_and_initialized() else _launched_as()[1]
 
 
 def is_main_process() -> bool:
-    """Return whether this is rank 0, or the only process."""
+    """Return whether this is rank 0, or the only process. It holds before and after a fit too."""
     return get_rank() == 0
+
+
+def _launched_as() -> tuple[int, int]:
+    if {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+def group_rank() -> int:
+    """Return this process's rank among those that it exchanges with. Without a group it is 0."""
+    return dist.get_rank() if is_dist_avail_and_initialized() else 0
+
+
+def group_size() -> int:
+    """Return the number of processes that take part in an exchange."""
+    return dist.get_world_size() if is_dist_avail_and_initialized() else 1
+
+
+def leads_group() -> bool:
+    """Return whether this process writes for its group, as one without a group does."""
+    return group_rank() == 0
 
 
 class _RankPrint:
@@ -108,7 +133,8 @@ def process_group(device: torch.device | str | None = None) -> Iterator[None]:
     Without torchrun, or within a group that exists already, it joins nothing.
 
     Args:
-        device: A CUDA device selects NCCL, and the CPU gloo. By default, CUDA if there is a GPU.
+        device: A CUDA device selects NCCL where torch has it, and the CPU gloo. By default,
+            CUDA if there is a GPU.
 
     Raises:
         RankError: The block failed in another process, or the processes can't connect.
@@ -133,13 +159,22 @@ def process_group(device: torch.device | str | None = None) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+def backend_for(device: torch.device) -> str:
+    """Return NCCL for CUDA where torch has it, which it doesn't on Windows, and else gloo."""
+    if device.type == "mps":
+        raise InputError(
+            "torch can't train on MPS in several processes. Start it without torchrun."
+        )
+    return "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+
+
 def _join(device: torch.device) -> None:
     store, rank, world_size = _store()
     # torchrun's store outlives a group, and a later group must not read an earlier one's keys.
     prefix = f"fastai_ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}"
     with _connecting():
         dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
+            backend_for(device),
             store=dist.PrefixStore(prefix, store),
             rank=rank,
             world_size=world_size,
@@ -192,9 +227,9 @@ def _host_group() -> Any:
 
 def exchange(value: T) -> list[T]:
     """Return every rank's `value`, in rank order. Raise `RankError` if one failed or is gone."""
-    if get_world_size() == 1:
+    if group_size() == 1:
         return [value]
-    values: list[Any] = [None] * get_world_size()
+    values: list[Any] = [None] * group_size()
     with explained_loss_of_rank():
         dist.all_gather_object(values, value, group=_host_group())
     for rank, other in enumerate(values):
@@ -214,7 +249,7 @@ def explained_loss_of_rank() -> Iterator[None]:
         if isinstance(error, RankError) or "gloo/transport" not in str(error):
             raise
         raise RankError(
-            f"Rank {get_rank()} lost its connection to another rank, which was killed or doesn't "
+            f"Rank {group_rank()} lost its connection to another rank, which was killed or doesn't "
             "answer. Look for the cause in that rank's output, and run again to resume."
         ) from error
 
@@ -226,7 +261,7 @@ def is_shared_failure(error: BaseException | None) -> bool:
 
 def announce_failure(error: BaseException) -> None:
     """Make the other ranks' next `exchange` raise, so that none waits for this one."""
-    if get_world_size() == 1 or is_shared_failure(error):
+    if group_size() == 1 or is_shared_failure(error):
         return
     vars(error)[_DELIVERY] = _Delivery.ANNOUNCED
 
@@ -244,7 +279,7 @@ def announce_failure(error: BaseException) -> None:
 
 def on_main(work: Callable[[], T]) -> T:
     """Run `work` on rank 0 alone, and return its result on every rank."""
-    result: list[Any] = [work() if is_main_process() else None]
+    result: list[Any] = [work() if leads_group() else None]
     if len(exchange(None)) > 1:
         dist.broadcast_object_list(result, group=_host_group())
     return result[0]

@@ -29,6 +29,7 @@ PathLike = str | os.PathLike[str]
 _PARTIAL = re.compile(r"\.(.+)\.\d+\.partial", re.DOTALL)
 _LONGEST_TAG = 120  # bytes; an encrypted home folder allows names of only 143
 _SECONDS_TO_WRITE = 600
+_WAITS_TO_REPLACE = (0.05, 0.15, 0.4)
 # The errors with which network file systems refuse a sync or a lock.
 UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
@@ -73,11 +74,20 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(partial, path)
+            _replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
         if os.name == "posix":  # the rename must reach the disk before anything older is pruned
             _sync_folder(path.parent)
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Windows refuses while another program, such as a virus scanner, has either file open."""
+    for seconds in _WAITS_TO_REPLACE:
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(seconds)
+    return os.replace(source, target)
 
 
 def _sync_folder(path: Path) -> None:

@@ -1,7 +1,8 @@
 """How an image becomes a model's input: one object for training, evaluation and prediction."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import cycle, islice
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from fastai_ext.errors import InputError
 from fastai_ext.limits import LARGEST_SIZE, MOST_ENLARGED_PIXELS, MOST_PIXELS
+from fastai_ext.ops import is_traced
 
 __all__ = [
     "CAFFE",
@@ -79,6 +81,14 @@ def enlargement_fault(
     )
 
 
+def _as_bounds(levels: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+    with torch.inference_mode(False):
+        return torch.tensor(levels, dtype=dtype, device=device).T[..., None, None].unbind()
+
+
+_kept_bounds = lru_cache(16)(_as_bounds)  # each copy to a GPU would wait for it
+
+
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
     """The size and the normalisation of a model's input.
@@ -93,7 +103,9 @@ class Preprocessing:
         window: Validate and predict in square windows of this many pixels. None sees images whole.
         levels: For images deeper than a byte, each band's `(low, high)`, which become 0 and 1
             first. Values beyond are clipped, and NaN becomes 0. 16-bit integers count in 65535ths.
-        rgb_only: Leave out the bands after the third, as the first release did.
+        rgb_only: Leave out the bands after the third.
+        source_size: The shorter side of the data's images, if all have one size, as tiles do.
+            A `Predictor` doesn't shrink a far larger image unless it is told to.
     """
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
@@ -104,6 +116,7 @@ class Preprocessing:
     window: int | None = None
     levels: Levels | None = None
     rgb_only: bool = False
+    source_size: int | None = field(default=None, compare=False)
 
     kept_on_export = normalises = True  # read by `compat.exports`
 
@@ -154,7 +167,9 @@ class Preprocessing:
         return images
 
     def _bounds(self, like: Tensor) -> tuple[Tensor, ...]:
-        return like.new_tensor(self.levels).T[..., None, None].unbind()
+        if is_traced(like):
+            return _as_bounds(self.levels, like.dtype, like.device)
+        return _kept_bounds(self.levels, like.dtype, like.device)
 
     def _cleaned(self, images: Tensor) -> Tensor:
         """Remove NaN and hot pixels, which resampling would spread. The units stay."""

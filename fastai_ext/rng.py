@@ -22,6 +22,7 @@ __all__ = [
 ]
 
 T = TypeVar("T")
+_GPUS = ("cuda", "mps")
 _shared_seed: ContextVar[int | None] = ContextVar("shared_seed", default=None)
 
 
@@ -86,8 +87,8 @@ def get_rng_state(device: torch.device | str) -> dict[str, Any]:
         "numpy": (numpy[0], torch.from_numpy(numpy[1].astype(np.int64)), *numpy[2:]),
         "torch": torch.get_rng_state(),
     }
-    if torch.device(device).type == "cuda":
-        state["cuda"] = torch.cuda.get_rng_state(device)
+    if (kind := torch.device(device).type) in _GPUS:
+        state[kind] = torch.get_device_module(kind).get_rng_state(device)
     return state
 
 
@@ -98,5 +99,5 @@ def set_rng_state(state: dict[str, Any], device: torch.device | str) -> None:
     name, keys, *rest = state["numpy"]
     np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
     torch.set_rng_state(state["torch"])
-    if "cuda" in state and torch.device(device).type == "cuda":
-        torch.cuda.set_rng_state(state["cuda"], device)
+    if (kind := torch.device(device).type) in state:
+        torch.get_device_module(kind).set_rng_state(state[kind], device)

@@ -116,14 +116,11 @@ def test_an_exported_learner_sees_a_file_as_validation_did(tmp_path):
     assert len(found.unique()) == 2
 
 
-def test_a_models_own_normalisation_is_kept_for_16_bit_rgb_with_a_warning(tmp_path):
+def test_dark_16_bit_rgb_is_stretched_under_a_models_own_normalisation(tmp_path):
     dataset = fx.open_dataset(write_set(tmp_path, 3))
-    with pytest.warns(UserWarning, match="sees them flat"):
-        data = fx.segmentation_bunch(dataset, bs=2, preprocessing=fx.Preprocessing())
-    assert data.preprocessing.levels is None
-    assert fx.segmentation_bunch(dataset, stretch=False).preprocessing.levels is None
-    data = fx.segmentation_bunch(dataset, preprocessing=fx.Preprocessing(), stretch=True)
+    data = fx.segmentation_bunch(dataset, bs=2, preprocessing=fx.Preprocessing())
     assert data.preprocessing.levels[0][0] == pytest.approx(500 / 65535)
+    assert fx.segmentation_bunch(dataset, stretch=False).preprocessing.levels is None
     with pytest.warns(UserWarning, match="preprocessing=data.preprocessing"):
         fx.Predictor(torch.nn.Conv2d(3, 2, 1), "ab").predict(tmp_path / "images/val/10.tif")
 

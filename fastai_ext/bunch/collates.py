@@ -1,17 +1,24 @@
 """Collates that resize: each takes a list of `(image, target)`, and can be pickled."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import cv2
 import numpy as np
 import torch
 from fastai.basic_data import DataBunch
-from fastai.core import ItemBase
-from fastai.vision.image import Image, ImageSegment, ResizeMethod
+from fastai.vision.image import Image, ImagePoints, ImageSegment, ResizeMethod
 from torch import Tensor
-from torch.utils.data import default_collate
 
+from fastai_ext.bunch.targets import (
+    collate_targets,
+    is_map_of,
+    leaves_of,
+    refuse_coordinates,
+    tensors_in,
+)
+from fastai_ext.compat.connections import tell_collates
 from fastai_ext.data.loading.pipeline import single_thread_in_worker, stack_images
 from fastai_ext.data.loading.workers import in_shared_memory
 from fastai_ext.errors import InputError, some
@@ -33,34 +40,8 @@ Collate = Callable[[Sequence[Sample]], Any]
 Box = tuple[slice, slice]
 
 
-def _data(item: Any) -> Any:
-    """Return the tensor or tensors in a fastai item, or what is no item as it is."""
-    if isinstance(item, ItemBase):
-        return _data(item.data)
-    if isinstance(item, list | tuple):
-        return [_data(part) for part in item]
-    return torch.as_tensor(item) if isinstance(item, np.ndarray) else item
-
-
 def _as_float(image: Tensor) -> Tensor:
     return image / 255 if image.dtype == torch.uint8 else image.float()
-
-
-def _is_mask(target: Any) -> bool:
-    return isinstance(target, Tensor) and target.ndim >= 2
-
-
-def _with_channel(mask: Tensor) -> Tensor:
-    return mask.unsqueeze(0) if mask.ndim == 2 else mask
-
-
-def _collate_targets(targets: list[Any], stack_masks: Callable[[list[Tensor]], Tensor]) -> Any:
-    """Stack the masks among the targets. Other labels, and `predict`'s dummy, go as usual."""
-    if isinstance(targets[0], list):
-        return [_collate_targets(list(parts), stack_masks) for parts in zip(*targets, strict=True)]
-    if _is_mask(targets[0]):
-        return stack_masks([_with_channel(mask) for mask in targets])
-    return default_collate(targets)
 
 
 def _require_one_size(tensors: list[Tensor]) -> None:
@@ -73,50 +54,85 @@ def _stack_whole(masks: list[Tensor]) -> Tensor:
     return torch.stack(masks)
 
 
+def _stack_masks_as_int64(maps: list[Tensor]) -> Tensor:
+    stacked = _stack_whole(maps)
+    return stacked if stacked.is_floating_point() else stacked.long()
+
+
 class ScaleJitterCollate:
     """Draw one of `sizes` for each batch, and fit every sample into a square of that size.
 
-    A sample's longer side is scaled to the size, and it is centred on black. The result is float
-    `(B,3,S,S)` and int64 `(B,1,S,S)`.
+    A sample's longer side is scaled to the size, and it is centred. Images become float
+    `(B,3,S,S)`, and masks int64 `(B,1,S,S)`. A float map, such as depth, stays float, and like a
+    mask takes the nearest value. Targets may come in a tuple or a dict.
+
+    The padding is black, with the ignore label of the Learner's loss or data. Where there is no
+    such label, or a target is a float map, the sample is mirrored into it instead.
 
     Args:
         sizes: The lengths S to draw from, in pixels, or a single one.
-        pad_label: The label around the masks.
+        pad_label: Always pad with black, and give the masks this label. Float maps beside them
+            get 0.
 
     Raises:
-        InputError: `sizes` is empty, or one is below 1.
+        InputError: `sizes` is empty or one is below 1, or a target holds points or boxes.
     """
 
-    def __init__(self, sizes: int | Iterable[int], *, pad_label: int = 0) -> None:
+    sizes_images = True
+    _ignore_index: int | None = None
+
+    def __init__(self, sizes: int | Iterable[int], *, pad_label: int | None = None) -> None:
         self.sizes = [int(size) for size in (sizes if isinstance(sizes, Iterable) else [sizes])]
         if not self.sizes or min(self.sizes) < 1:
             raise InputError(f"sizes must be one or more lengths in pixels, not {self.sizes}.")
         self.pad_label = pad_label
 
+    def follow_data(self, ignore_index: int | None) -> None:
+        """Take the label that the loss leaves out. A Learner calls this."""
+        self._ignore_index = ignore_index
+
+    def _paddings(self, target: Any, image: Tensor) -> tuple[int | None, int | None]:
+        """Return the values round masks and round float maps. None stands for a mirror."""
+        maps = [leaf for leaf in leaves_of(tensors_in(target)) if is_map_of(leaf, image)]
+        floats = [leaf.is_floating_point() for leaf in maps]
+        if self.pad_label is None:
+            return None if any(floats) else self._ignore_index, None
+        return self.pad_label, self.pad_label if all(floats) else 0
+
     def __call__(self, samples: Sequence[Sample]) -> tuple[Tensor, Any]:
         single_thread_in_worker()
         size = shared_choice(self.sizes)
-        images = [_as_float(_data(image)).detach() for image, _ in samples]
+        images = [_as_float(tensors_in(image)).detach() for image, _ in samples]
+        for image, (_, target) in zip(images, samples, strict=True):
+            refuse_coordinates(target, image, "ScaleJitter")
+        label, number = self._paddings(samples[0][1], images[0])
         boxes = [_centred_box(image.shape[-2:], size) for image in images]
         batch = np.empty((len(images), len(images[0]), size, size), np.float32)
         for canvas, image, box in zip(batch, images, boxes, strict=True):
             _paste_image(canvas, image, box)
+            _pad(canvas, box, None if label is None else 0)
+        # `.data` would make a full-size int64 copy of labels that fastai keeps as floats.
+        is_plain = all(_is_plain_mask(target) for _, target in samples)
 
-        def stack_masks(masks: list[Tensor]) -> Tensor:
-            stacked = np.empty((len(masks), len(masks[0]), size, size), np.int64)
-            for canvas, mask, box in zip(stacked, masks, boxes, strict=True):
-                _paste_mask(canvas, mask.numpy(), box, self.pad_label)
-            return torch.from_numpy(stacked)
+        def stack_maps(maps: list[Tensor]) -> Tensor:
+            is_mask = is_plain or not maps[0].is_floating_point()
+            dtype = torch.int64 if is_mask else maps[0].dtype
+            stacked = torch.empty(len(maps), len(maps[0]), size, size, dtype=dtype)
+            for canvas, own, box in zip(stacked.numpy(), maps, boxes, strict=True):
+                planes = canvas[:, box[0], box[1]]
+                planes[:] = resize_labels(own.numpy(), planes.shape[1:])
+                _pad(canvas, box, label if is_mask else number)
+            return stacked
 
-        targets = [target.px if _is_plain_mask(target) else _data(target) for _, target in samples]
-        return in_shared_memory((torch.from_numpy(batch), _collate_targets(targets, stack_masks)))
+        targets = [target.px if is_plain else tensors_in(target) for _, target in samples]
+        stacked = collate_targets(targets, images[0], stack_maps)
+        return in_shared_memory((torch.from_numpy(batch), stacked))
 
 
 ScaleJitter = ScaleJitterCollate
 
 
 def _is_plain_mask(target: Any) -> bool:
-    """Return whether `.data` is just `.px` made int64, a full-size copy that we can spare."""
     return getattr(type(target), "data", None) is ImageSegment.data
 
 
@@ -126,16 +142,19 @@ def _centred_box(shape: Sequence[int], size: int) -> Box:
     return rows, columns
 
 
-def _inside(canvas: np.ndarray, box: Box, padding: int) -> np.ndarray:
-    """Fill a `(C,S,S)` canvas around the box, and return the view of the box."""
+def _pad(canvas: np.ndarray, box: Box, value: int | None) -> None:
+    """Fill a `(C,S,S)` canvas round the box with a value, or for None by mirroring."""
     rows, columns = box
-    canvas[:, : rows.start] = canvas[:, rows.stop :] = padding
-    canvas[:, rows, : columns.start] = canvas[:, rows, columns.stop :] = padding
-    return canvas[:, rows, columns]
+    if value is None:
+        margins = [(span.start, canvas.shape[-1] - span.stop) for span in box]
+        canvas[:] = np.pad(canvas[:, rows, columns], [(0, 0), *margins], "symmetric")
+    else:
+        canvas[:, : rows.start] = canvas[:, rows.stop :] = value
+        canvas[:, rows, : columns.start] = canvas[:, rows, columns.stop :] = value
 
 
 def _paste_image(canvas: np.ndarray, image: Tensor, box: Box) -> None:
-    planes = _inside(canvas, box, 0)
+    planes = canvas[:, box[0], box[1]]
     if image.is_contiguous() or len(image) > 4:  # OpenCV averages at most 4 channels at once
         for plane, source in zip(planes, image.numpy(), strict=True):
             plane[:] = resize_pixels(source, plane.shape)
@@ -143,34 +162,62 @@ def _paste_image(canvas: np.ndarray, image: Tensor, box: Box) -> None:
         cv2.split(resize_pixels(as_array(image), planes.shape[1:]), list(planes))
 
 
-def _paste_mask(canvas: np.ndarray, mask: np.ndarray, box: Box, pad_label: int) -> None:
-    planes = _inside(canvas, box, pad_label)
-    planes[:] = resize_labels(mask, planes.shape[1:])
+def _mirrored_sizes(shape: Sequence[int], size: int | Sequence[int]) -> list[tuple[int, ...]]:
+    """Return the sizes by which to reach `size`: torch mirrors only once at a time."""
+    goal = (size, size) if isinstance(size, int) else tuple(size)
+    scale = min(wanted / length for wanted, length in zip(goal, shape, strict=True))
+    lengths, sizes = np.maximum(np.multiply(shape, scale).astype(int), 1), [goal]
+    while ((lengths := 2 * lengths) < goal).any():
+        sizes.insert(-1, tuple(np.minimum(lengths, goal).tolist()))
+    return sizes
 
 
 def resize_sample(
-    sample: Sample, size: int | tuple[int, int], resize_method: ResizeMethod = ResizeMethod.PAD
+    sample: Sample,
+    size: int | tuple[int, int],
+    resize_method: ResizeMethod = ResizeMethod.PAD,
+    *,
+    pad_label: int | None = None,
 ) -> Sample:
-    """Fit a pair of fastai items into `size`, by default centred on black.
+    """Fit a pair of fastai items into `size`, by default centred and mirrored into the padding.
 
     Args:
-        sample: An `Image` and its target: an `ImageSegment`, a list of them, or another item.
+        sample: An `Image` and its target: an `ImageSegment`, another item, or a list or dict of
+            them.
         size: The `(height, width)` of the result, or one length for a square.
         resize_method: fastai's way to reach another aspect ratio: pad, crop or squish.
+        pad_label: Pad with black instead, and give each `ImageSegment` this label there.
 
     Returns:
         The image and the target, as fastai items.
+
+    Raises:
+        InputError: `pad_label` is neither None nor 0 for a target that is no `ImageSegment`.
     """
-
-    def resized(item: Any) -> Any:
-        if isinstance(item, list | tuple):
-            return type(item)(map(resized, item))
-        if type(item) in (Image, ImageSegment) and not item.px.is_floating_point():
-            item = type(item)(item.px.float())  # fastai can only warp floats
-        return item.apply_tfms([], size=size, resize_method=resize_method, padding_mode="zeros")
-
     image, target = sample
-    return resized(image), resized(target)
+    # A mirror would show objects that have no point or box.
+    mirrors = pad_label is None and not any(isinstance(it, ImagePoints) for it in leaves_of(target))
+    in_steps = mirrors and resize_method == ResizeMethod.PAD
+    sizes = _mirrored_sizes(image.size, size) if in_steps else [size]
+    options = {"resize_method": resize_method, "padding_mode": "reflection" if mirrors else "zeros"}
+
+    def fitted(item: Any) -> Any:
+        return reduce(lambda it, step: it.apply_tfms([], size=step, **options), sizes, item)
+
+    def resized(item: Any, label: int | None) -> Any:
+        if isinstance(item, Mapping):
+            return {name: resized(part, label) for name, part in item.items()}
+        if isinstance(item, list | tuple):
+            return type(item)(resized(part, label) for part in item)
+        if type(item) in (Image, ImageSegment):
+            item = type(item)(item.px.float())  # fastai can only warp floats
+        if not label:
+            return fitted(item)
+        if not isinstance(item, ImageSegment):
+            raise InputError(f"A {type(item).__name__} can't be padded with {label}. Leave it out.")
+        return type(item)(fitted(type(item)(item.px - label)).px + label)
+
+    return resized(image, None), resized(target, pad_label)
 
 
 class UperNetValResize:
@@ -185,7 +232,7 @@ class UperNetValResize:
         max_size: The limit on the longer side, in pixels.
     """
 
-    kept_on_export = True
+    kept_on_export = sizes_images = True
 
     def __init__(
         self, padding_constant: int = 32, *, short_size: int = 450, max_size: int = 1000
@@ -210,9 +257,9 @@ class UperNetValResize:
         return resize(batch, [round2nearest_multiple(length, multiple) for length in scaled])
 
     def __call__(self, samples: Sequence[Sample]) -> tuple[Tensor, Any]:
-        images = _stack_whole([_as_float(_data(image)) for image, _ in samples])
-        targets = [_data(target) for _, target in samples]
-        stacked = _collate_targets(targets, lambda masks: _stack_whole(masks).long())
+        images = _stack_whole([_as_float(tensors_in(image)) for image, _ in samples])
+        targets = [tensors_in(target) for _, target in samples]
+        stacked = collate_targets(targets, images[0], _stack_masks_as_int64)
         return in_shared_memory((self.resize(images), stacked))
 
 
@@ -224,13 +271,18 @@ class StackPairs:
     def __init__(self, preprocessing: Preprocessing | None = None) -> None:
         self.preprocessing = preprocessing
 
+    @property
+    def sizes_images(self) -> bool:
+        """Whether the images are scaled."""
+        return self.preprocessing is not None and self.preprocessing.size is not None
+
     def __call__(self, samples: Sequence[Sample]) -> tuple[Tensor, Any]:
         single_thread_in_worker()
-        images = [_data(image) for image, _ in samples]
+        images = [tensors_in(image) for image, _ in samples]
         _require_one_size(images)
+        targets = collate_targets([tensors_in(own) for _, own in samples], images[0], _stack_whole)
         if self.preprocessing is not None:
             images = [self.preprocessing.resize(image) for image in images]
-        targets = _collate_targets([_data(target) for _, target in samples], _stack_whole)
         return in_shared_memory((stack_images(images), targets))
 
 
@@ -253,4 +305,5 @@ def set_collates(
         for loader in loaders:
             if loader is not None and collate is not None:
                 loader.collate_fn = loader.dl.collate_fn = collate
+    tell_collates(data)
     return data

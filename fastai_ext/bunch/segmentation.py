@@ -13,12 +13,12 @@ from fastai.core import defaults
 from fastai.data_block import LabelList, LabelLists
 from fastai.vision.data import ImageDataBunch, SegmentationItemList, SegmentationLabelList
 from fastai.vision.image import Image, ImageSegment
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from fastai_ext.bunch.collates import StackPairs, set_collates
 from fastai_ext.data.dataset import SegmentationData, checked_split
-from fastai_ext.data.fitting import fitted
+from fastai_ext.data.fitting import fitted, source_size_of
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.cache import CachedPairs
 from fastai_ext.data.loading.decoded import DecodedPairs
@@ -27,10 +27,12 @@ from fastai_ext.data.loading.sampling import EpochSampler
 from fastai_ext.data.loading.tiles import count_crops, is_large, training_tiles, validation_tiles
 from fastai_ext.data.loading.workers import LastingLoader
 from fastai_ext.data.splits import CheckedSplit, CustomSplit
+from fastai_ext.devices import cuda_fault, default_device
 from fastai_ext.errors import DataError, Fault, InputError
 from fastai_ext.files import PathLike
 from fastai_ext.images import read_image
 from fastai_ext.losses.pixels import CrossEntropyLoss
+from fastai_ext.models.foreign import as_segmenter
 from fastai_ext.palette import as_picture
 from fastai_ext.preprocessing import IMAGENET, Preprocessing, as_array, as_tensor, enlargement_fault
 
@@ -86,6 +88,7 @@ class _Pairs(LabelList):
 
     def __init__(self, pairs: Any, split: CheckedSplit, dataset: SegmentationData) -> None:
         self.pairs, self.is_fixed = pairs, split.is_fixed
+        self.ignore_index = dataset.ignore_index
         paths = split.image_paths if split.images_are_files else []
         x = PhotoList(paths or range(len(split)), path=dataset.root, ignore_empty=True)
         if not paths:
@@ -130,9 +133,24 @@ class _Crops(_Pairs):
 
 
 class _Bunch(ImageDataBunch):
-    """Keeps its batches stackable when the batch size changes."""
+    """Normalises for its Learner's model, and keeps its batches stackable at any batch size."""
 
-    preprocessing: Preprocessing  # as it was fitted to the images, for a `Predictor`
+    preprocessing: Preprocessing  # as it was fitted to the images
+    follows_model = False
+
+    def follow_model(self, model: nn.Module) -> None:
+        """Take the model's normalisation, unless one was given. A Learner calls this."""
+        if not self.follows_model:
+            return
+        own = as_segmenter(model).preprocessing
+        if not (isinstance(own, Preprocessing) and getattr(model, "sets_normalisation", True)):
+            own = IMAGENET
+        before, own = self.preprocessing, own.for_bands(self.preprocessing.bands)
+        now = replace(before, mean=own.mean, std=own.std, gain=own.gain, bgr=own.bgr)
+        if now != before:
+            self.preprocessing = now
+            for steps in (self.dl_tfms, *(loader.tfms for loader in (*self.dls, self.valid_dl))):
+                steps[:] = [now if step is before else step for step in steps]
 
     @property
     def batch_size(self) -> int:
@@ -181,6 +199,12 @@ def _sources(
     return sources
 
 
+def _usual_device() -> torch.device:
+    """Return fastai's default device, unless that is a GPU which torch can't use."""
+    device = torch.device(defaults.device)
+    return default_device() if device.type == "cuda" and cuda_fault(device.index) else device
+
+
 def segmentation_bunch(
     dataset: SegmentationData,
     *,
@@ -188,7 +212,7 @@ def segmentation_bunch(
     size: int | None = None,
     augmentation: Augmentation | None = None,
     transform: Transform | None = None,
-    preprocessing: Preprocessing = IMAGENET,
+    preprocessing: Preprocessing | None = None,
     stretch: bool | None = None,
     group_by_orientation: bool = False,
     tiles: bool = False,
@@ -206,11 +230,14 @@ def segmentation_bunch(
         dataset: The result of `open_dataset`, or a `SegmentationData` of your own data sets.
         bs: The number of crops in a training batch.
         size: The shorter side at which the model sees images. None keeps `preprocessing`'s.
-        augmentation: How the crops are varied. By default, `Augmentation()`.
+        augmentation: How the crops are varied. By default, `Augmentation()`. Classes that are
+            named for a side, such as `left_lung`, are mirrored only if you set `flip`.
         transform: Your own albumentations pipeline or torchvision v2 transform, run first.
-        preprocessing: The model's normalisation, such as `model.preprocessing`.
+        preprocessing: The normalisation. By default that of the Learner's model, if it has a
+            `.preprocessing`, and else ImageNet's.
         stretch: Give `preprocessing` the `levels` of images that are deeper than a byte. By
-            default yes, unless you pass a `preprocessing` and the images are RGB within 0-1.
+            default yes, unless you pass a `preprocessing` and the images are RGB that fills a
+            quarter of 0-1 or more.
         group_by_orientation: Batch portrait images together, and turn their crop upright.
         tiles: Make an epoch cover the images' area, and not one crop of each. The images must be
             unscaled. To validate in tiles too, give `preprocessing` a `window`.
@@ -224,18 +251,20 @@ def segmentation_bunch(
 
     Returns:
         A DataBunch of normalised float `(B,C,H,W)` images and int64 `(B,1,H,W)` masks. Its
-        `.preprocessing` is the one to give to a `Predictor`.
+        `.preprocessing` says how it scales and normalises them.
 
     Raises:
         InputError: `bs` exceeds an epoch, a pair of your own has the wrong shape, an image would
             be enlarged past the limit, or the cache doesn't fit into shared memory.
     """
-    augmentation = augmentation or Augmentation()
+    augmentation = (augmentation or Augmentation()).for_classes(dataset.classes)
     splits = {name: checked_split(dataset, name) for name in ("train", *dataset)}
     splits.setdefault("val", CustomSplit([], len(dataset.classes), dataset.ignore_index))
     if isinstance(size, tuple | list):
         raise InputError(f"size={size} must be one length. For a crop, use Augmentation(crop=...).")
-    preprocessing = fitted(preprocessing, splits["train"], stretch)
+    follows_model = preprocessing is None
+    preprocessing = fitted(preprocessing or IMAGENET, splits["train"], stretch)
+    preprocessing = replace(preprocessing, source_size=source_size_of(splits.values()))
     if size is not None:
         preprocessing = replace(preprocessing, size=size)
     if (tiles or preprocessing.window) and preprocessing.size is not None:
@@ -289,11 +318,11 @@ def segmentation_bunch(
         whole("val"),
         fix_dl=whole("train"),
         test_dl=whole("test") if "test" in sources else None,
-        device=None if device is None else torch.device(device),
+        device=_usual_device() if device is None else torch.device(device),
         dl_tfms=[preprocessing],
         path=path,
         no_check=True,
     )
-    data.preprocessing = preprocessing
+    data.preprocessing, data.follows_model = preprocessing, follows_model
     data.label_list = LabelLists(path, data.train_ds, data.valid_ds)
     return set_collates(data, train=StackPairs(), valid=StackPairs(preprocessing))

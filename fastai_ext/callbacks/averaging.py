@@ -8,7 +8,7 @@ from fastai.basic_train import Learner, LearnerCallback
 from fastai.torch_core import get_model
 from torch import Tensor
 
-from fastai_ext.callbacks.stock_fp16 import refuse_to_fp16
+from fastai_ext.callbacks.rivals import refuse_to_fp16
 from fastai_ext.errors import InputError
 from fastai_ext.loop.average import WeightAverage
 from fastai_ext.loop.events import Event

@@ -19,26 +19,24 @@ __all__ = ["ExtraScores"]
 class ExtraScores:
     """The columns beyond the usual three, and the counters that only they need."""
 
-    def __init__(
-        self, names: Sequence[str], classes: list[str], tolerance: float, ignore_index: int | None
-    ) -> None:
+    def __init__(self, names: Sequence[str], classes: list[str], tolerance: float) -> None:
         self.columns, self.n_classes = find_columns(names, classes), len(classes)
         needed = {source.counter for source in self.columns.values()}
         self.counters: dict[str, Any] = {}
         if "boundaries" in needed:
-            self.counters["boundaries"] = BoundaryF1(
-                len(classes), tolerance=tolerance, ignore_index=ignore_index
-            )
+            self.counters["boundaries"] = BoundaryF1(len(classes), tolerance=tolerance)
         if "curve" in needed and (positive := object_class(classes)) is not None:
-            self.counters["curve"] = PrecisionRecallCurve(positive, ignore_index=ignore_index)
+            self.counters["curve"] = PrecisionRecallCurve(positive)
 
-    def update(self, logits: Tensor, labels: Tensor, target: Tensor) -> None:
+    def update(self, logits: Tensor, labels: Tensor, target: Tensor, ignored: int) -> None:
         """Count a batch. `labels` are the best classes of `logits`, at the target's size."""
         if logits.ndim != 4 or logits.shape[1] != self.n_classes:
             raise InputError(
                 f"The model returned the shape {tuple(logits.shape)}; extra scores need "
                 f"(B,{self.n_classes},h,w) logits. Pass classes=, with a name for each channel."
             )
+        for counter in self.counters.values():
+            counter.ignore_index = ignored
         if boundaries := self.counters.get("boundaries"):
             boundaries.update(labels, target)
         if curve := self.counters.get("curve"):

@@ -7,12 +7,13 @@ import torch
 from fastai.basic_train import Learner, LearnerCallback
 from fastai.core import first_el
 from fastai.torch_core import add_metrics, get_model
+from fastai.train import AccumulateScheduler
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastai_ext.callbacks.columns import LearnerMetrics
-from fastai_ext.callbacks.stock_fp16 import refuse_to_fp16
-from fastai_ext.distributed import get_world_size
+from fastai_ext.callbacks.rivals import refuse_a_second, refuse_to_fp16
+from fastai_ext.distributed import group_size
 from fastai_ext.errors import InputError
 from fastai_ext.loop.fit import Fit, Kind, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
@@ -71,6 +72,7 @@ class GradientAccumulation(FitCallback, LearnerCallback):
 
     def on_train_begin(self, **kwargs: Any) -> None:
         refuse_to_fp16(self)
+        refuse_a_second(self, "batches in a step", AccumulateScheduler, remedy="for accumulate=")
         loss = getattr(self.learn.loss_func, "func", self.learn.loss_func)
         if current_kind(kwargs).trains and isinstance(loss, WeightedSum):
             LookAhead(current_fit(), self.learn, loss._terms(), self.n_batches).subscribe()
@@ -103,7 +105,7 @@ class GradientAccumulation(FitCallback, LearnerCallback):
         if (total := self._total) is not None:
             if isinstance(self.learn.model, DistributedDataParallel):
                 torch.distributed.all_reduce(total)
-                total = total / get_world_size()
+                total = total / group_size()
             torch._foreach_div_(list(_gradients(self.learn.model).values()), total.clamp(min=1e-12))
             self._total = None
         return None

@@ -14,7 +14,7 @@ from fastai_ext.bands import labels_at
 from fastai_ext.callbacks.columns import LearnerMetrics
 from fastai_ext.data.parts import PartTable
 from fastai_ext.loop.fit import current_kind
-from fastai_ext.loop.state_ids import stateless
+from fastai_ext.loop.state_ids import keeps_results_in, stateless
 from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.ops import best_labels
 
@@ -22,6 +22,7 @@ __all__ = ["ObjectPartMetrics"]
 
 
 @stateless
+@keeps_results_in("objects", "parts")
 class ObjectPartMetrics(LearnerMetrics):
     """Add `object-P.A.`, `object-mIoU`, `part-P.A.` and `part-mIoU(bg)`, on validation.
 

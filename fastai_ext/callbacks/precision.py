@@ -1,15 +1,18 @@
 """Mixed precision through torch's autocast."""
 
 from collections.abc import Callable
+from copy import copy
+from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
 from fastai.basic_train import Learner, LearnerCallback
 from fastai.torch_core import get_model
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
-from fastai_ext.callbacks.stock_fp16 import refuse_to_fp16
+from fastai_ext.callbacks.rivals import refuse_a_second, refuse_to_fp16
 from fastai_ext.errors import InputError
 from fastai_ext.loop.fit import current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
@@ -35,8 +38,19 @@ def replace_forward(model: nn.Module, forward: Callable[..., Any]) -> Callable[[
     return undo
 
 
-def _in_float32(x: Tensor) -> Tensor:
-    return x.float() if x.dtype in _DTYPES.values() else x
+def _in_float32(output: Any) -> Any:
+    """Widen the tensors in a model's output, also those in a dataclass or a namespace."""
+    if isinstance(output, Tensor):
+        return output.float() if output.dtype in _DTYPES.values() else output
+    if not (is_dataclass(output) or isinstance(output, SimpleNamespace)) or isinstance(
+        output, type
+    ):
+        return output
+    names = [field.name for field in fields(output)] if is_dataclass(output) else vars(output)
+    widened = copy(output)
+    for name in names:  # it may be frozen
+        object.__setattr__(widened, name, tree_map(_in_float32, getattr(output, name)))
+    return widened
 
 
 @saved_as("Autocast")
@@ -62,6 +76,7 @@ class Autocast(FitCallback, LearnerCallback):
 
     def on_train_begin(self, **kwargs: Any) -> None:
         refuse_to_fp16(self)
+        refuse_a_second(self, "precision", remedy="for precision=")
         if self.precision == "fp16" and current_kind(kwargs).trains:
             fit = current_fit()
             fit.scaler = self.scaler = torch.amp.GradScaler(
@@ -76,7 +91,7 @@ class Autocast(FitCallback, LearnerCallback):
             undo()  # first, so that no error and no export finds the model wrapped
             device = torch.device(self.learn.data.device)
             with torch.autocast(device.type, _DTYPES[self.precision]):
-                return tree_map_only(Tensor, _in_float32, model.forward(*inputs))
+                return tree_map(_in_float32, model.forward(*inputs))
 
         undo = replace_forward(model, forward_once)
 

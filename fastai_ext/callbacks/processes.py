@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fastai_ext.devices import local_device
 from fastai_ext.distributed import (
-    get_world_size,
+    group_size,
     is_dist_avail_and_initialized,
-    is_main_process,
+    leads_group,
     process_group,
     setup_for_distributed,
 )
@@ -40,7 +40,7 @@ def _mean_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.futures.F
     step of a resumed run would then round differently from that step of an unbroken one.
     """
     own = bucket.buffer()
-    parts = [torch.empty_like(own) for _ in range(get_world_size())]
+    parts = [torch.empty_like(own) for _ in range(group_size())]
     gathered = dist.all_gather(parts, own, async_op=True).get_future()
 
     def average(done: torch.futures.Future) -> Tensor:
@@ -91,7 +91,7 @@ class DistributedTraining(FitCallback, LearnerCallback):
         if device.index is None or not is_dist_avail_and_initialized():
             device = local_device(device)
         fit.enter(process_group(device))
-        if get_world_size() == 1:
+        if group_size() == 1:
             return
         fit.is_distributed = True
         fit.enter(self._quiet_unless_main(fit))
@@ -102,11 +102,11 @@ class DistributedTraining(FitCallback, LearnerCallback):
 
     @contextmanager
     def _quiet_unless_main(self, fit: Fit) -> Iterator[None]:
-        if fit.recorder is not None and not is_main_process():
+        if fit.recorder is not None and not leads_group():
             fit.recorder.silent = True
-        undo = setup_for_distributed(is_main_process())
+        undo = setup_for_distributed(leads_group())
         try:
-            with ProgressBarCtx(show=is_main_process()), warnings.catch_warnings():
+            with ProgressBarCtx(show=leads_group()), warnings.catch_warnings():
                 # A 1x1 kernel is the same in either memory layout, whatever its strides say.
                 warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*, 1, 1\], str")
                 yield
@@ -137,7 +137,7 @@ class DistributedTraining(FitCallback, LearnerCallback):
                 find_unused_parameters=self.find_unused_parameters,
                 **_no_buffer_sync(),  # `RankSync` does it once an epoch
             )
-            if device.type == "cpu" and get_world_size() > 2:
+            if device.type == "cpu" and group_size() > 2:
                 model.register_comm_hook(None, _mean_in_rank_order)
             if hasattr(model.module, "reset"):  # fastai calls it on recurrent models
                 vars(model)["reset"] = model.module.reset

@@ -1,26 +1,32 @@
 """Callbacks that follow a plan over the steps or the epochs of a fit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fastai.basic_train import Learner, LearnerCallback
 from fastai.callback import Callback
+from fastai.callbacks import GeneralScheduler, OneCycleScheduler
 
+from fastai_ext.callbacks.rivals import refuse_a_second
 from fastai_ext.checkpoints.lengthening import rate_factor
 from fastai_ext.errors import InputError
-from fastai_ext.loop.fit import Fit, current_fit, current_kind
+from fastai_ext.loop.events import Event
+from fastai_ext.loop.fit import Fit, Kind, current_fit
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.state_ids import stateless
+from fastai_ext.loop.state_ids import saved_as, stateless
 from fastai_ext.schedules import Schedule
 
 __all__ = ["ScheduleLR", "ValidateEvery"]
 
 
-@stateless
+@saved_as("ScheduleLR")
 class ScheduleLR(FitCallback, LearnerCallback):
     """Set the learning rates before every step, as a fraction of those that `fit` was given.
+
+    Where another callback changes the rates between two batches, as `ReduceLROnPlateauCallback`
+    does, the rest of the schedule is scaled by as much. A second schedule is refused.
 
     Args:
         learn: The Learner.
@@ -36,17 +42,50 @@ class ScheduleLR(FitCallback, LearnerCallback):
 
     def _join(self, fit: Fit) -> None:
         fit.scheduler = fit.scheduler or self
+        if self._acts_in(fit):
+            fit.on(Event.BATCH_STARTED, lambda: self._note_rates() if fit.batch.train else None)
+            fit.on_end(lambda: self.__dict__.pop("_optimizer", None))
+
+    def _acts_in(self, fit: Fit) -> bool:
+        return fit.kind is Kind.FIT  # `lr_find` sets the rates itself
+
+    def _note_rates(self) -> None:
+        self._optimizer, self._rates = self.learn.opt.opt, self._rates_now()
+
+    def _rates_now(self) -> list[float]:
+        return [float(group["lr"]) for group in self.learn.opt.opt.param_groups[::2]]
+
+    def begin_at(self, peaks: Sequence[float]) -> None:
+        """Take these as the rates that the fit was given."""
+        self.peaks = [float(rate) for rate in peaks]
+        self._note_rates()
+
+    def _follow_changes(self) -> None:
+        if self._optimizer is self.learn.opt.opt:  # `unfreeze` makes a new one, at default rates
+            changes = zip(self.peaks, self._rates, self._rates_now(), strict=True)
+            self.peaks = [peak * (now / then) if then else peak for peak, then, now in changes]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the peak rates, which other callbacks may have scaled, and the last ones."""
+        is_same = self._optimizer is self.learn.opt.opt
+        return {"peaks": self.peaks, "rates": self._rates if is_same else self._rates_now()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the `state` that `state_dict` returned."""
+        self._note_rates()
+        self.peaks, self._rates = state["peaks"], state.get("rates", self._rates)
 
     def on_train_begin(self, **kwargs: Any) -> None:
-        if current_kind(kwargs).trains:
-            self.peaks = [float(rate) for rate in self.learn.opt._lr]
+        if self._acts_in(current_fit()):
+            stock, remedy = (OneCycleScheduler, GeneralScheduler), "unless no_one_cycle=True"
+            refuse_a_second(self, "learning rate", *stock, remedy=remedy)
+            self.begin_at(self.learn.opt._lr)
             self.batches_per_step = current_fit().batches_per_step
 
     def on_batch_begin(self, train: bool, **kwargs: Any) -> None:
-        if not (train and current_kind(kwargs).trains):
+        if not (train and self._acts_in(fit := current_fit())):
             return
-        # The step follows from the position, so there is no state to resume.
-        fit = current_fit()
+        self._follow_changes()
         epoch, batch = fit.position
         per_epoch = math.ceil(len(self.learn.data.train_dl) / self.batches_per_step)
         step, total = epoch * per_epoch + batch // self.batches_per_step, fit.epochs * per_epoch

@@ -5,22 +5,34 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from fastai.basic_train import Learner
 from fastai.torch_core import add_metrics
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastai_ext.bands import labels_at
 from fastai_ext.callbacks.columns import LearnerMetrics
 from fastai_ext.callbacks.extra_scores import ExtraScores
+from fastai_ext.compat.connections import ignore_index_of, loss_layers, running_learner
 from fastai_ext.distributed import exchange
 from fastai_ext.errors import InputError
 from fastai_ext.loop.fit import Kind, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.state_ids import counts_training_in, stateless
+from fastai_ext.loop.state_ids import counts_training_in, keeps_results_in, stateless
 from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE
 from fastai_ext.metrics.confusion import ConfusionMatrix
-from fastai_ext.ops import best_labels
+from fastai_ext.metrics.counts import to_tensor
+from fastai_ext.ops import best_labels, drop_channel_axis
+from fastai_ext.targets import (
+    NO_LABEL,
+    IgnoreIndex,
+    class_scores,
+    first_target,
+    ignore_index_for,
+    logits_in,
+    whole_labels,
+)
 
 __all__ = ["ConfusionMatrixClbk", "SegmentationMetrics", "cm_pred_func", "cm_target_func"]
 
@@ -29,9 +41,9 @@ def cm_target_func(last_target: Any) -> Tensor:
     """Return the first of several targets, or the only one.
 
     Args:
-        last_target: A batch's target: a tensor, or a list or tuple of them.
+        last_target: A batch's target: a tensor, or a list, tuple or dict of them.
     """
-    return last_target[0] if isinstance(last_target, list | tuple) else last_target
+    return first_target(last_target)
 
 
 def cm_pred_func(func: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Tensor]:
@@ -50,17 +62,38 @@ def _first_prediction(
     return func(last_output, cm_target_func(last_target).shape[-2:])[0]
 
 
-def _labels_for(target: Tensor, logits: Any) -> Tensor:
-    if not isinstance(logits, Tensor):
-        raise InputError(
-            f"The model returned a {type(logits).__name__}, and not logits. Use "
-            "ConfusionMatrixClbk with a pred_func that picks the labels."
-        )
-    is_map = logits.ndim == 4 and target.ndim >= 3
-    return labels_at(logits, target.shape[-2:]) if is_map else best_labels(logits.detach())
+def _scores_for(target: Tensor, output: Any) -> Tensor:
+    """Return a channel of logits for each class, also from a model that has one output in all."""
+    logits = logits_in(output).detach()
+    if logits.shape == drop_channel_axis(target).shape and logits.ndim == 3:
+        logits = logits.unsqueeze(1)
+    if (learn := running_learner()) and isinstance(loss_layers(learn.loss_func)[-1], nn.BCELoss):
+        logits = logits.logit(1e-7)  # the model has taken the sigmoid
+    return class_scores(logits)
+
+
+def _labels_for(target: Tensor, scores: Tensor) -> Tensor:
+    is_map = scores.ndim == 4 and target.ndim >= 3
+    return labels_at(scores, target.shape[-2:]) if is_map else best_labels(scores)
+
+
+def _ignored(given: IgnoreIndex, n_classes: int) -> int:
+    """Return the label that isn't counted. For "auto", the running Learner may know it."""
+    if given == "auto" and (learn := running_learner()) is not None:
+        given = ignore_index_of(learn)
+    return ignore_index_for(n_classes, given)
+
+
+def _counted_labels(target: Any, given: IgnoreIndex, ignored: int | None) -> Tensor:
+    """Return integer labels. With "auto", torch's -100 is left out as well, as in its losses."""
+    labels = whole_labels(to_tensor(target) if isinstance(target, np.ndarray) else target)
+    if given != "auto" or ignored is None or labels.dtype != torch.int64:
+        return labels
+    return labels.masked_fill(labels == NO_LABEL, ignored)
 
 
 @stateless
+@keeps_results_in("cm")
 @counts_training_in("cm", "_holds_other_counts")
 class ConfusionMatrixClbk(FitCallback):
     """Count each epoch's validation batches into `.cm`, a `ConfusionMatrix`, and `.matrix`.
@@ -68,13 +101,16 @@ class ConfusionMatrixClbk(FitCallback):
     Args:
         n_classes: The number of classes.
         pred_func: Returns the predicted labels for `(last_output, last_target)`. By default they
-            are the best class, after the logits are resized to the target.
+            are the best class, after the logits are resized to the target. One channel of logits
+            gives class 1 where it is positive.
         target_func: Returns the true labels for `last_target`. By default, the first target.
-        ignore_index: The label of pixels that aren't counted.
+        ignore_index: The label of pixels that aren't counted, or None. "auto" is that of the
+            Learner's loss or data, and else 255 unless that is a class.
         include_train: Count the training batches too.
     """
 
     _order = Order.COUNTS
+    _given: IgnoreIndex = None  # a pickled one from before "auto" keeps the label of its matrix
 
     def __init__(
         self,
@@ -82,12 +118,13 @@ class ConfusionMatrixClbk(FitCallback):
         pred_func: Callable[[Any, Any], Tensor] | None = None,
         target_func: Callable[[Any], Tensor] | None = None,
         *,
-        ignore_index: int | None = None,
+        ignore_index: IgnoreIndex = "auto",
         include_train: bool = False,
     ) -> None:
         self.n_classes, self.include_train = n_classes, include_train
         self.pred_func, self.target_func = pred_func, target_func or cm_target_func
-        self.cm = ConfusionMatrix(n_classes, ignore_index=ignore_index)
+        self._given, ignored = ignore_index, ignore_index_for(n_classes, ignore_index)
+        self.cm = ConfusionMatrix(2 if n_classes == 1 else n_classes, ignore_index=ignored)
         self._holds_other_counts = False  # those of a `learn.validate` in the middle of an epoch
 
     @property
@@ -104,9 +141,11 @@ class ConfusionMatrixClbk(FitCallback):
             return
         if self._holds_other_counts:
             self.on_epoch_begin()
-        target = self.target_func(last_target)
+        if self._given == "auto":
+            self.cm.ignore_index = _ignored("auto", self.n_classes)
+        target = _counted_labels(self.target_func(last_target), self._given, self.cm.ignore_index)
         if self.pred_func is None:
-            self.cm.update(_labels_for(target, last_output), target)
+            self.cm.update(_labels_for(target, _scores_for(target, last_output)), target)
         else:
             self.cm.update(self.pred_func(last_output, last_target), target)
 
@@ -129,6 +168,7 @@ def _class_names(learn: Learner, classes: Sequence[str] | None, n_classes: int |
 
 
 @stateless
+@keeps_results_in("cm")
 class SegmentationMetrics(LearnerMetrics):
     """Add the validation columns `miou`, `pixel_acc` and `mean_acc`, and any `extra` ones.
 
@@ -137,8 +177,10 @@ class SegmentationMetrics(LearnerMetrics):
 
     Args:
         learn: A Learner whose model returns `(B,C,h,w)` logits. They are resized to the masks.
+            One channel is that of class 1, against class 0.
         n_classes: The number of classes. By default, the number of channels in the logits.
-        ignore_index: The label of pixels that aren't scored.
+        ignore_index: The label of pixels that aren't scored, or None. "auto" is that of the
+            Learner's loss or data, and else 255 unless that is a class.
         extra: More columns. `iou`, `dice`, `precision`, `recall` and `boundary_f1` each add one
             for every class, and a name such as `dice/car` adds that one. There are also
             `mean_dice`, `mean_precision`, `mean_recall` and `mean_boundary_f1`, and for two
@@ -158,7 +200,7 @@ class SegmentationMetrics(LearnerMetrics):
         learn: Learner,
         n_classes: int | None = None,
         *,
-        ignore_index: int | None = 255,
+        ignore_index: IgnoreIndex = "auto",
         extra: str | Sequence[str] = (),
         classes: Sequence[str] | None = None,
         tolerance: float = DEFAULT_TOLERANCE,
@@ -167,10 +209,10 @@ class SegmentationMetrics(LearnerMetrics):
         if extra:
             names = _class_names(learn, classes, n_classes)
             extra, n_classes = [extra] if isinstance(extra, str) else extra, len(names)
-            self._extra = ExtraScores(extra, names, tolerance, ignore_index)
+            self._extra = ExtraScores(extra, names, tolerance)
             columns += self._extra.columns
         super().__init__(learn, columns)
-        self.n_classes, self.ignore_index = n_classes, ignore_index
+        self.n_classes, self.ignore_index = 2 if n_classes == 1 else n_classes, ignore_index
         self._reset()
 
     @property
@@ -179,22 +221,26 @@ class SegmentationMetrics(LearnerMetrics):
         return self.cm.iou
 
     def _reset(self) -> None:
-        self.cm = ConfusionMatrix(self.n_classes or 1, ignore_index=self.ignore_index)
+        self.cm = ConfusionMatrix(self.n_classes or 1)
         if self._extra is not None:
             self._extra.reset()
 
     def on_batch_end(self, last_output: Any, last_target: Any, train: bool, **kwargs: Any) -> None:
-        if not train:
-            target = cm_target_func(last_target)
-            labels = _labels_for(target, last_output)
-            self._grow_to(last_output.shape[1])
-            if self._extra is not None:
-                self._extra.update(last_output, labels, target)
-            self.cm.update(labels, target)
+        if train:
+            return
+        target = whole_labels(cm_target_func(last_target))
+        scores = _scores_for(target, last_output)
+        self._grow_to(scores.shape[1])
+        self.cm.ignore_index = ignored = _ignored(self.ignore_index, self.cm.n_classes)
+        labels = _labels_for(target, scores)
+        target = _counted_labels(target, self.ignore_index, ignored)
+        if self._extra is not None:
+            self._extra.update(scores, labels, target, ignored)
+        self.cm.update(labels, target)
 
     def _grow_to(self, n_classes: int) -> None:
         if self.n_classes is None and self.cm.n_classes < n_classes:
-            self.cm = ConfusionMatrix(n_classes, ignore_index=self.ignore_index)
+            self.cm = ConfusionMatrix(n_classes)
 
     def on_epoch_end(self, last_metrics: list, **kwargs: Any) -> dict[str, Any]:
         if current_kind(kwargs).trains:

@@ -6,6 +6,7 @@ from typing import Any
 from fastai.basic_train import Learner, LearnerCallback
 from fastai.callback import Callback
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from fastai_ext.errors import InputError, NonFiniteError
 from fastai_ext.loop.fit import current_fit, current_kind
@@ -77,21 +78,30 @@ class FiniteLossGuard(Callback):
     def on_epoch_begin(self, **kwargs: Any) -> None:
         self._validated = 0
 
-    def on_backward_begin(
-        self, smooth_loss: Tensor, epoch: int, num_batch: int, **kwargs: Any
-    ) -> None:
-        self._check(smooth_loss, "training", epoch, num_batch)
+    def on_backward_begin(self, smooth_loss: Tensor, num_batch: int, **state: Any) -> None:
+        self._check(smooth_loss, "training", num_batch, state)
 
-    def on_batch_end(self, last_loss: Tensor, train: bool, epoch: int, **kwargs: Any) -> None:
+    def on_batch_end(self, last_loss: Tensor, train: bool, **state: Any) -> None:
         if not train:
-            self._check(last_loss, "validation", epoch, self._validated)
+            self._check(last_loss, "validation", self._validated, state)
             self._validated += 1
 
     @staticmethod
-    def _check(loss: Tensor, phase: str, epoch: int, batch: int) -> None:
-        if not math.isfinite(value := float(loss)):
-            raise NonFiniteError(
-                f"The {phase} loss is {value} in epoch {epoch}, batch {batch}. That epoch was not "
-                "saved. Lower lr or set clip. If a batch can have every pixel ignored, use "
-                "fastai_ext.CrossEntropyLoss: torch's gives NaN for it."
-            )
+    def _check(loss: Tensor, phase: str, batch: int, state: dict[str, Any]) -> None:
+        if math.isfinite(value := float(loss)):
+            return
+        remedy = (
+            "Lower lr or set clip. If a batch can have every pixel ignored, use "
+            "fastai_ext.CrossEntropyLoss: torch's gives NaN for it."
+        )
+        for part in ("target", "input"):
+            tensors = [it for it in tree_leaves(state[f"last_{part}"]) if isinstance(it, Tensor)]
+            if not all(tensor.isfinite().all() for tensor in tensors):
+                remedy = (
+                    f"The batch's {part} holds a NaN or an infinity. Remove that sample, or "
+                    "replace such values in the data set, as torch.nan_to_num does."
+                )
+        raise NonFiniteError(
+            f"The {phase} loss is {value} in epoch {state['epoch']}, batch {batch}. That epoch "
+            f"was not saved. {remedy}"
+        )

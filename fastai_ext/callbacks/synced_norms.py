@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from fastai_ext.errors import some
+from fastai_ext.models.smp import _AnyBatchNorm
 
 __all__ = ["synchronised_norms"]
 
@@ -26,8 +27,11 @@ class _Synced3d(nn.SyncBatchNorm, nn.BatchNorm3d): ...
 class _SyncedAct2d(SyncBatchNormAct, BatchNormAct2d): ...
 
 
+class _SyncedAny(nn.SyncBatchNorm, _AnyBatchNorm): ...
+
+
 _SYNCED: dict[type, type] = {
-    kind.__bases__[1]: kind for kind in (_Synced1d, _Synced2d, _Synced3d, _SyncedAct2d)
+    kind.__bases__[1]: kind for kind in (_Synced1d, _Synced2d, _Synced3d, _SyncedAct2d, _SyncedAny)
 }
 
 

@@ -1,56 +1,38 @@
 """The checkpoint file.
 
 It is a dict with the keys `model` and `opt`, which is all that `Learner.load` accepts. The rest of
-the run's state is under `opt["fastai_ext"]`, where torch's optimizers don't look.
+the run's state is under `opt["fastai_ext"]`, where torch's optimizers don't look. The best model is
+the file that people hand on, so its `opt` has only the run's name and the epoch.
 """
 
 import io
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from fastai_ext.checkpoints.migrations import FORMAT
+from fastai_ext.checkpoints.migrations import FORMAT, migrate
 from fastai_ext.checkpoints.state import RunState, Weights
 from fastai_ext.errors import CheckpointError, printable
 from fastai_ext.files import load_tensors
 
-__all__ = ["Checkpoint", "DamagedError", "Origin", "read_checkpoint", "read_origin", "serialise"]
+__all__ = [
+    "Checkpoint",
+    "DamagedError",
+    "Origin",
+    "read_checkpoint",
+    "read_monitor",
+    "read_origin",
+    "serialise",
+    "serialise_best",
+]
 
 _KEY = "fastai_ext"
 
 
 class DamagedError(CheckpointError):
     """A checkpoint's bytes aren't those that were written."""
-
-
-class Checkpoint(NamedTuple):
-    """A checkpoint's content. One that `learn.save` wrote has no `run`."""
-
-    weights: Weights  # those that `learn.load` opens
-    optimizer: dict[str, Any] | None = None
-    run: RunState | None = None
-
-    @property
-    def raw_weights(self) -> Weights:
-        """The weights to resume from."""
-        return (self.run and self.run.raw_weights) or self.weights
-
-    def as_best_model(self) -> "Checkpoint":
-        """Return the best epoch's checkpoint with the weights to ship on top. It still resumes."""
-        if self.run is None or self.run.best is None or self.run.best.weights is None:
-            return self
-        run = replace(self.run, raw_weights=self.raw_weights)
-        return Checkpoint(self.run.best.weights, self.optimizer, run)
-
-    @property
-    def best_weights(self) -> Weights | None:
-        """The weights to ship, if the run has had a best epoch."""
-        if self.run is None or self.run.best is None:
-            return None
-        return self.run.best.weights or self.weights
 
 
 class Origin(NamedTuple):
@@ -60,12 +42,39 @@ class Origin(NamedTuple):
     epoch: int
 
 
-def serialise(checkpoint: Checkpoint) -> memoryview:
-    """Return a checkpoint's bytes. torch, writing to a file itself, would hide a full disk."""
-    content = checkpoint.weights
-    if checkpoint.optimizer is not None:
-        run = {} if checkpoint.run is None else {_KEY: checkpoint.run.to_dict()}
-        content = {"model": checkpoint.weights, "opt": checkpoint.optimizer | run}
+class Checkpoint(NamedTuple):
+    """A checkpoint's content. A best model has no `run`, and one of `learn.save` no `origin`."""
+
+    weights: Weights  # those that `learn.load` opens
+    optimizer: dict[str, Any] | None = None
+    run: RunState | None = None
+    origin: Origin | None = None
+
+    @property
+    def raw_weights(self) -> Weights:
+        """The weights to resume from."""
+        return (self.run and self.run.raw_weights) or self.weights
+
+    @property
+    def best_weights(self) -> Weights | None:
+        """The weights to ship, if the run has had a best epoch."""
+        if self.run is None or self.run.best is None:
+            return None
+        return self.run.best.weights or self.weights
+
+
+def serialise_best(weights: Weights, origin: Origin) -> memoryview:
+    """Return the bytes of a best model."""
+    return _bytes_of({"model": weights, "opt": {_KEY: {"format": FORMAT, **origin._asdict()}}})
+
+
+def serialise(weights: Weights, optimizer: dict[str, Any], run: RunState) -> memoryview:
+    """Return the bytes of a checkpoint to resume from."""
+    return _bytes_of({"model": weights, "opt": optimizer | {_KEY: run.to_dict()}})
+
+
+def _bytes_of(content: dict[str, Any]) -> memoryview:
+    """torch, writing to a file itself, would hide a full disk."""
     torch.save(content, buffer := io.BytesIO())
     return buffer.getbuffer()
 
@@ -97,13 +106,25 @@ def _optimizer_in(content: Any) -> dict[str, Any] | None:
     return optimizer if isinstance(optimizer, dict) else None
 
 
-def read_origin(path: Path) -> Origin | None:
-    """Return which run wrote a file, without reading its tensors. None if it doesn't say."""
+def _stored_run(path: Path) -> Any:
+    """Return the run's state as it is stored, without reading the file's tensors."""
     try:
-        run = (_optimizer_in(_load(path, mmap=True)) or {}).get(_KEY)
+        return (_optimizer_in(_load(path, mmap=True)) or {}).get(_KEY)
     except DamagedError:
         return None
-    match run:
+
+
+def read_monitor(path: Path) -> str | None:
+    """Return the column that a checkpoint's run monitors, or None if it doesn't say."""
+    match run := _stored_run(path):
+        case {"format": int(), "setup": dict()}:
+            return migrate(run)["setup"]["monitor"]
+    return None
+
+
+def read_origin(path: Path) -> Origin | None:
+    """Return which run wrote a file, or None if it doesn't say."""
+    match _stored_run(path):
         case {"name": str(name), "epoch": int(epoch)}:
             return Origin(name, epoch)
     return None
@@ -130,4 +151,7 @@ def _as_checkpoint(path: Path, content: Any) -> Checkpoint:
             f"{path} has checkpoint format {run['format']}, and this fastai_ext reads up to "
             f"format {FORMAT}. Upgrade fastai_ext to continue the run."
         )
-    return Checkpoint(content["model"], optimizer, RunState.from_dict(run))
+    origin = Origin(run["name"], run["epoch"])
+    if not optimizer:
+        return Checkpoint(content["model"], origin=origin)
+    return Checkpoint(content["model"], optimizer, RunState.from_dict(run), origin)

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fastai_ext.checkpoints.schedule_spec import ScheduleSpec
+from fastai_ext.checkpoints.table import distinct_columns
 
 __all__ = ["FORMAT", "migrate"]
 
@@ -38,7 +39,13 @@ def _from_format_1(state: State) -> State:
     }
 
 
-_MIGRATIONS: list[Callable[[State], State]] = [_from_format_1]
+def _from_format_2(state: State) -> State:
+    """Format 2 knew nothing of its data, and let columns share a name."""
+    setup = state["setup"] | {"columns": distinct_columns(state["setup"]["columns"])}
+    return state | {"data": None, "setup": setup}
+
+
+_MIGRATIONS: list[Callable[[State], State]] = [_from_format_1, _from_format_2]
 FORMAT = len(_MIGRATIONS) + 1
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from fastai_ext.checkpoints.policy import refused
 from fastai_ext.checkpoints.setup import Setup
 from fastai_ext.checkpoints.state import RunState
-from fastai_ext.distributed import get_world_size, is_main_process
+from fastai_ext.distributed import group_size, leads_group
 from fastai_ext.errors import CheckpointError
 
 __all__ = ["check_can_continue"]
@@ -34,10 +34,10 @@ def check_can_continue(
     # The first release's `freeze` froze those norms too. The checkpoint freezes them again.
     if run.saved_format == 1 and _lacks_only(run.setup.trainable, now.trainable, trainable_norms):
         del changes["trainable"]
-    other_processes = len(run.ranks) != get_world_size()
-    if other_processes and is_main_process():
+    other_processes = len(run.ranks) != group_size()
+    if other_processes and leads_group():
         warnings.warn(
-            f"The run had {len(run.ranks)} process(es), and goes on with {get_world_size()}. It "
+            f"The run had {len(run.ranks)} process(es), and goes on with {group_size()}. It "
             "is no longer bit-identical to an unbroken one.",
             stacklevel=2,
         )
@@ -56,7 +56,7 @@ def check_can_continue(
             f"another name with load={path.stem!r}."
             + (length if changes.get("epochs") in faults else "")
         )
-    if other_data and not other_processes and is_main_process():
+    if other_data and not other_processes and leads_group():
         warnings.warn(
             f"An epoch had {before.batches} batch(es), and now has {now.batches}. The run goes on "
             "from the same point of its schedule.",

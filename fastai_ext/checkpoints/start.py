@@ -10,9 +10,10 @@ import torch
 from fastai_ext.checkpoints.format import (
     Checkpoint,
     DamagedError,
+    Origin,
     read_checkpoint,
     read_origin,
-    serialise,
+    serialise_best,
 )
 from fastai_ext.checkpoints.state import RunState, Weights
 from fastai_ext.checkpoints.store import RunFiles
@@ -31,7 +32,7 @@ class Start:
 
     @property
     def run(self) -> RunState | None:
-        """The run's state, unless the checkpoint is one that fastai itself wrote."""
+        """The run's state, unless the checkpoint is a best model or fastai's own."""
         return None if self.checkpoint is None else self.checkpoint.run
 
 
@@ -40,7 +41,6 @@ def _newest_first(files: RunFiles) -> list[Path]:
     if files.within_epoch.exists():
         origin = read_origin(files.within_epoch)
         paths[origin.epoch - 0.5 if origin else math.inf] = files.within_epoch
-    # The best model is a whole checkpoint too, and the last resort.
     last_resort = [files.best] if paths and files.best.exists() else []
     return [*(paths[moment] for moment in sorted(paths, reverse=True)), *last_resort]
 
@@ -55,6 +55,13 @@ def find_start(files: RunFiles, *, resume: bool, start_epoch: int, can_load: boo
             continue
         if checkpoint.run is not None:
             return Start(checkpoint.run.next_epoch, path, checkpoint)
+        if (origin := checkpoint.origin) and origin.name == files.name and not start_epoch:
+            warnings.warn(
+                f"Only the best model is whole, so the run goes on from epoch {origin.epoch} with "
+                "a new optimizer, and isn't bit-identical to an unbroken one.",
+                stacklevel=2,
+            )
+            return Start(origin.epoch + 1, path, checkpoint)
     if start_epoch - 1 in files.checkpoints:
         path = files.checkpoints[start_epoch - 1]
         try:
@@ -106,7 +113,9 @@ def _tidy_for_resume(
 ) -> None:
     present, wanted = _read_if_whole(files.best), checkpoint.best_weights
     is_right = spares_best or (wanted is not None and _has_weights(present, wanted))
-    is_ours = present is not None and present.run is not None and present.run.name == files.name
+    is_ours = (
+        present is not None and present.origin is not None and present.origin.name == files.name
+    )
     if files.best.exists() and not is_right and not is_ours:
         fault = "is damaged" if present is None else "isn't this run's best model"
         remedy = "" if wanted is None else ", and rebuilt from the checkpoint"
@@ -119,10 +128,7 @@ def _tidy_for_resume(
     if wanted is None or checkpoint.run is None or checkpoint.run.best is None:
         files.best.unlink(missing_ok=True)  # of a later epoch, and copied aside with it
         return
-    own = _read_if_whole(files.checkpoints.get(checkpoint.run.best.epoch))
-    whole = own and own.as_best_model()
-    rebuilt = whole if whole and _has_weights(whole, wanted) else Checkpoint(wanted)
-    files.write(files.best, serialise(rebuilt))
+    files.write(files.best, serialise_best(wanted, Origin(files.name, checkpoint.run.best.epoch)))
 
 
 def _read_if_whole(path: Path | None) -> Checkpoint | None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fastai_ext.checkpoints.data_summary import DataSummary
 from fastai_ext.checkpoints.lengthening import Lengthening
 from fastai_ext.checkpoints.migrations import FORMAT, migrate
 from fastai_ext.checkpoints.schedule_spec import ScheduleSpec
@@ -88,8 +89,9 @@ class RunState:
     lengthening: Lengthening | None = None  # the latest
     patience_from: int = 0  # the first epoch that counts for early stopping
     average: dict[str, Any] | None = None  # the state of the averaged weights
-    raw_weights: Weights | None = None  # in a best model's file, if its own are the average
+    raw_weights: Weights | None = None  # in a best model of format 2, whose own are the average
     within_epoch: WithinEpoch | None = None
+    data: DataSummary | None = None  # formats 1 and 2 lack it
     saved_format: int = FORMAT
 
     @property
@@ -107,6 +109,7 @@ class RunState:
             "lengthening": self.lengthening and self.lengthening._asdict(),
             "within_epoch": self.within_epoch and self.within_epoch.to_dict(),
             "ranks": [rank._asdict() for rank in self.ranks],
+            "data": self.data and self.data.to_dict(),
         }
         del state["saved_format"]
         return state
@@ -125,5 +128,6 @@ class RunState:
             "lengthening": lengthening and Lengthening(**lengthening),
             "within_epoch": within and WithinEpoch.from_dict(within),
             "ranks": [RankState(**rank) for rank in state["ranks"]],
+            "data": state["data"] and DataSummary.from_dict(state["data"]),
         }
         return cls(**state | typed, saved_format=saved["format"])

@@ -1,14 +1,25 @@
-"""Read a run's CSV back, which a user or another program may have changed."""
+"""Name a run's columns, and read its CSV back, which a user or another program may have changed."""
 
 import csv
 import io
 import warnings
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from fastai_ext.errors import printable
 
-__all__ = ["holds_only", "rows_before"]
+__all__ = ["distinct_columns", "holds_only", "rows_before"]
+
+
+def distinct_columns(names: list[str]) -> list[str]:
+    """Give a repeated name a number, as in `<lambda>` and `<lambda>_2`. The clock keeps "time"."""
+    *others, clock = names
+    columns: list[str] = []
+    for name in others:
+        spellings = chain([name], (f"{name}_{number}" for number in count(2)))
+        columns.append(next(it for it in spellings if it not in (*columns, clock)))
+    return [*columns, clock]
 
 
 def _read(path: Path, columns: list[str]) -> list[list[str]] | None:

@@ -18,6 +18,12 @@ def number_or_tuned(text: str) -> float | str:
     return text if text == "tuned" else float(text)
 
 
+def _add_trust(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust", action="store_true", help="run the code that a run's config names"
+    )
+
+
 def _add_prediction_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--flip", action="store_true", help="average with the mirror image")
@@ -32,7 +38,8 @@ def _add_prediction_options(parser: argparse.ArgumentParser) -> None:
     add("--window", type=int, metavar="SIDE", help="slide a square window over large images")
     add("--overlap", type=float, default=0.25, help="fraction by which windows overlap (0.25)")
     add("--size", type=size_or_native, metavar="N|native", help="shorter side, if not as trained")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
+    _add_trust(parser)
 
 
 def _add_precision(parser: argparse.ArgumentParser) -> None:
@@ -57,6 +64,7 @@ def _add_scoring_options(parser: argparse.ArgumentParser, split: str = "val") ->
 
 def _add_training_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(inline_settings=True)
+    _add_trust(parser)
     add = parser.add_argument
     add(
         "settings",
@@ -146,7 +154,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_prediction_options(predict)
     _add_precision(predict)
 
-    add = command("export", "write a run's best model as one file").add_argument
+    export = command("export", "write a run's best model as one file")
+    _add_trust(export)
+    add = export.add_argument
     add("run", type=Path, metavar="RUN", help="a run folder, or a safetensors file")
     add("file", type=Path, metavar="FILE", help="model.safetensors or model.onnx")
     add(
@@ -171,7 +181,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("doctor", "show the versions, the device and the patches to fastai").add_argument
     add("--train", action="store_true", help="test the pack on this machine, with small real runs")
-    add("--device", default="auto", help="for --train: auto, cpu, cuda or cuda:N")
+    add("--device", default="auto", help="for --train: auto, cpu, cuda, cuda:N or mps")
     add("--json", action="store_true", help="print only JSON")
     return parser
 

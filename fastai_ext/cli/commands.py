@@ -75,6 +75,7 @@ def _scoring_options(args: Namespace) -> dict[str, Any]:
         "settings": _data_settings(args),
         "split": args.split,
         "device": args.device,
+        "trust": args.trust,
         **_prediction_options(args),
     }
 
@@ -107,10 +108,10 @@ def convert(args: Namespace) -> None:
     _say(f"Wrote {write_dataset(dataset, out)} image(s), their masks and classes.txt to {out}")
 
 
-def _train(file: Path | None, overrides: list[str], out: Path) -> None:
+def _train(file: Path | None, overrides: list[str], out: Path, *, trust: bool = False) -> None:
     from fastai_ext.experiment.train import train
 
-    if (evaluation := train(file, overrides, out)) is not None:
+    if (evaluation := train(file, overrides, out, trust=trust)) is not None:
         folder = RunFolder(out)
         _say(f"\n{score_table(evaluation.as_dict())}\n")
         _say(f"CSV:         {folder.csv_path}")
@@ -139,7 +140,7 @@ def _file_and_overrides(args: Namespace) -> tuple[Path | None, list[str]]:
 
 
 def train(args: Namespace) -> None:
-    _train(*_file_and_overrides(args), args.out)
+    _train(*_file_and_overrides(args), args.out, trust=args.trust)
 
 
 def find_lr(args: Namespace) -> None:
@@ -147,7 +148,7 @@ def find_lr(args: Namespace) -> None:
         from fastai_ext.experiment.rate_search import search_rates
 
         outputs.claim(path := args.out / "find_lr.png", outputs.is_curve, "choose another --out")
-        search = search_rates(*_file_and_overrides(args), args.out, args.steps)
+        search = search_rates(*_file_and_overrides(args), args.out, args.steps, trust=args.trust)
         with atomic_write(path) as file:
             search.plot().savefig(file, format="png", metadata={"Comment": outputs.CURVE_SIGNATURE})
         return {"suggested": search.suggestion(), "curve": str(path), **vars(search)}
@@ -189,7 +190,7 @@ def compare(args: Namespace) -> None:
 
 
 def predict(args: Namespace) -> int:
-    predictor = RunFolder(args.run).predictor(args.device)
+    predictor = RunFolder(args.run, trust=args.trust).predictor(args.device)
     predictor.precision = args.precision or predictor.precision
     extras = {"confidence": args.confidence, "polygons": args.polygons}
     plan = plan_outputs(args.images, args.out, predictor.preprocessing.bands, **extras)
@@ -207,8 +208,9 @@ def predict(args: Namespace) -> int:
 
 
 def export(args: Namespace) -> None:
-    outputs.claim(args.file, outputs.is_predictor, "name a file such as model.safetensors")
-    _say(f"Wrote {export_run(args.run, args.file, threshold=args.threshold, dtype=args.dtype)}")
+    outputs.claim(args.file, outputs.is_export, "name a file such as model.safetensors")
+    options = {"threshold": args.threshold, "dtype": args.dtype, "trust": args.trust}
+    _say(f"Wrote {export_run(args.run, args.file, **options)}")
 
 
 def doctor(args: Namespace) -> int:

@@ -9,6 +9,7 @@ from fastai_ext.data.synthetic import write_scenes
 from fastai_ext.errors import InputError
 from fastai_ext.files import remove_leftovers
 from fastai_ext.inference.onnx.file import is_our_onnx
+from fastai_ext.inference.predictor_file import is_predictor
 
 __all__ = [
     "CURVE_SIGNATURE",
@@ -16,7 +17,7 @@ __all__ = [
     "claim_files",
     "demo_scenes",
     "is_curve",
-    "is_predictor",
+    "is_export",
 ]
 
 CURVE_SIGNATURE = "fastai-ext find-lr"
@@ -49,10 +50,9 @@ def _start(path: Path) -> bytes:
         return file.read(512)
 
 
-def is_predictor(path: Path) -> bool:
-    """Return whether a file is a saved predictor, or the start of one."""
-    start = _start(path)
-    return start[8:].startswith(b'{"__metadata__":{"fastai_ext":') or is_our_onnx(start)
+def is_export(path: Path) -> bool:
+    """Return whether `export` wrote this file, or the start of it."""
+    return is_predictor(path) or is_our_onnx(_start(path))
 
 
 def is_curve(path: Path) -> bool:

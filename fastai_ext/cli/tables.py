@@ -102,7 +102,7 @@ def rate_summary(search: dict[str, Any]) -> str:
 
 def machine_table(machine: dict[str, Any], *, with_patches: bool) -> str:
     """Format what `describe_machine` returned."""
-    device = f"cuda: {', '.join(machine['gpus'])}" if machine["gpus"] else "cpu"
+    device = ", ".join(machine["gpus"]) or "cpu"
     patches = machine["mends"]
     blocks = [text_table([*machine["versions"].items(), ("device", device)], ["left"] * 2)]
     if machine["cuda_fault"]:

@@ -55,6 +55,8 @@ def _drops_state_silently(callback: Any) -> bool:
 
 def _load_state_dict(self: Any, state: dict[str, Any]) -> None:
     """Load the inner optimizer's state. Warn as well as raise: `Learner.load` hides errors."""
+    if state.keys() == {"fastai_ext"}:  # a best model, which has no optimizer
+        return
     try:
         self.opt.load_state_dict(regrouped_state(state, self.opt, vars(self).get("_layers", ())))
     except Exception as error:

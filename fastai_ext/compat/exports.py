@@ -32,7 +32,10 @@ class _KeptSteps:
         self.steps = [step for step in loader.tfms if _is_kept(step) or step is self.stock]
         collate = loader.dl.collate_fn
         self.keywords = {
-            "dl_tfms": self.steps,
+            "dl_tfms": [
+                step.exported_from(loader) if hasattr(type(step), "exported_from") else step
+                for step in self.steps
+            ],
             "collate_fn": collate if _is_kept(collate) else None,
             "do_y": getattr(self.stock, "keywords", {}).get("do_y", False),
         }

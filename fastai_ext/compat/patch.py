@@ -1,9 +1,11 @@
 """The two kinds of patch, and the tools that patches have in common."""
 
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -18,6 +20,19 @@ __all__ = [
     "raises",
     "replace_everywhere",
 ]
+
+
+def _shows_symptom(name: str, probe: Callable[[], bool]) -> bool:
+    """Run a probe. One that fails in a new way has found fastai broken, and ends no import."""
+    try:
+        return probe()
+    except Exception as error:  # another version of any library may fail in any way
+        warnings.warn(
+            f"fastai_ext's probe for the patch {name!r} failed ({error!r}), so it is applied "
+            "unchecked. Please report this, with the output of `fastai-ext doctor`.",
+            stacklevel=2,
+        )
+        return True
 
 
 @dataclass(frozen=True)
@@ -44,7 +59,7 @@ class Patch:
 
     def after_import(self, module: ModuleType) -> bool:
         """Apply the patch if the probe shows its symptom, and return whether it did."""
-        if not self.needed(module):
+        if not _shows_symptom(self.name, partial(self.needed, module)):
             return False
         self.apply(module)
         return True
@@ -72,7 +87,7 @@ class ImportStub:
 
     def before_import(self, cleanup: ExitStack) -> bool:
         """Install the stub until `cleanup` closes if it is needed, and return whether it was."""
-        if not self.needed():
+        if not _shows_symptom(self.name, self.needed):
             return False
         stub = self.build()  # first, as it may import the real module
         if (real := sys.modules.get(self.replaces)) is None:

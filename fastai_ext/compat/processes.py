@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fastai_ext.compat.patch import Patch, is_wrapped, raises, replace_everywhere
-from fastai_ext.distributed import get_world_size, is_dist_avail_and_initialized, is_shared_failure
+from fastai_ext.compat.patch import Patch, raises, replace_everywhere
+from fastai_ext.distributed import group_size, is_dist_avail_and_initialized, is_shared_failure
 
 __all__ = ["PATCHES"]
 
@@ -39,7 +39,7 @@ def _waits_without_group(torch_core: Any) -> bool:
 
 def _barrier() -> None:
     """Wait for the other ranks, unless there is no process group or one of them has failed."""
-    if get_world_size() > 1 and not is_shared_failure(sys.exception()):
+    if group_size() > 1 and not is_shared_failure(sys.exception()):
         dist.barrier()
 
 
@@ -49,7 +49,7 @@ def _reduces_without_group(callback: Any) -> bool:
 
 
 def _group_size() -> int:
-    return get_world_size() if is_dist_avail_and_initialized() else 0
+    return group_size() if is_dist_avail_and_initialized() else 0
 
 
 class _AnyDeviceDDP(nn.parallel.DistributedDataParallel):
@@ -89,6 +89,7 @@ def _start_on_own_gpu(basic_data: Any) -> None:
                 torch.cuda.set_device(rank)
         original(self, *args, **kwargs)
 
+    vars(init)["picks_own_gpu"] = True  # another patch wraps it too
     basic_data.DataBunch.__init__ = init
 
 
@@ -98,7 +99,7 @@ PATCHES = [
         "Under torchrun, every process builds its Learner on GPU 0.",
         module="fastai.basic_data",
         # Trying it would start CUDA.
-        needed=lambda basic_data: not is_wrapped(basic_data.DataBunch.__init__),
+        needed=lambda basic_data: not hasattr(basic_data.DataBunch.__init__, "picks_own_gpu"),
         apply=_start_on_own_gpu,
     ),
     Patch(

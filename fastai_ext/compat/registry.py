@@ -14,6 +14,7 @@ _SOURCES = {
     "fastai": (
         *("imports", "tensors", "checkpoints", "optimizers", "pickles", "loaders"),
         *("processes", "arrays", "bars", "exports", "learners", "predictions"),
+        "connections",
     ),
     "fastai.vision": ("top_losses", "showing", "interpretation", "unet"),
     "fastai.tabular": ("tabular", "dates"),
@@ -28,6 +29,7 @@ _OPTIONAL_PACKAGES = {
     "fastai.callbacks.mlflow": ("mlflow",),
 }
 _applied: set[str] = set()
+_patched: set[tuple[str, int]] = set()  # a probe that fails can't tell that its patch is there
 
 
 def all_patches() -> list[AnyPatch]:
@@ -90,5 +92,6 @@ def _patches_of_module(module: str) -> list[AnyPatch]:
 def _patch_module(name: str) -> None:
     module = sys.modules[name]
     for patch in _patches_of_module(name):
-        if patch.after_import(module):
+        if (patch.name, id(module)) not in _patched and patch.after_import(module):
+            _patched.add((patch.name, id(module)))
             _applied.add(patch.name)

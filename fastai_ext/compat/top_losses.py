@@ -22,7 +22,8 @@ def _refuses_single_labels(learner: Any) -> bool:
     scores, truth, losses = torch.ones(1, 1), torch.zeros(1, dtype=torch.long), torch.ones(1)
     interp = learner.ClassificationInterpretation(SimpleNamespace(data=data), scores, truth, losses)
     with redirect_stdout(io.StringIO()):
-        return raises(ValueError, lambda: interp.plot_multi_top_losses(samples=0))
+        # Before 2.1, numpy takes the label, and fastai fails on the result.
+        return raises((ValueError, IndexError), lambda: interp.plot_multi_top_losses(samples=0))
 
 
 def _accept_single_labels(learner: Any) -> None:

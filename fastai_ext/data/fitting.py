@@ -1,6 +1,7 @@
 """Fit a `Preprocessing` to the bands and the depth of a training split."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 
 from fastai_ext.data.levels import extremes, pooled_levels
@@ -10,7 +11,7 @@ from fastai_ext.errors import InputError
 from fastai_ext.images import CHANNELS, PixelType, deep_pixel_type
 from fastai_ext.preprocessing import DARK, IMAGENET, Levels, Preprocessing
 
-__all__ = ["fitted", "levels_of", "needs_levels", "pixel_type_of"]
+__all__ = ["fitted", "levels_of", "needs_levels", "pixel_type_of", "source_size_of"]
 
 
 def levels_of(split: CheckedSplit) -> Levels | None:
@@ -54,13 +55,19 @@ def _coverage(data: Levels, given: Levels) -> float:
     )
 
 
+def source_size_of(splits: Iterable[CheckedSplit]) -> int | None:
+    """Return the images' shorter side if all have one size, whichever way up."""
+    sizes = {tuple(sorted(shape)) for split in splits for shape in split.shapes}
+    return int(sizes.pop()[0]) if len(sizes) == 1 else None
+
+
 def fitted(
     preprocessing: Preprocessing, split: CheckedSplit, stretch: bool | None = None
 ) -> Preprocessing:
     """Return `preprocessing` with the split's bands, and its levels where they are wanted.
 
-    Unless `stretch` decides, a model's own normalisation stays as it is for RGB in 0-1, because
-    that model's `Predictor` will use it too.
+    Unless `stretch` decides, a normalisation that the user gave stays as it is for RGB that fills
+    enough of 0-1.
 
     Raises:
         InputError: The preprocessing was made for another number of bands.
@@ -72,17 +79,20 @@ def fitted(
             f"Build the model with in_channels={bands}."
         )
     result, levels = preprocessing.for_bands(bands), levels_of(split)
-    if stretch is False:
-        return result
-    wants_levels = stretch or preprocessing is IMAGENET or bands != CHANNELS or needs_levels(split)
-    if wants_levels and result.levels is None and levels is not None:
-        return replace(result, levels=levels[:bands])
     whole = ((0.0, 1.0),) * bands
-    if split.facts and _coverage(levels or whole, result.levels or whole) < DARK:
+    is_flat = split.facts and _coverage(levels or whole, result.levels or whole) < DARK
+    if stretch is None:
+        stretch = (
+            preprocessing is IMAGENET or bands != CHANNELS or needs_levels(split) or bool(is_flat)
+        )
+    elif not stretch and result.levels is None:
+        return result
+    if stretch and result.levels is None and levels is not None:
+        return replace(result, levels=levels[:bands])
+    if is_flat:
         warnings.warn(
             "The images' range is far from the one that is normalised, so the model sees them "
-            "flat. For a new model, give segmentation_bunch stretch=True, or in a config set "
-            "data.levels=auto.",
+            "flat. For a new model, leave the levels out, or in a config set data.levels=auto.",
             stacklevel=3,
         )
     return result

@@ -16,6 +16,7 @@ import platformdirs
 
 from fastai_ext.data.levels import Sketch, sketch_bands
 from fastai_ext.data.pairing import Pair
+from fastai_ext.devices import usable_cores
 from fastai_ext.errors import DataError, Fault
 from fastai_ext.files import remove_leftovers, write_text
 from fastai_ext.images import CHANNELS, RawMask
@@ -149,7 +150,7 @@ def _read_cache(path: Path) -> dict[str, Facts]:
 
 def _examine_all(pairs: list[Pair]) -> Iterator[tuple[Facts | None, list[Fault]]]:
     # Decoders release the GIL, and threads need no importable main module.
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+    with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
         for start in range(0, len(pairs), _PAIRS_IN_FLIGHT):
             yield from pool.map(_examine, pairs[start : start + _PAIRS_IN_FLIGHT])
 

@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset
 from fastai_ext.data.splits import counts_own_pixels
 from fastai_ext.errors import InputError
 from fastai_ext.metrics.confusion import ConfusionMatrix
+from fastai_ext.targets import IgnoreIndex, ignore_index_for
 
 __all__ = ["class_pixels", "dataset_mean_and_std"]
 
@@ -41,7 +42,7 @@ def dataset_mean_and_std(dataset: Any) -> tuple[Tensor, Tensor]:
     """
     count, mean, squares = 0, torch.zeros((), dtype=torch.float64), torch.zeros(())
     for index, sample in enumerate(_samples(dataset)):
-        image = _pixels(sample[0] if isinstance(sample, tuple | list) else sample).double()
+        image = _pixels(sample[0] if isinstance(sample, tuple | list) else sample).cpu().double()
         values = image.reshape(len(image) if image.ndim > 2 else 1, -1)
         if count and len(values) != len(mean):
             raise InputError(
@@ -59,7 +60,7 @@ def dataset_mean_and_std(dataset: Any) -> tuple[Tensor, Tensor]:
     return mean.float(), (squares / count).sqrt().float()
 
 
-def class_pixels(dataset: Any, n_classes: int, *, ignore_index: int | None = 255) -> np.ndarray:
+def class_pixels(dataset: Any, n_classes: int, *, ignore_index: IgnoreIndex = "auto") -> np.ndarray:
     """Count the pixels of each class in a data set of `(image, mask)`.
 
     Args:
@@ -67,7 +68,8 @@ def class_pixels(dataset: Any, n_classes: int, *, ignore_index: int | None = 255
             from its scan, with its own classes and ignore label. Your own data set can answer
             too, with a method `class_pixels()`.
         n_classes: The number of classes.
-        ignore_index: The label that isn't counted, or None to count all.
+        ignore_index: The label that isn't counted, or None to count all. "auto" is 255, unless
+            that is a class.
 
     Returns:
         An int64 array of `(n_classes,)`.
@@ -77,7 +79,7 @@ def class_pixels(dataset: Any, n_classes: int, *, ignore_index: int | None = 255
     """
     if counts_own_pixels(dataset):
         return dataset.class_pixels()
-    counts = ConfusionMatrix(n_classes, ignore_index=ignore_index)
+    counts = ConfusionMatrix(n_classes, ignore_index=ignore_index_for(n_classes, ignore_index))
     for _, mask in _samples(dataset):
         counts.update(_pixels(mask), _pixels(mask))
     return counts.intersection

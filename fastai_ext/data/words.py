@@ -1,8 +1,16 @@
-"""What the words in the names of files and folders say about their content."""
+"""What the words in the names of files, folders and classes say about their content."""
 
 import re
+from collections.abc import Iterable
 
-__all__ = ["says_annotator", "says_images", "says_labels", "says_other", "words_in"]
+__all__ = [
+    "says_annotator",
+    "says_images",
+    "says_labels",
+    "says_other",
+    "sided_classes",
+    "words_in",
+]
 
 _LABELS = re.compile(
     r"\w*(mask|label|truth|annot|segment)\w*|gts?|anns?|segs?|segmaps?|lbls?|msks?|targets?"
@@ -19,6 +27,15 @@ _OTHER = re.compile(
 def words_in(name: str) -> list[str]:
     """Return a name's runs of letters and its runs of digits, in lower case."""
     return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def sided_classes(classes: Iterable[object], *, vertical: bool = False) -> list[str]:
+    """Return the classes that are named for a side, as `LeftLung`, or `l_eye` with `r_eye`."""
+    sides = {"upper", "lower", "top", "bottom"} if vertical else {"left", "right"}
+    words = {str(name): set(words_in(str(name))) for name in classes}
+    if not vertical and {"l", "r"} <= set().union(*words.values()):
+        sides |= {"l", "r"}
+    return [name for name, own in words.items() if own & sides]
 
 
 def says_annotator(name: str) -> bool:

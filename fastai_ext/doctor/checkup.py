@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from fastai_ext.devices import select_device
-from fastai_ext.doctor.machine import why_no_compiler, why_no_precision, why_no_second_gpu
+from fastai_ext.devices import select_device, why_no_precision
+from fastai_ext.doctor.machine import why_no_compiler, why_no_second_gpu
 from fastai_ext.doctor.trials import TrialError, Trials
 from fastai_ext.errors import cause_of
 from fastai_ext.progress import ProgressBarCtx

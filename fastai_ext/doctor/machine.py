@@ -12,16 +12,17 @@ from fastai_ext.compat.registry import all_patches, patch_states
 from fastai_ext.devices import cuda_fault
 from fastai_ext.experiment.folder import versions
 
-__all__ = ["describe_machine", "why_no_compiler", "why_no_precision", "why_no_second_gpu"]
+__all__ = ["describe_machine", "why_no_compiler", "why_no_second_gpu"]
 
 
 def describe_machine() -> dict[str, Any]:
     """Return the versions, the usable GPUs, why others can't be used, and each patch's state."""
     states = patch_states() if _fastai_ext_hook.enabled() else {}
     n_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    apple = ["Apple (mps)"] * torch.backends.mps.is_available()
     return {
         "versions": versions(),
-        "gpus": [torch.cuda.get_device_name(index) for index in range(n_gpus)],
+        "gpus": [torch.cuda.get_device_name(index) for index in range(n_gpus)] + apple,
         "cuda_fault": cuda_fault(),
         "mends": [  # scripts read this key from `doctor --json`
             {"name": patch.name, "state": states.get(patch.name, "off"), "symptom": patch.symptom}
@@ -30,21 +31,10 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
-def why_no_precision(device: torch.device, precision: str) -> str | None:
-    """Say why `device` can't train in `precision`, or return None if it can."""
-    if precision == "fp32":
-        return None
-    if device.type == "cuda":
-        is_native = precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
-        return None if is_native else "this GPU has no bf16"
-    # Without these, torch emulates the precision, up to forty times slower.
-    instructions = {"bf16": "avx512_bf16", "fp16": "amx_fp16"}[precision]
-    is_native = getattr(torch.cpu, f"_is_{instructions}_supported")()
-    return None if is_native else f"this CPU has no {instructions} instructions"
-
-
 def why_no_compiler(device: torch.device) -> str | None:
     """Say what `torch.compile` lacks on `device`, if anything."""
+    if device.type == "mps":
+        return "torch.compile is untested on mps"
     if device.type == "cpu":
         compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
         return None if any(map(shutil.which, compilers)) else "there is no C++ compiler"

@@ -98,7 +98,7 @@ class Trials:
 
     def _timed(self, work: Callable[[], T]) -> tuple[T, float]:
         work()  # the first call loads kernels
-        wait = torch.cuda.synchronize if self.device.type == "cuda" else lambda: None
+        wait = torch.get_device_module(self.device).synchronize
         wait()
         start, result = perf_counter(), work()
         wait()

@@ -24,12 +24,13 @@ def audit_run(
     settings: Sequence[str] = (),
     split: str | None = None,
     device: str = "auto",
+    trust: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """Write `AUDIT_FILES` into `out`, and return the rows. `options` are `Predictor.predict`'s."""
     if not 1 <= top <= MOST_SUSPECTS:
         raise InputError(f"--top must be from 1 to {MOST_SUSPECTS:,}, not {top}.")
-    folder = RunFolder(run)
+    folder = RunFolder(run, trust=trust)
     predictor = folder.predictor(device)
     dataset, usual = open_split(folder, predictor, data, settings, split)
     split = split or ("train" if "train" in dataset.splits else usual)

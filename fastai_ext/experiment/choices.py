@@ -12,6 +12,7 @@ from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.tiles import count_crops
 from fastai_ext.data.widths import class_widths
+from fastai_ext.data.words import sided_classes
 from fastai_ext.devices import precision_on
 from fastai_ext.errors import some
 from fastai_ext.experiment.components import choose_device
@@ -29,6 +30,7 @@ _THIN_SHARE = 1 / 40  # of the image's side: in a tiny image, everything is a fe
 _THIN_CROP, _THIN_BATCH = 96, 8
 _RARE = 0.01
 _LEAST_BATCHES = 50
+_TRIAL_EPOCHS = 20  # the default: with fewer, a small set isn't repeated
 _VALIDATION_SHARE = 0.1  # of the time that training takes
 _FEWEST_VALIDATIONS = 5
 
@@ -128,7 +130,7 @@ def _crop_and_recipe(config: Config, survey: _Survey, size: int) -> Iterator[Cho
     given = config.augmentation.model_fields_set
     if "scale" not in given:
         yield Choice("augmentation.scale", (1.0, 1.0), "a zoom would blur thin structures")
-    if "flip_vertical" not in given:
+    if "flip_vertical" not in given and not sided_classes(survey.classes, vertical=True):
         yield Choice("augmentation.flip_vertical", 0.5, "thin structures run in any direction")
     if "focus" not in given and (rarest := min(survey.shares[list(survey.widths)])) < _RARE:
         yield Choice("augmentation.focus", 1.0, f"a class has only {rarest:.2%} of the pixels")
@@ -146,8 +148,8 @@ def _least_batches(config: Config, survey: _Survey) -> Choice:
     batches = crops // config.data.batch_size
     plain = f"one pass over the data in each epoch makes {batches * config.epochs:,} batches"
     # One of the U-Net's small crops from each image is too little for any epoch.
-    if "epochs" in config.model_fields_set and config.model.architecture != "unet":
-        return Choice(key, 0, f"epochs is set, and {plain}")
+    if config.epochs < _TRIAL_EPOCHS and config.model.architecture != "unet":
+        return Choice(key, 0, f"under {_TRIAL_EPOCHS} epochs is a trial, and {plain}")
     if batches >= _LEAST_BATCHES:
         return Choice(key, 0, plain)
     total = _LEAST_BATCHES * config.epochs
@@ -181,13 +183,22 @@ def choices_for(config: Config, dataset: SegmentationData) -> list[Choice]:
         choices.append(_architecture(config, survey, side))
     if config.augmentation.crop is None:
         choices += _crop_and_recipe(with_choices(config, choices), survey, side)
+    is_open = "flip" not in config.augmentation.model_fields_set
+    if is_open and (sided := sided_classes(dataset.classes)):
+        choices.append(Choice("augmentation.flip", 0.0, f"a mirror would turn {some(sided)} round"))
     if config.data.min_batches == "auto":
         choices.append(_least_batches(with_choices(config, choices), survey))
         choices += _validation(with_choices(config, choices), dataset, side)
     if config.precision == "auto":
         precision = precision_on(device := choose_device(config.device), "auto")
         has = "has" if precision == "bf16" else "has no"
-        choices.append(Choice("precision", precision, f"the {device.type} {has} native bf16"))
+        choices.append(
+            Choice(
+                "precision",
+                precision,
+                f"the {'CPU' if device.type == 'cpu' else 'GPU'} {has} native bf16",
+            )
+        )
     return choices
 
 

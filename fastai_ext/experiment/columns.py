@@ -1,8 +1,9 @@
 """The columns of scores that a config asks for, and the one that a new run monitors."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Container
+from pathlib import Path
 
+from fastai_ext.checkpoints.format import read_monitor
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.errors import ConfigError, InputError
 from fastai_ext.experiment.schema import Config
@@ -10,7 +11,7 @@ from fastai_ext.inference.decision import object_class
 from fastai_ext.inference.score_names import class_columns, find_column, find_columns
 from fastai_ext.tables import plain
 
-__all__ = ["extra_columns", "with_object_as_monitor"]
+__all__ = ["extra_columns", "has_monitored", "with_object_as_monitor"]
 
 _SCORES = ("miou", "pixel_acc", "mean_acc")
 _OTHERS = ("epoch", "train_loss", "valid_loss", "data_time_s", "grad_norm", "time")
@@ -43,14 +44,19 @@ def extra_columns(config: Config, classes: list[str]) -> list[str]:
     return list(dict.fromkeys([*columns, *_monitored(config, classes)]))
 
 
+def has_monitored(folder: Path, column: str) -> bool:
+    """Return whether a run with checkpoints in `folder` chose its best epoch by `column`."""
+    return any(read_monitor(path) == column for path in folder.glob("*.pth"))
+
+
 def with_object_as_monitor(
-    config: Config, dataset: SegmentationData, given: Mapping[str, Any]
+    config: Config, dataset: SegmentationData, given: Container[str]
 ) -> Config:
     """Monitor the object's IoU if there are two classes, unless the user has chosen a monitor."""
     index = object_class(dataset.classes)
     if index is None or "monitor" in given or config.monitor != Config().monitor:
         return config
-    if not checked_split(dataset, "val").class_pixels()[index]:  # no epoch would be the best
-        return config
+    if "val" not in dataset.splits or not checked_split(dataset, "val").class_pixels()[index]:
+        return config  # no epoch would be the best
     column = list(class_columns("iou", dataset.classes))[index]
     return config.model_copy(update={"monitor": column})

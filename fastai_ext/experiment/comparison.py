@@ -47,6 +47,7 @@ def compare_runs(
     settings: Sequence[str] = (),
     split: str | None = None,
     device: str = "auto",
+    trust: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """Score runs on the first one's data. `options` are those of `Predictor.predict`.
@@ -56,7 +57,7 @@ def compare_runs(
         its "baseline". "sets" has each config's mean, spread, and gain over the first config.
         "differences" has each run's value for the keys that differ.
     """
-    folders = [RunFolder(path) for path in runs]
+    folders = [RunFolder(path, trust=trust) for path in runs]
     configs = [None if folder.path.is_file() else settings_of(folder) for folder in folders]
     scored = list(_score(folders, configs, data, settings, split, device, options))
     sets = [[scored[place] for place in members] for members in find_sets(configs)]

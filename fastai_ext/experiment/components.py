@@ -24,14 +24,16 @@ _bare_logits = unwrap_logits  # the name in Learners that the first release expo
 
 
 def choose_device(name: str) -> torch.device:
-    """Return the device for "auto", "cpu" or "cuda": under torchrun, this process's own GPU."""
+    """Return the device for a config's name: under torchrun, this process's own GPU."""
     if not re.fullmatch(DEVICE_NAMES, name):
-        raise ConfigError(f"device can't be {name!r}. Allowed: auto, cpu, cuda or cuda:N.")
+        raise ConfigError(f"device can't be {name!r}. Allowed: auto, cpu, cuda, cuda:N or mps.")
     device = default_device() if name == "auto" else torch.device(name)
-    if device.type == "cuda" and (fault := cuda_fault()):
+    if device.type == "cuda" and (fault := cuda_fault(device.index)):
         raise ConfigError(f"device is {name}. {fault} Or set device=cpu.")
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise ConfigError(f"device is {name}, but torch finds {count} GPU(s). Set device=auto.")
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise ConfigError("device is mps, but torch finds no Apple GPU. Set device=auto.")
     return local_device(device)
 
 

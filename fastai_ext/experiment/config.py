@@ -262,6 +262,8 @@ def config_of(values: Mapping[str, Any], overrides: Sequence[str] = ()) -> Confi
 def changes(before: Config, now: Config) -> list[Change]:
     """Pair each key's two values, for the policy on continuing a run."""
     old, new = as_json(values_of(before)), as_json(values_of(now))
-    rules = dict.fromkeys(keys_with(Fact.FREE_ON_RESUME), MayChange.ALWAYS)
+    rules = dict.fromkeys(
+        keys_with(Fact.FREE_ON_RESUME) + keys_with(Fact.FREE_IF_SET), MayChange.ALWAYS
+    )
     rules["epochs"] = MayChange.WHEN_LENGTHENED
     return [Change(key, old[key], new[key], rules.get(key, MayChange.NEVER)) for key in KEYS]

@@ -3,13 +3,16 @@
 import os
 import warnings
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastai_ext.checkpoints.policy import Change, refused
 from fastai_ext.data.dataset import SegmentationData
+from fastai_ext.devices import why_no_precision
 from fastai_ext.distributed import on_main
 from fastai_ext.errors import ConfigError
+from fastai_ext.experiment.components import choose_device
 from fastai_ext.experiment.config import (
     changes,
     config_of,
@@ -24,11 +27,12 @@ from fastai_ext.experiment.facts import Fact
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.experiment.locations import LOCATION_KEYS, as_moved
 from fastai_ext.experiment.pairs import Pairs
-from fastai_ext.experiment.schema import KEYS, Config, keys_with
+from fastai_ext.experiment.schema import KEYS, Config, Import, keys_with, section_of
 
 __all__ = ["Request", "check_can_go_on", "check_is_free", "open_own_data", "read_request"]
 
 _DATA_KEYS = {"data.path", "data.custom"}
+_CODE_KEYS = [key for key, field in KEYS.items() if section_of(field) is Import]
 
 
 class Request(NamedTuple):
@@ -48,10 +52,23 @@ def _load(file: Path | None, overrides: Sequence[str]) -> Request:
 
 def _settled_keys() -> set[str]:
     """Return the keys whose values a run keeps for good."""
-    return KEYS.keys() - {*keys_with(Fact.FREE_ON_RESUME), *LOCATION_KEYS, "epochs"}
+    return KEYS.keys() - {*keys_with(Fact.FREE_ON_RESUME), *LOCATION_KEYS, "epochs", "precision"}
 
 
 def read_request(folder: RunFolder, file: Path | None, overrides: Sequence[str]) -> Request:
+    """Combine a command with the run in `folder`, and refuse code that only the run names."""
+    request = _combined(folder, file, overrides)
+    if folder.is_run():
+        typed = _load(file, overrides).config if file else None
+        named = overridden_keys(overrides)
+        code = {key: attrgetter(key)(request.config) for key in _CODE_KEYS if key not in named}
+        folder.check_trust(
+            {key: own for key, own in code.items() if not typed or own != attrgetter(key)(typed)}
+        )
+    return request
+
+
+def _combined(folder: RunFolder, file: Path | None, overrides: Sequence[str]) -> Request:
     """Combine a command's config file and overrides with the run in `folder`, if there is one.
 
     A command is complete if it has a config file, or names the data and a setting that a run
@@ -84,7 +101,7 @@ def read_request(folder: RunFolder, file: Path | None, overrides: Sequence[str])
     else:
         config = folder.config(overrides)
         given = {key: value for key, value in given_settings(config).items() if key in keys}
-    may_be_dropped = {*given_then, *keys_with(Fact.FREE_ON_RESUME)} - {"epochs"}
+    may_be_dropped = {*given_then, *keys_with(Fact.FREE_ON_RESUME)} - {"epochs", "precision"}
 
     def is_runs(key: str) -> bool:
         if key in given:
@@ -92,7 +109,12 @@ def read_request(folder: RunFolder, file: Path | None, overrides: Sequence[str])
         return not (is_complete and key in may_be_dropped)
 
     kept = {key: value for key, value in values_of(run).items() if is_runs(key)}
-    return Request(with_values(config, kept), given_then | given)
+    settings = given_then | given
+    if "precision" not in given and settings and settings.get("precision", "auto") == "auto":
+        device = choose_device(kept.get("device", config.device))
+        if run.precision != "auto" and why_no_precision(device, run.precision):
+            kept["precision"] = "auto"  # it was chosen for another device
+    return Request(with_values(config, kept), settings)
 
 
 def open_own_data(folder: RunFolder, config: Config) -> SegmentationData:

@@ -19,9 +19,10 @@ def export_run(
     *,
     threshold: float | Literal["tuned"] | None = None,
     dtype: str | None = None,
+    trust: bool = False,
 ) -> Path:
     """Write `file` as ONNX if that is its suffix, and else as safetensors."""
-    folder, is_onnx = RunFolder(run), file.suffix.lower() == ".onnx"
+    folder, is_onnx = RunFolder(run, trust=trust), file.suffix.lower() == ".onnx"
     if dtype and not is_onnx:
         raise InputError(f"--dtype is for an ONNX file, and not for {file}. Leave it out.")
     predictor = folder.predictor("cpu")

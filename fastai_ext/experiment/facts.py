@@ -15,6 +15,7 @@ class Fact(Enum):
     MAY_NAME_FOLDER = "A folder after `transformers:` or `local-dir:` is located like a path."
     TEXT = "On the command line it is taken as typed, and not as YAML, unless it is in quotes."
     FREE_ON_RESUME = "It may change when a run resumes, because it doesn't alter what is learnt."
+    FREE_IF_SET = "It may change when a run resumes, if you set it. Left out, it is the run's."
     DECIDES_LABELS = (
         "With another value, [a run's labels](data.md#a-runs-labels) may be decided anew."
     )

@@ -1,9 +1,12 @@
 """A run folder: what is in it, and how it is read back. Nothing here writes to it."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from fastai_ext.checkpoints.format import DamagedError, read_checkpoint, read_origin
 from fastai_ext.checkpoints.state import Weights
@@ -21,6 +24,7 @@ from fastai_ext.experiment.config import (
     with_values,
 )
 from fastai_ext.experiment.datasets import labels_under
+from fastai_ext.experiment.imports import untrusted_targets
 from fastai_ext.experiment.locations import as_moved, carried, carried_along
 from fastai_ext.experiment.pairs import Pairs
 from fastai_ext.experiment.record import last_place, read_record, versions
@@ -38,14 +42,18 @@ __all__ = ["RunFolder", "versions"]
 class RunFolder:
     """The files of `fastai-ext train --out path`.
 
+    Args:
+        path: The folder, or an exported file.
+        trust: Allow the code that its config names to run.
+
     Attributes:
         faults: Each damaged or missing file that reading has done without, and has warned of.
     """
 
     NAME = "train"  # the `save` of `fit_and_log`
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, trust: bool = False) -> None:
+        self.path, self.trust = path, trust
         self.config_path, self.record_path = path / "config.yaml", path / "run.json"
         self.predictor_path, self.report_path = path / "predictor.safetensors", path / "report.html"
         self.scores_path, self.picture_path = path / "class_scores.csv", path / "predictions.png"
@@ -75,6 +83,19 @@ class RunFolder:
     def _do_without(self, path: Path, finding: str, instead: str) -> None:
         self.faults.add(path)
         self._warn(f"{finding}, so {instead}. {self._rebuild}.")
+
+    def check_trust(self, code: Mapping[str, Any]) -> None:
+        """Refuse the imports of this run's config, by their keys, unless the user trusts it."""
+        named = [f"{key}: {it}" for key, own in code.items() for it in untrusted_targets(own)]
+        if named and not self.trust:
+            raise ConfigError(
+                f"{self.path} names code to run ({some(named)}). If you wrote it or trust it, add "
+                "--trust, or in Python trust=True."
+            )
+
+    def _built_model(self, config: Config, n_classes: int) -> nn.Module:
+        self.check_trust({"model.custom": config.model.custom})
+        return build_model(config, n_classes, download=False)
 
     def _has_model(self) -> bool:
         return self.predictor_path.exists() or any(self.best_path.parent.glob(f"{self.NAME}*.pth"))
@@ -268,17 +289,31 @@ class RunFolder:
         state = finding if self.best_path.exists() else f"{self.path} has no model yet"
         raise MissingFileError(f"{state}. To go on training: fastai-ext train --out {self.path}")
 
+    def weights(self) -> tuple[list[str], Weights]:
+        """Return the classes and the weights of the best model, without building it."""
+        path, results = self.predictor_path, {} if self.path.is_file() else self.results()
+        if self.path.is_file() or (results and is_intact(path, results[path])):
+            header, weights = read_predictor(self.path if self.path.is_file() else path)
+            return header.classes, weights
+        if results is None:
+            self._warn(f"{self.path} is unfinished, so this is its best model so far.")
+        if not (record := self.record()):
+            raise CheckpointError(f"{self.record_path} had the run's classes. {self._rebuild}.")
+        return record["classes"], self._best_weights()
+
     def best_so_far(self, device: str) -> Predictor:
         """Return a predictor with the weights of the best checkpoint."""
         config, record, weights = self.offline_config(), self.record(), self._best_weights()
         if not record:
             raise CheckpointError(f"{self.record_path} had the run's classes. {self._rebuild}.")
-        model = build_model(config, len(record["classes"]), download=False)
+        model = self._built_model(config, len(record["classes"]))
         load_weights(model, weights)
         predictor = Predictor(
             model.to(choose_device(device)).eval(),
             record["classes"],
-            preprocessing=preprocessing_of(config, model),
+            preprocessing=replace(
+                preprocessing_of(config, model), source_size=record.get("source_size")
+            ),
             palette=[tuple(colour) for colour in record["palette"]],
             precision=config.predict_precision,
         )
@@ -301,7 +336,7 @@ class RunFolder:
             return predictor
         header, model = read_predictor(path)[0], None
         if header.spec is None and (config := self.config()).model.custom is not None:
-            model = build_model(config, len(header.classes), download=False)
+            model = self._built_model(config, len(header.classes))
         return Predictor.load(path, model=model, device=choose_device(device))
 
 

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import os
+import re
 import sys
 from functools import reduce
 from pathlib import Path
@@ -11,7 +12,19 @@ from typing import Any
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.schema import Import
 
-__all__ = ["anchored_target", "call_import"]
+__all__ = ["anchored_target", "call_import", "untrusted_targets"]
+
+# Layers, losses and networks of well-known libraries, which do nothing else whatever their args.
+_HARMLESS = re.compile(
+    r"(torch\.nn|segmentation_models_pytorch(\.losses)?)[:.][A-Z]\w*"
+    r"|torchvision\.models\.segmentation[:.](deeplabv3|fcn|lraspp)_\w+"
+)
+
+
+def untrusted_targets(value: Import | list[Import] | None) -> list[str]:
+    """Return the targets in a key's value that could do anything, if a stranger chose them."""
+    imports = value if isinstance(value, list) else [value]
+    return [code.target for code in imports if code and not _HARMLESS.fullmatch(code.target)]
 
 
 def _split(target: str) -> tuple[str, str]:

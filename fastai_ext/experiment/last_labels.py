@@ -10,7 +10,7 @@ from torch import Tensor
 from fastai_ext.bands import labels_at
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.devices import precision_on
-from fastai_ext.distributed import get_world_size
+from fastai_ext.distributed import group_size
 from fastai_ext.experiment.components import choose_device
 from fastai_ext.experiment.schema import Config
 from fastai_ext.loop.state_ids import stateless
@@ -27,7 +27,7 @@ def _can_be_reused(config: Config, dataset: SegmentationData) -> bool:
         2 < len(dataset.classes) <= 256  # two classes are also scored by their probabilities
         and config.precision == precision_on(device, config.predict_precision)
         and not (config.data.window or config.callbacks or config.model.custom)
-        and get_world_size() == 1
+        and group_size() == 1
         and val.is_fixed
         and sum(map(math.prod, val.shapes)) <= _MOST_PIXELS
     )

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from fastai_ext.callbacks.timing import DataTime
 from fastai_ext.data.dataset import SegmentationData, with_checked_splits
 from fastai_ext.devices import select_device
 from fastai_ext.errors import ConfigError
-from fastai_ext.experiment.columns import extra_columns
+from fastai_ext.experiment.columns import extra_columns, has_monitored, with_object_as_monitor
 from fastai_ext.experiment.components import build_model, choose_device
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.facts import Fact
@@ -99,7 +100,11 @@ def _warn_of_a_ruinous_rate(config: Config) -> None:
 
 
 def build_learner(
-    config: Config, path: PathLike = ".", *, dataset: SegmentationData | None = None
+    config: Config,
+    path: PathLike = ".",
+    *,
+    dataset: SegmentationData | None = None,
+    trust: bool = False,
 ) -> Learner:
     """Return the Learner that `fastai-ext train` would train.
 
@@ -109,6 +114,7 @@ def build_learner(
         config: The result of `load_config`.
         path: The Learner's folder. Checkpoints go into its subfolder `checkpoints`.
         dataset: A data set that is already open, to use in place of the config's.
+        trust: Allow a run in `model.weights` to bring its own `model.custom`, which is code.
 
     Raises:
         ConfigError: The device is unavailable, a score is unknown, or the config's own code can't
@@ -117,7 +123,9 @@ def build_learner(
         CheckpointError: The starting weights can't be read or downloaded.
     """
     dataset = open_data(config) if dataset is None else with_checked_splits(dataset)
-    config = resolved(config, dataset)
+    config = resolved(with_model_of_run(config, trust=trust), dataset)
+    if not has_monitored(Path(path, "checkpoints"), config.monitor):  # a run keeps its own
+        config = with_object_as_monitor(config, dataset, config.model_fields_set)
     extra = extra_columns(config, dataset.classes)
     device = select_device(choose_device(config.device))
     _warn_of_a_ruinous_rate(config)
@@ -154,6 +162,7 @@ def build_learner(
             for index, code in enumerate(config.callbacks)
         ),
     ]
+    vars(learn)["chosen_for_data"] = config.model_dump(include={"monitor", "validate_every"})
     return learn
 
 
@@ -176,13 +185,16 @@ def fit_options(config: Config, learn: Learner) -> dict[str, Any]:
     Args:
         config: The result of `load_config`.
         learn: The Learner to train. Its last layer group gets `optimizer.lr`, and the others what
-            `optimizer.backbone_lr_factor` and `optimizer.layer_decay` make of that.
+            `optimizer.backbone_lr_factor` and `optimizer.layer_decay` make of that. If it is
+            from `build_learner`, it also has the `monitor` and `validate_every` that suit its data.
     """
-    config = with_model_of_run(config)
+    config = with_model_of_run(config, trust=True)  # no code runs here
+    chosen = vars(learn).get("chosen_for_data", {})
     optimizer = config.optimizer
     rates = map(float, (optimizer.lr, optimizer.backbone_lr_factor, optimizer.layer_decay))
     return {
         **values_with(config, Fact.FOR_FIT_AND_LOG),
+        **{key: value for key, value in chosen.items() if key not in config.model_fields_set},
         "lr": group_rates(len(learn.layer_groups), *rates),
         "schedule": build_schedule(config),
         "channels_last": config.model.custom is None,  # a custom model may call `view`

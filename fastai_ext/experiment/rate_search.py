@@ -88,6 +88,11 @@ class RateSearch:
         return figure
 
 
+class _SweepRates(ScheduleLR):
+    def _acts_in(self, fit: Fit) -> bool:
+        return fit.kind.trains
+
+
 class _Sweep(FitCallback, LRFinder):
     """Note each step's loss. As an `LRFinder`, it tells the other callbacks that this is no fit."""
 
@@ -133,7 +138,7 @@ class _Sweep(FitCallback, LRFinder):
 
 
 def search_rates(
-    file: Path | None, overrides: Sequence[str], out: Path, steps: int = 100
+    file: Path | None, overrides: Sequence[str], out: Path, steps: int = 100, *, trust: bool = False
 ) -> RateSearch:
     """Train the model that `train` would start with, at a rate that rises with each step.
 
@@ -146,14 +151,14 @@ def search_rates(
             f"find-lr runs in one process. Start it without torchrun, and for the same batch make "
             f"optimizer.accumulate {ranks} times as large."
         )
-    folder = RunFolder(out)
+    folder = RunFolder(out, trust=trust)
     config = read_request(folder, file, overrides).config
     rates = np.geomspace(_LOWEST, _HIGHEST, steps).tolist()
     with tempfile.TemporaryDirectory() as scratch:  # for the files of the user's callbacks
-        learn = build_learner(config, scratch, dataset=open_own_data(folder, config))
+        learn = build_learner(config, scratch, dataset=open_own_data(folder, config), trust=trust)
         options, sweep = fit_options(config, learn), _Sweep(learn, rates, config.seed)
         peak = options["lr"][-1]
-        callbacks: list[Callback] = [sweep, ScheduleLR(learn, sweep.rate)]
+        callbacks: list[Callback] = [sweep, _SweepRates(learn, sweep.rate)]
         if (accumulate := config.optimizer.accumulate) != 1:
             callbacks.append(GradientAccumulation(learn, accumulate))
         if config.optimizer.clip is not None:

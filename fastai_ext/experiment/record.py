@@ -38,6 +38,7 @@ class _Shape(BaseModel):
     label_options: dict[str, Any] = {}
     backbone: dict[Literal["backbone", "backbone_options"], Any] = {}  # a hub's, as timm builds it
     pixel_type: PixelType | None = None  # of images that are deeper than a byte
+    source_size: int | None = None  # the images' shorter side, if all have one size
     folder: str = ""  # where the run was, at its last start
     config: str = ""  # a copy of config.yaml
     results: dict[str, str | None] | None = None  # their hashes, once the run is finished

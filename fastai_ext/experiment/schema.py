@@ -28,7 +28,7 @@ from pydantic.fields import FieldInfo
 from fastai_ext.checkpoints.interval import checkpoint_interval
 from fastai_ext.checkpoints.retention import Keep, kept_epochs
 from fastai_ext.data.held_out import group_pattern, parse_fold
-from fastai_ext.data.loading.augment import Augmentation
+from fastai_ext.data.loading.augment import USUAL_FLIP, Augmentation
 from fastai_ext.devices import Precision
 from fastai_ext.errors import InputError
 from fastai_ext.experiment.facts import AddedLater, Fact
@@ -56,7 +56,7 @@ __all__ = [
     "values_with",
 ]
 
-DEVICE_NAMES = r"^(auto|cpu|cuda(:\d+)?)$"
+DEVICE_NAMES = r"^(auto|cpu|mps|cuda(:\d+)?)$"
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Auto = Literal["auto"]
@@ -193,7 +193,7 @@ class DataConfig(Section):
         "auto"
     )
     """The least number of batches in an epoch. A small set is repeated to fill it. `auto` is 50,
-    or 0 if you set `epochs` for another architecture than `unet`."""
+    or 0 for a trial of under 20 `epochs` with another architecture than `unet`."""
     group_by_orientation: bool = False
     """Batch portrait images together, with their crop turned upright."""
     workers: Annotated[NonNegativeInt | Auto, Fact.FREE_ON_RESUME] = "auto"
@@ -215,8 +215,9 @@ class AugmentationConfig(Section):
     """The smallest and the largest zoom, relative to `data.size`."""
     focus: Fraction = Augmentation.focus
     """The probability that a crop is aimed at one of the image's classes."""
-    flip: Fraction = Augmentation.flip
-    """The probability of a horizontal flip."""
+    flip: Fraction = USUAL_FLIP
+    """The probability of a horizontal flip. Unless it is set, it is 0 where a class is named for a
+    side, such as `left_lung`."""
     flip_vertical: Fraction = Augmentation.flip_vertical
     """The probability of a vertical flip."""
     rotate: Annotated[float, Field(ge=0, le=180)] = Augmentation.rotate
@@ -256,7 +257,7 @@ class ModelConfig(Section):
     """Give UPerNet a path that restores the full resolution."""
     in_channels: Annotated[PositiveInt | Literal["auto", "rgb"], AddedLater("rgb")] = "auto"
     """The number of bands in an image, where grey counts as three. `auto` is the data's, and `rgb`
-    leaves out a fourth band, as the first release did."""
+    leaves out a fourth band."""
     pretrained: bool = True
     """Download the backbone's pretrained weights, unless `weights` is set. A failed download stops
     the run."""
@@ -268,7 +269,8 @@ class ModelConfig(Section):
     """The momentum of the batch norms. `auto` is 20 / steps, limited to between 0.02 and 0.1."""
     weights: Annotated[Path | None, Fact.PATH] = None
     """A file of weights to start from, for the whole model or for its backbone, or a run's folder
-    to [fine-tune](models.md#fine-tuning-a-run). A warning names the keys that don't match."""
+    or exported file to [fine-tune](models.md#fine-tuning-a-run). A warning names the keys
+    that don't match."""
     custom: Import | None = None
     """Returns a torch module that gives logits, bare or in a dict under `out` or `logits`.
     Offered: `n_classes`, `num_classes`, and unless there are three bands, `in_channels` and
@@ -362,8 +364,8 @@ class Config(Section):
     )
     """The distance in pixels within which boundary F1 takes an outline for right."""
     monitor: Annotated[str, Fact.FOR_FIT_AND_LOG] = "miou"
-    """The column that decides which epoch is best, such as `iou/car`. Unless it is set, `train`
-    begins a run of two classes with the object's IoU."""
+    """The column that decides which epoch is best, such as `iou/car`. Unless it is set, a run
+    of two classes begins with the object's IoU."""
     patience: Annotated[PositiveInt | None, Fact.FOR_FIT_AND_LOG] = None
     """Stop after this many validated epochs without a better `monitor`."""
     ema: Annotated[
@@ -384,14 +386,15 @@ class Config(Section):
         AddedLater("10min"),  # saving changes nothing that is learnt
     ] = "10min"
     """Also save within an epoch: after so many optimizer steps, or after a time such as `30s`."""
-    precision: Annotated[Precision, Fact.FOR_FIT_AND_LOG] = "auto"
+    precision: Annotated[Precision, Fact.FOR_FIT_AND_LOG, Fact.FREE_IF_SET] = "auto"
     """`fp32`, or the type for mixed precision. `auto` is `bf16` where the device has it natively,
-    and else `fp32` on a CPU and `fp16` on a GPU. A run keeps what it began with."""
+    and else `fp32` on a CPU and `fp16` on a GPU. A run keeps what it began with, unless you set
+    another or `auto` chose one that the device lacks."""
     predict_precision: Annotated[Precision, AddedLater("fp32")] = "fp32"
     """The same for the run's predictor, and so for its final scores. `auto` stays open, and follows
     the device that predicts."""
     device: Annotated[str, Field(pattern=DEVICE_NAMES), Fact.FREE_ON_RESUME] = "auto"
-    """`cpu`, `cuda` or `cuda:N`. `auto` is a GPU if there is one."""
+    """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` is a GPU if there is one."""
     compile: Annotated[bool, Fact.FOR_FIT_AND_LOG, Fact.FREE_ON_RESUME] = False
     """Compile the model and the loss with `torch.compile`."""
     sync_bn: Annotated[bool, Fact.FOR_FIT_AND_LOG] = False

@@ -42,6 +42,7 @@ def open_split(
             f"fastai-ext train --out {run.path} --data DIR. For other data, pass --data DIR here."
         )
     if data is None or data.resolve() == (own and own.resolve()):
+        run.check_trust({"data.custom": config.data.custom})
         return open_data(
             config, stored=run.stored_labels(config), run_classes=classes
         ), split or "val"
@@ -87,13 +88,14 @@ def evaluate_run(
     precision: Precision | None = None,
     tolerance: float | None = None,
     out: Path | None = None,
+    trust: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """Return the scores of a run's best model. `options` are those of `Predictor.predict`.
 
     `tolerance` is that of boundary F1, by default the run's. `out` is a folder for `SCORE_FILES`.
     """
-    folder = RunFolder(run)
+    folder = RunFolder(run, trust=trust)
     predictor = folder.predictor(device)
     predictor.precision = precision or predictor.precision
     dataset, split = open_split(folder, predictor, data, settings, split)

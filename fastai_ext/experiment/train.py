@@ -13,7 +13,7 @@ from fastai.callback import Callback
 from fastai_ext.checkpoints.state import RunState
 from fastai_ext.checkpoints.store import run_lock
 from fastai_ext.data.dataset import SegmentationData, checked_split
-from fastai_ext.distributed import is_main_process, on_main, process_group
+from fastai_ext.distributed import leads_group, on_main, process_group
 from fastai_ext.errors import CheckpointError, ConfigError, InputError, printable
 from fastai_ext.experiment import upkeep
 from fastai_ext.experiment.choices import choices_for, with_choices
@@ -36,6 +36,8 @@ from fastai_ext.experiment.training_data import resolved
 from fastai_ext.files import atomic_write, write_csv, write_text
 from fastai_ext.inference.evaluation import Evaluation, evaluate
 from fastai_ext.inference.predictor import Predictor
+from fastai_ext.loop.fit import Fit
+from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.order import Order
 from fastai_ext.loop.state_ids import stateless
 from fastai_ext.progress import ProgressBarCtx
@@ -71,22 +73,33 @@ class _OnceAccepted(Callback):
             on_main(action)
 
 
-def train(file: Path | None, overrides: Sequence[str], out: Path) -> Evaluation | None:
+@stateless
+class _DataIsChecked(FitCallback):
+    """Tell the fit that the run's pairs have been compared already, one by one."""
+
+    def _join(self, fit: Fit) -> None:
+        fit.is_data_checked = True
+
+
+def train(
+    file: Path | None, overrides: Sequence[str], out: Path, *, trust: bool = False
+) -> Evaluation | None:
     """Start, resume or lengthen the run in `out`, under a config file and overrides.
 
     Returns:
         The scores on rank 0, unless the run had finished already.
     """
-    folder = RunFolder(out)
+    folder = RunFolder(out, trust=trust)
     with ExitStack() as held:
         request = read_request(folder, file, overrides)
+        folder.trust = True  # what code is left, the user has named or allowed
         device = choose_device(request.config.device)
-        with process_group(device), ProgressBarCtx(show=is_main_process()):
+        with process_group(device), ProgressBarCtx(show=leads_group()):
             config, settings = on_main(lambda: request)  # another machine may lack the folder
-            dataset, is_main = open_own_data(folder, config), is_main_process()
+            dataset, is_main = open_own_data(folder, config), leads_group()
             if not len(checked_split(dataset, "val")):
                 raise InputError(f"{dataset.root} has no image to validate on. Add more pairs.")
-            config = with_model_of_run(config)
+            config = with_model_of_run(config, trust=trust)
             choices = on_main(partial(choices_for, config, dataset))
             config = resolved(with_choices(config, choices), dataset)
             if not on_main(folder.has_begun):  # a run keeps the monitor that it began with
@@ -105,7 +118,7 @@ def train(file: Path | None, overrides: Sequence[str], out: Path) -> Evaluation 
             if task is _Task.START:
                 on_main(record)
             labels = LastLabels(config, dataset)
-            callbacks = [TimeLeft(learn), labels]
+            callbacks = [TimeLeft(learn), labels, _DataIsChecked()]
             if task is _Task.RESUME:
                 callbacks.append(_OnceAccepted(record))
             options = fit_options(config, learn)

@@ -14,10 +14,10 @@ from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.cache import free_shared_memory
 from fastai_ext.data.loading.tiles import count_crops, is_large
 from fastai_ext.data.splits import CheckedSplit
+from fastai_ext.devices import usable_cores
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.choices import choices_for, with_choices
 from fastai_ext.experiment.components import preprocessing_of
-from fastai_ext.experiment.fine_tuning import with_model_of_run
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config
 from fastai_ext.files import PathLike
@@ -55,7 +55,7 @@ def _with_bands_and_levels(config: Config, train: CheckedSplit) -> Config:
 
 def resolved(config: Config, dataset: SegmentationData) -> Config:
     """Settle the defaults that depend on the data, so that the saved config leaves nothing open."""
-    config, train = with_model_of_run(config), checked_split(dataset, "train")
+    train = checked_split(dataset, "train")
     config = with_choices(config, choices_for(config, dataset))
     size, crop = config.data.size, Augmentation(crop=config.augmentation.crop).crop_shape(1)
     coverage, window = _tiling(config, dataset, size == "native", crop)
@@ -129,7 +129,7 @@ def build_bunch(
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     workers, cache_mb = options.workers, options.cache_mb
     if workers == "auto":  # on the CPU, workers would only compete with the model
-        workers = min((os.cpu_count() or 1) // ranks_here, 8) if device.type == "cuda" else 0
+        workers = min(usable_cores() // ranks_here, 8) if device.type != "cpu" else 0
     if cache_mb == "auto":
         cache_mb = int(min(free_shared_memory() / 2**20 / 4, _LARGEST_AUTO_CACHE_MB) / ranks_here)
     return segmentation_bunch(
@@ -138,6 +138,7 @@ def build_bunch(
         augmentation=Augmentation(**config.augmentation.model_dump(exclude={"custom"})),
         transform=None if custom is None else call_import(custom, "augmentation.custom"),
         preprocessing=preprocessing_of(config, model),
+        stretch=False,  # `data.levels` has decided
         group_by_orientation=options.group_by_orientation,
         tiles=options.coverage == "area",
         min_batches=int(options.min_batches),

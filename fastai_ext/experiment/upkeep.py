@@ -15,7 +15,7 @@ from fastai_ext.checkpoints.start import find_start
 from fastai_ext.checkpoints.state import RunState
 from fastai_ext.checkpoints.store import RunFiles
 from fastai_ext.data.dataset import SegmentationData, checked_split
-from fastai_ext.data.fitting import pixel_type_of
+from fastai_ext.data.fitting import pixel_type_of, source_size_of
 from fastai_ext.data.labels.stored import labels_to_json
 from fastai_ext.errors import printable, some
 from fastai_ext.experiment.config import changes, to_yaml
@@ -120,6 +120,7 @@ def _record(
         "label_options": label_options(config),
         "labels": reader and labels_to_json(reader),
         "pixel_type": pixel_type_of(checked_split(dataset, "train")),
+        "source_size": source_size_of(checked_split(dataset, name) for name in dataset),
         "backbone": (folder.has_begun() and earlier.get("backbone")) or _hub_backbone(config),
         "folder": str(folder.path.absolute()),
         "config": text,

@@ -224,7 +224,7 @@ def predict_files(
     extras = _Extras(overlays, confidence, polygons)
     written: dict[object, Path] = {}
 
-    size = batch_size or (_GPU_BATCH if predictor.device.type == "cuda" else 1)
+    size = batch_size or (_GPU_BATCH if predictor.device.type != "cpu" else 1)
     size = size if predictor._takes_batches(**options) else 1
 
     def room(job: _Job) -> int:

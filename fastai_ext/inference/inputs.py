@@ -1,6 +1,7 @@
 """Take an image in any form, and say where it isn't what the model was trained on."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +14,30 @@ from fastai_ext.files import PathLike
 from fastai_ext.images import CHANNELS, as_pixels, read_image, read_rgb, rgb_pixels
 from fastai_ext.preprocessing import DARK, Preprocessing, as_tensor
 
-__all__ = ["ImageLike", "ImageMismatch", "as_image"]
+__all__ = ["ImageLike", "ImageMismatch", "as_image", "scene_fault"]
 
 ImageLike = PathLike | Image.Image | np.ndarray | Tensor
 _PASS_LEVELS = (
     "If the model learnt from such images, give Predictor preprocessing=data.preprocessing."
 )
+_SCENE = 4  # times the side of the training images, from which an image may be a mosaic of such
 
 
 class ImageMismatch(InputError):
     """An image's bands, values or size aren't those that the model takes."""
+
+
+def scene_fault(shape: Sequence[int], preprocessing: Preprocessing) -> str | None:
+    """Say so if an image may be a whole scene for a model of tiles, which shrinking would ruin."""
+    side, size = preprocessing.source_size, preprocessing.size
+    if side is None or size is None or min(shape) < _SCENE * max(side, size):
+        return None
+    whole = "native" if size == side else round(min(shape) * size / side)
+    return (
+        f"The image's shorter side is {min(shape):,} pixels, and that of all the model's images "
+        f"was {side}. If those are tiles of such scenes, set size={whole} and window={size}. If it "
+        f"is the same kind of view in more pixels, set size={size}."
+    )
 
 
 def as_image(image: ImageLike, preprocessing: Preprocessing) -> Tensor:

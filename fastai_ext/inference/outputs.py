@@ -27,6 +27,7 @@ __all__ = [
 ]
 
 Files = tuple[Path, ...]  # one image: a file, or one for each of its bands
+_EDITED = "was edited after it was predicted"
 
 
 def overlay_path(mask_path: Path) -> Path:
@@ -63,27 +64,28 @@ def signature(mask: np.ndarray) -> str:
     return signature_of(np.ascontiguousarray(mask).data)
 
 
-def _is_edited(prediction: Path) -> bool:
+def _why_not_as_written(prediction: Path) -> str | None:
     with prediction.open("rb") as file:
         signed = SIGNED.search(file.read(4096))
-    if signed is None:  # an overlay, or a mask from an earlier release
-        return False
-    try:
-        return signature(read_mask(prediction).values).encode() != signed[0]
-    except DataError:  # so it isn't as we wrote it
-        return True
+    if signed is None:  # an overlay needs none, and 0.1.0 gave none to its masks
+        return (
+            None if prediction.suffix == ".jpg" else "has no checksum, so it may have been edited"
+        )
+    with suppress(DataError):  # then it isn't as we wrote it
+        if signature(read_mask(prediction).values).encode() == signed[0]:
+            return None
+    return _EDITED
 
 
 def why_kept(target: Path) -> str | None:
     """Say why the file that is at `target` may not be replaced, or return None if it may."""
     if target.suffix == ".json" and os.path.isfile(target):  # LabelMe moves the comment to the end
         text = target.read_bytes()
-        is_ours, is_edited = has_signature(text), not is_untouched(text)
-    else:
-        is_edited = (is_ours := is_prediction(target)) and _is_edited(target)
-    if not is_ours:
-        return "is no prediction"
-    return "was edited after it was predicted" if is_edited else None
+        if has_signature(text):
+            return None if is_untouched(text) else _EDITED
+    elif is_prediction(target):
+        return _why_not_as_written(target)
+    return "is no prediction"
 
 
 def plan_outputs(

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -91,11 +92,13 @@ def encode_polygons(mask: np.ndarray, classes: Sequence[str], image: Path, path:
     ]
     # The system follows ".." from where a folder really is, whatever link led there.
     image_folder, folder = (os.path.realpath(own.parent) for own in (image, path))
+    with suppress(ValueError):  # on Windows, no relative path leads to another drive
+        image_folder = os.path.relpath(image_folder, folder)
     content: dict[str, Any] = {
         "comment": PREDICTION_SIGNATURE,
         "version": _LABELME_VERSION,
         "flags": {},
-        "imagePath": Path(os.path.relpath(image_folder, folder), image.name).as_posix(),
+        "imagePath": Path(image_folder, image.name).as_posix(),
         "imageData": None,
         "imageHeight": mask.shape[0],
         "imageWidth": mask.shape[1],

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fastai_ext.bands import row_bands
+from fastai_ext.data.words import sided_classes
 from fastai_ext.devices import (
     DTYPES,
     Precision,
@@ -22,22 +23,23 @@ from fastai_ext.devices import (
     explained_out_of_memory,
     precision_on,
 )
-from fastai_ext.errors import CheckpointError, InputError, printable
+from fastai_ext.errors import CheckpointError, InputError, printable, some
 from fastai_ext.files import PathLike, atomic_write, remove_leftovers
 from fastai_ext.inference.decision import Rows, check_threshold, label_dtype
 from fastai_ext.inference.folding import FoldedWeights, can_be_folded
-from fastai_ext.inference.inputs import ImageLike, ImageMismatch, as_image
+from fastai_ext.inference.inputs import ImageLike, ImageMismatch, as_image, scene_fault
 from fastai_ext.inference.onnx.export import write_onnx
 from fastai_ext.inference.onnx.file import OnnxFile, is_onnx
 from fastai_ext.inference.predictor_file import Header, encode_predictor, read_predictor
 from fastai_ext.inference.rebuilding import rebuild
 from fastai_ext.inference.windows import OVERLAP, blended_rows, resized_rows
 from fastai_ext.limits import LARGEST_SCALE, LARGEST_SIZE
-from fastai_ext.models.foreign import as_segmenter
+from fastai_ext.models.foreign import as_segmenter, trained_preprocessing
 from fastai_ext.models.weights import load_weights
 from fastai_ext.ops import resize
 from fastai_ext.palette import Palette, default_palette
 from fastai_ext.preprocessing import Preprocessing, enlargement_fault
+from fastai_ext.targets import class_scores
 
 __all__ = ["Predictor"]
 
@@ -59,11 +61,11 @@ class Predictor:
 
     Args:
         model: Maps normalised `(B,bands,H,W)` images to `(B,C,h,w)` logits of any stride. Of a
-            `MultiTaskUPerNet`, the object head is used. The model stays on its device.
-        classes: The name of each of the `C` classes.
-        preprocessing: How images are scaled and normalised. By default the model's own
-            `.preprocessing`, or else ImageNet's normalisation. For images deeper than a byte, pass
-            the `.preprocessing` of the `segmentation_bunch` that the model was trained on.
+            `MultiTaskUPerNet`, the object head is used. One channel is the logit of the second of
+            two classes. The model stays on its device.
+        classes: The name of each class. A single name gets "background" before it.
+        preprocessing: How images are scaled and normalised. By default as the model's Learner
+            validated them, or else the model's own `.preprocessing`, or else ImageNet's.
         palette: An RGB colour in 0-255 for each class. By default, generated colours.
         threshold: For two classes, the probability from which a pixel is the object. By default,
             the likelier class wins.
@@ -98,7 +100,9 @@ class Predictor:
         precision: Precision = "fp32",
     ) -> None:
         self.model, self.classes, self.threshold = model, list(classes), threshold
-        self.preprocessing = preprocessing or as_segmenter(model).preprocessing
+        if len(self.classes) == 1:
+            self.classes, palette = ["background", *classes], palette and [(0, 0, 0), *palette]
+        self.preprocessing = preprocessing or trained_preprocessing(model)
         self.palette = palette or default_palette(len(self.classes))
         self.precision = precision
         check_threshold(threshold, self.classes)
@@ -132,6 +136,7 @@ class Predictor:
         predictor = cls(
             model, header.classes, preprocessing=header.preprocessing, palette=header.palette
         )
+        predictor.classes, predictor.palette = header.classes, header.palette
         predictor.threshold, predictor.pixel_type = header.threshold, header.pixel_type
         predictor.threshold_tuned_on = header.threshold_tuned_on
         predictor.label_options = header.label_options
@@ -173,6 +178,7 @@ class Predictor:
             if self._folded is not None:
                 contexts.enter_context(self._folded)
             logits = as_segmenter(self.model).logits(batch.to(weight.dtype), coarse=coarse)
+        logits = class_scores(logits) if len(self.classes) > 1 else logits
         if logits.ndim != 4 or logits.shape[1] != len(self.classes):
             raise InputError(
                 f"The model returned the shape {tuple(logits.shape)}; expected "
@@ -253,9 +259,13 @@ class Predictor:
         """Give an image's shape and its scores, which come a few rows at a time."""
         window = self.preprocessing.window if window is None else window
         _check_options(scales, window, overlap, size)
+        if flip and (sided := sided_classes(self.classes)):
+            raise InputError(f"A mirror would exchange the sides of {some(sided)}. Leave out flip.")
         photo, preprocessing = as_image(image, self.preprocessing), self.preprocessing
         if size is not None:
             preprocessing = replace(preprocessing, size=None if size == "native" else size)
+        elif finding := scene_fault(photo.shape[1:], preprocessing):
+            raise ImageMismatch(finding)
         elif window is not None and preprocessing.scale_for(*photo.shape[1:]) < 0.5:
             warnings.warn(
                 f"A large image is shrunk to the model's size, {preprocessing.size}, before the "
@@ -292,6 +302,8 @@ class Predictor:
         shape = photos[0].shape[1:]
         if finding := enlargement_fault(shape, self.preprocessing.shape_for(*shape)):
             raise ImageMismatch(f"The image {finding}.")
+        if finding := scene_fault(shape, self.preprocessing):
+            raise ImageMismatch(finding)
         batch = torch.stack([self.preprocessing.resize(photo) for photo in photos])
         with self._evaluating():
             self._fold()
@@ -393,7 +405,8 @@ class Predictor:
         model = copy.deepcopy(self.model).cpu().float().eval()
 
         def probabilities_of(preprocessing: Preprocessing, image: Tensor) -> Tensor:
-            reference = Predictor(model, self.classes, preprocessing=preprocessing)
+            any_size = replace(preprocessing, source_size=None)
+            reference = Predictor(model, self.classes, preprocessing=any_size)
             return torch.from_numpy(reference.probabilities(image))
 
         write_onnx(Path(path), model, header, dtype, probabilities_of)
@@ -435,7 +448,7 @@ class Predictor:
                 onnxruntime on the CPU, and refuses the options of `predict`.
             model: An instance to load the weights into. The file itself rebuilds any
                 `model.architecture`. Any other model, a subclass included, must be passed here.
-            device: Where to put the model. By default, CUDA where there is one.
+            device: Where to put the model. By default, a GPU where there is one.
 
         Raises:
             CheckpointError: The file is missing, damaged or of a newer format, its weights don't
@@ -453,6 +466,7 @@ class Predictor:
             raise CheckpointError(
                 printable(f"{path} holds a {header.model_name}. Build one, and pass it as model=.")
             )
+        vars(model)["trained_input"] = asdict(header.preprocessing)
         return cls._from_header(model.to(device or default_device()).eval(), header)
 
 
@@ -501,6 +515,8 @@ class _OnnxPredictor(Predictor):
         shape = photo.shape[1:]
         if finding := enlargement_fault(shape, own.shape_for(shape[0], shape[1])):
             raise ImageMismatch(f"The image {finding}. Crop it.")
+        if size is None and (finding := scene_fault(shape, own)):
+            raise ImageMismatch(f"{finding} Only the run or a safetensors file takes a window.")
         _, [probabilities] = self._file.run(photo.unsqueeze(0))
         spans = row_bands(probabilities.unsqueeze(0), shape)
         yield shape, (Rows(span, probabilities[:, span], 1) for span in spans)

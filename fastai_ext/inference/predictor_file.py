@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, get_args
 
 import safetensors.torch
@@ -18,6 +18,7 @@ from fastai_ext.images import PixelType
 from fastai_ext.inference.decision import check_threshold
 from fastai_ext.limits import LARGEST_HEADER, LARGEST_SIZE, LONGEST_NAME, MOST_BANDS, MOST_CLASSES
 from fastai_ext.models.architectures import ARCHITECTURES
+from fastai_ext.models.catalogue import without_sources
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.palette import Palette
 from fastai_ext.preprocessing import Preprocessing
@@ -28,10 +29,11 @@ __all__ = [
     "Header",
     "decode_header",
     "encode_predictor",
+    "is_predictor",
     "read_predictor",
 ]
 
-FORMAT = 3  # a file gets the lowest that can't be misread: 2 has levels, and 3 a threshold
+FORMAT = 4  # 2 brought levels, 3 a threshold, and 4 the switches among the weights
 METADATA_KEY = "fastai_ext"
 
 PIXEL_TYPES = get_args(PixelType)
@@ -54,6 +56,7 @@ class _StoredPreprocessing(BaseModel):
     window: Annotated[int, Field(ge=1, le=LARGEST_SIZE)] | None = None
     levels: list[_Range] | None = None
     rgb_only: bool | int = True
+    source_size: Annotated[int, Field(ge=1)] | None = None
 
 
 class _StoredHeader(BaseModel):
@@ -88,23 +91,25 @@ class Header:
     precision: Precision | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """Return JSON values. The spec is under its architecture's name."""
-        specs: dict[str, Any] = {"upernet": None}  # format 1 always has this key
+        """Return JSON values. The spec is under its architecture's name, and no path is kept."""
+        specs: dict[str, Any] = {}
         if (spec := self.spec) is not None:
-            specs[spec.architecture] = {**spec.options, "n_classes": spec.n_classes}
+            specs[spec.architecture] = {
+                **without_sources(spec.options),
+                "n_classes": spec.n_classes,
+            }
             if spec.in_channels != 3:
                 specs[spec.architecture]["in_channels"] = spec.in_channels
-        settings = asdict(self.preprocessing)
-        if settings["rgb_only"] and settings["levels"] is None and settings["window"] is None:
-            del settings["levels"], settings["rgb_only"], settings["window"]  # format 1 stays so
+        optional = {key: getattr(self, key) for key in _OPTIONAL}
+        optional["label_options"] = self.label_options and _without_paths(self.label_options)
         return {
-            "format": 3 if self.threshold is not None else 2 if "levels" in settings else 1,
+            "format": FORMAT,
             "model": self.model_name,
             **specs,
             "classes": self.classes,
             "palette": self.palette,
-            "preprocessing": settings,
-            **{key: getattr(self, key) for key in _OPTIONAL if getattr(self, key) is not None},
+            "preprocessing": asdict(self.preprocessing),
+            **{key: value for key, value in optional.items() if value is not None},
         }
 
     @classmethod
@@ -128,6 +133,18 @@ class Header:
         )
 
 
+def _without_paths(label_options: dict[str, Any]) -> dict[str, Any]:
+    """Keep a folder's name only where it is one within the data set."""
+
+    def is_path(key: str, value: Any) -> bool:
+        path = PureWindowsPath(str(value))  # which reads both kinds of slash
+        is_outside = path.anchor or ".." in path.parts or str(value).startswith("~")
+        return key in ("data.images", "data.masks") and bool(is_outside)
+
+    settings = label_options.get("settings", {}).items()
+    return label_options | {"settings": {key: it for key, it in settings if not is_path(key, it)}}
+
+
 def encode_predictor(header: Header, state: Mapping[str, Tensor]) -> bytes:
     """Return the contents of a predictor file with the weights `state`."""
     tensors = {
@@ -135,6 +152,14 @@ def encode_predictor(header: Header, state: Mapping[str, Tensor]) -> bytes:
         for key, tensor in state.items()
     }
     return safetensors.torch.save(tensors, {METADATA_KEY: json.dumps(header.to_dict())})
+
+
+def is_predictor(path: Path) -> bool:
+    """Return whether a file is a saved predictor, or the start of one."""
+    if not os.path.isfile(path):
+        return False
+    with path.open("rb") as file:
+        return file.read(64)[8:].startswith(b'{"__metadata__":{"%s":' % METADATA_KEY.encode())
 
 
 def _header_text(path: Path) -> str:
@@ -167,7 +192,8 @@ def decode_header(text: str, name: str) -> Header:
     spec, std, bands = header.spec, header.preprocessing.std, header.preprocessing.bands
     if len(std) != bands or min(map(abs, std)) < 1e-18:
         raise ValueError("std must have a number other than 0 for each mean")
-    if spec and (spec.n_classes, spec.in_channels) != (len(header.classes), bands):
+    n_classes = len(header.classes)  # two may have one logit
+    if spec and (max(spec.n_classes, min(n_classes, 2)), spec.in_channels) != (n_classes, bands):
         raise ValueError(
             f"its model is not for its {len(header.classes)} classes and {bands} bands"
         )

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -16,6 +16,7 @@ from fastai.callbacks import LRFinder
 from torch.amp import GradScaler
 
 from fastai_ext.checkpoints.lengthening import Lengthening
+from fastai_ext.checkpoints.table import distinct_columns
 from fastai_ext.errors import InputError
 from fastai_ext.loop.average import WeightAverage
 from fastai_ext.loop.events import Event
@@ -73,6 +74,9 @@ class Scheduler(Protocol):
 
     schedule: Callable[[int, int], float]
 
+    def begin_at(self, peaks: Sequence[float]) -> None:
+        """Take these as the rates that the fit was given."""
+
 
 class Fit:
     """What callbacks share during one fit, rate search, validation or prediction.
@@ -94,6 +98,8 @@ class Fit:
         self.rate_factor = 1.0  # the schedule's, in this batch
         self.rate_factors: list[float] = []  # at each step so far, where a run is saved
         self.patience_from = 0  # the first epoch that counts for early stopping
+        self.has_default_rates = False  # so a run that goes on keeps its own
+        self.is_data_checked = False  # against the run's, by more than a few samples
         self.requested_seed: int | None = None
         self.seed: int | None = None  # None unless the batches are seeded
         self.scaler: GradScaler | None = None
@@ -178,7 +184,8 @@ class Fit:
         """The table's header, from `Event.COLUMNS_KNOWN` on. It always ends with "time"."""
         if self.recorder is None:
             raise InputError("This callback needs a Recorder. Put it back in learn.callback_fns.")
-        return [*self.recorder.names[: -1 if self.recorder.add_time else None], "time"]
+        names = self.recorder.names[: -1 if self.recorder.add_time else None]
+        return distinct_columns([*names, "time"])
 
     @cached_property
     def history(self) -> History:

@@ -16,6 +16,7 @@ class History:
 
     def __init__(self, columns: list[str], recorder: Recorder, metrics: Any) -> None:
         self.columns = columns
+        self.shared_names = {name for name in columns if recorder.names.count(name) > 1}
         self.rows: list[list[Any]] = []
         self._recorder, self._metrics, self._guessed = recorder, metrics, set[str]()
         # valid_loss and `metrics=`: all but epoch, train_loss, time and the callbacks' columns

@@ -39,6 +39,11 @@ class Monitor:
             raise InputError(f"mode must be 'auto', 'min' or 'max', not {mode!r}.")
         self.index = _find_column(name, history.columns)
         self.name = history.columns[self.index]
+        if self.name in history.shared_names:
+            raise InputError(
+                f"monitor={name!r} is the name of several columns. Remove a metric that was added "
+                "twice, or give each function a __name__ of its own."
+            )
         if learn.data.empty_val and 2 <= self.index <= 2 + len(learn.metrics):
             raise InputError(f"There is no validation set, so no {self.name}. Monitor train_loss.")
         self.mode = history.direction(self.name) if mode == "auto" else mode

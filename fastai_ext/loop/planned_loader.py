@@ -12,7 +12,7 @@ from fastai.basic_data import DeviceDataLoader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from fastai_ext.data.loading.workers import LastingLoader, in_shared_memory, stop_workers
-from fastai_ext.distributed import get_rank, get_world_size
+from fastai_ext.distributed import group_rank, group_size
 from fastai_ext.errors import ResourceError
 from fastai_ext.rng import derive_seed, seeded
 
@@ -112,8 +112,8 @@ class PlannedLoader(_Proxy):
             return range(n_batches)  # the user has sharded them already
         if not (self._train or self._pass.shards_validation):
             return range(n_batches)
-        dropped = n_batches % get_world_size() if self._train else 0
-        return range(get_rank(), n_batches - dropped, get_world_size())
+        dropped = n_batches % group_size() if self._train else 0
+        return range(group_rank(), n_batches - dropped, group_size())
 
     def __len__(self) -> int:
         return len(self._shard(len(self._batches())))
@@ -130,7 +130,7 @@ class PlannedLoader(_Proxy):
             batches = [list(batch) for batch in self._batches()]
         plans = []
         for step, index in enumerate(self._shard(len(batches))[first:], first):
-            number = step * get_world_size() + get_rank() if self._train else index
+            number = step * group_size() + group_rank() if self._train else index
             step_seed = derive_seed(seed, "step", step if self._train else number)
             plans.append(_Plan(batches[index], derive_seed(seed, number), step_seed))
         return plans
@@ -159,7 +159,7 @@ class PlannedLoader(_Proxy):
             sampler=self._plans,
             collate_fn=_unchanged,
             pin_memory=source.pin_memory or torch.device(self._target.device).type == "cuda",
-            generator=torch.Generator().manual_seed(self._pass.seed + get_rank()),
+            generator=torch.Generator().manual_seed(self._pass.seed + group_rank()),
             **options,
         )
 

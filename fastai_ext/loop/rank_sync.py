@@ -12,7 +12,7 @@ from fastai.callback import AverageMetric, Callback, SmoothenValue
 from fastai.core import first_el
 from torch import Tensor
 
-from fastai_ext.distributed import announce_failure, exchange, get_rank
+from fastai_ext.distributed import announce_failure, exchange, group_rank
 from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Fit
 from fastai_ext.loop.handler import FitCallback
@@ -112,7 +112,7 @@ class RankSync:
         for buffer in (*self.learn.model.buffers(), *averaged):
             dist.broadcast(buffer, 0)  # validate the very model that rank 0 saves
         self._validates = not (state["skip_validate"] or data.empty_val)
-        if self._validates and len(data.valid_dl) <= get_rank():
+        if self._validates and len(data.valid_dl) <= group_rank():
             state["skip_validate"] = self.fit.has_empty_shard = True  # fastai can't average it
 
     def _combine_validation(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastai.basic_train import Learner
 
-from fastai_ext.distributed import get_rank, get_world_size, on_main
+from fastai_ext.distributed import group_rank, group_size, on_main
 from fastai_ext.errors import InputError
 from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Fit
@@ -25,12 +25,12 @@ def seed_batches(fit: Fit, learn: Learner) -> None:
         return
     requested = fit.requested_seed
     fit.seed = seed = on_main(lambda: draw_seed() if requested is None else requested)
-    if requested is not None or get_world_size() > 1:
-        seed_everything(derive_seed(seed, get_rank()) if get_rank() else seed)
+    if requested is not None or group_size() > 1:
+        seed_everything(derive_seed(seed, group_rank()) if group_rank() else seed)
     _Loaders(fit, learn, seed).plan()
     if not len(learn.data.train_dl):
         raise InputError(
-            f"The training set has fewer batches than the {get_world_size()} processes. "
+            f"The training set has fewer batches than the {group_size()} processes. "
             "Lower the batch size, or start fewer processes."
         )
 
@@ -75,7 +75,7 @@ class _Loaders:
                 planned = PlannedLoader(loader, self.next_pass, train=name == "train_dl")
                 setattr(data, name, planned)
                 self._replaced.append((data, name))
-            elif get_world_size() > 1:
+            elif group_size() > 1:
                 raise InputError(
                     f"{name} can't be shared among processes. Use torch's DataLoader, with a batch "
                     "size, on a data set that has indices."

@@ -9,11 +9,20 @@ from typing import TypeVar
 
 from fastai.basic_train import Recorder
 
-__all__ = ["counted_attributes", "counts_training_in", "saved_as", "state_id", "stateless"]
+__all__ = [
+    "counted_attributes",
+    "counts_training_in",
+    "keeps_results_in",
+    "result_attributes",
+    "saved_as",
+    "state_id",
+    "stateless",
+]
 
 C = TypeVar("C", bound=type)
 _IDS: dict[type, str | None] = {Recorder: None}
 _COUNTED: dict[type, tuple[str, ...]] = {}
+_RESULTS: dict[type, tuple[str, ...]] = {}
 
 
 def saved_as(name: str) -> Callable[[C], C]:
@@ -40,6 +49,21 @@ def counts_training_in(*attributes: str) -> Callable[[C], C]:
         return kind
 
     return declare
+
+
+def keeps_results_in(*attributes: str) -> Callable[[C], C]:
+    """Declare the confusion matrices that a script reads after the fit, also of a finished run."""
+
+    def declare(kind: C) -> C:
+        _RESULTS[kind] = attributes
+        return kind
+
+    return declare
+
+
+def result_attributes(kind: type) -> tuple[str, ...]:
+    """Return what `keeps_results_in` has declared, for this class or one of its bases."""
+    return next((_RESULTS[base] for base in kind.__mro__ if base in _RESULTS), ())
 
 
 def counted_attributes(kind: type) -> tuple[str, ...]:

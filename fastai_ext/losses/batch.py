@@ -1,6 +1,6 @@
 """A batch as the losses read it: whole in training, and in bands of rows in validation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,14 +10,15 @@ from fastai_ext.bands import resized_bands, row_bands
 from fastai_ext.counting import histogram
 from fastai_ext.errors import InputError
 from fastai_ext.ops import drop_channel_axis, resize
+from fastai_ext.targets import IgnoreIndex, class_scores, ignore_index_for, logits_in, whole_labels
 
 __all__ = ["Band", "Pixels", "check_labels", "labels_and_known"]
 
 
-def labels_and_known(target: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
+def labels_and_known(target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
     """Return int64 labels, with 0 for the ignored ones, and which of them aren't ignored."""
-    labels = target.long()
-    known = labels != (-100 if ignore_index is None else ignore_index)
+    labels = whole_labels(target).long()
+    known = labels != ignore_index
     return labels * known, known
 
 
@@ -70,8 +71,8 @@ class Pixels:
     because indexing them out would make the host wait for the device.
     """
 
-    def __init__(self, logits: Tensor, target: Tensor, ignore_index: int | None) -> None:
-        target = drop_channel_axis(target)
+    def __init__(self, output: Any, target: Tensor, ignore_index: IgnoreIndex) -> None:
+        logits, target = class_scores(output), drop_channel_axis(whole_labels(target))
         if logits.ndim != 4 or target.ndim != 3 or len(logits) != len(target):
             raise InputError(
                 f"A segmentation loss needs (B,C,h,w) logits and a (B,H,W) or (B,1,H,W) target, "
@@ -79,7 +80,9 @@ class Pixels:
             )
         self.n_classes, self.device = logits.shape[1], logits.device
         self.dtype = torch.promote_types(logits.dtype, torch.float32)
-        self.labels, self.known = labels_and_known(target.flatten(1), ignore_index)
+        self.has_one_logit = logits is not logits_in(output)
+        ignored = ignore_index_for(self.n_classes, ignore_index)
+        self.labels, self.known = labels_and_known(target.flatten(1), ignored)
         check_labels(self.labels, self.n_classes)
         self._logits, self._size = logits, target.shape[-2:]
         is_whole = len(row_bands(logits, self._size)) == 1
@@ -100,10 +103,14 @@ class Pixels:
             joined[:, start : (start := start + values.shape[1])] = values
         return joined
 
+    def bands(self) -> Iterable[Band]:
+        """Return the bands, which are made anew unless there is only one."""
+        return self._whole or self._new_bands()
+
     def total(self, sum_of: Callable[[Band], Tensor]) -> Tensor:
         """Add up the sums of the bands."""
         total: Any = 0
-        for band in self._whole or self._new_bands():
+        for band in self.bands():
             total = total + sum_of(band)
         return total
 

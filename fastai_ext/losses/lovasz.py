@@ -1,5 +1,7 @@
 """The Lovász-softmax loss, by sorting the errors or by counting them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from fastai_ext.counting import histogram
 from fastai_ext.errors import InputError
 from fastai_ext.losses.batch import Band, Pixels
 from fastai_ext.losses.pixels import SegmentationLoss
+from fastai_ext.targets import IgnoreIndex
 
 __all__ = ["LovaszLoss"]
 
@@ -20,10 +23,11 @@ class LovaszLoss(SegmentationLoss):
     Args:
         bins: Rank the errors by a histogram of this many bins, in place of sorting them. That is
             many times faster on the CPU, and within `1 / bins` of the exact value. None is exact.
-        ignore_index: The label of pixels that don't count, or None.
+        ignore_index: The label of pixels that don't count, or None. "auto" is the data's, and else
+            255 unless that is a class.
     """
 
-    def __init__(self, *, bins: int | None = None, ignore_index: int | None = 255) -> None:
+    def __init__(self, *, bins: int | None = None, ignore_index: IgnoreIndex = "auto") -> None:
         super().__init__(ignore_index=ignore_index)
         if bins is not None and bins < 2:
             raise InputError(f"bins must be 2 or more, or None for the exact loss, not {bins}.")
@@ -69,12 +73,14 @@ def _slots(band: Band, bins: int) -> Tensor:
 def _counted(pixels: Pixels, bins: int) -> Tensor:
     n_slots = pixels.n_classes * bins
 
-    def count(band: Band) -> Tensor:
+    # Counted apart: for CUDA, torch 2.11's compiler fails on flipping a part of a stack.
+    true: Any = 0
+    every: Any = 0
+    for band in pixels.bands():
         slots = _slots(band, bins)
-        true = histogram(band.at_label(slots), n_slots, band.known)
-        return torch.stack([true, histogram(slots, n_slots) - true])
-
-    true, false = pixels.total(count).view(2, -1, bins).unbind()
+        true = true + histogram(band.at_label(slots), n_slots, band.known)
+        every = every + histogram(slots, n_slots)
+    true, false = true.view(-1, bins), (every - true).view(-1, bins)
     true_steps, false_steps = _jaccard_steps(true, false, pixels.dtype)
 
     def look_up(steps: Tensor, slots: Tensor) -> Tensor:

@@ -33,6 +33,8 @@ class MultiTaskLoss(nn.Module):
         InputError: A task is unknown, or "object" is missing.
     """
 
+    ignore_index = 0  # for the collates and the metrics
+
     def __init__(
         self,
         table: PartTable,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fastai_ext.errors import InputError
 from fastai_ext.losses.batch import Band, Pixels, labels_and_known
+from fastai_ext.targets import IgnoreIndex, class_scores, ignore_index_for, logits_in
 
 __all__ = [
     "CrossEntropyLoss",
@@ -34,7 +35,7 @@ def by_image(
     return torch.stack([loss(*pair) for pair in zip(logits.split(1), target.split(1), strict=True)])
 
 
-def labelled_weight(target: Tensor, ignore_index: int | None, weight: Tensor | None) -> Tensor:
+def labelled_weight(target: Tensor, ignore_index: int, weight: Tensor | None) -> Tensor:
     """Return the total class weight of the labelled pixels, divided by the pixels per image."""
     labels, known = labels_and_known(target, ignore_index)
     weights = known if weight is None else weight.to(target.device).take(labels) * known
@@ -45,16 +46,32 @@ class SegmentationLoss(nn.Module):
     """The base of the losses: `loss(logits, target)`.
 
     Logits of another size are resized to the target. Pixels labelled `ignore_index` don't count,
-    and a batch of only those gives a zero that can be backpropagated.
+    and a batch of only those gives a zero that can be backpropagated. One channel of logits is
+    that of class 1, against class 0.
     """
 
     axis = 1
     gradient_scale: Tensor | None = None  # set by gradient accumulation, on a sum's terms
+    _of_data: IgnoreIndex = "auto"  # what "auto" stands for, once a Learner has said
 
-    def __init__(self, *, ignore_index: int | None = 255) -> None:
+    def __init__(self, *, ignore_index: IgnoreIndex = "auto") -> None:
         super().__init__()
         self.ignore_index = ignore_index
         self.__name__ = "cross_entropy"  # by this name and `axis`, fastai's predict takes a softmax
+
+    def follow_data(self, ignore_index: IgnoreIndex) -> None:
+        """Take the data's ignore label for "auto". A Learner calls this."""
+        for loss in {self, *self._terms()}:
+            loss._of_data = ignore_index if self.ignore_index == "auto" else self.ignore_index
+
+    @property
+    def ignored(self) -> IgnoreIndex:
+        """`ignore_index`, or for "auto" the data's label if that is known."""
+        return self._of_data if self.ignore_index == "auto" else self.ignore_index
+
+    def probabilities(self, output: Any) -> Tensor:
+        """Turn a model's output into each class's probability, for fastai's `predict`."""
+        return class_scores(output).softmax(1)
 
     def forward(self, logits: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
         """Compute the loss of a batch.
@@ -71,8 +88,8 @@ class SegmentationLoss(nn.Module):
             InputError: The shapes don't match, or on the CPU a label is out of range.
         """
         if reduction != "mean":
-            return by_image(self.forward, logits, target, reduction)
-        return self._compute(Pixels(logits, target, self.ignore_index))
+            return by_image(self.forward, logits_in(logits), target, reduction)
+        return self._compute(Pixels(logits, target, self.ignored))
 
     def _compute(self, pixels: Pixels) -> Tensor:
         raise NotImplementedError
@@ -96,7 +113,8 @@ class CrossEntropyLoss(SegmentationLoss):
         label_smoothing: The fraction of each target that is spread evenly over all classes.
         hardest: For hard-pixel mining, the fraction of the batch's labelled pixels that counts:
             those with the highest loss.
-        ignore_index: The label of pixels that don't count, or None.
+        ignore_index: The label of pixels that don't count, or None. "auto" is the data's, and else
+            255 unless that is a class.
     """
 
     weight: Tensor | None
@@ -107,7 +125,7 @@ class CrossEntropyLoss(SegmentationLoss):
         weight: Tensor | Sequence[float] | None = None,
         label_smoothing: float = 0.0,
         hardest: float = 1.0,
-        ignore_index: int | None = 255,
+        ignore_index: IgnoreIndex = "auto",
     ) -> None:
         super().__init__(ignore_index=ignore_index)
         if not (0 <= label_smoothing <= 1 and 0 < hardest <= 1):
@@ -134,7 +152,8 @@ class CrossEntropyLoss(SegmentationLoss):
         return losses.sum() / weights.sum().clamp(min=_TINY)
 
     def denominator(self, target: Tensor) -> Tensor:
-        return labelled_weight(target, self.ignore_index, self.weight)
+        n_classes = 0 if self.weight is None else len(self.weight)
+        return labelled_weight(target, ignore_index_for(n_classes, self.ignored), self.weight)
 
     def _class_weights(self, pixels: Pixels) -> Tensor:
         if self.weight is None:
@@ -159,10 +178,11 @@ class DiceLoss(SegmentationLoss):
 
     Args:
         smooth: Added to each class's overlap and to its mean area, in pixels.
-        ignore_index: The label of pixels that don't count, or None.
+        ignore_index: The label of pixels that don't count, or None. "auto" is the data's, and else
+            255 unless that is a class.
     """
 
-    def __init__(self, *, smooth: float = 0.0, ignore_index: int | None = 255) -> None:
+    def __init__(self, *, smooth: float = 0.0, ignore_index: IgnoreIndex = "auto") -> None:
         super().__init__(ignore_index=ignore_index)
         self.smooth = smooth
 
@@ -183,30 +203,32 @@ class FocalLoss(SegmentationLoss):
         gamma: The focusing exponent. The higher it is, the less the easy pixels count.
         alpha: The weight of the positives, in 0-1; the negatives get `1 - alpha`. None weighs
             both by 1.
-        ignore_index: The label of pixels that don't count, or None.
+        ignore_index: The label of pixels that don't count, or None. "auto" is the data's, and else
+            255 unless that is a class.
     """
 
     def __init__(
-        self, *, gamma: float = 2.0, alpha: float | None = None, ignore_index: int | None = 255
+        self, *, gamma: float = 2.0, alpha: float | None = None, ignore_index: IgnoreIndex = "auto"
     ) -> None:
         super().__init__(ignore_index=ignore_index)
         self.gamma, self.alpha = gamma, alpha
 
     def _compute(self, pixels: Pixels) -> Tensor:
-        losses = pixels.per_pixel(self._mean_over_classes)
+        first = int(pixels.has_one_logit)  # class 0 then has no sigmoid of its own
+        losses = pixels.per_pixel(lambda band: self._by_class(band)[:, first:].mean(1))
         return (losses * pixels.known).sum() / pixels.known.sum().clamp(min=1)
 
     def denominator(self, target: Tensor) -> Tensor:
-        return labelled_weight(target, self.ignore_index, None)
+        return labelled_weight(target, ignore_index_for(0, self.ignored), None)
 
-    def _mean_over_classes(self, band: Band) -> Tensor:
+    def _by_class(self, band: Band) -> Tensor:
         truth = torch.zeros_like(band.logits).scatter_(1, band.labels.unsqueeze(1), 1)
         wrongness = band.logits * (1 - 2 * truth)
         # In logs, the gradient stays finite at certainty for a gamma below 1.
         losses = (self.gamma * F.logsigmoid(wrongness)).exp() * F.softplus(wrongness)
         if self.alpha is not None:
             losses = losses * (self.alpha * truth + (1 - self.alpha) * (1 - truth))
-        return losses.mean(1)
+        return losses
 
 
 class WeightedSum(SegmentationLoss):
@@ -217,18 +239,19 @@ class WeightedSum(SegmentationLoss):
             `WeightedSum((1.0, CrossEntropyLoss()), (0.5, DiceLoss()))`.
 
     Raises:
-        InputError: There is no term, or the terms differ in their `ignore_index`.
+        InputError: There is no term, or two terms name different labels as `ignore_index`.
     """
 
     def __init__(self, *terms: tuple[float, SegmentationLoss]) -> None:
-        ignored = {loss.ignore_index for _, loss in terms}
-        if len(ignored) != 1:
+        ignored = {loss.ignore_index for _, loss in terms} - {"auto"}
+        if not terms or len(ignored) > 1:
             raise InputError(
                 f"WeightedSum needs (weight, loss) terms with one ignore_index, not {ignored}."
             )
-        super().__init__(ignore_index=ignored.pop())
+        super().__init__(ignore_index=ignored.pop() if ignored else "auto")
         self.factors = [factor for factor, _ in terms]
         self.losses = nn.ModuleList(loss for _, loss in terms)
+        self.follow_data("auto")
 
     def _compute(self, pixels: Pixels) -> Tensor:
         values = []

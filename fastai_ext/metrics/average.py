@@ -4,6 +4,8 @@ import math
 
 from torch import Tensor
 
+from fastai_ext.devices import widest_float
+
 __all__ = ["RunningAverage"]
 
 
@@ -26,7 +28,7 @@ class RunningAverage:
             weight: How much it counts, such as the size of its batch.
         """
         if isinstance(value, Tensor):
-            value = value.detach().double()
+            value = value.detach().to(widest_float(value))
         self.total = self.total + value * weight
         self.count += weight
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from fastai_ext.errors import InputError
 from fastai_ext.limits import LARGEST_TOLERANCE
 from fastai_ext.metrics.counts import Counts, label_pair, mean_score, ratio
+from fastai_ext.targets import IgnoreIndex, ignore_index_for
 
 __all__ = ["DEFAULT_TOLERANCE", "BoundaryF1"]
 
@@ -29,7 +30,8 @@ class BoundaryF1(Counts):
     Args:
         n_classes: The number of classes. Labels run from 0 to `n_classes - 1`.
         tolerance: The largest Euclidean distance of a match, in pixels.
-        ignore_index: The target label of pixels that aren't counted, or None.
+        ignore_index: The target label of pixels that aren't counted, or None. "auto" is 255,
+            unless that is a class.
     """
 
     def __init__(
@@ -37,13 +39,14 @@ class BoundaryF1(Counts):
         n_classes: int,
         *,
         tolerance: float = DEFAULT_TOLERANCE,
-        ignore_index: int | None = None,
+        ignore_index: IgnoreIndex = "auto",
     ) -> None:
         if n_classes < 1:
             raise InputError(f"n_classes must be 1 or more, not {n_classes}.")
         if not 0 <= tolerance <= LARGEST_TOLERANCE:
             raise InputError(f"tolerance={tolerance} must be from 0 to {LARGEST_TOLERANCE} pixels.")
-        self.n_classes, self.tolerance, self.ignore_index = n_classes, tolerance, ignore_index
+        self.n_classes, self.tolerance = n_classes, tolerance
+        self.ignore_index = ignore_index_for(n_classes, ignore_index)
         # For each mask: not counted, missed and matched, by class. The last class is for strays.
         super().__init__(2 * 3 * (n_classes + 1))
 

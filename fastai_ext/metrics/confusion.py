@@ -143,6 +143,12 @@ class ConfusionMatrix:
         """
         self._counts += other.matrix.ravel()
 
+    def restore(self, matrix: np.ndarray) -> None:
+        """Replace the counts with a `matrix` that was read earlier."""
+        self.n_classes = len(matrix)
+        self.reset()
+        self._counts += matrix.ravel()
+
     def sum_over_ranks(self) -> None:
         """Replace the counts with their sum over all processes. Every rank must call this."""
         total = all_reduce_sum(self.matrix)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastai_ext.errors import InputError
 from fastai_ext.metrics.counts import Counts, as_labels, ratio, same_shape, to_tensor
+from fastai_ext.targets import IgnoreIndex, ignore_index_for
 
 __all__ = ["PrecisionRecallCurve"]
 
@@ -41,11 +42,12 @@ class PrecisionRecallCurve(Counts):
 
     Args:
         positive: The object's label. Every other label is the background.
-        ignore_index: The label of pixels that aren't counted, or None.
+        ignore_index: The label of pixels that aren't counted, or None. "auto" is 255, unless that
+            is the object.
     """
 
-    def __init__(self, positive: int = 1, *, ignore_index: int | None = None) -> None:
-        self.positive, self.ignore_index = positive, ignore_index
+    def __init__(self, positive: int = 1, *, ignore_index: IgnoreIndex = "auto") -> None:
+        self.positive, self.ignore_index = positive, ignore_index_for(positive + 1, ignore_index)
         # For the background, the object and ignored pixels: below 0, each bin, and above 1.
         super().__init__(3 * (len(_thresholds()) + 2))
 

@@ -1,8 +1,11 @@
 """Classification metrics that use the rank of the true class."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from fastai_ext.errors import InputError
+from fastai_ext.targets import class_scores, ignore_index_for
 
 __all__ = ["TopKAccuracy", "mean_rank", "true_class_rank"]
 
@@ -19,8 +22,16 @@ def true_class_rank(scores: Tensor, target: Tensor) -> Tensor:
     Returns:
         `(B,...)` int64 ranks, from 1 to `C`.
     """
+    scores = class_scores(scores)
     index = target.reshape(len(scores), 1, *scores.shape[2:]).long()
     return (~(scores < scores.gather(1, index))).sum(1)
+
+
+def _mean_over_labelled(scores: Tensor, target: Tensor, of: Callable[[Tensor], Tensor]) -> Tensor:
+    """Average a function of the ranks, without the pixels that a mask leaves unlabelled."""
+    known = target.long() != ignore_index_for(class_scores(scores).shape[1])
+    values = of(true_class_rank(scores, target * known))
+    return (values * known.view_as(values)).sum() / known.sum().clamp(min=1)
 
 
 def mean_rank(scores: Tensor, target: Tensor) -> Tensor:
@@ -30,7 +41,7 @@ def mean_rank(scores: Tensor, target: Tensor) -> Tensor:
         scores: `(B,C,...)` logits or probabilities.
         target: `(B,...)` class ids.
     """
-    return true_class_rank(scores, target).float().mean()
+    return _mean_over_labelled(scores, target, lambda ranks: ranks)
 
 
 vars(mean_rank)["higher_is_better"] = False
@@ -53,4 +64,4 @@ class TopKAccuracy:
         self.k, self.__name__ = k, f"top{k}_accuracy"
 
     def __call__(self, scores: Tensor, target: Tensor) -> Tensor:
-        return (true_class_rank(scores, target) <= self.k).float().mean()
+        return _mean_over_labelled(scores, target, lambda ranks: ranks <= self.k)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fastai_ext.models import smp
+from fastai_ext.models.catalogue import without_sources
 from fastai_ext.models.spec import ModelSpec, Segmenter
 from fastai_ext.models.unet import UNet, UNetSegmenter
 from fastai_ext.models.upernet import UPerNet, UPerNetSegmenter
@@ -50,8 +51,6 @@ def build_from_spec(spec: ModelSpec, *, pretrained: bool = False) -> nn.Module:
     options = dict(spec.options)
     if spec.in_channels != 3:
         options["in_channels"] = spec.in_channels
-    if stored := options.get("backbone_options"):  # a predictor needs no file beside itself
-        options["backbone_options"] = {
-            key: value for key, value in stored.items() if key != "checkpoint_path"
-        }
+    if not pretrained and (stored := options.get("backbone_options")):
+        options["backbone_options"] = without_sources(stored)  # a predictor needs no other file
     return ARCHITECTURES[spec.architecture].build(spec.n_classes, pretrained=pretrained, **options)

@@ -7,13 +7,20 @@ from typing import Any
 
 import timm
 from timm.models import is_model_in_modules, load_model_config_from_hf, parse_model_name
-from timm.models._hub import load_model_config_from_path
 
-from fastai_ext.errors import CheckpointError, InputError, suggestion
+from fastai_ext.errors import CheckpointError, InputError, cause_of, suggestion
 from fastai_ext.models import from_transformers
 from fastai_ext.preprocessing import Preprocessing
 
-__all__ = ["Entry", "Kind", "kind_of", "look_up", "normalisation_of"]
+__all__ = [
+    "Entry",
+    "Kind",
+    "forget_sources",
+    "kind_of",
+    "look_up",
+    "normalisation_of",
+    "without_sources",
+]
 
 
 class Kind(Enum):
@@ -29,6 +36,10 @@ _MODULES = {  # of timm.models
         vision_transformer_hybrid vision_transformer_relpos vision_transformer_sam vitamin xcit""",
     Kind.STAGED_TRANSFORMER: """davit gcvit hiera hieradet_sam2 maxxvit mvitv2 nest pvt_v2
         swin_transformer swin_transformer_v2 swin_transformer_v2_cr tiny_vit twins""",
+}
+_SOURCES = {
+    *("file", "url", "hf_hub_id", "hf_hub_filename", "source", "state_dict"),
+    *("cache_dir", "checkpoint_path"),
 }
 
 
@@ -55,16 +66,22 @@ class Entry:
         kinds = (kind for kind, modules in _MODULES.items() if self.is_in(modules))
         return next(kinds, Kind.CONVOLUTIONAL)
 
+    @property
+    def has_plain_positions(self) -> bool:
+        """Whether its source resamples positions without antialiasing, unlike timm."""
+        is_converted = self.name.startswith(from_transformers.PREFIX)
+        return is_converted and self.is_in("vision_transformer") and "reg4" not in self.timm_name
+
     def arguments(self) -> dict[str, Any]:
         """Return the backbone's part of a `ModelSpec`'s options."""
-        return {"backbone": self.timm_name, "backbone_options": self.options}
+        return {"backbone": self.timm_name, "backbone_options": without_sources(self.options)}
 
     def create(self, pretrained: bool, **options: Any) -> Any:
         """Return the timm model. Weights from transformers are left to `load_converted`."""
         downloads = pretrained and not self.name.startswith(from_transformers.PREFIX)
         try:
             name = self.name if downloads else self.timm_name
-            return timm.create_model(name, pretrained=downloads, **(options | self.options))
+            model = timm.create_model(name, pretrained=downloads, **(options | self.options))
         except Exception as error:  # the hub's client raises many kinds
             if not downloads:
                 reason = str(error).partition("\n")[0]
@@ -74,12 +91,20 @@ class Entry:
                 ) from error
             self.create(False, **options)  # tells a bad backbone from a failed download
             raise self.failed_download(error) from error
+        return forget_sources(model)
 
     def failed_download(self, error: Exception) -> CheckpointError:
+        """Explain why the weights couldn't be fetched, or didn't fit."""
+        is_unpublished = "No pretrained weights exist" in str(error)
+        remedy = (
+            "Choose a name from timm.list_pretrained()"
+            if is_unpublished
+            else "Check backbone_options, and the access to huggingface.co"
+        )
         return CheckpointError(
-            f"The pretrained weights of {self.name!r} can't be downloaded "
-            f"({type(error).__name__}). Check the connection to huggingface.co, or train from "
-            "scratch with pretrained=False (in a config, model.pretrained=false)."
+            f"The pretrained weights of {self.name!r} can't be downloaded or loaded "
+            f"({type(error).__name__}: {cause_of(error).partition('. ')[0]}). {remedy}, or train "
+            "from scratch with pretrained=False (in a config, model.pretrained=false)."
         )
 
     def load_converted(self, model: Any) -> None:
@@ -89,7 +114,26 @@ class Entry:
             model.load_state_dict(weights)
 
 
+def without_sources(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return timm's options without those that say where the starting weights were."""
+    return {
+        key: without_sources(value) if isinstance(value, Mapping) else value
+        for key, value in options.items()
+        if key not in _SOURCES
+    }
+
+
+def forget_sources(model: Any) -> Any:
+    """Clear the paths and addresses that timm keeps on a model, since an export pickles them."""
+    for layer in model.modules():
+        for name in vars(layer).keys() & {"pretrained_cfg", "default_cfg"}:
+            setattr(layer, name, without_sources(getattr(layer, name)))
+    return model
+
+
 def _from_timms_hub(name: str) -> tuple[str, dict[str, Any]]:
+    from timm.models._hub import load_model_config_from_path  # private, so only where it is needed
+
     try:
         source, place = parse_model_name(name)
         read = load_model_config_from_hf if source == "hf-hub" else load_model_config_from_path

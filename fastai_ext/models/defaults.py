@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fastai_ext.models.catalogue import Kind
 
-__all__ = ["Defaults", "defaults_for", "group_rates", "plain_defaults"]
+__all__ = ["Defaults", "carried_defaults", "defaults_for", "group_rates"]
 
 
 class Defaults(NamedTuple):
@@ -34,9 +34,9 @@ def defaults_for(kind: Kind, pretrained: bool) -> Defaults:
     return _CONVOLUTIONAL if kind is Kind.CONVOLUTIONAL else _FROM_SCRATCH
 
 
-def plain_defaults(kind: Kind, pretrained: bool) -> Defaults | None:
-    """Return what a model carries for `fit_and_log`, which keeps its own rate for other kinds."""
-    return defaults_for(kind, pretrained) if kind is Kind.PLAIN_TRANSFORMER else None
+def carried_defaults(kind: Kind, pretrained: bool) -> Defaults | None:
+    """Return what a model carries for `fit_and_log`, if its backbone can't take the head's rate."""
+    return defaults_for(kind, pretrained) if pretrained or kind is not Kind.CONVOLUTIONAL else None
 
 
 def group_rates(groups: int, lr: float, backbone_factor: float, layer_decay: float) -> list[float]:

@@ -5,14 +5,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastai_ext.errors import ConfigError, InputError
+from fastai_ext.errors import ConfigError
 from fastai_ext.models.architectures import SEGMENTERS
 from fastai_ext.models.defaults import Defaults
 from fastai_ext.models.layers import last_layer_of_width, with_norms_marked
 from fastai_ext.models.spec import ModelSpec, Segmenter
 from fastai_ext.preprocessing import IMAGENET, Preprocessing
+from fastai_ext.targets import logits_in
 
-__all__ = ["ForeignSegmenter", "as_segmenter", "prepare_custom_model", "unwrap_logits"]
+__all__ = [
+    "ForeignSegmenter",
+    "as_segmenter",
+    "prepare_custom_model",
+    "trained_preprocessing",
+    "unwrap_logits",
+]
 
 _LOGITS_KEYS = ("out", "logits")  # torchvision's and transformers'
 
@@ -27,6 +34,12 @@ def as_segmenter(model: nn.Module) -> Segmenter:
     segmenter = SEGMENTERS[type(model)](model)
     # Coarse logits bypass `forward`, and would miss what a hook does to its output.
     return ForeignSegmenter(model, segmenter.spec) if model._forward_hooks else segmenter
+
+
+def trained_preprocessing(model: nn.Module) -> Preprocessing:
+    """Return how the model's Learner prepared its images, or else what the model expects."""
+    noted = vars(model).get("trained_input")
+    return Preprocessing(**noted) if noted else as_segmenter(model).preprocessing
 
 
 def prepare_custom_model(model: object) -> nn.Module:
@@ -82,13 +95,7 @@ class ForeignSegmenter:
         self._freeze_stages = getattr(backbone, "freeze_stages", None)
 
     def logits(self, images: Tensor, *, coarse: bool = False) -> Tensor:
-        logits = _unwrapped(self.model(images), ("object", *_LOGITS_KEYS))
-        if not isinstance(logits, Tensor):
-            raise InputError(
-                f"The model returned a {type(logits).__name__}. It must return (B,C,h,w) logits, "
-                "as a tensor or in a dict under 'object', 'out' or 'logits'."
-            )
-        return logits
+        return logits_in(self.model(images))
 
     def classifiers(self, n_classes: int) -> list[nn.Module]:
         return last_layer_of_width(self.model, n_classes)

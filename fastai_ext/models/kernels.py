@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fastai_ext.devices import is_mps
 from fastai_ext.models import winograd
+from fastai_ext.models.resampling import PoolingByMatrices
 from fastai_ext.ops import is_traced
 
 __all__ = ["faster_kernels"]
@@ -79,7 +81,9 @@ class _Rerouting(TorchFunctionMode):
 
 
 def faster_kernels(images: Tensor, training: bool) -> AbstractContextManager[Any]:
-    """Return a context for the forward pass on `images`. It acts only on a CPU with AVX."""
+    """Return a context for the forward pass on `images`. It acts on a CPU with AVX, and on MPS."""
+    if is_mps(images):
+        return PoolingByMatrices()
     # In eval mode, a model gives the same logits with gradients as without.
     has_kernels = _HAS_AVX512 or (winograd.IS_FASTER and training)
     acts = not is_traced(images) and images.is_cpu and has_kernels

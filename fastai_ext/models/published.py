@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from fastai_ext.errors import CheckpointError, InputError, some
 from fastai_ext.files import PathLike
+from fastai_ext.models.catalogue import Kind
+from fastai_ext.models.defaults import carried_defaults
 from fastai_ext.models.upernet import MultiTaskUPerNet, UPerNet
 from fastai_ext.models.weights import load_weights, read_weights
 from fastai_ext.preprocessing import CAFFE, IMAGENET
@@ -149,6 +151,8 @@ def load_upernet(
     except CheckpointError as error:
         raise CheckpointError(f"{encoder_path} and {decoder_path} aren't a pair. {error}") from None
     model.preprocessing = _NORMALISATIONS.get(normalisation, CAFFE if is_broden else IMAGENET)
+    model.sets_normalisation = True
+    model.training_defaults = carried_defaults(Kind.CONVOLUTIONAL, pretrained=True)
     return model.eval()
 
 

@@ -1,17 +1,24 @@
 """Resizing, shifting and pooling along one axis, as matrices."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fastai_ext.ops import is_traced
 
-__all__ = ["MatrixCache", "precise_pooling_matrix", "resize_and_shift_matrix"]
+__all__ = [
+    "MatrixCache",
+    "PoolingByMatrices",
+    "precise_pooling_matrix",
+    "resize_and_shift_matrix",
+    "without_padding",
+]
 
 _BAND_ROWS = 24
 _CACHED_MATRICES = 128
@@ -41,6 +48,59 @@ def precise_pooling_matrix(source: int, bins: int, like: Tensor) -> Tensor:
     edges = (borders.unsqueeze(1) - _positions(source, like)).clamp(-1, 1)
     area_up_to_edge = edges - edges * edges.abs() / 2
     return area_up_to_edge.diff(dim=0) * bins / source
+
+
+def _pooling_matrix(length: int, bins: int, like: Tensor) -> Tensor:
+    """Return the `(bins, length)` weights of adaptive average pooling."""
+    cells, pixels = (torch.arange(count, device=like.device) for count in (bins, length))
+    cells = cells.unsqueeze(1)
+    inside = ((pixels + 1) * bins > cells * length) & (pixels * bins < (cells + 1) * length)
+    return (inside.float() / inside.float().sum(1, keepdim=True)).to(like.dtype)
+
+
+def _pooled(input: Tensor, output_size: Any) -> Tensor:
+    bins = output_size if isinstance(output_size, tuple | list) else (output_size, output_size)
+    rows, columns = (
+        _pooling_matrix(length, length if count is None else count, input)
+        for length, count in zip(input.shape[-2:], bins, strict=True)
+    )
+    return rows @ (input @ columns.T)
+
+
+class PoolingByMatrices(TorchFunctionMode):
+    """Does adaptive average pooling by matrix products.
+
+    The ONNX exporter would fix the bins at the traced size, and MPS refuses uneven ones.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_binned = func is F.adaptive_avg_pool2d and args[1] not in (1, (1, 1))
+        return (_pooled if is_binned else func)(*args, **(kwargs or {}))
+
+
+def _covering_matrix(cells: int, length: int, stride: int, like: Tensor) -> Tensor:
+    """Return the weight of each position of `like`'s last axis in each of `cells`."""
+    positions = torch.arange(like.shape[-1], device=like.device, dtype=torch.float32)
+    step = positions.new_ones(()) * length / (cells * stride)
+    centres = (torch.arange(cells, device=like.device) + 0.5) * step - 0.5
+    weights = (1 - (centres.unsqueeze(1) - positions).abs() / step.clamp(min=1)).clamp(min=0)
+    return (weights / weights.sum(1, keepdim=True)).to(like.dtype)
+
+
+def without_padding(
+    x: Tensor, strides: Sequence[int], cells: Sequence[int], shape: Sequence[int]
+) -> Tensor:
+    """Resample the map `x` of a padded image to `cells`, which cover exactly the image's `shape`.
+
+    The map reaches past the image by the padding, so a plain resize would shift it.
+    """
+    rows, columns = (
+        _covering_matrix(*axis) for axis in zip(cells, shape, strides, (x.mT, x), strict=True)
+    )
+    x = columns @ x.permute(0, 2, 3, 1)
+    return (rows @ x.flatten(2)).unflatten(2, x.shape[2:]).permute(0, 3, 1, 2)
 
 
 class _Band(NamedTuple):

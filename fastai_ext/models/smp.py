@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fastai_ext.errors import InputError
 from fastai_ext.models.backbone import STRIDES, find_multiple, for_any_size, freeze_stages
-from fastai_ext.models.catalogue import Entry, Kind, look_up, normalisation_of
-from fastai_ext.models.defaults import plain_defaults
+from fastai_ext.models.catalogue import Entry, Kind, forget_sources, look_up, normalisation_of
+from fastai_ext.models.defaults import carried_defaults
 from fastai_ext.models.extras import import_extra
 from fastai_ext.models.kernels import faster_kernels
 from fastai_ext.models.layers import freeze_inputs_of, groups_with_head, last_layer_of_width, leaves
@@ -131,14 +131,14 @@ class SmpNetwork(nn.Module):
         entry = look_up(backbone, backbone_options)
         self.is_plain = entry.kind is Kind.PLAIN_TRANSFORMER
         build = _on_transformer if self.is_plain else _on_stages
-        network = build(name, n_classes, entry, pretrained, in_channels)
+        network = forget_sources(build(name, n_classes, entry, pretrained, in_channels))
         self.encoder, self.decoder = network.encoder, network.decoder
         self.segmentation_head = network.segmentation_head
         for layer in self.decoder.modules():
             if type(layer) is nn.BatchNorm2d:
                 layer.__class__ = _AnyBatchNorm
         self.spec = ModelSpec(f"smp:{name}", n_classes, entry.arguments(), in_channels)
-        self.training_defaults = plain_defaults(entry.kind, pretrained)
+        self.training_defaults = carried_defaults(entry.kind, pretrained)
         self.preprocessing = normalisation_of(self.body, in_channels)
         self.smallest = _SMALLEST_SIDE_OF_PAN if name == "PAN" else _SMALLEST_SIDE
         own = 1 if self.is_plain else find_multiple(self.encoder, in_channels, backbone)

@@ -49,7 +49,7 @@ class Segmenter(Protocol):
 
     @property
     def defaults(self) -> Defaults | None:
-        """The rates for a fit that is given none, if 1e-2 would ruin the model."""
+        """The rates for a fit that is given none, if the backbone can't take the head's rate."""
 
     def logits(self, images: Tensor, *, coarse: bool = False) -> Tensor:
         """Map normalised `(B,bands,H,W)` images to `(B,C,h,w)` logits.

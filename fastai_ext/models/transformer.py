@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from timm.layers import to_2tuple
+from timm.models import VisionTransformer
 from torch import Tensor, nn
 
 from fastai_ext.models.backbone import STRIDES, check_stages
 from fastai_ext.models.catalogue import Entry, normalisation_of
 from fastai_ext.models.decoder import block, halving_block
 from fastai_ext.models.layers import leaves, other_leaves
+from fastai_ext.models.resampling import without_padding
+from fastai_ext.models.switches import HasSwitches
 from fastai_ext.ops import resize, round2nearest_multiple
 
 __all__ = ["STEM_CHANNELS", "TransformerBackbone"]
@@ -22,24 +26,28 @@ _RESAMPLE_POSITIONS = "deit eva vision_transformer vision_transformer_hybrid vit
 _ONE_SIZE_ONLY = "beit cait convit vision_transformer_relpos"
 
 
-def _resampling_matrix(cells: int, length: int, patch: int, like: Tensor) -> Tensor:
-    """Return the weight of each patch of `like`'s last axis in each of `cells` along the image.
+class _PlainPositions(VisionTransformer):
+    """Resamples its positions as transformers does. timm antialiases them, which moves tokens."""
 
-    The patches reach past the image's `length` by the padding, so a plain resize would shift them.
-    """
-    positions = torch.arange(like.shape[-1], device=like.device, dtype=torch.float32)
-    step = positions.new_ones(()) * length / (cells * patch)
-    centres = (torch.arange(cells, device=like.device) + 0.5) * step - 0.5
-    weights = (1 - (centres.unsqueeze(1) - positions).abs() / step.clamp(min=1)).clamp(min=0)
-    return (weights / weights.sum(1, keepdim=True)).to(like.dtype)
+    def _pos_embed(self, x: Tensor) -> Tensor:
+        own: Any = self
+        token, grid = own.pos_embed[:, :1], own.pos_embed[:, 1:].mT
+        grid = grid.unflatten(2, own.patch_embed.grid_size).float()
+        grid = F.interpolate(grid, x.shape[1:3], mode="bicubic").to(token.dtype)
+        patches = x.flatten(1, 2) + grid.flatten(2).mT
+        first = (own.cls_token + token).expand(x.shape[0], -1, -1)
+        return own.pos_drop(torch.cat([first, patches], 1))
 
 
-class TransformerBackbone(nn.Module):
+class TransformerBackbone(HasSwitches):
     """A timm transformer, beside a small convolutional stem for what is finer than a patch.
 
     The maps at strides 4 and 8 are the stem's, plus a mix of the ends of all four quarters of the
     blocks. Those at 16 and 32 are the ends of the third and the last quarter.
     """
+
+    switches: ClassVar = {"plain_positions": False}
+    own_weight = "mix.0.weight"
 
     def __init__(self, entry: Entry, *, pretrained: bool = False, in_channels: int = 3) -> None:
         super().__init__()
@@ -51,6 +59,7 @@ class TransformerBackbone(nn.Module):
         self.body.prune_intermediate_layers(1, prune_norm=not self.normed)
         if pretrained:
             entry.load_converted(self.body)
+        self.plain_positions = entry.has_plain_positions
         self.preprocessing = normalisation_of(self.body, in_channels)
         tokens = self.body.feature_info[-1]
         self.patch, width = to_2tuple(tokens["reduction"]), tokens["num_chs"]
@@ -60,6 +69,16 @@ class TransformerBackbone(nn.Module):
         )
         self.mix = block(4 * width, sum(STEM_CHANNELS[1:]), 1)[:2]
         self.channels = [*STEM_CHANNELS[1:], width, width]
+
+    @property
+    def plain_positions(self) -> bool:
+        """Whether the positions are resampled without antialiasing."""
+        return type(self.body) is _PlainPositions
+
+    @plain_positions.setter
+    def plain_positions(self, is_plain: bool) -> None:
+        if type(self.body) in (VisionTransformer, _PlainPositions):
+            self.body.__class__ = _PlainPositions if is_plain else VisionTransformer
 
     def layers_by_depth(self) -> list[list[nn.Module]]:
         """Return the layers of `body`, flat: the embedding's, and then each block's."""
@@ -97,15 +116,6 @@ class TransformerBackbone(nn.Module):
         grids = (x.unflatten(0, (-1, rows, columns)).permute(0, 3, 1, 4, 2, 5) for x in maps)
         return [grid.flatten(4).flatten(2, 3) for grid in grids]
 
-    def _resampled(self, tokens: Tensor, cells: Sequence[int], shape: Sequence[int]) -> Tensor:
-        """Resample `tokens` to a map of `cells`, which covers exactly an image of `shape`."""
-        rows, columns = (
-            _resampling_matrix(*axis)
-            for axis in zip(cells, shape, self.patch, (tokens.mT, tokens), strict=True)
-        )
-        x = columns @ tokens.permute(0, 2, 3, 1)
-        return (rows @ x.flatten(2)).unflatten(2, x.shape[2:]).permute(0, 3, 1, 2)
-
     def pyramid(self, images: Tensor, largest_stride: int = 32) -> list[Tensor]:
         """Return the maps at strides 2 to 32, none of them coarser than `largest_stride`."""
         shape, tokens = images.shape[-2:], self._tokens(images)
@@ -118,7 +128,7 @@ class TransformerBackbone(nn.Module):
         for stride in (min(stride, largest_stride) for stride in STRIDES[2:]):
             sizes.append([(length + stride - 1) // stride for length in shape])
         c2, c3, c4, c5 = (
-            self._resampled(level, cells, shape)
+            without_padding(level, self.patch, cells, shape)
             for level, cells in zip((*mixed, *tokens[2:]), sizes, strict=True)
         )
         return [fine[1], fine[2] + c2, fine[3] + c3, c4, c5]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastai_ext.models.backbone import STRIDES, Backbone
 from fastai_ext.models.catalogue import Kind, look_up
 from fastai_ext.models.decoder import block, halving_block
-from fastai_ext.models.defaults import plain_defaults
+from fastai_ext.models.defaults import carried_defaults
 from fastai_ext.models.kernels import faster_kernels
 from fastai_ext.models.layers import freeze_inputs_of, groups_with_head
 from fastai_ext.models.spec import ModelSpec
@@ -68,7 +68,7 @@ class UNet(nn.Module):
         self.pixels[-1] = nn.LeakyReLU(0.1, inplace=True)
         self.classifier = nn.Conv2d(last, n_classes, 3, padding=1)
         self.preprocessing = self.backbone.preprocessing
-        self.training_defaults = plain_defaults(entry.kind, pretrained)
+        self.training_defaults = carried_defaults(entry.kind, pretrained)
         self.spec = ModelSpec("unet", n_classes, {**entry.arguments(), "width": width}, in_channels)
         self._freeze_unused()
 

@@ -1,7 +1,7 @@
 """UPerNet (Xiao, Liu, Zhou, Jiang and Sun, ECCV 2018), for one task or several."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,23 +10,41 @@ from fastai_ext.errors import InputError, suggestion
 from fastai_ext.limits import LARGEST_WIDTH
 from fastai_ext.models.backbone import Backbone
 from fastai_ext.models.catalogue import Kind, look_up
-from fastai_ext.models.decoder import Decoder, block
-from fastai_ext.models.defaults import Defaults, plain_defaults
+from fastai_ext.models.decoder import Decoder, Features, block
+from fastai_ext.models.defaults import Defaults, carried_defaults
 from fastai_ext.models.detail import DetailPath
 from fastai_ext.models.kernels import faster_kernels
 from fastai_ext.models.layers import groups_with_head
+from fastai_ext.models.resampling import without_padding
 from fastai_ext.models.spec import ModelSpec
+from fastai_ext.models.switches import HasSwitches
 from fastai_ext.models.transformer import TransformerBackbone
-from fastai_ext.ops import resize, round2nearest_multiple
+from fastai_ext.ops import is_traced, resize, round2nearest_multiple
 
 __all__ = ["MultiTaskUPerNet", "UPerNet", "UPerNetSegmenter"]
 
 _FEATURE_OF_HEAD = {"scene": "p5", "object": "fused", "part": "fused", "material": "p2"}
+_STRIDE = 4
 
 
-class _Trunk(nn.Module):
-    """The backbone and the decoder, which every head reads."""
+def _at_stride(x: Tensor, images: Tensor) -> Tensor:
+    """Return the map at stride 4, which it has unless the backbone had to enlarge the images."""
+    return resize(x, [length // _STRIDE for length in images.shape[-2:]])
 
+
+class _Trunk(HasSwitches):
+    """The backbone and the decoder, which every head reads.
+
+    Attributes:
+        pads: Pad images until the strides divide them. Otherwise each resize stretches its map by
+            up to a cell, as in the published networks, and the masks shift.
+        sets_normalisation: A `segmentation_bunch` that was given no normalisation takes this
+            model's. Otherwise it keeps ImageNet's.
+    """
+
+    switches: ClassVar = {"pads": False, "sets_normalisation": False}
+    own_weight = "decoder.fusion.conv.weight"
+    pads = sets_normalisation = False  # for a pickled model from before them
     training_defaults: Defaults | None = None  # for the first release's exports
 
     def __init__(
@@ -55,7 +73,8 @@ class _Trunk(nn.Module):
             precise_pooling=precise_pooling,
         )
         self.preprocessing = self.backbone.preprocessing
-        self.training_defaults = plain_defaults(entry.kind, pretrained)
+        self.pads = self.sets_normalisation = True
+        self.training_defaults = carried_defaults(entry.kind, pretrained)
         # The arguments that rebuild the model, for its `ModelSpec`.
         self.options: dict[str, Any] = {
             **entry.arguments(),
@@ -63,6 +82,14 @@ class _Trunk(nn.Module):
             "pyramid_width": pyramid_width,
             "precise_pooling": precise_pooling,
         }
+
+    def _padded(self, images: Tensor) -> Tensor:
+        # A transformer's tokens are resampled exactly, but not its stem's maps.
+        unit = _STRIDE if isinstance(self.backbone, TransformerBackbone) else 32
+        below, right = (round2nearest_multiple(n, unit) - n for n in images.shape[-2:])
+        return (
+            F.pad(images, (0, right, 0, below)) if is_traced(images) or below or right else images
+        )
 
     def layer_groups(self) -> list[nn.Sequential]:
         """Split the layers, for `Learner(layer_groups=...)`.
@@ -130,22 +157,28 @@ class UPerNet(_Trunk):
             self.options["detail"] = True
 
     def coarse_logits(self, images: Tensor) -> Tensor:
-        """Return the logits at stride 4, before they are enlarged. With `detail`, the full ones."""
+        """Return logits that cover the images exactly: at stride 4 if they can, else in full."""
         with faster_kernels(images, self.training):
             if self.options.get("detail"):
                 return self._detailed_logits(images)
-            return self.classifier(self.decoder(self.backbone(images)).fused).contiguous()
+            padded = self._padded(images) if self.pads else images
+            logits = self.classifier(self.decoder(self.backbone(padded)).fused)
+        if not self.pads:
+            return logits.contiguous()
+        height, width = images.shape[-2:]
+        rows, columns = ((n + _STRIDE - 1) // _STRIDE for n in (height, width))
+        logits = _at_stride(logits, padded)[..., :rows, :columns].contiguous()
+        if not is_traced(images) and height % _STRIDE == width % _STRIDE == 0:
+            return logits
+        return resize(logits, (_STRIDE * rows, _STRIDE * columns))[
+            ..., :height, :width
+        ].contiguous()
 
     def _detailed_logits(self, images: Tensor) -> Tensor:
-        # Unless the strides divide the image, each resize stretches its map by up to a cell, which
-        # misses a thin structure. A transformer's tokens are resampled exactly, but not its stem's.
-        unit = 4 if isinstance(self.backbone, TransformerBackbone) else 32
-        height, width = images.shape[-2:]
-        rows, columns = round2nearest_multiple(height, unit), round2nearest_multiple(width, unit)
-        images = F.pad(images, (0, columns - width, 0, rows - height))
-        features = self.decoder(self.backbone(images)).fused
-        logits = resize(self.classifier(features).contiguous(), (rows, columns))
-        return (logits + self.detail(images, features))[..., :height, :width].contiguous()
+        (height, width), padded = images.shape[-2:], self._padded(images)
+        features = self.decoder(self.backbone(padded)).fused
+        logits = resize(self.classifier(features).contiguous(), padded.shape[-2:])
+        return (logits + self.detail(padded, features))[..., :height, :width].contiguous()
 
     def forward(self, images: Tensor) -> Tensor:
         """Score every pixel.
@@ -231,6 +264,18 @@ class MultiTaskUPerNet(_Trunk):
                 block(width, width, 3), *pooling, nn.Conv2d(width, channels, 1)
             )
 
+    def _features(self, images: Tensor) -> Features:
+        padded = self._padded(images) if self.pads else images
+        features, shape = self.decoder(self.backbone(padded)), images.shape[-2:]
+        if padded is images:
+            return features
+        cells = [(length + _STRIDE - 1) // _STRIDE for length in shape]
+        fused, p2 = (
+            without_padding(_at_stride(x, padded), (_STRIDE, _STRIDE), cells, shape)
+            for x in (features.fused, features.p2)
+        )
+        return Features(fused, p2, features.p5)
+
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """Run every head.
 
@@ -241,7 +286,7 @@ class MultiTaskUPerNet(_Trunk):
             The logits of each task: `(B,C)` for "scene", and `(B,C,h,w)` at stride 4 for the rest.
         """
         with faster_kernels(images, self.training):
-            features = self.decoder(self.backbone(images))
+            features = self._features(images)
             logits = {
                 task: head(getattr(features, _FEATURE_OF_HEAD[task]))
                 for task, head in self.heads.items()

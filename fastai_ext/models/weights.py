@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from fastai_ext.errors import CheckpointError, MissingFileError, some
 from fastai_ext.files import PathLike, load_tensors
+from fastai_ext.models.switches import is_switch
 
 __all__ = [
     "LoadReport",
@@ -173,6 +174,11 @@ def _for_bands(found: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def _may_be_missing(key: str) -> bool:
+    """Older files lack a switch, and before torch 0.4.1 a counter that only averages statistics."""
+    return is_switch(key) or key.endswith("num_batches_tracked")
+
+
 def _load(
     model: nn.Module, found: dict[str, Tensor], origin: str, *, prefix: str, strict: bool
 ) -> LoadReport:
@@ -188,14 +194,11 @@ def _load(
     shapes = {key: (tuple(state[key].shape), tuple(own[key].shape)) for key in own if key in state}
     report = LoadReport(
         loaded=[key for key, (saved, wanted) in shapes.items() if saved == wanted],
-        # Files from before torch 0.4.1 lack this counter, which only averages statistics.
-        missing=[
-            key for key in own if key not in state and not key.endswith("num_batches_tracked")
-        ],
+        missing=[key for key in own if key not in state and not _may_be_missing(key)],
         unexpected=[key for key in state if key not in own],
         wrong_shape={key: pair for key, pair in shapes.items() if pair[0] != pair[1]},
     )
-    if not report.loaded:
+    if all(map(is_switch, report.loaded)):
         raise CheckpointError(
             f"{origin} has nothing that fits the model: {report}. Its keys are {some(found)}. "
             "Check the file, or name the part to load with prefix=."

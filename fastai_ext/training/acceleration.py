@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from fastai.basic_train import Learner
 from fastai.torch_core import get_model
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastai_ext.callbacks.precision import replace_forward
 from fastai_ext.loop.placement import KERNEL_OPTIONS, settle_optimizer
 from fastai_ext.losses.batch import check_labels, labels_and_known
 from fastai_ext.losses.pixels import SegmentationLoss
+from fastai_ext.targets import ignore_index_for, logits_in, whole_labels
 
 __all__ = ["accelerated"]
 
@@ -42,15 +43,24 @@ def _lay_out(learn: Learner, layout: torch.memory_format) -> None:
     settle_optimizer(learn)
 
 
-def _compiled_for_training(loss: SegmentationLoss) -> Callable[..., Tensor]:
+def _compiled_model(model: nn.Module) -> Callable[..., Any]:
+    """Validate eagerly: each new size of image would be compiled anew."""
+    eager, compiled = model.forward, torch.compile(model.forward)
+    return lambda *args, **more: (compiled if torch.is_grad_enabled() else eager)(*args, **more)
+
+
+def _compiled_loss(loss: SegmentationLoss) -> Callable[..., Tensor]:
     """Fuse the loss's many passes over the logits. Validation keeps its bands."""
     eager, compiled = loss.forward, torch.compile(loss.forward)
 
     def forward(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+        logits = logits_in(logits)
         if options or not logits.requires_grad:
             return eager(logits, target, **options)
+        target, n_classes = whole_labels(target), max(logits.shape[1], 2)
         if target.is_cpu:
-            check_labels(labels_and_known(target, loss.ignore_index)[0], logits.shape[1])
+            ignored = ignore_index_for(n_classes, loss.ignored)
+            check_labels(labels_and_known(target, ignored)[0], n_classes)
         return compiled(logits, target)
 
     return forward
@@ -70,8 +80,8 @@ def accelerated(learn: Learner, *, channels_last: bool, compile: bool) -> Iterat
             undo.callback(_lay_out, learn, torch.contiguous_format)
         if compile:
             model = get_model(learn.model)
-            undo.callback(replace_forward(model, torch.compile(model.forward)))
+            undo.callback(replace_forward(model, _compiled_model(model)))
             if isinstance(loss := learn.loss_func, SegmentationLoss):
                 loss.to(device)  # compiled, it doesn't move its class weights by itself
-                undo.callback(replace_forward(loss, _compiled_for_training(loss)))
+                undo.callback(replace_forward(loss, _compiled_loss(loss)))
         yield

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter, defaultdict
 from typing import Any
 
+import torch
 from fastai.basic_train import Learner
 from fastai.callback import Callback
 from fastai.torch_core import get_model
@@ -13,8 +14,9 @@ from torch.utils._pytree import tree_map_only
 
 from fastai_ext.checkpoints.plain import NotPlainError, from_plain, to_plain
 from fastai_ext.errors import CheckpointError
-from fastai_ext.loop.state_ids import counted_attributes, state_id
+from fastai_ext.loop.state_ids import counted_attributes, result_attributes, state_id
 from fastai_ext.training.counters import counters_in, restore_counters
+from fastai_ext.training.loss_state import LossState
 
 __all__ = ["CallbackStates"]
 
@@ -122,12 +124,32 @@ class _Attributes:
                 attributes[name] = value
 
 
+class _Results:
+    """A callback's confusion matrices. Only their filled cells are kept: classes may be many."""
+
+    def __init__(self, callback: Callback, names: tuple[str, ...]) -> None:
+        self.callback, self.names = callback, names
+
+    def save(self, live: dict[str, Tensor], within_epoch: bool) -> dict[str, Any]:
+        state = {}
+        for name in () if within_epoch else self.names:
+            matrix = torch.from_numpy(vars(self.callback)[name].matrix)
+            state[name] = len(matrix), matrix.nonzero(), matrix[matrix != 0]
+        return state
+
+    def load(self, state: dict[str, Any], live: dict[str, Tensor]) -> None:
+        for name, (n_classes, cells, counts) in state.items():
+            matrix = torch.zeros(n_classes, n_classes, dtype=torch.int64)
+            vars(self.callback)[name].restore(matrix.index_put_(cells.unbind(1), counts).numpy())
+
+
 class CallbackStates:
-    """The state of a fit's callbacks, each under its id and its number among those of that id."""
+    """The state of a fit's loss and callbacks, each under its id and its number among those."""
 
     def __init__(self, learn: Learner, callbacks: list[Callback]) -> None:
         self.learn, seen = learn, Counter[str]()
-        self._states: dict[str, _Declared | _Attributes] = {}
+        self._states: dict[str, _Declared | _Attributes | _Results | LossState] = {}
+        self._states["fastai_ext loss"] = LossState(learn)
         for callback in callbacks:
             kind, counted = type(callback), counted_attributes(type(callback))
             if name := f"fastai_ext {kind.__name__}" if counted else state_id(kind):
@@ -135,6 +157,9 @@ class CallbackStates:
                 declares = hasattr(kind, "state_dict")  # the instance forwards to `learn`
                 state = _Declared(callback) if declares else _Attributes(callback, learn, counted)
                 self._states[f"{name} {seen[name]}"] = state
+            if results := result_attributes(kind):
+                seen[name := f"fastai_ext results of {kind.__name__}"] += 1
+                self._states[f"{name} {seen[name]}"] = _Results(callback, results)
 
     def _live_tensors(self) -> dict[str, Tensor]:
         """Name the model's tensors. A callback that holds one must get it back, and not a copy."""

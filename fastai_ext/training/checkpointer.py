@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from fastai.basic_train import Learner, LearnerCallback
+from fastai.callbacks import SaveModelCallback
 from fastai.torch_core import get_model
 
-from fastai_ext.callbacks.stock_fp16 import refuse_to_fp16
+from fastai_ext.callbacks.rivals import refuse_other_writers, refuse_to_fp16
+from fastai_ext.checkpoints.data_summary import DataSummary
 from fastai_ext.checkpoints.interval import checkpoint_interval
 from fastai_ext.checkpoints.resume import check_can_continue
 from fastai_ext.checkpoints.retention import Keep, kept_epochs
@@ -17,7 +19,8 @@ from fastai_ext.checkpoints.start import Start, find_start, tidy_files
 from fastai_ext.checkpoints.state import Best, RunState, WithinEpoch
 from fastai_ext.checkpoints.store import RunFiles
 from fastai_ext.checkpoints.table import rows_before
-from fastai_ext.distributed import exchange, is_main_process, on_main
+from fastai_ext.compat.connections import connect
+from fastai_ext.distributed import exchange, leads_group, on_main
 from fastai_ext.errors import CheckpointError, InputError, MissingFileError
 from fastai_ext.files import PathLike
 from fastai_ext.loop.events import Event
@@ -30,6 +33,7 @@ from fastai_ext.loop.seeding import resume_seed, seed_batches
 from fastai_ext.loop.state_ids import stateless
 from fastai_ext.models.weights import load_weights, read_weights
 from fastai_ext.training import learner_state
+from fastai_ext.training.data_check import check_data, summarise
 from fastai_ext.training.fit_setup import describe_setup, trainable_norms
 from fastai_ext.training.interruption import explained_interruption
 from fastai_ext.training.rates import asks_for_more, continue_rates, rebuilt_factors
@@ -44,7 +48,7 @@ class Checkpointer(FitCallback, LearnerCallback):
     """Write `<save>_<epoch>.pth` after each epoch, and keep the best by `monitor` as `<save>.pth`.
 
     A checkpoint holds the whole run, the history and the best weights included, so the other files
-    can always be made to agree with it.
+    can always be made to agree with it. The best model holds only weights, and can be handed on.
 
     Args:
         learn: The Learner. The files go into its `model_dir`.
@@ -91,6 +95,10 @@ class Checkpointer(FitCallback, LearnerCallback):
         self.exclude += ["files", "history", "watched", "_settings", "_saver", "_start"]
         self.exclude += ["_is_prepared", "rate_factors", "_moments"]
 
+    def _join(self, fit: Fit) -> None:
+        if fit.kind is Kind.FIT:
+            refuse_other_writers(fit, self, self.save, SaveModelCallback)
+
     def prepare(self) -> None:
         """Check the arguments against the fit, and take the weights of `load` if it is there."""
         fit = current_fit()
@@ -115,8 +123,10 @@ class Checkpointer(FitCallback, LearnerCallback):
         self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
         self._settings = describe_setup(self.learn, fit, self.watched)
         self.best_epoch = self.best_score = None
-        self._start = start = self._begin(fit)
+        start, data = self._begin(fit)
+        self._start = start
         self._saver = saver = Saver(fit, self.learn, self.files, self._settings, self.keep)
+        saver.data = data
         fit.on_end(self._release)
         if within := start.run and start.run.within_epoch:
             seed_batches(fit, self.learn)
@@ -164,9 +174,9 @@ class Checkpointer(FitCallback, LearnerCallback):
             batch = f", batch {saved.batch}" if saved.batch else ""
             print(f"Continuing {self.save!r} at epoch {start.epoch}{batch}.")
 
-    def _begin(self, fit: Fit) -> Start:
+    def _begin(self, fit: Fit) -> tuple[Start, DataSummary | None]:
         """Find where to start, and refuse what is wrong, without touching a file."""
-        if is_main_process():
+        if leads_group():
             fit.enter(self.files.claimed())
         load = self._load_path()
         start = on_main(
@@ -174,8 +184,13 @@ class Checkpointer(FitCallback, LearnerCallback):
                 self.files, resume=self.resume, start_epoch=self.start_epoch, can_load=bool(load)
             )
         )
+        earlier = start.run.data if start.run else None
+        data = None if fit.is_data_checked else on_main(lambda: summarise(self.learn.data, earlier))
         if start.run and start.path:
+            if data is not None:
+                check_data(start.path, start.run, data, insists=not self.resume)
             self._keep_direction(start.run)
+            self._keep_rates(fit, start.run)
             check_can_continue(
                 start.path,
                 start.run,
@@ -191,7 +206,17 @@ class Checkpointer(FitCallback, LearnerCallback):
                     f"There are no weights at {load}. Check the name given to load."
                 )
             self.learn.opt.opt.state.clear()  # its momentum belongs to other weights
-        return start
+        return start, data
+
+    def _keep_rates(self, fit: Fit, run: RunState) -> None:
+        """Give a fit that names no rate the run's own, whatever has become of the defaults."""
+        if fit.has_default_rates and len(run.setup.lr) == len(self._settings.lr):
+            self.learn.opt.lr, self._settings = (
+                run.setup.lr,
+                replace(self._settings, lr=run.setup.lr),
+            )
+            if fit.scheduler is not None:
+                fit.scheduler.begin_at(run.setup.lr)
 
     def _keep_direction(self, run: RunState) -> None:
         """Keep the direction that chose the run's best model, if "auto" now gives the other."""
@@ -216,6 +241,7 @@ class Checkpointer(FitCallback, LearnerCallback):
             load_weights(get_model(self.learn.model), state)
         except CheckpointError as error:
             raise CheckpointError(f"Can't start from {path}. {error}") from None
+        connect(self.learn, trains=True)  # the weights say which normalisation they had
 
     def _take_over_results(self, start: Start) -> None:
         """Take the rows and the best model so far from the checkpoint, or else from the files."""
@@ -262,11 +288,13 @@ class Checkpointer(FitCallback, LearnerCallback):
 
     def _restore(self, fit: Fit, run: RunState) -> None:
         fit.restore(run.iteration, run.smoother)
+        if fit.scheduler is not None:  # the restored rates are no other callback's change
+            fit.scheduler.begin_at(self._settings.lr)
         resume_seed(fit, run.seed)
         if fit.average and run.average:
             fit.average.load_state_dict(run.average)
         self._saver.progress.restore_before_epoch(run)
-        if is_main_process():
+        if leads_group():
             self.files.prune(self.keep)  # a kill may have come before it
 
     def on_epoch_begin(self, **state: Any) -> None:

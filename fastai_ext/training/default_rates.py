@@ -3,20 +3,19 @@
 from fastai.basic_train import Learner
 from fastai.torch_core import get_model
 
-from fastai_ext.models.defaults import group_rates
+from fastai_ext.models.catalogue import Kind
+from fastai_ext.models.defaults import defaults_for, group_rates
 from fastai_ext.models.foreign import as_segmenter
 
-__all__ = ["UNSET_RATE", "default_rates"]
-
-# An object of its own, so that `is` tells the default from a 1e-2 that a caller passes.
-UNSET_RATE = float("1e-2")
+__all__ = ["default_rates"]
 
 
-def default_rates(learn: Learner) -> float | list[float]:
-    """Return 1e-2, or for our models on a plain transformer a rate for each layer group."""
+def default_rates(learn: Learner) -> list[float]:
+    """Return a rate for each layer group: the head's for the last, and less for the backbone."""
     segmenter = as_segmenter(get_model(learn.model))
     if (usual := segmenter.defaults) is None:
-        return UNSET_RATE
+        usual = defaults_for(Kind.CONVOLUTIONAL, pretrained=False)
+        return group_rates(len(learn.layer_groups), usual.lr, usual.backbone_lr_factor, 1)
     *groups, _ = segmenter.layer_groups()
     *rates, head = group_rates(
         len(groups) + 1, usual.lr, usual.backbone_lr_factor, usual.layer_decay

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from fastai.basic_train import Learner
 from fastai.callback import Callback
-from fastai.callbacks import SaveModelCallback
 
 from fastai_ext.callbacks.averaging import AveragedWeights
 from fastai_ext.callbacks.gradients import GradientAccumulation, GradientNormClipping
@@ -17,14 +16,14 @@ from fastai_ext.callbacks.processes import DistributedTraining
 from fastai_ext.callbacks.schedule import ScheduleLR, ValidateEvery
 from fastai_ext.callbacks.stopping import EarlyStopping, FiniteLossGuard
 from fastai_ext.checkpoints.retention import Keep
-from fastai_ext.devices import Precision, precision_on
+from fastai_ext.devices import Precision, precision_on, why_no_precision
 from fastai_ext.errors import InputError
 from fastai_ext.files import PathLike
 from fastai_ext.loop.monitor import Mode
 from fastai_ext.schedules import Flat, OneCycle
 from fastai_ext.training.acceleration import accelerated
 from fastai_ext.training.checkpointer import Checkpointer
-from fastai_ext.training.default_rates import UNSET_RATE, default_rates
+from fastai_ext.training.default_rates import default_rates
 from fastai_ext.training.failures import explained_failures
 from fastai_ext.training.logger import RunLogger
 from fastai_ext.training.result import FitResult
@@ -40,7 +39,7 @@ def fit_and_log(
     save: str = "bestmodel",
     epochs: int = 40,
     start_epoch: int = 0,
-    lr: float | slice | Sequence[float] = UNSET_RATE,
+    lr: float | slice | Sequence[float] | None = None,
     wd: float | None = None,
     load: PathLike | None = None,
     no_one_cycle: bool = False,
@@ -76,8 +75,8 @@ def fit_and_log(
         save: The run's name. Earlier files of that name are moved aside, unless it continues.
         epochs: The total, counted from 0.
         start_epoch: Continue from `<save>_<start_epoch - 1>`, or else from `load`.
-        lr: The peak rate: a number, a slice, or one for each layer group. By default 1e-2, but our
-            models on a plain vision transformer get the rates that suit them.
+        lr: The peak rate: a number, a slice, or one for each layer group. By default each group
+            gets a rate that suits it, and a run that goes on keeps its own.
         wd: The weight decay, if not the Learner's.
         load: A checkpoint's name or path, whose weights to start from.
         no_one_cycle: Train at a flat rate.
@@ -110,15 +109,22 @@ def fit_and_log(
         The whole run's table, its best epoch, and the paths of its files.
 
     Raises:
-        InputError: An argument is wrong.
-        CheckpointError: The run can't be continued with these settings, or can't be saved.
+        InputError: An argument is wrong, or a callback would fight over a file or the rate.
+        CheckpointError: The run can't be continued with these settings or this data, or can't
+            be saved.
         NonFiniteError: A loss or a weight became NaN or infinite.
         ResourceError: Memory ran out, or a data worker died.
         RankError: Another process failed or was lost.
     """
-    lr = default_rates(learn) if lr is UNSET_RATE else lr
-    _check_arguments(learn, epochs, lr, wd)
-    precision = precision_on(torch.device(learn.data.device), precision)
+    rates = default_rates(learn) if lr is None else lr
+    _check_arguments(learn, epochs, rates, wd)
+    precision = precision_on(device := torch.device(learn.data.device), precision)
+    if finding := why_no_precision(device, precision):
+        warnings.warn(
+            f"precision is {precision}, but {finding}, so training may be slow. Set it to auto; a "
+            "run may change it as it resumes.",
+            stacklevel=2,
+        )
     if schedule is None:
         schedule = Flat() if no_one_cycle else OneCycle(pct_start=pct_start)
     own: list[Callback] = []
@@ -145,12 +151,12 @@ def fit_and_log(
             DistributedTraining(
                 learn, sync_bn=sync_bn, find_unused_parameters=find_unused_parameters
             ),
-            Supervisor(learn, checkpointer, seed, batch_sizes),
+            Supervisor(learn, checkpointer, seed, batch_sizes, has_default_rates=lr is None),
             FiniteLossGuard(),
             checkpointer,
             RunLogger(learn, save, tensorboard=tensorboard),
         ]
-        if schedule != Flat():  # a flat rate stays free for ReduceLROnPlateauCallback to lower
+        if schedule != Flat():  # which leaves the rate to a user's own scheduler
             own.append(ScheduleLR(learn, schedule))
         if accumulate != 1:
             own.append(GradientAccumulation(learn, accumulate))
@@ -165,8 +171,7 @@ def fit_and_log(
         if ema is not None:
             own.append(AveragedWeights(learn, ema))
         given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
-        _warn_of_shared_name([*learn.callbacks, *given], save)
-        learn.fit(epochs, lr, wd=wd, callbacks=[*given, *own])
+        learn.fit(epochs, rates, wd=wd, callbacks=[*given, *own])
 
     files, history = checkpointer.files, checkpointer.history
     if checkpointer.best_epoch is None:
@@ -183,16 +188,6 @@ def fit_and_log(
         mode=checkpointer.watched.mode,
         rate_factors=checkpointer.rate_factors,
     )
-
-
-def _warn_of_shared_name(callbacks: list[Callback], save: str) -> None:
-    savers = [callback for callback in callbacks if isinstance(callback, SaveModelCallback)]
-    if any(saver.name == save for saver in savers):
-        warnings.warn(
-            f"SaveModelCallback and fit_and_log both write {save!r}, and overwrite each other's "
-            "files. Give one of them another name.",
-            stacklevel=3,
-        )
 
 
 def _check_arguments(learn: Learner, epochs: int, lr: Any, wd: float | None) -> None:

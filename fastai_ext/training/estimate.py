@@ -5,7 +5,7 @@ from typing import Any
 
 from fastai.basic_train import Learner, LearnerCallback
 
-from fastai_ext.distributed import is_main_process
+from fastai_ext.distributed import leads_group
 from fastai_ext.loop.state_ids import stateless
 
 __all__ = ["TimeLeft", "duration"]
@@ -26,7 +26,7 @@ class TimeLeft(LearnerCallback):
 
     def __init__(self, learn: Learner) -> None:
         super().__init__(learn)
-        self._start, self._timed, self._is_told = 0.0, -1, not is_main_process()
+        self._start, self._timed, self._is_told = 0.0, -1, not leads_group()
 
     def on_batch_end(
         self, train: bool, epoch: int, n_epochs: int, num_batch: int, **kwargs: Any

@@ -1,5 +1,6 @@
 """Explain a fit that the machine ended: too little memory, or a dead worker or rank."""
 
+import multiprocessing
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +12,15 @@ from fastai.core import first_el
 from fastai_ext.data.loading.workers import shared_memory_error
 from fastai_ext.devices import explained_out_of_memory
 from fastai_ext.distributed import explained_loss_of_rank
-from fastai_ext.errors import ResourceError, cause_of
+from fastai_ext.errors import InputError, ResourceError, cause_of
 from fastai_ext.loop.fit import Batch
 
 __all__ = ["BatchSizes", "explained_failures"]
+
+_GUARD = (
+    "On this system each data worker imports the script, so put its work under `if __name__ == "
+    '"__main__":`.'
+)
 
 
 def _size_of(batch: Any) -> str:
@@ -59,6 +65,8 @@ class BatchSizes:
 @contextmanager
 def explained_failures(learn: Learner) -> Iterator[BatchSizes]:
     """Turn torch's errors into `ResourceError`s. Tell the yielded object of each batch."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise InputError(f"A new process has begun a fit while it imports the script. {_GUARD}")
     sizes = BatchSizes(learn)
     try:
         with explained_loss_of_rank(), explained_out_of_memory(sizes.advice):
@@ -69,8 +77,10 @@ def explained_failures(learn: Learner) -> Iterator[BatchSizes]:
         # torch raises this from a signal handler, so it can come from any line of the fit.
         if not (death := re.match(r"DataLoader worker \(pid[^.]*", str(error))):
             raise
+        forks = multiprocessing.get_start_method() == "fork"
+        guard = "" if forks else f"{_GUARD} Otherwise: "
         raise ResourceError(
-            f"{death[0]}. The system most often kills a worker for lack of memory, and a bus "
-            "error means that /dev/shm is full. Use fewer workers (num_workers, or data.workers "
-            "in a config) or a smaller cache_mb, and run again to resume."
+            f"{death[0]}. {guard}The system most often kills a worker for lack of memory, and a "
+            "bus error means that /dev/shm is full. Use fewer workers (num_workers, or "
+            "data.workers in a config) or a smaller cache_mb, and run again to resume."
         ) from error

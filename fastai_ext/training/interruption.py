@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import NoReturn
 
-from fastai_ext.distributed import get_rank, get_world_size, is_main_process
+from fastai_ext.distributed import group_rank, group_size, leads_group
 
 __all__ = ["Termination", "explained_interruption"]
 
@@ -42,7 +42,7 @@ class Termination:
         if self.is_requested or not self.can_wait:
             self.end()
         self.is_requested = True
-        if get_world_size() > 1:
+        if group_size() > 1:
             self._echoes_until = time.monotonic() + _ECHO_SECONDS
         second_signal = (threading.get_ident(), signal.SIGTERM)
         self._timer = threading.Timer(_GRACE_SECONDS, signal.pthread_kill, second_signal)
@@ -118,7 +118,7 @@ def explained_interruption(advice: Callable[[], str]) -> Iterator[Termination]:
 
     def stuck() -> str:
         return (
-            f"\nRank {get_rank()} was told to end, and its step took too long, or another rank "
+            f"\nRank {group_rank()} was told to end, and its step took too long, or another rank "
             f"doesn't answer. End the others too. {advice()}"
         )
 
@@ -129,7 +129,7 @@ def explained_interruption(advice: Callable[[], str]) -> Iterator[Termination]:
                 signal.signal(signal.SIGTERM, termination.handle)
                 undo.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
                 undo.callback(termination.cancel_timer)
-            if get_world_size() > 1 and os.name == "posix":
+            if group_size() > 1 and os.name == "posix":
                 ending = (termination.handle, signal.default_int_handler)
                 numbers = (signal.SIGTERM, signal.SIGINT)
                 fatal = {int(number) for number in numbers if signal.getsignal(number) in ending}
@@ -140,6 +140,6 @@ def explained_interruption(advice: Callable[[], str]) -> Iterator[Termination]:
             if termination.is_requested:  # in the last epoch's last moments
                 termination.end()
         except (KeyboardInterrupt, _Terminated):
-            if is_main_process():
+            if leads_group():
                 print(f"\nInterrupted. {advice()}", file=sys.stderr, flush=True)
             raise

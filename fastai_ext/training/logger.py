@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from fastai.basic_train import Learner, LearnerCallback
+from fastai.callbacks import CSVLogger
 
+from fastai_ext.callbacks.rivals import refuse_other_writers
 from fastai_ext.checkpoints.store import RunFiles
 from fastai_ext.checkpoints.table import holds_only
-from fastai_ext.distributed import get_world_size, is_main_process
+from fastai_ext.distributed import group_size, leads_group
 from fastai_ext.errors import CheckpointError, InputError, printable
 from fastai_ext.files import write_csv
-from fastai_ext.loop.fit import Kind, current_fit, current_kind
+from fastai_ext.loop.fit import Fit, Kind, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.order import Order
 from fastai_ext.loop.state_ids import stateless
@@ -57,8 +59,12 @@ class RunLogger(FitCallback, LearnerCallback):
         self.save, self.tensorboard, self._writes = save, tensorboard, False
         self.exclude += ["files", "_history", "_events", "_writes"]
 
+    def _join(self, fit: Fit) -> None:
+        if fit.kind is Kind.FIT:
+            refuse_other_writers(fit, self, self.save, CSVLogger)
+
     def on_train_begin(self, epoch: int, n_epochs: int, **kwargs: Any) -> None:
-        if (fit := current_fit()).kind is not Kind.FIT or not is_main_process():
+        if (fit := current_fit()).kind is not Kind.FIT or not leads_group():
             return
         fit.set(self, "_writes", True)
         self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
@@ -88,7 +94,7 @@ class RunLogger(FitCallback, LearnerCallback):
 
     @contextmanager
     def _logged_run(self, epoch: int, n_epochs: int) -> Iterator[None]:
-        where = f"{self.learn.data.device}, {get_world_size()} process(es)"
+        where = f"{self.learn.data.device}, {group_size()} process(es)"
         self._log(f"Starting at epoch {epoch} of {n_epochs} on {where}")
         try:
             yield
@@ -120,7 +126,17 @@ class RunLogger(FitCallback, LearnerCallback):
             if not self._owns_csv:
                 self._keep_foreign_csv()
                 self._owns_csv = True
-            write_csv(self.files.csv, [self._history.columns, *self._history.rows])
+            try:
+                write_csv(self.files.csv, [self._history.columns, *self._history.rows])
+            except PermissionError as error:  # as on Windows, while Excel shows it
+                if not self.files.csv.exists():
+                    raise
+                message = (
+                    f"{self.files.csv} can't be updated ({error.strerror}), so it lacks the last "
+                    f"rows, which are in {self.files.log.name}. Close it: the next epoch writes "
+                    "them all, and so does resuming."
+                )
+                warnings.warn(printable(message), stacklevel=2)
 
     def jump_to_epoch(self, epoch: int) -> None:
         if self._writes:  # the history has just been restored

@@ -10,7 +10,7 @@ from fastai.torch_core import get_model
 from torch import Tensor
 
 from fastai_ext.checkpoints.state import RankState, RunState, Weights, WithinEpoch
-from fastai_ext.distributed import exchange, get_rank, get_world_size, is_main_process
+from fastai_ext.distributed import exchange, group_rank, group_size, leads_group
 from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Fit
 from fastai_ext.rng import derive_seed, get_rng_state, seed_everything, set_rng_state
@@ -67,7 +67,7 @@ class Progress:
 
     def gather(self, snapshot: Snapshot) -> tuple[list[RankState], WithinEpoch]:
         """Join every rank's `snapshot`."""
-        buffers = {} if is_main_process() else self._buffers()  # rank 0's are in the weights
+        buffers = {} if leads_group() else self._buffers()  # rank 0's are in the weights
         parts = exchange((snapshot.own, self._at_start, buffers))
         ranks, at_start, all_buffers = map(list, zip(*parts, strict=True))
         recorded = {name: self._recorded(name) for name in _RECORDED}
@@ -87,13 +87,13 @@ class Progress:
         return torch.tensor(numbers, dtype=torch.float64)
 
     def _restore(self, ranks: list[RankState], iteration: int) -> RankState:
-        same_ranks = len(ranks) == get_world_size()
-        own = ranks[get_rank() if same_ranks else 0]
+        same_ranks = len(ranks) == group_size()
+        own = ranks[group_rank() if same_ranks else 0]
         self._states.load_state_dict(copy.deepcopy(own.callbacks))
         if same_ranks:
             set_rng_state(own.rng, self.learn.data.device)
         else:
-            seed_everything(derive_seed(iteration, get_rank()))
+            seed_everything(derive_seed(iteration, group_rank()))
         return own
 
     def restore_before_epoch(self, run: RunState) -> None:
@@ -104,8 +104,8 @@ class Progress:
     def restore_within_epoch(self, run: RunState, within: WithinEpoch) -> None:
         """Restore this rank as it was at the save, once `on_epoch_begin` has run."""
         self._restore(run.ranks, run.iteration)
-        if len(run.ranks) == get_world_size():
-            get_model(self.learn.model).load_state_dict(within.buffers[get_rank()], strict=False)
+        if len(run.ranks) == group_size():
+            get_model(self.learn.model).load_state_dict(within.buffers[group_rank()], strict=False)
         self.fit.history.set_clock(within.seconds)
         lists, recorded = vars(self.fit.recorder), within.recorded
         lists["losses"] += recorded["losses"].float().unbind()

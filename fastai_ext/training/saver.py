@@ -1,11 +1,13 @@
 """Write a running fit's checkpoints, and its best model."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from fastai.basic_train import Learner
 
-from fastai_ext.checkpoints.format import Checkpoint, serialise
+from fastai_ext.checkpoints.data_summary import DataSummary
+from fastai_ext.checkpoints.format import Origin, serialise, serialise_best
 from fastai_ext.checkpoints.retention import Keep
 from fastai_ext.checkpoints.setup import Setup
 from fastai_ext.checkpoints.state import Best, RankState, RunState, Weights, WithinEpoch
@@ -24,6 +26,7 @@ class Saver:
 
     Attributes:
         best: The best epoch so far. Only rank 0 is sure to have its weights.
+        data: What the run is trained on.
         saved: How much of the run is on the disk.
     """
 
@@ -31,6 +34,7 @@ class Saver:
         self.fit, self.learn, self.files, self.setup, self.keep = fit, learn, files, setup, keep
         self.progress = Progress(fit, learn)
         self.best: Best | None = None
+        self.data: DataSummary | None = None
         self.saved = Position(0, 0)
 
     def save_within_epoch(self, snapshot: Snapshot) -> None:
@@ -90,25 +94,26 @@ class Saver:
             rate_factors=torch.tensor(fit.rate_factors, dtype=torch.float64),
             lengthening=fit.lengthening,
             patience_from=fit.patience_from,
+            data=self.data,
             average=fit.average.state_dict() if fit.average else None,
         )
 
-    def _checkpoint(self, run: RunState) -> Checkpoint:
-        weights = learner_state.weights(self.learn)
-        return Checkpoint(weights, learner_state.optimizer_state(self.learn), run)
+    def _state(self) -> tuple[Weights, dict[str, Any]]:
+        return learner_state.weights(self.learn), learner_state.optimizer_state(self.learn)
 
     def _write_within_epoch(
         self, ranks: list[RankState], within: WithinEpoch, iteration: int
     ) -> None:
         run = replace(self._run_state(ranks), iteration=iteration, within_epoch=within)
-        self.files.write(self.files.within_epoch, serialise(self._checkpoint(run)))
+        weights, optimizer = self._state()
+        self.files.write(self.files.within_epoch, serialise(weights, optimizer, run))
 
     def _write_epoch(self, run: RunState) -> None:
-        content = serialise(checkpoint := self._checkpoint(run))
-        self.files.add_checkpoint(run.epoch, content)  # the commit point
+        weights, optimizer = self._state()
+        self.files.add_checkpoint(run.epoch, serialise(weights, optimizer, run))  # the commit point
         self.saved = Position(run.epoch + 1, 0)
         if run.best and run.best.epoch == run.epoch:
-            best = checkpoint.as_best_model()
-            self.best = run.best._replace(weights=best.weights)
-            self.files.write(self.files.best, content if best is checkpoint else serialise(best))
+            weights = run.best.weights or weights
+            self.best = run.best._replace(weights=weights)
+            self.files.write(self.files.best, serialise_best(weights, Origin(run.name, run.epoch)))
         self.files.prune(self.keep)

@@ -24,12 +24,20 @@ class Supervisor(FitCallback):
     _order = Order.SUPERVISOR
 
     def __init__(
-        self, learn: Learner, checkpointer: Checkpointer, seed: int | None, sizes: BatchSizes
+        self,
+        learn: Learner,
+        checkpointer: Checkpointer,
+        seed: int | None,
+        sizes: BatchSizes,
+        *,
+        has_default_rates: bool,
     ) -> None:
         self.learn, self.checkpointer, self.seed, self.sizes = learn, checkpointer, seed, sizes
+        self.has_default_rates = has_default_rates
 
     def _join(self, fit: Fit) -> None:
         fit.requested_seed = None if self.seed is None else int(self.seed)
+        fit.has_default_rates = self.has_default_rates
         if fit.kind is Kind.FIT:  # before other callbacks open files or copy the model
             fit.on(Event.COLUMNS_KNOWN, self.checkpointer.prepare)
         fit.on(Event.BATCH_LOADED, lambda: self.sizes.note(fit.batch))

@@ -43,7 +43,7 @@ def test_every_kind_of_sample_matches_the_reference(reference, layout):
     mask = reference["jitter_mask_in"]
     item, collate = (
         ImageSegment(mask.float()),
-        pickle.loads(pickle.dumps(fx.ScaleJitterCollate([64]))),
+        pickle.loads(pickle.dumps(fx.ScaleJitterCollate([64], pad_label=0))),
     )
     for target in (item, mask, mask[0].short(), (item, mask), TwoMasks(item, item)):
         for source in (image, Image(image), (image * 255).round().byte()):
@@ -58,7 +58,7 @@ def test_resize_sample_returns_items(reference):
         Image(reference["jitter_image_in"]),
         TwoMasks(ImageSegment(reference["jitter_mask_in"].float())),
     )
-    image, target = fx.resize_sample(sample, 64)
+    image, target = fx.resize_sample(sample, 64, pad_label=0)
     torch.testing.assert_close(image.data, reference["jitter_image_64"][0], atol=1e-5, rtol=0)
     assert torch.equal(target.data[0], reference["jitter_mask_64"][0])
     cropped = fx.resize_sample(

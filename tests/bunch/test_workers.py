@@ -12,6 +12,8 @@ from torchvision.transforms import v2
 
 import fastai_ext as fx
 
+pytestmark = pytest.mark.usefixtures("start_method")
+
 
 def workers():
     return {child.pid for child in multiprocessing.active_children()}

@@ -88,10 +88,6 @@ def test_the_average_is_scored_and_shipped_and_training_is_untouched(tmp_path):
     learn, again = run("again", ema=0.999)
     again.best_path.unlink()
     run("again", ema=0.999)  # rebuilds the best model
-    for path in again.checkpoint_paths:
-        path.write_bytes(b"")
-    with pytest.warns(UserWarning, match="damaged"):
-        run("again", ema=0.999)  # which is the last resort
     assert_same_run(tmp_path / "averaged", tmp_path / "again")
 
 

@@ -1,4 +1,6 @@
 import pytest
+from fastai.basic_train import Learner
+from fastai.callback import Callback
 from torch import nn
 
 import fastai_ext as fx
@@ -32,11 +34,39 @@ def test_bn_freeze_keeps_just_those_statistics(tmp_path, make, frozen):
     assert [bool(norm.num_batches_tracked == 0) for norm in learn.model] == frozen
 
 
-def test_bn_freeze_warns_when_fastai_left_every_norm_trainable(tmp_path):
-    learn = tiny_learner(tmp_path, callback_fns=[fx.BnFreeze])
-    learn.freeze()
+def test_bn_freeze_warns_when_nothing_is_frozen(tmp_path):
     with pytest.warns(UserWarning, match="all_layers=True"):
-        learn.fit(1)
+        tiny_learner(tmp_path, callback_fns=[fx.BnFreeze]).fit(1)
+
+
+class Thaw(Callback):
+    _order = 500
+
+    def __init__(self, model):
+        self.model = model
+
+    def on_batch_begin(self, train, **kwargs):
+        self.model.train(train)
+
+
+@pytest.mark.parametrize("backbone", ["test_resnet", "test_efficientnet"])  # timm's own norms
+@pytest.mark.parametrize("given", [lambda learn: learn, lambda learn: learn.model])
+def test_bn_freeze_follows_the_frozen_layer_groups_whoever_calls_train(tmp_path, backbone, given):
+    model = fx.UPerNet(3, backbone, width=4)
+    data, loss = tiny_learner(tmp_path).data, fx.CrossEntropyLoss()
+    learn = Learner(data, model, loss_func=loss, layer_groups=model.layer_groups())
+
+    def batches_counted(part):
+        norms = [layer for layer in part.modules() if isinstance(layer, nn.BatchNorm2d)]
+        return {int(norm.num_batches_tracked) for norm in norms}
+
+    learn.freeze()
+    learn.fit(1, callbacks=[freeze := fx.BnFreeze(given(learn)), Thaw(model)])
+    assert (batches_counted(model.backbone), batches_counted(model.decoder)) == ({0}, {4})
+    learn.unfreeze()
+    with pytest.warns(UserWarning, match="froze nothing"):
+        learn.fit(1, callbacks=[freeze])
+    assert batches_counted(model.backbone) == {4}
 
 
 def test_several_targets_arrive_as_one_argument_after_separate_inputs(tmp_path):

@@ -27,7 +27,7 @@ def test_a_format_1_run_ends_as_its_release_ended_it(folder, capsys, name):
     np.testing.assert_allclose(fit(name, folder), expected, rtol=2e-3 if name == "fp16" else 1e-5)
     assert "at epoch 2" in capsys.readouterr().out
     newest = torch.load(folder / "models" / f"{name}_3.pth", weights_only=True)
-    assert newest["opt"]["fastai_ext"]["format"] == 2
+    assert newest["opt"]["fastai_ext"]["format"] == 3
 
 
 def test_the_scaler_and_the_seed_of_format_1_are_found(folder):
@@ -57,5 +57,5 @@ def test_a_change_to_a_format_1_run_is_still_refused(folder, name, changes, mess
 def test_a_state_survives_its_dict():
     run = read_checkpoint(STORED / "flat_1.pth").run
     again = RunState.from_dict(run.to_dict())
-    assert (run.saved_format, again.saved_format) == (1, 2)
+    assert (run.saved_format, again.saved_format) == (1, 3)
     assert vars(again) | {"saved_format": 1} == vars(run)

@@ -85,7 +85,9 @@ def train_and_lengthen(command, out):
 
 
 def test_training_on_two_ranks_scores_as_one_process_does(tmp_path, scenes, cli):
-    command = train_command(scenes, tmp_path / "run", "data.batch_size=2", "--epochs=2")
+    command = train_command(
+        scenes, tmp_path / "run", "data.batch_size=2", "--epochs=2", "precision=fp32"
+    )
     first, second = run_ranks(tmp_path, 2, train_and_lengthen, command, tmp_path / "run")
     assert len(read_rows(tmp_path / "run" / "train.csv")) == 3
     assert ("Report:" in first.output, second.output) == (True, "")

@@ -38,7 +38,7 @@ class Stopper(Callback):
         if str(epoch) == os.environ.get("STOP_AT"):
             raise KeyboardInterrupt
 """
-AGAIN = "train", "--out=run"
+AGAIN = "train", "--out=run", "--trust"
 
 
 class Sketch:
@@ -92,7 +92,7 @@ def test_a_moved_project_is_lengthened_from_anywhere_with_one_interruption(
         json.loads(Path("run/report.html").read_text()),
     )
     shutil.copytree("run", "unbroken")
-    cli("train", "--out=unbroken", "--epochs=4")
+    cli("train", "--out=unbroken", "--epochs=4", "--trust")
     monkeypatch.setenv("STOP_AT", "3")
     cli(*AGAIN, "--epochs=4", status=130)
     assert not any(path.exists() for path in RunFolder(Path("run")).result_paths)
@@ -119,7 +119,7 @@ def test_no_moment_of_lengthening_looks_finished_with_stale_results(project, mon
 
     def looking(change):
         def look_and_change(*args, **options):
-            folder = RunFolder(Path("run"))
+            folder = RunFolder(Path("run"), trust=True)
             with warnings.catch_warnings(action="ignore"):
                 asked = read_request(folder, None, []).config.epochs
             rates = (
@@ -173,7 +173,7 @@ def test_a_run_that_died_in_its_first_epoch_needs_only_its_folder(project, cli, 
     monkeypatch.setenv("STOP_AT", "0")
     cli(*BEGIN, "--out=new", "model.weights=null", "--epochs=1", status=130)
     monkeypatch.delenv("STOP_AT")
-    cli("train", "--out=new")
+    cli("train", "--out=new", "--trust")
     assert len(read_rows("new/train.csv")) == 1
 
 
@@ -316,7 +316,7 @@ def test_a_mangled_run_gives_its_own_model_and_config_or_says_why_not(project, d
         Path("run", name).write_bytes(content[:place] + rest)
         if junk is None:
             Path("run", name).unlink()
-    folder, found = RunFolder(Path("run")), None
+    folder, found = RunFolder(Path("run"), trust=True), None
     with warnings.catch_warnings(record=True, action="always") as told:
         with suppress(fx.FastaiExtError):
             found = folder.predictor("cpu").model.state_dict()
@@ -332,9 +332,13 @@ def test_a_mangled_run_gives_its_own_model_and_config_or_says_why_not(project, d
 
 def test_find_lr_leaves_a_run_alone_and_can_be_repeated(project, cli):
     before = contents("run")
-    found = json.loads(cli("find-lr", "--out=run", "--steps=20", "--json", "model.weights=null"))
+    found = json.loads(
+        cli("find-lr", "--out=run", "--trust", "--steps=20", "--json", "model.weights=null")
+    )
     assert found["rates"][0] < found["suggested"] < found["rates"][-1]
     assert Image.open(found["curve"]).format == "PNG"
-    assert "--steps must" in cli("find-lr", "--out=run", "--steps=1", status=2)  # and not the file
+    assert "--steps must" in cli(
+        "find-lr", "--out=run", "--trust", "--steps=1", status=2
+    )  # and not the file
     Path(found["curve"]).unlink()
     assert contents("run") == before

@@ -40,7 +40,7 @@ def roads(tmp_path_factory, scenes):
 @pytest.fixture(scope="module")
 def run(roads):
     """A finished run. Don't change it."""
-    succeed(train_command(roads, out := roads.parent / "run", *SETTINGS))
+    succeed(train_command(roads, out := roads.parent / "run", *SETTINGS, "precision=fp32"))
     return out
 
 
@@ -163,7 +163,13 @@ def test_a_configs_learner_has_only_the_columns_that_it_asks_for(tmp_path, roads
         return learn.callbacks[0].metric_names[3:]
 
     own = "callbacks=[{target: 'fastai_ext:ImagesPerSecond'}]"
-    assert columns() == columns(own, "monitor=mean_dice") == columns(own, "monitor=val/f1") == []
+    assert columns() == ["iou/=road"]
+    assert (
+        columns("monitor=miou")
+        == columns(own, "monitor=mean_dice")
+        == columns(own, "monitor=val/f1")
+        == []
+    )
     assert columns("monitor=Dice_road") == columns(own, "monitor=dice/road") == ["dice/=road"]
     assert columns("metrics=[miou, iou]", "monitor=iou/=road") == ["iou/=road", "iou/background"]
     for setting in ("monitor=iou/raod", "monitor=dice", "metrics=[f2]"):

@@ -48,7 +48,9 @@ def spots(tmp_path_factory):
 def run(spots):
     """A finished run. Don't change it."""
     labels = "data.first_label=1", "data.classes=[ground, <i>spot]"
-    return train(spots, spots.parent / "run", *labels, "epochs=25", "validate_every=25")
+    return train(
+        spots, spots.parent / "run", *labels, "epochs=25", "data.min_batches=0", "validate_every=25"
+    )
 
 
 def test_the_audit_ranks_the_spoilt_masks_first(cli, run, spots, tmp_path):

@@ -502,6 +502,23 @@ def beam_search_on_gpu(folder, scenes):
         learn.beam_search("one", 1, top_k=2)
 
 
+def connected_learner(folder, scenes):
+    import fastai_ext as fx
+
+    learn = _learner(folder, loss_func=fx.CrossEntropyLoss())
+    learn.data.ignore_index = 2
+    for dataset in (learn.data.train_ds, learn.data.valid_ds):
+        dataset.masks.fill_(2)
+    assert learn.validate()[0] == 0
+
+
+def adapter_loaders(folder, scenes):
+    import fastai_ext as fx
+
+    data = _learner(folder, n_val=5, loader={"dl_tfms": [fx.UperNetAdapter()]}).data
+    assert [tuple(images.shape) for images, _ in data.valid_dl] == [(4, 3, 8, 8), (1, 3, 8, 8)]
+
+
 def qrnn_kernels(folder, scenes):
     """The GPU is mocked, and there is no compiler."""
     importlib.import_module("fastai.text")

@@ -5,7 +5,14 @@ import pandas as pd
 import pytest
 from fastai.tabular import add_cyclic_datepart, add_datepart, add_elapsed_times, make_date
 
+from fastai_ext.compat import date_parsing
 from fastai_ext.errors import InputError
+
+
+@pytest.fixture(autouse=True)
+def _new_program(monkeypatch):
+    monkeypatch.setattr(date_parsing, "_day_first_since", {})
+    monkeypatch.setattr(date_parsing, "_guessed", {})
 
 
 def parsed(*values, dtype=None):
@@ -22,8 +29,20 @@ def test_a_column_may_mix_forms_and_have_gaps(dtype):
     ]
 
 
+@pytest.mark.filterwarnings("ignore:.* is read day first")
+def test_a_test_table_is_read_in_the_order_of_the_training_table():
+    assert parsed("03/04/2019", "13/04/2019")[0] == parsed("03/04/2019")[0] == datetime(2019, 4, 3)
+    assert parsed("03/04/2019", "03/14/2019")[0] == parsed("03/04/2019")[0] == datetime(2019, 3, 4)
+
+
+def test_a_guess_that_a_later_table_disproves_is_refused():
+    assert parsed("03/04/2019") == [datetime(2019, 3, 4)]
+    with pytest.raises(InputError, match="an earlier table's '03/04/2019' was read month first"):
+        parsed("13/04/2019")
+
+
 def test_one_row_with_the_day_first_decides_for_all_that_do_not_start_with_the_year():
-    with pytest.warns(UserWarning, match="read day first, because it holds '13/03/19'"):
+    with pytest.warns(UserWarning, match="read day first, because it has held '13/03/19'"):
         days = parsed("04/03/2019", "13/03/19", "2019-03-05", "06:30 6.3.2019", "Mar 7 2019", None)
     assert [day and (day.month, day.day) for day in days] == [
         *((3, 4), (3, 13), (3, 5), (3, 6), (3, 7), None)

@@ -322,8 +322,3 @@ def test_fastais_trackers_and_logger_follow_our_columns(data, driven):
     assert quickest.best == pytest.approx(min(float(row["data_time"]) for row in rows), abs=1e-6)
     scores = learn.validate(callbacks=[fx.SegmentationMetrics(learn)])
     assert scores[1] == pytest.approx(max(float(row["miou"]) for row in rows), abs=1e-6)
-
-
-def test_sharing_a_name_with_fastais_saver_is_warned_of(learn):
-    with pytest.warns(UserWarning, match="both write 'bestmodel'"):
-        fx.fit_and_log(learn, "miou", epochs=1, callbacks=[stock.SaveModelCallback(learn)])

@@ -74,6 +74,7 @@ def test_a_copy_that_is_under_way_is_waited_for(split, monkeypatch):
     assert torch.equal(split[0][0], expected)
 
 
+@pytest.mark.usefixtures("start_method")
 def test_a_worker_names_the_file_without_its_traceback(split):
     loader = DataLoader(CachedPairs(split, 1 << 20), num_workers=1, persistent_workers=True)
     list(loader)

@@ -62,9 +62,16 @@ def test_no_key_that_the_user_set_is_chosen():
 
 
 @pytest.mark.parametrize(
-    ("count", "overrides", "batches"), [(20, [], 50), (200, [], 0), (20, ["epochs=20"], 0)]
+    ("count", "overrides", "batches"),
+    [
+        (20, [], 50),
+        (200, [], 0),
+        (20, ["epochs=19"], 0),
+        (20, ["epochs=20"], 50),
+        (20, ["epochs=40"], 50),
+    ],
 )
-def test_few_images_are_repeated_unless_the_epochs_are_set(count, overrides, batches):
+def test_more_epochs_never_make_fewer_batches(count, overrides, batches):
     assert chosen(64, 20, *overrides, count=count)["data.min_batches"] == batches
 
 
@@ -91,7 +98,7 @@ def test_a_run_prints_its_choices_and_keeps_them_on_another_machine(tmp_path, mo
     train(None, settings, tmp_path / "run")
     output = capsys.readouterr().out
     assert "model.architecture=unet: thin structures (crack)" in output
-    assert "precision=fp32: the cpu has no native bf16" in output
+    assert "precision=fp32: the CPU has no native bf16" in output
     assert "Time left" in output
 
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)

@@ -85,6 +85,7 @@ def test_damaged_labels_are_named_and_the_remedy_works(run, damage):
 def test_an_old_run_gains_labels_which_the_commands_then_use(tmp_path, monkeypatch):
     for name in ("scenes", "interrupted"):
         shutil.copytree(FIXTURES / "release_1" / name, tmp_path / name)
+    shutil.copy(FIXTURES / "release_1" / "settings.txt", tmp_path)
     monkeypatch.chdir(tmp_path)
     losses = programs.train("interrupted")
     monkeypatch.setattr(decide, "RULES", None)  # deciding again would fail

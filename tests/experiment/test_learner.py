@@ -92,6 +92,7 @@ def test_longer_runs_average_more_batch_statistics(tmp_path, scenes, epochs, mom
         "model.backbone=test_resnet",
         "model.pretrained=false",
         f"{epochs=}",
+        "data.min_batches=0",
     ]
     model = fx.build_learner(fx.load_config(None, options), tmp_path).model
     norms = [layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)]

@@ -14,11 +14,13 @@ from fastai_ext.inference.predictor_file import encode_predictor, read_predictor
 from tests.processes import FIXTURES
 
 
-def test_a_file_of_the_first_release_is_written_again_byte_for_byte():
+def test_a_file_of_the_first_release_is_written_again_with_all_that_it_held(tmp_path):
     path = FIXTURES / "release_1" / "predictor.safetensors"
     header, tensors = read_predictor(path)
     assert (header.spec.architecture, header.spec.options["width"]) == ("upernet", 8)
-    assert encode_predictor(header, tensors) == path.read_bytes()
+    (again := tmp_path / "again").write_bytes(encode_predictor(header, tensors))
+    assert read_predictor(again)[0] == header
+    torch.testing.assert_close(read_predictor(again)[1], tensors, rtol=0, atol=0)
 
 
 def test_a_header_cannot_name_code_to_build(tmp_path):

@@ -176,7 +176,7 @@ def test_each_public_callback_declares_its_state():
     kinds = [kind for kind in public if isinstance(kind, type) and issubclass(kind, Callback)]
     ids = {kind.__name__: state_id(kind) for kind in kinds if state_id(kind) is not None}
     assert len(kinds) > 10
-    assert ids == {"Autocast": "Autocast"}
+    assert ids == {"Autocast": "Autocast", "ScheduleLR": "ScheduleLR"}
 
 
 def test_without_compat_an_import_alters_nothing_and_the_callbacks_work(tmp_path):

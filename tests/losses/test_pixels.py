@@ -74,4 +74,4 @@ def test_mistakes_are_named():
     with pytest.raises(fx.InputError, match="5 class weights.*3 classes"):
         fx.CrossEntropyLoss(weight=WEIGHT)(logits, torch.zeros(1, 2, 2))
     with pytest.raises(fx.InputError, match="one ignore_index"):
-        fx.WeightedSum((1, fx.DiceLoss()), (1, fx.DiceLoss(ignore_index=0)))
+        fx.WeightedSum((1, fx.DiceLoss(ignore_index=9)), (1, fx.DiceLoss(ignore_index=0)))

@@ -38,11 +38,15 @@ def saved(folder, model_type="dinov2", **options):
         ("vit", {"intermediate_size": 50}),
     ],
 )
-def test_the_tokens_are_those_of_transformers(tmp_path, model_type, options):
-    theirs, images = saved(tmp_path, model_type, **options), torch.randn(2, 3, 40, 40)
+@pytest.mark.parametrize("size", [(40, 40), (24, 64)])
+def test_the_tokens_are_those_of_transformers(tmp_path, model_type, options, size):
+    theirs, images = saved(tmp_path, model_type, **options), torch.randn(2, 3, *size)
     ours = fx.UPerNet(3, f"transformers:{tmp_path}", width=8, pretrained=True).eval()
     tokens = ours.backbone._tokens(images)[-1].flatten(2).mT
-    torch.testing.assert_close(tokens, theirs(images)[0][:, -25:], atol=1e-4, rtol=0)
+    expected = theirs(images, **{"interpolate_pos_encoding": True} if model_type == "vit" else {})[
+        0
+    ]
+    torch.testing.assert_close(tokens, expected[:, -tokens.shape[1] :], atol=1e-4, rtol=0)
     assert (ours.preprocessing.mean, ours.preprocessing.std) == ((0.1, 0.2, 0.3), (0.4, 0.5, 0.6))
 
 

@@ -5,6 +5,7 @@ import torch
 
 import fastai_ext as fx
 from fastai_ext.models.catalogue import look_up
+from fastai_ext.models.resampling import without_padding
 from fastai_ext.models.transformer import TransformerBackbone
 from fastai_ext.models.weights import load_model_or_backbone
 
@@ -38,7 +39,7 @@ def test_a_map_lies_over_the_image_and_not_over_its_padding(stride):
     # Each token holds the column of its patch's centre, so each cell must get that of its own.
     tokens = (torch.arange(15.0) + 0.5).mul(14).expand(1, 1, 3, 15)
     cells = [-(-length // stride) for length in (30, 197)]
-    found = backbone(patch_size=14)._resampled(tokens, cells, (30, 197))[0, 0, 0]
+    found = without_padding(tokens, (14, 14), cells, (30, 197))[0, 0, 0]
     centres = (torch.arange(len(found)) + 0.5) * 197 / len(found)
     torch.testing.assert_close(found[2:-2], centres[2:-2], atol=1.0, rtol=0)
 

@@ -36,9 +36,18 @@ TRANSIENT = {
     *("FiniteLossGuard", "FitCallback", "Supervisor", "ValidateEvery", "_Trunk"),
     *("ProgressBarCtx", "SegmentationLoss", "_AnyDeviceDDP"),
     *("_AsBatchNorm", "_AsLayerNorm", "_Losses", "_View"),
-    *("LastLabels", "TimeLeft", "_Logits", "_OnceAccepted", "_Sweep"),
+    *(
+        "LastLabels",
+        "TimeLeft",
+        "_Logits",
+        "_OnceAccepted",
+        "_DataIsChecked",
+        "_Sweep",
+        "_SweepRates",
+    ),
     "_Dpt",  # a megabyte at the least
-    *("_Synced1d", "_Synced2d", "_Synced3d", "_SyncedAct2d"),
+    *("_Synced1d", "_Synced2d", "_Synced3d", "_SyncedAct2d", "_SyncedAny"),
+    "HasSwitches",
 }
 SETTINGS = [
     *(f"model.backbone_options={json.dumps(SLIM)}", "model.pretrained=false", "model.width=8"),

@@ -72,6 +72,20 @@ def on_device(module, device):
             setattr(layer, name, torch.empty(buffer.shape, dtype=buffer.dtype, device=device))
 
 
+@contextlib.contextmanager
+def cuda_autocast(device, dtype):
+    """Do what `torch.autocast("cuda")` does, which turns itself off where there is no GPU."""
+    before = torch.get_autocast_dtype(device)
+    torch.set_autocast_dtype(device, dtype)
+    torch.set_autocast_enabled(device, True)
+    try:
+        assert (torch.ones(1, 1, device=device) @ torch.ones(1, 1, device=device)).dtype == dtype
+        yield
+    finally:
+        torch.set_autocast_enabled(device, False)
+        torch.set_autocast_dtype(device, before)
+
+
 def can_fake_a_gpu():
     try:
         with FakeTensorMode():
@@ -85,10 +99,12 @@ def can_fake_a_gpu():
 @pytest.mark.parametrize(
     "device", ["fake cuda", "meta", pytest.param("cuda", marks=pytest.mark.cuda)]
 )
-def test_a_batch_never_talks_to_the_host(tmp_path, task, device):
+def test_a_batch_never_talks_to_the_host(tmp_path, task, device, monkeypatch):
     if device == "fake cuda" and not can_fake_a_gpu():
         pytest.skip("this torch needs a driver even for fake CUDA tensors")
     learn, is_fake, device = tiny_learner(tmp_path), device == "fake cuda", device.split()[-1]
+    if is_fake:
+        monkeypatch.setattr(torch, "autocast", cuda_autocast)
     learn.model, learn.loss_func, callbacks, metrics, n_targets = task(learn)
     learn.layer_groups = learn.model.layer_groups()
     callbacks += [
@@ -110,6 +126,8 @@ def test_a_batch_never_talks_to_the_host(tmp_path, task, device):
         masks = [torch.zeros(2, 1, 40, 56, dtype=torch.long, device=device)] * n_targets
         images, _ = fx.UperNetAdapter(resize="never")((images, None))
         fx.Preprocessing().normalize(fx.UperNetValResize(short_size=8).resize(images))
+        if not is_fake:  # what is fake isn't kept
+            fx.Preprocessing(levels=((0, 2),) * 3).normalize(images)
         fx.resize(masks[0].byte(), 9), fx.binary_score(images, 1)
         handler.on_batch_begin(images, masks, train=train)
         output = handler.on_loss_begin(learn.model(images))

@@ -112,7 +112,7 @@ def test_only_what_was_left_is_fetched_and_trained(
     learn = run(tmp_path)
     assert learn.positions == whole.positions[first:]
     n_fetched = sum(dataset is learn.data.train_ds for dataset, _ in fetched)
-    assert n_fetched == 4 * len(learn.positions)
+    assert n_fetched == 4 * len(learn.positions) + 2 * 16  # those tell that the data is the same
     assert_same_run(whole.path, tmp_path)
     assert_same_weights(learn.model, whole.model)
     assert learn.result.rate_factors == whole.result.rate_factors

@@ -2,18 +2,20 @@
 
 import math
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 
+from fastai_ext.data.words import sided_classes
 from fastai_ext.errors import InputError
 from fastai_ext.limits import LARGEST_SCALE, LARGEST_SIZE
 from fastai_ext.preprocessing import in_band_groups
 
-__all__ = ["Augmentation"]
+__all__ = ["USUAL_FLIP", "Augmentation"]
 
+USUAL_FLIP = 0.5
 _LARGEST_USUAL_CROP = 512
 _FOCUS_GRID = 48  # samples along the shorter side, in which to look for classes
 _LUMA = (0.299, 0.587, 0.114)
@@ -52,7 +54,8 @@ class Augmentation:
         scale: The range of zooms, relative to the size at which the model is validated.
         focus: The chance that a crop is aimed at a class, each of the image's being as likely.
             Otherwise it is aimed at any pixel.
-        flip: The chance of mirroring left and right.
+        flip: The chance of mirroring left and right. None is 0.5, but `segmentation_bunch` takes
+            it for 0 where a class is named for a side.
         flip_vertical: The chance of mirroring top and bottom.
         rotate: The largest rotation, in degrees.
         brightness: How far the factor on brightness may stray from 1.
@@ -67,7 +70,7 @@ class Augmentation:
     crop: int | tuple[int, int] | None = None
     scale: tuple[float, float] = (0.75, 1.33)
     focus: float = 0.5
-    flip: float = 0.5
+    flip: float | None = None
     flip_vertical: float = 0.0
     rotate: float = 0.0
     brightness: float = 0.25
@@ -76,7 +79,7 @@ class Augmentation:
 
     def __post_init__(self) -> None:
         for name in ("focus", "flip", "flip_vertical", "brightness", "contrast", "saturation"):
-            if not 0 <= getattr(self, name) <= 1:
+            if not 0 <= (getattr(self, name) or 0) <= 1:
                 raise InputError(f"{name} must be from 0 to 1, not {getattr(self, name)}.")
         if not 0 < self.scale[0] <= self.scale[1]:
             raise InputError(f"scale must be (smallest, largest), above 0, not {self.scale}.")
@@ -86,6 +89,16 @@ class Augmentation:
             raise InputError(f"scale={self.scale} is over the limit of {LARGEST_SCALE}. Lower it.")
         if self.crop is not None and np.max(self.crop) > LARGEST_SIZE:
             raise InputError(f"crop={self.crop} is over the limit of {LARGEST_SIZE:,}. Lower it.")
+
+    def for_classes(self, classes: Sequence[str]) -> "Augmentation":
+        """Return a copy with `flip` settled: a mirror would turn a left lung into a right one.
+
+        Args:
+            classes: The names of the classes.
+        """
+        if self.flip is not None:
+            return self
+        return replace(self, flip=0.0 if sided_classes(classes) else USUAL_FLIP)
 
     def crop_shape(self, model_size: int) -> tuple[int, int]:
         """Return the height and width of the crops.
@@ -164,7 +177,8 @@ class Augmentation:
         turn, flip_x, flip_y, *shifts = rng.random(5).tolist()
         angle = math.radians(self.rotate * (2 * turn - 1))
         cos, sin = math.cos(angle) / zoom, math.sin(angle) / zoom
-        x, y = -1 if flip_x < self.flip else 1, -1 if flip_y < self.flip_vertical else 1
+        flip = USUAL_FLIP if self.flip is None else self.flip
+        x, y = -1 if flip_x < flip else 1, -1 if flip_y < self.flip_vertical else 1
         rows = []
         for axis, (a, b) in ((1, (cos * x, -sin * y)), (0, (sin * x, cos * y))):
             extent, shift = shape[axis] / zoom, shifts[axis] - 0.5

@@ -1,10 +1,11 @@
 """Keep large pairs decoded in a file, from which a crop reads only its own pixels."""
 
 import mmap
+import os
 import tempfile
 from collections.abc import Sequence
+from multiprocessing import reduction
 from multiprocessing.context import get_spawning_popen
-from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ class _Place(NamedTuple):
 class DecodedPairs(Dataset[tuple[Tensor, Tensor]]):
     """`pairs`, of which those at `indices` are decoded now, once, for this process and its workers.
 
-    The file has no name, so it is gone when the process ends, however that ends. The tensors
+    The system deletes the file when the process ends, however that ends. The tensors
     returned are views of it: copy one before you change it.
     """
 
@@ -84,11 +85,17 @@ class DecodedPairs(Dataset[tuple[Tensor, Tensor]]):
         """A spawned worker gets the open file. Any other copy decodes for itself."""
         if get_spawning_popen() is None:
             return DecodedPairs, (self.pairs, self.indices)
-        return _in_worker, (self.pairs, self._places, DupFd(self._file.fileno()))
+        if (duplicate := getattr(reduction, "DupFd", None)) is None:  # on Windows it has a name
+            return _in_worker, (self.pairs, self._places, self._file.name)
+        return _in_worker, (self.pairs, self._places, duplicate(self._file.fileno()))
 
 
-def _in_worker(pairs: Any, places: dict[int, list[_Place]], descriptor: Any) -> DecodedPairs:
+def _in_worker(pairs: Any, places: dict[int, list[_Place]], file: Any) -> DecodedPairs:
     decoded = DecodedPairs.__new__(DecodedPairs)
     decoded.pairs, decoded.indices, decoded._places = pairs, list(places), places
-    decoded._memory = mmap.mmap(descriptor.detach(), 0)
+    # Windows shares a file that is deleted on closing only with those who ask for the same.
+    flags = os.O_RDWR | getattr(os, "O_TEMPORARY", 0)
+    descriptor = os.open(file, flags) if isinstance(file, str) else file.detach()
+    decoded._memory = mmap.mmap(descriptor, 0)
+    os.close(descriptor)
     return decoded

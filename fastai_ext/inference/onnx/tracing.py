@@ -3,19 +3,19 @@
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import onnx_ir as ir
 import torch
-import torch.nn.functional as F
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from fastai_ext.errors import CheckpointError, cause_of, printable
 from fastai_ext.models.foreign import as_segmenter
+from fastai_ext.models.resampling import PoolingByMatrices
+from fastai_ext.targets import class_scores
 
 __all__ = ["OPSET", "trace"]
 
@@ -25,42 +25,14 @@ _SWIN = "timm.models.swin_transformer"
 _ANY_SIZE = "Its code must take any batch, height and width, without branching on pixel values."
 
 
-def _pooling_matrix(length: int, bins: int) -> Tensor:
-    """Return the `(bins, length)` weights of adaptive average pooling."""
-    cells, pixels = torch.arange(bins).unsqueeze(1), torch.arange(length)
-    inside = (
-        ((pixels + 1) * bins > cells * length) & (pixels * bins < (cells + 1) * length)
-    ).float()
-    return inside / inside.sum(1, keepdim=True)
-
-
-def _adaptive_average(input: Tensor, output_size: Any) -> Tensor:
-    bins = output_size if isinstance(output_size, tuple | list) else (output_size, output_size)
-    rows, columns = (
-        _pooling_matrix(length, length if count is None else count)
-        for length, count in zip(input.shape[-2:], bins, strict=True)
-    )
-    return rows @ (input @ columns.T)
-
-
-class _FreePooling(TorchFunctionMode):
-    """Pools by matrix products. The exporter would fix the bins at the traced size."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        is_binned = func is F.adaptive_avg_pool2d and args[1] not in (1, (1, 1))
-        return (_adaptive_average if is_binned else func)(*args, **(kwargs or {}))
-
-
 class _Logits(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
-        with _FreePooling():
-            return as_segmenter(self.model).logits(images, coarse=True).float()
+        with PoolingByMatrices():
+            return class_scores(as_segmenter(self.model).logits(images, coarse=True)).float()
 
 
 @contextmanager

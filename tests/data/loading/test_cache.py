@@ -6,6 +6,7 @@ from fastai_ext.data import pairing
 from fastai_ext.data.loading.cache import CachedPairs
 
 
+@pytest.mark.usefixtures("start_method")
 def test_workers_fill_one_cache_up_to_its_budget(scenes, monkeypatch):
     split = fx.open_dataset(scenes)["train"]
     expected, cached = list(split), CachedPairs(split, budget=3 * 48 * 64 * 4 + 100)

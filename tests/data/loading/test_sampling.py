@@ -33,6 +33,7 @@ def test_a_seed_repeats_after_reset():
 
 
 @pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.usefixtures("start_method")
 def test_workers_draw_differently(seed):
     one, other = torch.utils.data.DataLoader(Draws(seed), None, sampler=[0, 1], num_workers=2)
     assert one != other

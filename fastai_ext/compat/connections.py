@@ -1,0 +1,181 @@
+"""Let the pack's pieces learn from a Learner what its data, its loss and its model know.
+
+fastai hands a loss, a collate or a batch transform nothing but tensors. So whenever a Learner is
+made or used, `connect` passes the ignore label and the normalisation round. The pieces lie in
+layers above this one, and are known by their methods.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+from fastai_ext.compat.patch import Patch, is_wrapped, replace_everywhere
+from fastai_ext.compat.validation_input import validation_input
+from fastai_ext.targets import NO_LABEL, IgnoreIndex, ignore_index_for
+
+__all__ = [
+    "PATCHES",
+    "connect",
+    "ignore_index_of",
+    "loss_layers",
+    "running_learner",
+    "tell_collates",
+]
+
+_USES = ("fit", "validate", "get_preds", "pred_batch", "predict")
+_running: ContextVar[Any] = ContextVar("running_learner", default=None)
+
+
+def running_learner() -> Any:
+    """Return the Learner that is fitting, validating or predicting, or None."""
+    return _running.get()
+
+
+def _has(part: Any, method: str) -> bool:
+    return hasattr(type(part), method)  # fastai's objects forward unknown attributes
+
+
+def loss_layers(loss: Any) -> list[Any]:
+    """Return a loss and those within it, as in a flattened loss, mixup or a `partial`."""
+    inner = getattr(loss, "func", None) or getattr(loss, "crit", None)
+    return [loss] if inner is None else [loss, *loss_layers(inner)]
+
+
+def _ignored_by_loss(learn: Any) -> IgnoreIndex:
+    for loss in loss_layers(learn.loss_func):
+        if _has(loss, "follow_data"):
+            return NO_LABEL if loss.ignored is None else loss.ignored
+        label = getattr(loss, "keywords", {}).get("ignore_index", getattr(loss, "ignore_index", ""))
+        if isinstance(label, int):
+            return label
+    return "auto"
+
+
+def _ignored_by_data(data: Any) -> IgnoreIndex:
+    label = getattr(data, "ignore_index", None)
+    return label if isinstance(label, int) else "auto"
+
+
+def ignore_index_of(learn: Any) -> IgnoreIndex:
+    """Return the label that the loss was told to leave out, or else the data's, or else "auto"."""
+    label = _ignored_by_loss(learn)
+    return _ignored_by_data(learn.data) if label in ("auto", NO_LABEL) else label
+
+
+def tell_collates(data: Any, ignored_by_loss: IgnoreIndex = "auto") -> None:
+    """Give the collates a label to pad with, if there is one that the loss will leave out."""
+    label = _ignored_by_data(data)
+    if ignored_by_loss not in ("auto", label):  # torch's default is no label that a user chose
+        label = "auto" if ignored_by_loss == NO_LABEL else ignored_by_loss
+    for loader in _loaders(data):
+        if _has(getattr(loader.dl, "collate_fn", None), "follow_data"):
+            loader.dl.collate_fn.follow_data(None if label == "auto" else label)
+
+
+def _loaders(data: Any) -> list[Any]:
+    loaders = (vars(data).get(f"{name}_dl") for name in ("train", "valid", "fix", "test", "single"))
+    return [loader for loader in loaders if hasattr(loader, "dl")]
+
+
+def connect(learn: Any, *, trains: bool = False) -> None:
+    """Pass the ignore label and the normalisation between a Learner's data, loss and model.
+
+    The model keeps a note of its input, for a `Predictor`. Only what `trains` it replaces that.
+    """
+    data, model = learn.data, getattr(learn.model, "module", learn.model)
+    for loss in loss_layers(learn.loss_func):
+        if _has(loss, "follow_data"):
+            label, n_classes = _ignored_by_data(data), getattr(data, "c", None)
+            loss.follow_data(
+                ignore_index_for(n_classes, label) if isinstance(n_classes, int) else label
+            )
+    tell_collates(data, _ignored_by_loss(learn))
+    if _has(data, "follow_model"):
+        data.follow_model(model)
+    if trains or vars(model).get("trained_input") is None:
+        # Plain values, so that a pickled model doesn't need the pack for them.
+        vars(model)["trained_input"] = validation_input(data)
+
+
+def _connecting(method: Callable[..., Any], *, trains: bool) -> Callable[..., Any]:
+    @wraps(method)
+    def connected(learn: Any, *args: Any, **kwargs: Any) -> Any:
+        connect(learn, trains=trains)
+        token = _running.set(learn)
+        try:
+            return method(learn, *args, **kwargs)
+        finally:
+            _running.reset(token)
+
+    return connected
+
+
+def _connecting_afterwards(method: Callable[..., Any], *, trains: bool) -> Callable[..., Any]:
+    @wraps(method)
+    def connected(learn: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(learn, *args, **kwargs)
+        connect(learn, trains=trains)
+        return result
+
+    return connected
+
+
+def _connect_learners(basic_train: Any) -> None:
+    learner, stock_activation = basic_train.Learner, basic_train._loss_func2activ
+    for name in _USES:
+        setattr(learner, name, _connecting(getattr(learner, name), trains=name == "fit"))
+
+    learner.__post_init__ = _connecting_afterwards(learner.__post_init__, trains=False)
+    learner.load = _connecting_afterwards(learner.load, trains=True)
+
+    def activation(loss: Any) -> Any:
+        return loss.probabilities if _has(loss, "follow_data") else stock_activation(loss)
+
+    replace_everywhere(basic_train, "_loss_func2activ", activation)
+
+
+def _name_loaders(basic_data: Any) -> None:
+    """Tell a batch transform that has `for_loader` whether its loader validates, and on what."""
+    bunch, loader = basic_data.DataBunch, basic_data.DeviceDataLoader
+    stock_init, stock_new = bunch.__init__, loader.new
+
+    @wraps(stock_init)
+    def init(data: Any, *args: Any, **kwargs: Any) -> None:
+        stock_init(data, *args, **kwargs)
+        vars(data.train_dl)["is_for_training"] = True
+        vars(data.single_dl)["stands_for"] = data.valid_dl
+
+    @wraps(stock_new)
+    def new(self: Any, **kwargs: Any) -> Any:
+        made = stock_new(self, **kwargs)
+        vars(made)["is_for_training"] = vars(self).get("is_for_training", False)
+        return made
+
+    @wraps(loader.proc_batch)
+    def proc_batch(self: Any, batch: Any) -> Any:
+        batch = basic_data.to_device(batch, self.device)
+        for step in basic_data.listify(self.tfms):
+            batch = step.for_loader(batch, self) if _has(step, "for_loader") else step(batch)
+        return batch
+
+    bunch.__init__, loader.new, loader.proc_batch = init, new, proc_batch
+
+
+PATCHES = [
+    Patch(
+        "connected_learner",
+        "The pack's losses, collates and metrics can't learn the ignore label from a Learner, nor "
+        "a Predictor the size and the normalisation.",
+        module="fastai.basic_train",
+        needed=lambda basic_train: not is_wrapped(basic_train.Learner.fit),
+        apply=_connect_learners,
+    ),
+    Patch(
+        "adapter_loaders",
+        "UperNetAdapter takes any batch of one image for validation, and resizes it.",
+        module="fastai.basic_data",
+        needed=lambda basic_data: not is_wrapped(basic_data.DeviceDataLoader.proc_batch),
+        apply=_name_loaders,
+    ),
+]
