@@ -52,7 +52,7 @@ def scale_jitter(setting: Setting) -> None:
     files = fx.open_dataset(setting.data)["train"].pairs[:16]
     pairs, collate = (
         [(open_image(pair.image), open_mask(pair.mask)) for pair in files],
-        fx.ScaleJitter(384),
+        fx.ScaleJitter(384, pad_label=0),
     )
     fit = {"size": 384, "resize_method": ResizeMethod.PAD, "padding_mode": "zeros"}
 

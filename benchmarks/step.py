@@ -17,6 +17,7 @@ import numpy as np
 import segmentation_models_pytorch as smp
 import torch
 import torch.nn.functional as F
+from albumentations.pytorch import ToTensorV2
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
@@ -138,7 +139,7 @@ class PeerPairs(Dataset):
         crop = A.RandomCrop(size, size, pad_if_needed=True, fill_mask=VOID)
         colour = A.ColorJitter(0.25, 0.2, 0.2, 0, p=1)
         steps = [A.RandomScale((-0.25, 0.33), p=1), crop, A.HorizontalFlip(), colour]
-        self.transform = A.Compose([*steps, A.Normalize(), A.ToTensorV2()])
+        self.transform = A.Compose([*steps, A.Normalize(), ToTensorV2()])
 
     def __len__(self) -> int:
         return len(self.images)

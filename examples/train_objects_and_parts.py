@@ -105,7 +105,7 @@ def train(args: argparse.Namespace) -> None:
     )
     fx.set_collates(
         data,
-        train=fx.ScaleJitter([args.size * 7 // 8, args.size]),  # pads with 0, "unlabelled"
+        train=fx.ScaleJitter([args.size * 7 // 8, args.size]),
         valid=fx.UperNetValResize(short_size=args.size * 3 // 4),
     )
     model = WithLoss(network, fx.MultiTaskLoss(table))

@@ -65,7 +65,7 @@ def resize(x: Tensor, size: int | Sequence[int]) -> Tensor:
 
 def at_least(length: int, least: int) -> int:
     """Return the larger. In a model that is being exported, `max` would fix the choice."""
-    if isinstance(length, Tensor):  # under torch.jit.trace
+    if not isinstance(length, torch.SymInt):  # torch 2.6 can't compile `sym_max` of constants
         return max(length, least)
     return cast(int, torch.sym_max(length, least))
 

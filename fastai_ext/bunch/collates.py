@@ -66,8 +66,8 @@ class ScaleJitterCollate:
     `(B,3,S,S)`, and masks int64 `(B,1,S,S)`. A float map, such as depth, stays float, and like a
     mask takes the nearest value. Targets may come in a tuple or a dict.
 
-    The padding is black, with the ignore label of the Learner's loss or data. Where there is no
-    such label, or a target is a float map, the sample is mirrored into it instead.
+    The padding is black, with the label that the Learner's loss leaves out. Where none is
+    known, or a target is a float map, the sample is mirrored into it instead.
 
     Args:
         sizes: The lengths S to draw from, in pixels, or a single one.
@@ -116,6 +116,9 @@ class ScaleJitterCollate:
 
         def stack_maps(maps: list[Tensor]) -> Tensor:
             is_mask = is_plain or not maps[0].is_floating_point()
+            maps = [
+                own.float() if own.dtype == torch.bfloat16 else own for own in maps
+            ]  # for numpy
             dtype = torch.int64 if is_mask else maps[0].dtype
             stacked = torch.empty(len(maps), len(maps[0]), size, size, dtype=dtype)
             for canvas, own, box in zip(stacked.numpy(), maps, boxes, strict=True):
@@ -208,7 +211,7 @@ def resize_sample(
         if isinstance(item, Mapping):
             return {name: resized(part, label) for name, part in item.items()}
         if isinstance(item, list | tuple):
-            return type(item)(resized(part, label) for part in item)
+            return getattr(item, "_make", type(item))(resized(part, label) for part in item)
         if type(item) in (Image, ImageSegment):
             item = type(item)(item.px.float())  # fastai can only warp floats
         if not label:

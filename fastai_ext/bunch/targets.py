@@ -15,7 +15,7 @@ from fastai_ext.errors import InputError
 
 __all__ = ["collate_targets", "is_map_of", "leaves_of", "refuse_coordinates", "tensors_in"]
 
-_MOST_COORDINATES = 4  # of a box
+_MOST_COORDINATES = 8  # of a box, by its corners
 
 
 def tensors_in(item: Any) -> Any:

@@ -1,10 +1,9 @@
 """Refuse, before the first batch, two callbacks that would undo each other's work."""
 
-from pathlib import Path
 from typing import Any
 
 from fastai.basic_train import LearnerCallback
-from fastai.callbacks import MixedPrecision
+from fastai.callbacks import MixedPrecision, SaveModelCallback
 
 from fastai_ext.errors import InputError
 from fastai_ext.loop.fit import Fit, current_fit
@@ -32,7 +31,11 @@ def refuse_other_writers(fit: Fit, callback: LearnerCallback, save: str, stock: 
     """Refuse a callback that writes the files of the run `save` too."""
     for rival in _rivals(fit, callback, stock):
         name = next(vars(rival)[key] for key in ("save", "name", "filename") if key in vars(rival))
-        if Path(str(name).casefold()) == Path(str(save).casefold()):  # most disks ignore case
+        folder = callback.learn.path / (
+            callback.learn.model_dir if stock is SaveModelCallback else ""
+        )
+        paths = {str((folder / it).resolve()).casefold() for it in (name, save)}  # as on a Mac
+        if len(paths) == 1:
             raise InputError(
                 f"{type(rival).__name__} and the run's {type(callback).__name__} both write "
                 f"{save!r}, and would overwrite each other's files. Remove the first, since "

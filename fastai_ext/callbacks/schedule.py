@@ -25,8 +25,8 @@ __all__ = ["ScheduleLR", "ValidateEvery"]
 class ScheduleLR(FitCallback, LearnerCallback):
     """Set the learning rates before every step, as a fraction of those that `fit` was given.
 
-    Where another callback changes the rates between two batches, as `ReduceLROnPlateauCallback`
-    does, the rest of the schedule is scaled by as much. A second schedule is refused.
+    Where another callback lowers the rates, as `ReduceLROnPlateauCallback` does, the rest of the
+    schedule is scaled by as much. A second schedule, which sets them from the start, is refused.
 
     Args:
         learn: The Learner.
@@ -60,10 +60,19 @@ class ScheduleLR(FitCallback, LearnerCallback):
         self.peaks = [float(rate) for rate in peaks]
         self._note_rates()
 
-    def _follow_changes(self) -> None:
-        if self._optimizer is self.learn.opt.opt:  # `unfreeze` makes a new one, at default rates
-            changes = zip(self.peaks, self._rates, self._rates_now(), strict=True)
-            self.peaks = [peak * (now / then) if then else peak for peak, then, now in changes]
+    def _follow_changes(self, fit: Fit) -> None:
+        rates = self._rates_now()
+        if self._optimizer is not self.learn.opt.opt or rates == self._rates:
+            return  # `unfreeze` makes a new optimizer, at default rates
+        if fit.position <= (0, 1):
+            raise InputError(
+                "ScheduleLR and a callback of yours both set the learning rate. Remove one; "
+                "fit_and_log adds its own unless no_one_cycle=True."
+            )
+        self.peaks = [
+            min(peak * (now / then), max(peak, now)) if then else peak  # never above both
+            for peak, then, now in zip(self.peaks, self._rates, rates, strict=True)
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the peak rates, which other callbacks may have scaled, and the last ones."""
@@ -85,7 +94,7 @@ class ScheduleLR(FitCallback, LearnerCallback):
     def on_batch_begin(self, train: bool, **kwargs: Any) -> None:
         if not (train and self._acts_in(fit := current_fit())):
             return
-        self._follow_changes()
+        self._follow_changes(fit)
         epoch, batch = fit.position
         per_epoch = math.ceil(len(self.learn.data.train_dl) / self.batches_per_step)
         step, total = epoch * per_epoch + batch // self.batches_per_step, fit.epochs * per_epoch

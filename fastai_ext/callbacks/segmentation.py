@@ -62,13 +62,22 @@ def _first_prediction(
     return func(last_output, cm_target_func(last_target).shape[-2:])[0]
 
 
+def _may_end_in_sigmoid(learn: Learner | None) -> bool:
+    if learn is None:
+        return False
+    last_layer, loss = [*learn.model.modules()][-1], loss_layers(learn.loss_func)[-1]
+    is_bce = isinstance(loss, nn.BCELoss) or loss is nn.functional.binary_cross_entropy
+    return is_bce or isinstance(last_layer, nn.Sigmoid)
+
+
 def _scores_for(target: Tensor, output: Any) -> Tensor:
     """Return a channel of logits for each class, also from a model that has one output in all."""
     logits = logits_in(output).detach()
     if logits.shape == drop_channel_axis(target).shape and logits.ndim == 3:
         logits = logits.unsqueeze(1)
-    if (learn := running_learner()) and isinstance(loss_layers(learn.loss_func)[-1], nn.BCELoss):
-        logits = logits.logit(1e-7)  # the model has taken the sigmoid
+    if logits.ndim > 1 and logits.shape[1] == 1 and _may_end_in_sigmoid(running_learner()):
+        are_probabilities = ((logits >= 0) & (logits <= 1)).all()
+        logits = torch.where(are_probabilities, logits.float().logit(1e-7), logits)
     return class_scores(logits)
 
 

@@ -5,15 +5,17 @@ from typing import Any
 
 from fastai.basic_train import Learner, LearnerCallback
 from fastai.callback import Callback
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from fastai_ext.compat.connections import loss_layers, running_learner
 from fastai_ext.errors import InputError, NonFiniteError
 from fastai_ext.loop.fit import current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.monitor import Mode, Monitor
 from fastai_ext.loop.order import Order
 from fastai_ext.loop.state_ids import stateless
+from fastai_ext.targets import first_target
 
 __all__ = ["EarlyStopping", "FiniteLossGuard"]
 
@@ -71,12 +73,21 @@ class EarlyStopping(FitCallback, LearnerCallback):
 
 @stateless
 class FiniteLossGuard(Callback):
-    """Raise on a NaN or infinite loss. It reads only values that fastai has brought to the host."""
+    """Raise on a loss that is NaN, infinite or meaningless. Only BCE adds a wait for a GPU."""
 
     _order = Order.GUARD
 
     def on_epoch_begin(self, **kwargs: Any) -> None:
         self._validated = 0
+
+    def on_batch_begin(self, last_target: Any, **state: Any) -> None:
+        learn, target = running_learner(), first_target(last_target)
+        is_bce = learn and isinstance(loss_layers(learn.loss_func)[-1], nn.BCEWithLogitsLoss)
+        if is_bce and ((target < 0) | (target > 1)).any():  # torch would learn it without a word
+            raise InputError(
+                "A target has a value outside 0 to 1, such as an ignore label, which a BCE loss "
+                "would learn. Use fastai_ext.CrossEntropyLoss(), which takes one channel too."
+            )
 
     def on_backward_begin(self, smooth_loss: Tensor, num_batch: int, **state: Any) -> None:
         self._check(smooth_loss, "training", num_batch, state)

@@ -1,6 +1,7 @@
 """What a checkpoint keeps of its data, to tell it from other data."""
 
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -13,20 +14,20 @@ _TOLERANCES = np.repeat([0.02, 0.1, 0.02], [1, _POINTS, _POINTS])
 
 
 def sketch(values: torch.Tensor) -> list[float]:
-    """Return an input's or a target's spread, a few of its values, and a few means."""
+    """Return an image's spread, a few of its values and a few means, or a checksum of labels."""
     flat = values.detach().cpu().flatten().float().nan_to_num(0, 0, 0).numpy()
+    if not values.is_floating_point() and values.dtype != torch.uint8:  # labels aren't rounded
+        return [float(crc32(flat.tobytes()))]
     flat = flat if len(flat) >= _POINTS else np.resize(flat, _POINTS)
     parts = np.array_split(flat, _POINTS)
     # An irrational step, so that the points don't line up in one column of an image.
     points = [part[int(len(part) * (n * 0.618034 % 1))] for n, part in enumerate(parts, 1)]
-    is_rounded = values.is_floating_point() or values.dtype == torch.uint8  # and no labels
-    spread = flat.std() if is_rounded else 0
-    return [float(it) for it in (spread, *points, *(part.mean(dtype=float) for part in parts))]
+    return [float(it) for it in (flat.std(), *points, *(part.mean(dtype=float) for part in parts))]
 
 
 def _are_alike(one: list[list[float]], other: list[list[float]]) -> bool:
-    return len(one) == len(other) and all(
-        (np.abs(np.subtract(a, b)) <= _TOLERANCES * a[0] + 1e-4 * np.abs(a)).all()
+    return list(map(len, one)) == list(map(len, other)) and all(
+        a == b if len(a) == 1 else np.allclose(a, b, rtol=1e-4, atol=_TOLERANCES * a[0])
         for a, b in zip(one, other, strict=True)
     )
 
@@ -45,9 +46,9 @@ class SplitSummary(NamedTuple):
         return sum(not any(_are_alike(old, new) for new in now.samples) for old in self.samples)
 
     def is_other_than(self, now: "SplitSummary") -> bool:
-        """Return whether over half of the samples are gone that `now` is long enough to have."""
+        """Return whether over three quarters of the samples are gone that `now` could have."""
         expected = len(self.samples) * min(now.length / max(self.length, 1), 1)
-        return 2 * (len(self.samples) - self.count_missing_from(now)) < expected
+        return 4 * (len(self.samples) - self.count_missing_from(now)) < expected
 
 
 class DataSummary(NamedTuple):

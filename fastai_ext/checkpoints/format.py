@@ -2,7 +2,8 @@
 
 It is a dict with the keys `model` and `opt`, which is all that `Learner.load` accepts. The rest of
 the run's state is under `opt["fastai_ext"]`, where torch's optimizers don't look. The best model is
-the file that people hand on, so its `opt` has only the run's name and the epoch.
+the file that people hand on, so its `opt` has only the run's name, the epoch, and how the model's
+images were prepared.
 """
 
 import io
@@ -63,9 +64,10 @@ class Checkpoint(NamedTuple):
         return self.run.best.weights or self.weights
 
 
-def serialise_best(weights: Weights, origin: Origin) -> memoryview:
+def serialise_best(weights: Weights, run: RunState, epoch: int) -> memoryview:
     """Return the bytes of a best model."""
-    return _bytes_of({"model": weights, "opt": {_KEY: {"format": FORMAT, **origin._asdict()}}})
+    about = {"format": FORMAT, "name": run.name, "epoch": epoch, "input": run.input}
+    return _bytes_of({"model": weights, "opt": {_KEY: about}})
 
 
 def serialise(weights: Weights, optimizer: dict[str, Any], run: RunState) -> memoryview:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -10,7 +10,6 @@ import torch
 from fastai_ext.checkpoints.format import (
     Checkpoint,
     DamagedError,
-    Origin,
     read_checkpoint,
     read_origin,
     serialise_best,
@@ -128,7 +127,10 @@ def _tidy_for_resume(
     if wanted is None or checkpoint.run is None or checkpoint.run.best is None:
         files.best.unlink(missing_ok=True)  # of a later epoch, and copied aside with it
         return
-    files.write(files.best, serialise_best(wanted, Origin(files.name, checkpoint.run.best.epoch)))
+    files.write(
+        files.best,
+        serialise_best(wanted, replace(checkpoint.run, name=files.name), checkpoint.run.best.epoch),
+    )
 
 
 def _read_if_whole(path: Path | None) -> Checkpoint | None:

@@ -92,6 +92,7 @@ class RunState:
     raw_weights: Weights | None = None  # in a best model of format 2, whose own are the average
     within_epoch: WithinEpoch | None = None
     data: DataSummary | None = None  # formats 1 and 2 lack it
+    input: dict[str, Any] | None = None  # the arguments of the model's `Preprocessing`, if known
     saved_format: int = FORMAT
 
     @property

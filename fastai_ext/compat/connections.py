@@ -7,8 +7,11 @@ layers above this one, and are known by their methods.
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
+from numbers import Integral
 from typing import Any
+
+from torch import nn
 
 from fastai_ext.compat.patch import Patch, is_wrapped, replace_everywhere
 from fastai_ext.compat.validation_input import validation_input
@@ -23,7 +26,7 @@ __all__ = [
     "tell_collates",
 ]
 
-_USES = ("fit", "validate", "get_preds", "pred_batch", "predict")
+_USES = ("fit", "validate", "get_preds", "pred_batch", "predict", "export")
 _running: ContextVar[Any] = ContextVar("running_learner", default=None)
 
 
@@ -38,36 +41,49 @@ def _has(part: Any, method: str) -> bool:
 
 def loss_layers(loss: Any) -> list[Any]:
     """Return a loss and those within it, as in a flattened loss, mixup or a `partial`."""
-    inner = getattr(loss, "func", None) or getattr(loss, "crit", None)
+    inner = next(filter(callable, (getattr(loss, name, None) for name in ("func", "crit"))), None)
     return [loss] if inner is None else [loss, *loss_layers(inner)]
 
 
-def _ignored_by_loss(learn: Any) -> IgnoreIndex:
-    for loss in loss_layers(learn.loss_func):
+def _terms(loss: Any) -> list[Any]:
+    """Return a loss and every module in it, as a user's sum of several has."""
+    layers = loss_layers(loss)
+    return [
+        it
+        for layer in layers
+        for it in (layer.modules() if isinstance(layer, nn.Module) else [layer])
+    ]
+
+
+def _ignored_by(losses: list[Any]) -> IgnoreIndex:
+    for loss in losses:
         if _has(loss, "follow_data"):
             return NO_LABEL if loss.ignored is None else loss.ignored
-        label = getattr(loss, "keywords", {}).get("ignore_index", getattr(loss, "ignore_index", ""))
-        if isinstance(label, int):
-            return label
+        settings = loss.keywords if isinstance(loss, partial) else {}
+        label = settings.get("ignore_index", getattr(loss, "ignore_index", None))
+        if isinstance(label, Integral):
+            return int(label)
     return "auto"
 
 
 def _ignored_by_data(data: Any) -> IgnoreIndex:
     label = getattr(data, "ignore_index", None)
-    return label if isinstance(label, int) else "auto"
+    return int(label) if isinstance(label, Integral) else "auto"
 
 
 def ignore_index_of(learn: Any) -> IgnoreIndex:
     """Return the label that the loss was told to leave out, or else the data's, or else "auto"."""
-    label = _ignored_by_loss(learn)
+    labels = {_ignored_by([term]) for term in _terms(learn.loss_func)} - {"auto", NO_LABEL}
+    label = labels.pop() if len(labels) == 1 else _ignored_by(loss_layers(learn.loss_func))
     return _ignored_by_data(learn.data) if label in ("auto", NO_LABEL) else label
 
 
-def tell_collates(data: Any, ignored_by_loss: IgnoreIndex = "auto") -> None:
-    """Give the collates a label to pad with, if there is one that the loss will leave out."""
-    label = _ignored_by_data(data)
-    if ignored_by_loss not in ("auto", label):  # torch's default is no label that a user chose
-        label = "auto" if ignored_by_loss == NO_LABEL else ignored_by_loss
+def tell_collates(data: Any, loss: Any = None) -> None:
+    """Give the collates a label to pad with: the data's, or one that `loss` leaves out."""
+    of_data = _ignored_by_data(data)
+    label = of_data if loss is None else _ignored_by(loss_layers(loss))
+    if label == NO_LABEL != of_data:  # torch's default is no label that a user chose
+        label = "auto"
     for loader in _loaders(data):
         if _has(getattr(loader.dl, "collate_fn", None), "follow_data"):
             loader.dl.collate_fn.follow_data(None if label == "auto" else label)
@@ -84,13 +100,13 @@ def connect(learn: Any, *, trains: bool = False) -> None:
     The model keeps a note of its input, for a `Predictor`. Only what `trains` it replaces that.
     """
     data, model = learn.data, getattr(learn.model, "module", learn.model)
-    for loss in loss_layers(learn.loss_func):
+    for loss in reversed(_terms(learn.loss_func)):  # a sum has the last word on its terms
         if _has(loss, "follow_data"):
             label, n_classes = _ignored_by_data(data), getattr(data, "c", None)
             loss.follow_data(
                 ignore_index_for(n_classes, label) if isinstance(n_classes, int) else label
             )
-    tell_collates(data, _ignored_by_loss(learn))
+    tell_collates(data, learn.loss_func)
     if _has(data, "follow_model"):
         data.follow_model(model)
     if trains or vars(model).get("trained_input") is None:

@@ -1,29 +1,38 @@
 """Work out how a DataBunch scales and normalises the images that it validates on."""
 
+from itertools import cycle, islice
 from typing import Any
+
+import torch
 
 __all__ = ["validation_input"]
 
 _UNNORMALISED: dict[str, Any] = {"mean": (0.0,) * 3, "std": (1.0,) * 3}
 
 
+def _is_a(value: Any, *names: str) -> bool:
+    """Go by the names of its classes: most of them can't be imported from here."""
+    return any(kind.__name__ in names for kind in type(value).__mro__)
+
+
 def validation_input(data: Any) -> dict[str, Any] | None:
     """Return the arguments of a `Preprocessing` that does the same, or None if that isn't known."""
-    if (loader := vars(data).get("valid_dl")) is None or not hasattr(loader, "dl"):
+    loader: Any = vars(data).get("valid_dl")
+    if not _is_a(loader, "DeviceDataLoader", "PlannedLoader"):
         return None
-    lists = getattr(loader.dl.dataset, "__dict__", {})  # fastai's data block has its parts here
-    is_stock = any(kind.__name__ == "ImageList" for kind in type(lists.get("x")).__mro__)
+    dataset, collate = (getattr(loader.dl, name, None) for name in ("dataset", "collate_fn"))
+    lists = vars(dataset) if _is_a(dataset, "LabelList") else {}  # fastai's data block
     transforms = (getattr(step, "tfm", step) for step in lists.get("tfms") or ())
     if any(getattr(transform, "__name__", "") != "crop_pad" for transform in transforms):
         return None
-    values, size = dict(_UNNORMALISED) if is_stock else None, lists.get("tfmargs", {}).get("size")
-    size = getattr(loader.dl.collate_fn, "short_size", size)
+    values = dict(_UNNORMALISED) if _is_a(lists.get("x"), "ImageList") else None
+    size = getattr(collate, "short_size", (lists.get("tfmargs") or {}).get("size"))
     for step in loader.tfms:
         if getattr(step, "normalises", False):  # a `Preprocessing`
             values = dict(vars(step))
         elif hasattr(type(step), "for_loader"):  # the adapter
             values = dict(vars(step.preprocessing_in(loader)))
-        elif step is vars(data).get("norm"):
+        elif getattr(getattr(step, "func", None), "__name__", "") == "_normalize_batch":
             values = _normalised_again(values or _UNNORMALISED, **step.keywords)
         elif getattr(step, "__name__", "") != "batch_to_half":
             return None
@@ -36,10 +45,10 @@ def _normalised_again(
     values: dict[str, Any], mean: Any, std: Any, **options: Any
 ) -> dict[str, Any]:
     """Append fastai's `normalize`, which is one more shift and scale."""
-    before = (values["mean"], values["std"])
-    if len(mean) != len(values["mean"]):  # grey, say
-        before = ((0.0,) * len(mean), (1.0,) * len(mean))
-    terms = list(zip(*before, mean.tolist(), std.tolist(), strict=True))
+    mean, std = (it.flatten().tolist() for it in torch.broadcast_tensors(mean, std))
+    bands = max(len(mean), len(values["mean"]))  # one value stands for every band
+    columns = (islice(cycle(it), bands) for it in (values["mean"], values["std"], mean, std))
+    terms = list(zip(*columns, strict=True))
     return values | {
         "mean": tuple(shift + scale * more for shift, scale, more, _ in terms),
         "std": tuple(scale * more for _, scale, _, more in terms),

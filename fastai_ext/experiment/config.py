@@ -28,6 +28,7 @@ __all__ = [
     "given_settings",
     "load_config",
     "overridden_keys",
+    "overridden_values",
     "to_yaml",
     "values_of",
     "with_values",
@@ -93,12 +94,17 @@ def _apply(raw: dict[str, Any], override: str) -> None:
         raise ConfigError(f"{origin}: {error}") from None
 
 
-def overridden_keys(overrides: Sequence[str]) -> set[str]:
-    """Return the keys that overrides set, in whole or in part."""
+def overridden_values(overrides: Sequence[str]) -> dict[str, Any]:
+    """Return what overrides give each key that they set, in whole or in part."""
     raw: dict[str, Any] = {}
     for override in overrides:
         _apply(raw, override)
-    return {key for key, _ in _flattened(raw)}
+    return dict(_flattened(raw))
+
+
+def overridden_keys(overrides: Sequence[str]) -> set[str]:
+    """Return the keys that overrides set, in whole or in part."""
+    return set(overridden_values(overrides))
 
 
 def load_config(path: PathLike | None = None, overrides: Sequence[str] = ()) -> Config:

@@ -19,6 +19,7 @@ from fastai_ext.experiment.config import (
     given_settings,
     load_config,
     overridden_keys,
+    overridden_values,
     values_of,
     with_values,
 )
@@ -60,7 +61,11 @@ def read_request(folder: RunFolder, file: Path | None, overrides: Sequence[str])
     request = _combined(folder, file, overrides)
     if folder.is_run():
         typed = _load(file, overrides).config if file else None
-        named = overridden_keys(overrides)
+        named = {
+            key
+            for key, value in overridden_values(overrides).items()
+            if not isinstance(value, dict) or "target" in value  # and not just its args
+        }
         code = {key: attrgetter(key)(request.config) for key in _CODE_KEYS if key not in named}
         folder.check_trust(
             {key: own for key, own in code.items() if not typed or own != attrgetter(key)(typed)}

@@ -1,9 +1,12 @@
 """Make any torch module a `Segmenter`. No other code inspects a user's model."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fastai_ext.errors import ConfigError
 from fastai_ext.models.architectures import SEGMENTERS
@@ -38,8 +41,17 @@ def as_segmenter(model: nn.Module) -> Segmenter:
 
 def trained_preprocessing(model: nn.Module) -> Preprocessing:
     """Return how the model's Learner prepared its images, or else what the model expects."""
-    noted = vars(model).get("trained_input")
-    return Preprocessing(**noted) if noted else as_segmenter(model).preprocessing
+    if noted := vars(model).get("trained_input"):
+        return Preprocessing(**noted | {name: tuple(noted[name]) for name in ("mean", "std")})
+    own = as_segmenter(model).preprocessing
+    if "trained_input" in vars(model):
+        warnings.warn(
+            "The Learner's images were prepared by code of your own, so the Predictor takes them "
+            f"to be unscaled, with the mean {own.mean} and the std {own.std}. To say how they "
+            "were, pass preprocessing=.",
+            stacklevel=3,
+        )
+    return own
 
 
 def prepare_custom_model(model: object) -> nn.Module:
@@ -77,6 +89,21 @@ def _flat_layers(module: nn.Module) -> Iterator[nn.Module]:
             yield nn.ParameterList([weight])
 
 
+class _LastSigmoid(TorchFunctionMode):
+    """Notes the last sigmoid of a forward pass, which a model for a BCE loss may end in."""
+
+    input: Any = None
+    output: Any = None
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if args and func in (torch.sigmoid, Tensor.sigmoid):
+            self.input, self.output = args[0], result
+        return result
+
+
 class ForeignSegmenter:
     """The `Segmenter` for a model that isn't ours.
 
@@ -95,7 +122,10 @@ class ForeignSegmenter:
         self._freeze_stages = getattr(backbone, "freeze_stages", None)
 
     def logits(self, images: Tensor, *, coarse: bool = False) -> Tensor:
-        return logits_in(self.model(images))
+        with _LastSigmoid() as sigmoid:
+            output = logits_in(self.model(images))
+        has_one_channel = output.ndim > 1 and output.shape[1] == 1
+        return sigmoid.input if has_one_channel and output is sigmoid.output else output
 
     def classifiers(self, n_classes: int) -> list[nn.Module]:
         return last_layer_of_width(self.model, n_classes)

@@ -22,12 +22,12 @@ class HasSwitches(nn.Module):
 
     Attributes:
         switches: Each attribute's name, and its value for weights from before it existed.
-        own_weight: The key by which the module's weights are told from a part of them, such as a
-            backbone's, which leaves the switches alone.
+        own_norm: A batch norm by which the module's whole state is told from a part, such as its
+            backbone or its parameters, which leaves the switches alone.
     """
 
     switches: ClassVar[dict[str, bool]]
-    own_weight: ClassVar[str]
+    own_norm: ClassVar[str]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -37,8 +37,11 @@ class HasSwitches(nn.Module):
             destination[prefix + _PREFIX + name] = torch.full((), value, device=device)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **more: Any) -> None:
+        is_whole = all(
+            f"{prefix}{self.own_norm}.{key}" in state_dict for key in ("weight", "running_var")
+        )
         for name, earlier in self.switches.items():
             saved = state_dict.pop(prefix + _PREFIX + name, None)
-            if saved is not None or prefix + self.own_weight in state_dict:
+            if saved is not None or is_whole:
                 setattr(self, name, earlier if saved is None else float(saved) > 0.5)
         super()._load_from_state_dict(state_dict, prefix, *args, **more)

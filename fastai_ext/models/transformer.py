@@ -47,7 +47,7 @@ class TransformerBackbone(HasSwitches):
     """
 
     switches: ClassVar = {"plain_positions": False}
-    own_weight = "mix.0.weight"
+    own_norm = "mix.1"
 
     def __init__(self, entry: Entry, *, pretrained: bool = False, in_channels: int = 3) -> None:
         super().__init__()

@@ -43,7 +43,7 @@ class _Trunk(HasSwitches):
     """
 
     switches: ClassVar = {"pads": False, "sets_normalisation": False}
-    own_weight = "decoder.fusion.conv.weight"
+    own_norm = "decoder.fusion.norm"
     pads = sets_normalisation = False  # for a pickled model from before them
     training_defaults: Defaults | None = None  # for the first release's exports
 

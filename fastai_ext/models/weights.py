@@ -86,14 +86,17 @@ def _read_file(path: Path) -> Any:
 
 def read_weights(source: PathLike | Mapping[str, Any]) -> dict[str, Tensor]:
     """Return the bare state dict in a .pth, .safetensors or HDF5 file, or in a dict."""
-    state = source if isinstance(source, Mapping) else _read_file(Path(source))
+    return _weights_in(source if isinstance(source, Mapping) else _read_file(Path(source)), source)
+
+
+def _weights_in(state: Any, source: object) -> dict[str, Tensor]:
     if not isinstance(state, Mapping):
         raise CheckpointError(
             f"{source} holds a {type(state).__name__}. Save model.state_dict() instead."
         )
     for wrapper in _WRAPPERS:
         if isinstance(state.get(wrapper), Mapping):
-            return read_weights(state[wrapper])
+            return _weights_in(state[wrapper], source)
     return {key: value for key, value in state.items() if isinstance(value, Tensor)}
 
 
@@ -129,7 +132,12 @@ def load_weights(
             key doesn't.
     """
     origin = "The state dict" if isinstance(source, Mapping) else os.fspath(source)
-    return _load(model, read_weights(source), origin, prefix=prefix, strict=strict)
+    content = source if isinstance(source, Mapping) else _read_file(Path(source))
+    report = _load(model, _weights_in(content, origin), origin, prefix=prefix, strict=strict)
+    match content:
+        case {"opt": {"fastai_ext": {"input": dict(noted)}}} if report.complete:
+            vars(model)["trained_input"] = noted  # for a `Predictor`
+    return report
 
 
 def load_model_or_backbone(model: nn.Module, backbone: nn.Module | None, path: Path) -> None:

@@ -188,7 +188,7 @@ class Checkpointer(FitCallback, LearnerCallback):
         data = None if fit.is_data_checked else on_main(lambda: summarise(self.learn.data, earlier))
         if start.run and start.path:
             if data is not None:
-                check_data(start.path, start.run, data, insists=not self.resume)
+                check_data(start.path, start.run, data, resume=self.resume, epochs=fit.epochs)
             self._keep_direction(start.run)
             self._keep_rates(fit, start.run)
             check_can_continue(

@@ -74,13 +74,23 @@ def _by_name(items: Any, earlier: Collection[int]) -> tuple[list[int], list[int]
     return chosen, [keys[index] for index in chosen]
 
 
+def _by_place(length: int, earlier: Collection[int]) -> tuple[list[int], list[int]]:
+    """Choose the first few samples, which most insertions leave in place, and a few others."""
+    spread = np.linspace(0, length - 1, _SAMPLES // 2 + 1).astype(int).tolist()
+    places = (*earlier, *range(_SAMPLES // 2), *spread, *range(_SAMPLES))
+    chosen = [place for place in dict.fromkeys(places) if 0 <= place < length][:_SAMPLES]
+    return chosen, chosen
+
+
 def _summarise_split(loader: Any, earlier: SplitSummary | None) -> SplitSummary | None:
     dataset: Any = getattr(getattr(loader, "dl", None), "dataset", None)
     if isinstance(inputs := getattr(dataset, "x", None), ItemList):  # which has no transforms
-        are_files = len(inputs) and isinstance(inputs.items[0], Path | str)
-        first = list(range(min(len(inputs), _SAMPLES)))
+        are_files, before = (
+            len(inputs) and isinstance(inputs.items[0], Path | str),
+            earlier.keys if earlier else [],
+        )
         indices, keys = (
-            _by_name(inputs.items, earlier.keys if earlier else ()) if are_files else (first, [])
+            _by_name(inputs.items, before) if are_files else _by_place(len(inputs), before)
         )
         [samples] = _Sketches([inputs, dataset.y], indices, twice=not are_files)
         return SplitSummary(len(inputs), keys, samples)
@@ -92,9 +102,10 @@ def _summarise_split(loader: Any, earlier: SplitSummary | None) -> SplitSummary 
     ):
         return None  # its indices may be anything
     every = sorted(map(int, getattr(source.sampler, "indices", ()))) or range(len(dataset))
+    places, keys = _by_place(len(every), earlier.keys if earlier else [])
     # Where the user's are: a data set may open a file on first use, which workers can't share.
     reader = DataLoader(
-        _Sketches([dataset], list(every[:_SAMPLES]), twice=True),
+        _Sketches([dataset], [every[place] for place in places], twice=True),
         batch_size=None,
         collate_fn=list,
         num_workers=min(source.num_workers, 1),
@@ -104,7 +115,7 @@ def _summarise_split(loader: Any, earlier: SplitSummary | None) -> SplitSummary 
         generator=torch.Generator(),
     )
     [samples] = reader
-    return SplitSummary(len(every), [], samples)
+    return SplitSummary(len(every), keys, samples)
 
 
 def summarise(data: DataBunch, earlier: DataSummary | None) -> DataSummary:
@@ -123,15 +134,18 @@ def summarise(data: DataBunch, earlier: DataSummary | None) -> DataSummary:
     )
 
 
-def check_data(path: Path, run: RunState, now: DataSummary, *, insists: bool) -> None:
-    """Refuse other data than the run's, unless the user `insists`, and warn of a change."""
+def check_data(path: Path, run: RunState, now: DataSummary, *, resume: bool, epochs: int) -> None:
+    """Refuse other data than the run's, unless `start_epoch` insists, and warn of a change."""
     if run.data is None:
         return
-    if not insists and (finding := run.data.why_other(now)):
+    finding, more = run.data.why_other(now), ""
+    if not finding and run.next_epoch >= epochs and run.data.has_changed(now):
+        finding, more = "some samples differ, and no epoch is left", "ask for more epochs, or "
+    if resume and finding:
         raise CheckpointError(
             f"{path} is of a run on other data: {finding}. Start a run under another name, with "
             f"load={path.stem!r} to begin from its weights. If the split is random, seed it. To "
-            f"go on with this data all the same, swap resume for start_epoch={run.next_epoch}."
+            f"go on with this data, {more}swap resume for start_epoch={run.next_epoch}."
         )
     if run.data.has_changed(now):
         warnings.warn(

@@ -1,7 +1,6 @@
 """Save and restore what a user's loss has learnt or counted."""
 
 import inspect
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,9 +9,11 @@ from torch import Tensor, nn
 
 from fastai_ext.checkpoints.plain import NotPlainError, to_plain
 from fastai_ext.compat.connections import loss_layers
+from fastai_ext.training.counters import counters_in, restore_counters
 
 __all__ = ["LossState"]
 
+_COUNTERS = "fastai_ext counters"
 _OF_EVERY_MODULE = vars(nn.Module()).keys()
 _STATELESS = ("torch.nn.modules.loss", "fastai.", "fastai_ext.", "functools")  # their modules
 
@@ -59,10 +60,13 @@ class LossState:
             unchanged = dict(_settings(part).items() & self.given[key].items())
             for name, value in _values(part).items():
                 if name not in unchanged and id(value) not in of_model:
-                    with suppress(NotPlainError):  # a reference, such as to a function or a file
+                    try:
                         states[key][name] = to_plain(
                             value.detach() if torch.is_tensor(value) else value
                         )
+                    except NotPlainError:  # a running mean, or a reference such as to a function
+                        if counters := counters_in(value):
+                            states[key][name] = {_COUNTERS: counters}
         return states
 
     def load(self, states: dict[str, Any], live: dict[str, Tensor]) -> None:
@@ -70,7 +74,9 @@ class LossState:
             part = self.parts[key]
             for name, value in states[key].items():
                 own = _values(part).get(name)
-                if isinstance(own, Tensor) and own.requires_grad and own.is_leaf:
+                if isinstance(value, dict) and _COUNTERS in value:
+                    restore_counters(own, value[_COUNTERS])
+                elif isinstance(own, Tensor) and own.requires_grad and own.is_leaf:
                     own.detach().copy_(value)  # in place, since an optimizer may hold it
                 elif isinstance(own, nn.Parameter):
                     own.data = value.to(own.device)

@@ -1,13 +1,16 @@
 """Write a running fit's checkpoints, and its best model."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from fastai.basic_train import Learner
+from fastai.torch_core import get_model
 
 from fastai_ext.checkpoints.data_summary import DataSummary
-from fastai_ext.checkpoints.format import Origin, serialise, serialise_best
+from fastai_ext.checkpoints.format import serialise, serialise_best
 from fastai_ext.checkpoints.retention import Keep
 from fastai_ext.checkpoints.setup import Setup
 from fastai_ext.checkpoints.state import Best, RankState, RunState, Weights, WithinEpoch
@@ -77,7 +80,7 @@ class Saver:
             return learner_state.weights(self.learn)
 
     def _run_state(self, ranks: list[RankState]) -> RunState:
-        fit = self.fit
+        fit, noted = self.fit, vars(get_model(self.learn.model)).get("trained_input")
         return RunState(
             name=self.files.name,
             epoch=int(fit.position.epoch),
@@ -95,6 +98,7 @@ class Saver:
             lengthening=fit.lengthening,
             patience_from=fit.patience_from,
             data=self.data,
+            input=json.loads(json.dumps(noted, default=np.generic.item)),  # without numpy's numbers
             average=fit.average.state_dict() if fit.average else None,
         )
 
@@ -115,5 +119,5 @@ class Saver:
         if run.best and run.best.epoch == run.epoch:
             weights = run.best.weights or weights
             self.best = run.best._replace(weights=weights)
-            self.files.write(self.files.best, serialise_best(weights, Origin(run.name, run.epoch)))
+            self.files.write(self.files.best, serialise_best(weights, run, run.epoch))
         self.files.prune(self.keep)

@@ -19,6 +19,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.usefixtures("start_method")
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_batches_follow_from_seed_and_epoch_whatever_the_workers_and_the_cache(scenes, transform):
     def two_epochs(**options):

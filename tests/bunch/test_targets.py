@@ -54,7 +54,7 @@ class Labels(Callback):
         (fx.DiceLoss(ignore_index=0), 255, {0}),
         (fx.CrossEntropyLoss(), -1, {-1}),
         (CrossEntropyFlat(axis=1), 255, set()),  # which would refuse the data's label
-        (lambda logits, target: logits.mean(), None, set()),
+        (lambda logits, target: logits.mean(), 255, set()),
     ],
 )
 def test_the_padding_has_the_label_that_the_loss_leaves_out(tmp_path, loss, of_data, padding):

@@ -66,13 +66,14 @@ def test_a_second_pass_and_a_new_collate_are_respected(tmp_path, scenes):
     assert len(list(data.train_dl.new(num_workers=0))) == 4
 
 
+class Switched:
+    def blacken(self, image, mask):
+        return image * self.on, mask
+
+
 def test_a_change_between_passes_reaches_the_workers(tmp_path, scenes):
     def brightest(data):
         return max(images.max() for images, _ in data.train_dl.dl)
-
-    class Switched:
-        def blacken(self, image, mask):
-            return image * self.on, mask
 
     switch, fill = Switched(), v2.RandomErasing(p=0, scale=(0.9, 0.99), ratio=(0.75, 0.75))
     switch.on, dataset, plain = 1, fx.open_dataset(scenes), fx.Augmentation(contrast=0)

@@ -100,7 +100,7 @@ def test_a_moved_project_is_lengthened_from_anywhere_with_one_interruption(
 
     monkeypatch.delenv("STOP_AT")
     monkeypatch.chdir("data/images")
-    cli("train", "--out=../../run", "keep=1")
+    cli("train", "--out=../../run", "keep=1", "--trust")
     monkeypatch.chdir(project)
     assert Path("run/train.csv").read_bytes().startswith(rows)
     assert_same_weights(

@@ -50,6 +50,7 @@ def test_a_runs_code_runs_only_where_it_is_trusted(tmp_path, scenes, monkeypatch
     for _ in range(2):  # the command names the code itself
         cli("train", "--data=data", "--out=run", "--epochs=1", named, *TINY)
     Path("ran").unlink()
+    assert "add --trust" in cli(*USES["resume"], f"{key}.custom.args={{}}", status=2)
     for use in uses:
         assert f"{key}.custom: " in cli(*USES[use], status=2)
         assert not Path("ran").exists(), use

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.basic_train import Learner
-from fastai.layers import CrossEntropyFlat
+from fastai.basic_train import Learner, load_learner
+from fastai.layers import BCEWithLogitsFlat, CrossEntropyFlat
 from fastai.vision import imagenet_stats
 from sklearn.metrics import confusion_matrix
 from torch import nn
@@ -27,6 +27,15 @@ def learner_on(masks, n_classes, ignore_index, **options):
     return Learner(data, nn.Conv2d(3, n_classes, 1), **options)
 
 
+class OwnLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = fx.CrossEntropyLoss()
+
+    def forward(self, logits, target):
+        return self.inner(logits, target)
+
+
 def counted(learn):
     callbacks = [fx.ConfusionMatrixClbk(learn.data.c), fx.SegmentationMetrics(learn)]
     loss = learn.validate(callbacks=callbacks)[0]
@@ -38,7 +47,7 @@ def counted(learn):
     ("n_classes", "void"), [(3, 255), (3, -1), (3, 3), (300, -100), (300, 999)]
 )
 @pytest.mark.parametrize(
-    "loss", [fx.CrossEntropyLoss, lambda: fx.WeightedSum((1, fx.CrossEntropyLoss()))]
+    "loss", [fx.CrossEntropyLoss, lambda: fx.WeightedSum((1, fx.CrossEntropyLoss())), OwnLoss]
 )
 def test_losses_and_metrics_leave_out_the_datas_label_and_no_other(n_classes, void, loss):
     masks = torch.randint(n_classes, (2, 8, 8))
@@ -82,7 +91,7 @@ def stock_bunch(scenes, path, *steps, stats=None):
     [
         own_bunch,
         stock_bunch,
-        partial(stock_bunch, stats=([0.2] * 3, [0.7] * 3)),
+        partial(stock_bunch, stats=([0.2] * 3, [0.7])),
         lambda *place: stock_bunch(*place, fx.UperNetAdapter(), stats=imagenet_stats),
     ],
 )
@@ -95,6 +104,30 @@ def test_a_predictor_sees_images_as_its_learner_did(tmp_path, scenes, bunch):
     learn.get_preds(n_batch=1)
     fx.Predictor(model, learn.data.classes).predict(learn.data.valid_ds.items[0])
     torch.testing.assert_close(seen[-1], seen[0], atol=1e-3, rtol=1e-4)
+
+
+def test_the_best_model_tells_a_predictor_its_input(tmp_path, scenes):
+    learn = Learner(own_bunch(scenes, tmp_path), nn.Conv2d(3, 6, 1))
+    fx.load_weights(
+        model := nn.Conv2d(3, 6, 1), fx.fit_and_log(learn, "valid_loss", epochs=1).best_path
+    )
+    assert fx.Predictor(model, "abcdef").preprocessing == fx.Preprocessing(size=32)
+
+
+def test_an_export_keeps_its_normalisation_when_learners_share_a_bunch(tmp_path, scenes):
+    first = Learner(data := own_bunch(scenes, tmp_path), nn.Conv2d(3, 6, 1))
+    Learner(data, fx.UPerNet(6, "test_resnet", width=4, backbone_options=OWN_NORMALISATION))
+    first.export()
+    assert load_learner(tmp_path).data.valid_dl.tfms == [fx.Preprocessing(size=32)]
+
+
+def test_a_users_own_preparation_of_images_is_left_alone_and_not_guessed(tmp_path):
+    data = tiny_learner(tmp_path).data
+    data.valid_ds.tfms = data.norm = step = lambda batch: batch
+    data.add_tfm(step)
+    (learn := Learner(data, nn.Conv2d(3, 3, 1), loss_func=fx.CrossEntropyLoss())).fit(1)
+    with pytest.warns(UserWarning, match="prepared by code of your own"):
+        fx.Predictor(learn.model, "abc")
 
 
 def test_a_predictor_takes_the_size_of_fastais_data_block(tmp_path, scenes):
@@ -146,6 +179,7 @@ def test_one_logit_and_a_float_mask_are_scored_as_two_classes(tmp_path, wrap, lo
     learn = tiny_learner(tmp_path)
     learn.model, learn.loss_func, val = Wrapped(wrap), loss, learn.data.valid_ds
     val.masks = (val.masks == 1).float()
+    learn.model.bias.data.zero_()
     logits = nn.Conv2d.forward(learn.model, val.images - 0.5).detach()
     callbacks = [fx.ConfusionMatrixClbk(2), fx.SegmentationMetrics(learn)]
     found = learn.validate(callbacks=callbacks)[0]
@@ -156,6 +190,22 @@ def test_one_logit_and_a_float_mask_are_scored_as_two_classes(tmp_path, wrap, lo
     assert expected.min() > 0
     for callback in callbacks:
         np.testing.assert_array_equal(callback.cm.matrix, expected)
+
+
+def test_a_model_that_ends_in_a_sigmoid_predicts_its_probabilities():
+    model, image = Wrapped(torch.sigmoid), torch.rand(3, 8, 8)
+    predictor = fx.Predictor(
+        model, "ab", preprocessing=fx.Preprocessing(mean=(0,) * 3, std=(1,) * 3)
+    )
+    np.testing.assert_allclose(
+        predictor.probabilities(image)[1], model(image)[0].detach(), atol=1e-6
+    )
+
+
+def test_a_bce_loss_is_not_taught_the_ignore_label(tmp_path):
+    learn = tiny_learner(tmp_path, loss_func=BCEWithLogitsFlat())
+    with pytest.raises(fx.InputError, match="outside 0 to 1.*CrossEntropyLoss"):
+        fx.fit_and_log(learn, "valid_loss")
 
 
 def test_one_logit_is_shipped_as_two_classes(tmp_path):

@@ -102,7 +102,11 @@ def test_a_stack_is_refused_as_one(saved, options, read):
     ],
 )
 def test_the_stored_value_is_the_label(saved, dtype, options):
-    np.testing.assert_array_equal(read_mask(saved(LABELS.astype(dtype), **options)).values, LABELS)
+    try:
+        path = saved(LABELS.astype(dtype), **options)
+    except NotImplementedError:
+        pytest.skip("this imagecodecs can't write packed bits")
+    np.testing.assert_array_equal(read_mask(path).values, LABELS)
 
 
 def test_true_is_the_object(saved):

@@ -35,7 +35,7 @@ def test_a_header_cannot_name_code_to_build(tmp_path):
 def test_newer_foreign_and_pickled_files_are_refused(tmp_path):
     path, newer = tmp_path / "a", {"fastai_ext": json.dumps({"format": 9})}
     for write, message in [
-        (lambda: safetensors.torch.save_file({}, path, newer), "format 9"),
+        (lambda: safetensors.torch.save_file({"a": torch.ones(1)}, path, newer), "format 9"),
         (lambda: safetensors.torch.save_file({}, path), "not a predictor"),
         (lambda: torch.save(nn.Identity(), path), "not a predictor"),
     ]:

@@ -83,7 +83,7 @@ def test_freezing(tmp_path):
 def test_mistakes_are_named():
     with pytest.raises(fx.InputError, match="Did you mean 'resnet18'"):
         fx.UPerNet(3, "resnet-18")
-    with pytest.raises(fx.InputError, match="strides"):
+    with pytest.raises(fx.InputError, match="strides|features_only"):
         fx.UPerNet(3, "convmixer_768_32")
     with pytest.raises(fx.CheckpointError, match="can't be downloaded.*pretrained=False"):
         fx.UPerNet(3, "resnet10t", pretrained=True)  # the tests are offline

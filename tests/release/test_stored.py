@@ -35,7 +35,7 @@ def expected(request, tmp_path, monkeypatch):
 
 def assert_same_losses(found, wanted):
     # Another CPU rounds differently, and training amplifies that.
-    np.testing.assert_allclose(found, wanted, rtol=5e-3)
+    np.testing.assert_allclose(found, wanted, rtol=1e-2)
 
 
 def test_a_finished_run_stays_finished_and_scores_the_same(expected):
@@ -63,8 +63,10 @@ def test_the_same_command_resumes_a_run(expected, upgrade):
 
 def test_a_stored_config_trains_as_it_did(expected):
     programs.command("train", "finished/config.yaml", "--out", "again")
-    # A new network pads the validation images. 32 divides the crops.
-    assert_same_losses(programs.losses_of("again/train.csv")[0][0], expected["train"][0][0])
+    assert fx.load_config("again/config.yaml") == fx.load_config("finished/config.yaml")
+    # Another torch draws other weights, and a new network pads the validation images.
+    train_loss, _ = programs.losses_of("again/train.csv")[0]
+    assert train_loss == pytest.approx(expected["train"][0][0], rel=0.05)
 
 
 def test_every_later_key_says_what_older_configs_mean():

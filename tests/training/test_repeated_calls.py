@@ -45,6 +45,14 @@ def test_other_samples_or_labels_are_not_the_same_run(tmp_path, split, part):
         assert len(fit(learn, 3, resume=False, start_epoch=2).history) == 3
 
 
+def test_a_finished_run_is_not_returned_for_data_that_has_changed(tmp_path):
+    fit(tiny_learner(tmp_path, n_train=64))
+    learn = tiny_learner(tmp_path, n_train=64)
+    learn.data.train_ds.masks[-1, 0, -1, -1] = 255
+    with pytest.raises(fx.CheckpointError, match="some samples differ.*more epochs"):
+        fit(learn)
+
+
 def own_bunch(root, path):
     return fx.segmentation_bunch(fx.open_dataset(root), bs=2, num_workers=0, path=path)
 
@@ -84,15 +92,16 @@ def test_a_data_set_with_a_generator_of_its_own_resumes(tmp_path, monkeypatch):
 
 
 class Balanced(nn.Module):
-    """A loss with a buffer, a counter and a submodule's weight."""
+    """A loss with a buffer, a counter, a helper and a submodule."""
 
     def __init__(self):
         super().__init__()
         self.register_buffer("seen", torch.tensor([1.0, 900.0, 1.0]), persistent=False)
-        self.calls, self.norm = 0, nn.BatchNorm2d(3)
+        self.calls, self.norm, self.mean = 0, nn.BatchNorm2d(3), fx.RunningAverage()
 
     def forward(self, logits, masks):
-        self.calls += 1
+        self.mean.update(logits.mean())
+        self.calls += 1 + self.mean.value
         self.seen += logits.detach().argmax(1).flatten().bincount(minlength=3)
         logits = self.norm(logits) + self.norm.running_mean.clone().view(3, 1, 1) * self.calls
         return nn.functional.cross_entropy(logits, masks[:, 0], 1 / self.seen, ignore_index=255)
@@ -145,7 +154,9 @@ def test_the_best_model_holds_its_weights_and_nothing_else(tmp_path, recwarn):
     fit(learn, 1)
     for content in (written, torch.load(result.best_path)):
         assert content.keys() == {"model", "opt"}
-        assert content["opt"] == {"fastai_ext": {"format": 3, "name": "run", "epoch": 0}}
+        assert content["opt"] == {
+            "fastai_ext": {"format": 3, "name": "run", "epoch": 0, "input": None}
+        }
     assert_same_weights(tiny_learner(tmp_path).load("run").model, learn.model)
     assert not [warning for warning in recwarn if "optimizer" in str(warning.message)]
 

@@ -131,6 +131,14 @@ SETUPS = {
 }
 
 
+@pytest.mark.parametrize("name", ["persistent workers", "stock augmentation"])
+@pytest.mark.parametrize(
+    "start_method", [pytest.param("spawn", marks=pytest.mark.slow)], indirect=True
+)
+def test_a_run_with_spawned_workers_ends_bit_identical(tmp_path, scenes, name, start_method):
+    test_an_interrupted_run_ends_bit_identical(tmp_path, scenes, name)
+
+
 @pytest.mark.parametrize("name", SETUPS)
 def test_an_interrupted_run_ends_bit_identical(tmp_path, scenes, name):
     """Half of the interruptions go back to an epoch's start, and half to a save within it."""

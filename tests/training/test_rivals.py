@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 from fastai import callbacks as stock
+from fastai.callback import Callback
 from fastai.train import AccumulateScheduler
 
 import fastai_ext as fx
@@ -31,6 +32,16 @@ def test_a_rival_is_refused_before_a_file_changes(tmp_path, rival, message):
     with pytest.raises(fx.InputError, match=message):
         fx.fit_and_log(learn, "valid_loss", "run", 1, accumulate=2, precision="bf16")
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("hook", ["on_epoch_begin", "on_batch_end"])
+def test_a_users_own_schedule_is_refused_at_once(tmp_path, hook):
+    learn = tiny_learner(tmp_path)
+    own = type("Own", (Callback,), {hook: lambda self, **state: setattr(learn.opt, "lr", 1e-3)})
+    with pytest.raises(fx.InputError, match="both set the learning rate.*no_one_cycle"):
+        fx.fit_and_log(learn, "valid_loss", callbacks=[own()])
+    fx.fit_and_log(learn, "valid_loss", epochs=1, callbacks=[own()], no_one_cycle=True)
+    assert learn.recorder.lrs[-1] == 1e-3
 
 
 def with_plateau(folder, *more):
