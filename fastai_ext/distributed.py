@@ -220,7 +220,7 @@ def _host_group() -> Any:
     if dist.group.WORLD not in _host_groups:
         with _connecting():
             _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
-        # Freed right after its last exchange, a group of torch 2.6 can deadlock with its thread.
+        # Freed right after its last exchange, a group of older torch can deadlock with its thread.
         _newest_host_group[:] = [_host_groups[dist.group.WORLD]]
     return _host_groups[dist.group.WORLD]
 

@@ -39,7 +39,7 @@ def resize(x: Tensor, size: int | Sequence[int]) -> Tensor:
     Raises:
         InputError: `x` has too few or too many dimensions, or `size` isn't positive.
     """
-    is_square = isinstance(size, (int, np.integer))  # torch 2.6 can't compile a union of types
+    is_square = isinstance(size, (int, np.integer))  # older torch can't compile a union of types
     lengths: Any = (size, size) if is_square else size
     # While a model is exported its lengths are symbols, which `int` or a comparison would fix.
     shape: Any = tuple(n if isinstance(n, torch.SymInt) else int(n) for n in lengths)
@@ -65,7 +65,7 @@ def resize(x: Tensor, size: int | Sequence[int]) -> Tensor:
 
 def at_least(length: int, least: int) -> int:
     """Return the larger. In a model that is being exported, `max` would fix the choice."""
-    if not isinstance(length, torch.SymInt):  # torch 2.6 can't compile `sym_max` of constants
+    if not isinstance(length, torch.SymInt):  # older torch can't compile `sym_max` of constants
         return max(length, least)
     return cast(int, torch.sym_max(length, least))
 

@@ -53,7 +53,9 @@ class ScheduleLR(FitCallback, LearnerCallback):
         self._optimizer, self._rates = self.learn.opt.opt, self._rates_now()
 
     def _rates_now(self) -> list[float]:
-        return [float(group["lr"]) for group in self.learn.opt.opt.param_groups[::2]]
+        # Until we set them, the optimizer that `unfreeze` makes has a slice for its rates.
+        rates = [group["lr"] for group in self.learn.opt.opt.param_groups[::2]]
+        return [0.0 if isinstance(rate, slice) else float(rate) for rate in rates]
 
     def begin_at(self, peaks: Sequence[float]) -> None:
         """Take these as the rates that the fit was given."""

@@ -90,7 +90,7 @@ def can_fake_a_gpu():
     try:
         with FakeTensorMode():
             torch.empty(2, device="cuda")[0]
-    except RuntimeError:  # torch 2.6 asks the driver
+    except RuntimeError:  # older torch asks the driver
         return False
     return True
 
