@@ -102,7 +102,7 @@ def test_a_step_needs_nothing_that_mps_lacks(monkeypatch, build):
 
 def test_mps_is_the_default_where_it_is_the_only_gpu(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert devices.default_device().type == fx.load_config(None, ["device=mps"]).device == "mps"
+    assert devices.default_device().type == fx.load_config(None, ["device=MPS"]).device == "mps"
     assert devices.precision_on(torch.device("mps"), "auto") == "fp32"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from fastai_ext.data.dataset import checked_split
 from fastai_ext.errors import InputError, printable
 from fastai_ext.experiment.folder import RunFolder
-from fastai_ext.experiment.scoring import check_classes, open_split
+from fastai_ext.experiment.scoring import allow_scenes, check_classes, open_split
 from fastai_ext.inference.audit import rank_pairs
 from fastai_ext.limits import MOST_SUSPECTS
 from fastai_ext.report.audit_files import write_audit_page, write_audit_rows
@@ -38,6 +38,7 @@ def audit_run(
         print(printable(note))
     check_classes(folder, predictor, dataset)
     pairs = checked_split(dataset, split)
+    allow_scenes(predictor, pairs, options.get("size"))
     suspects = rank_pairs(predictor, pairs, dataset.ignore_index, **options)
     rows = write_audit_rows(out, suspects, pairs, predictor.classes)
     write_audit_page(out, run.resolve().name, suspects[:top], predictor, dataset, split, **options)

@@ -92,6 +92,10 @@ def _valid_group(group: str | None) -> str | None:
     return group
 
 
+def _lower(name: Any) -> Any:
+    return name.lower() if isinstance(name, str) else name
+
+
 def _options(kind: Any) -> list[Any]:
     """Return the types and literal values that an annotation is made of."""
     return [option for part in get_args(kind) for option in _options(part)] or [kind]
@@ -393,7 +397,9 @@ class Config(Section):
     predict_precision: Annotated[Precision, AddedLater("fp32")] = "fp32"
     """The same for the run's predictor, and so for its final scores. `auto` stays open, and follows
     the device that predicts."""
-    device: Annotated[str, Field(pattern=DEVICE_NAMES), Fact.FREE_ON_RESUME] = "auto"
+    device: Annotated[
+        str, Field(pattern=DEVICE_NAMES), BeforeValidator(_lower), Fact.FREE_ON_RESUME
+    ] = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` is a GPU if there is one."""
     compile: Annotated[bool, Fact.FOR_FIT_AND_LOG, Fact.FREE_ON_RESUME] = False
     """Compile the model and the loss with `torch.compile`."""

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.labels.class_files import find_class_file
+from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.devices import Precision
 from fastai_ext.errors import InputError, printable, some
 from fastai_ext.experiment.carried_labels import read_carried
@@ -14,11 +16,12 @@ from fastai_ext.experiment.config import overridden_keys
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.inference.evaluation import Evaluation, evaluate
+from fastai_ext.inference.inputs import scene_fault
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE
 from fastai_ext.report.score_files import write_score_files
 
-__all__ = ["check_classes", "evaluate_run", "evaluate_split", "open_split"]
+__all__ = ["allow_scenes", "check_classes", "evaluate_run", "evaluate_split", "open_split"]
 
 
 def open_split(
@@ -68,11 +71,20 @@ def check_classes(run: RunFolder, predictor: Predictor, dataset: SegmentationDat
         )
 
 
+def allow_scenes(predictor: Predictor, pairs: CheckedSplit, size: Any) -> None:
+    """Shrink far larger images with a warning, where `predict` refuses: their masks will tell."""
+    findings = (scene_fault(shape, predictor.preprocessing) for shape in pairs.shapes)
+    if size is None and (finding := next(filter(None, findings), None)):
+        warnings.warn(f"{finding} Here it is shrunk.", stacklevel=2)
+        predictor.preprocessing = replace(predictor.preprocessing, source_size=None)
+
+
 def evaluate_split(
     run: RunFolder, dataset: SegmentationData, split: str, predictor: Predictor, options: Any
 ) -> Evaluation:
     """Score a split, and warn if the run was trained on some of it."""
     check_classes(run, predictor, dataset)
+    allow_scenes(predictor, checked_split(dataset, split), options.get("size"))
     if seen := run.count_trained_on(dataset, split):
         warnings.warn(f"{run.path} was trained on {seen} of these {split} images.", stacklevel=2)
     return evaluate(predictor, dataset[split], dataset.ignore_index, split=split, **options)

@@ -515,7 +515,7 @@ class _OnnxPredictor(Predictor):
         shape = photo.shape[1:]
         if finding := enlargement_fault(shape, own.shape_for(shape[0], shape[1])):
             raise ImageMismatch(f"The image {finding}. Crop it.")
-        if size is None and (finding := scene_fault(shape, own)):
+        if size is None and (finding := scene_fault(shape, self.preprocessing)):
             raise ImageMismatch(f"{finding} Only the run or a safetensors file takes a window.")
         _, [probabilities] = self._file.run(photo.unsqueeze(0))
         spans = row_bands(probabilities.unsqueeze(0), shape)

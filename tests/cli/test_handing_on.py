@@ -13,6 +13,7 @@ from PIL import Image
 
 import fastai_ext as fx
 from fastai_ext.data.synthetic import write_scenes
+from fastai_ext.experiment.scoring import evaluate_run
 from tests.cli.conftest import succeed
 from tests.processes import FIXTURES
 
@@ -116,6 +117,13 @@ def test_a_model_of_tiles_shrinks_a_scene_only_when_it_is_told_to(run):
     for options in ({"size": "native", "window": 32}, {"size": 32}):
         assert predictor.predict(scene, **options).shape == (128, 160)
     assert predictor.predict(scene[:, :100]).shape == (100, 160)
+
+
+def test_a_scene_with_a_mask_is_scored_with_a_warning(run, tmp_path):
+    scenes = write_scenes(tmp_path, train=1, val=1, height=128, width=128)
+    with pytest.warns(UserWarning, match="Here it is shrunk"):
+        shrunk = evaluate_run(run, data=scenes)
+    assert shrunk["miou"] == evaluate_run(run, data=scenes, size=32)["miou"]
 
 
 def test_a_predicted_mask_without_a_checksum_is_kept(run, tmp_path, cli):

@@ -18,5 +18,6 @@ def test_a_resume_that_loses_the_optimizer_is_noticed(on_cpu, monkeypatch):
         on_cpu.resume("fp32")
 
 
+@pytest.mark.slow
 def test_the_trial_of_two_ranks_runs_on_the_cpu(on_cpu):
     assert on_cpu.two_ranks() > 0

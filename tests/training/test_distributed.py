@@ -33,6 +33,7 @@ def test_three_ranks_under_torchrun_count_every_sample_once(tmp_path):
     assert_one_process_computes_the_same(tmp_path, 3)
 
 
+@pytest.mark.slow
 def test_two_nodes_need_only_torchruns_flags(tmp_path):
     port = free_port()
     nodes = [
