@@ -118,6 +118,7 @@ def shown(cell, kind):
     return [output.data[kind] for output in cell.outputs if kind in output.get("data", ())]
 
 
+@pytest.mark.slow
 def test_the_walkthrough_runs_in_a_kernel_and_is_stored_without_outputs(tmp_path, monkeypatch):
     notebook = nbformat.read(ROOT / "examples" / "walkthrough.ipynb", 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]

@@ -1,5 +1,6 @@
 """Evaluate runs."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -54,6 +55,10 @@ def open_split(
     # A run's fold is of its own data. A file can't tell which that is, so --split val says it.
     if "data.fold" not in overridden_keys(settings) and not (run.path.is_file() and split == "val"):
         changes["fold"] = None
+    for name in ("images", "masks"):
+        is_runs = f"data.{name}" not in overridden_keys(settings)
+        if is_runs and os.path.isabs(getattr(config.data, name) or ""):  # not within `data`
+            changes[name] = None
     if config.data.classes is None and not (data.is_dir() and find_class_file(data)):
         # The run's own file has the ids and the colours too.
         changes["classes"] = (own and own.is_dir() and find_class_file(own)) or classes

@@ -123,6 +123,7 @@ def test_a_scene_with_a_mask_is_scored_with_a_warning(run, tmp_path):
     scenes = write_scenes(tmp_path, train=1, val=1, height=128, width=128)
     with pytest.warns(UserWarning, match="Here it is shrunk"):
         shrunk = evaluate_run(run, data=scenes)
+    assert shrunk["images"] == 1  # and not the run's own, whose folders it names in full
     assert shrunk["miou"] == evaluate_run(run, data=scenes, size=32)["miou"]
 
 

@@ -1,10 +1,13 @@
 import json
 
+import pytest
+
 from fastai_ext.cli import main
 from fastai_ext.doctor import checkup
 from fastai_ext.metrics.confusion import ConfusionMatrix
 
 
+@pytest.mark.slow
 def test_every_check_passes_on_the_cpu_or_says_why_it_is_skipped(capsys, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")  # compiling has a test of its own
     assert main(["doctor", "--train", "--json"]) == 0

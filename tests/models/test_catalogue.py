@@ -50,6 +50,34 @@ def test_the_tokens_are_those_of_transformers(tmp_path, model_type, options, siz
     assert (ours.preprocessing.mean, ours.preprocessing.std) == ((0.1, 0.2, 0.3), (0.4, 0.5, 0.6))
 
 
+def test_weights_from_before_plain_positions_keep_timms(tmp_path):
+    saved(tmp_path)
+    model, images = (
+        fx.UPerNet(3, f"transformers:{tmp_path}", width=8).eval(),
+        torch.randn(1, 3, 24, 64),
+    )
+    timms = fx.UPerNet(
+        3, **{key: model.options[key] for key in ("backbone", "backbone_options", "width")}
+    )
+    earlier = {key: value for key, value in model.state_dict().items() if "positions" not in key}
+    plain = model(images)
+    for each in (model, timms.eval()):
+        each.load_state_dict(earlier)
+    assert torch.equal(model(images), timms(images))
+    assert not torch.equal(model(images), plain)
+
+
+@pytest.mark.slow
+def test_plain_positions_and_one_logit_export_to_onnx(tmp_path):
+    saved(tmp_path)
+    model = fx.UPerNet(1, f"transformers:{tmp_path}", width=8, pretrained=True)
+    live, image = fx.Predictor(model, "ab"), torch.randint(256, (3, 75, 101), dtype=torch.uint8)
+    loaded = fx.Predictor.load(live.export_onnx(tmp_path / "a.onnx"))
+    torch.testing.assert_close(
+        loaded.probabilities(image), live.probabilities(image), atol=1e-4, rtol=0
+    )
+
+
 @pytest.mark.parametrize("source", ["transformers", "local-dir"])
 def test_an_export_needs_neither_the_source_nor_the_extra(tmp_path, monkeypatch, source):
     folder, image = tmp_path / "model", torch.rand(3, 30, 50)

@@ -27,6 +27,7 @@ def assert_one_process_computes_the_same(path, world_size, **options):
             )
 
 
+@pytest.mark.slow
 def test_three_ranks_under_torchrun_count_every_sample_once(tmp_path):
     output = output_of(torchrun("-m", ranks.__name__, tmp_path, ranks=3))
     assert output.count("train_loss") == 2  # one header for each fit
