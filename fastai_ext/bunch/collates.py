@@ -91,10 +91,9 @@ class ScaleJitterCollate:
         """Take the label that the loss leaves out. A Learner calls this."""
         self._ignore_index = ignore_index
 
-    def _paddings(self, target: Any, image: Tensor) -> tuple[int | None, int | None]:
+    def _paddings(self, targets: list[Any], image: Tensor) -> tuple[int | None, int | None]:
         """Return the values round masks and round float maps. None stands for a mirror."""
-        maps = [leaf for leaf in leaves_of(tensors_in(target)) if is_map_of(leaf, image)]
-        floats = [leaf.is_floating_point() for leaf in maps]
+        floats = [target.is_floating_point() for target in targets if is_map_of(target, image)]
         if self.pad_label is None:
             return None if any(floats) else self._ignore_index, None
         return self.pad_label, self.pad_label if all(floats) else 0
@@ -104,21 +103,21 @@ class ScaleJitterCollate:
         size = shared_choice(self.sizes)
         images = [_as_float(tensors_in(image)).detach() for image, _ in samples]
         for image, (_, target) in zip(images, samples, strict=True):
-            refuse_coordinates(target, image, "ScaleJitter")
-        label, number = self._paddings(samples[0][1], images[0])
+            refuse_coordinates(target, image)
+        # `.data` would make a full-size int64 copy of labels that fastai keeps as floats.
+        is_plain = all(_is_plain_mask(target) for _, target in samples)
+        targets = [target.px if is_plain else tensors_in(target) for _, target in samples]
+        label, number = self._paddings([] if is_plain else leaves_of(targets[0]), images[0])
         boxes = [_centred_box(image.shape[-2:], size) for image in images]
         batch = np.empty((len(images), len(images[0]), size, size), np.float32)
         for canvas, image, box in zip(batch, images, boxes, strict=True):
             _paste_image(canvas, image, box)
             _pad(canvas, box, None if label is None else 0)
-        # `.data` would make a full-size int64 copy of labels that fastai keeps as floats.
-        is_plain = all(_is_plain_mask(target) for _, target in samples)
 
         def stack_maps(maps: list[Tensor]) -> Tensor:
             is_mask = is_plain or not maps[0].is_floating_point()
-            maps = [
-                own.float() if own.dtype == torch.bfloat16 else own for own in maps
-            ]  # for numpy
+            # numpy has no bfloat16.
+            maps = [own.float() if own.dtype == torch.bfloat16 else own for own in maps]
             dtype = torch.int64 if is_mask else maps[0].dtype
             stacked = torch.empty(len(maps), len(maps[0]), size, size, dtype=dtype)
             for canvas, own, box in zip(stacked.numpy(), maps, boxes, strict=True):
@@ -127,7 +126,6 @@ class ScaleJitterCollate:
                 _pad(canvas, box, label if is_mask else number)
             return stacked
 
-        targets = [target.px if is_plain else tensors_in(target) for _, target in samples]
         stacked = collate_targets(targets, images[0], stack_maps)
         return in_shared_memory((torch.from_numpy(batch), stacked))
 

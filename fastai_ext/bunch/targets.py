@@ -48,19 +48,21 @@ def is_map_of(target: Any, image: Tensor) -> bool:
     )
 
 
-def refuse_coordinates(target: Any, image: Tensor, collate: str) -> None:
-    """Refuse points and boxes, which a collate that moves the image would leave behind."""
+def refuse_coordinates(target: Any, image: Tensor) -> None:
+    """Refuse points and boxes, which ScaleJitter would leave behind as it moves the image."""
     for leaf in leaves_of(target):
         if isinstance(leaf, ImagePoints):
-            raise _not_a_map(collate, f"an {type(leaf).__name__}", image)
-        for part in leaves_of(tensors_in(leaf)) if not isinstance(leaf, ImageSegment) else ():
+            raise _not_a_map(f"an {type(leaf).__name__}", image)
+        if isinstance(leaf, ImageSegment):
+            continue
+        for part in leaves_of(tensors_in(leaf)):
             if isinstance(part, Tensor) and part.ndim >= 2 and not is_map_of(part, image):
-                raise _not_a_map(collate, f"of the shape {tuple(part.shape)}", image)
+                raise _not_a_map(f"of the shape {tuple(part.shape)}", image)
 
 
-def _not_a_map(collate: str, finding: str, image: Tensor) -> InputError:
+def _not_a_map(finding: str, image: Tensor) -> InputError:
     return InputError(
-        f"A target is {finding}, and {collate} can move only maps of the image's shape, "
+        f"A target is {finding}, and ScaleJitter can move only maps of the image's shape, "
         f"{tuple(image.shape[-2:])}. For points or boxes, use fastai's transforms with tfm_y=True."
     )
 

@@ -42,9 +42,8 @@ def _in_float32(output: Any) -> Any:
     """Widen the tensors in a model's output, also those in a dataclass or a namespace."""
     if isinstance(output, Tensor):
         return output.float() if output.dtype in _DTYPES.values() else output
-    if not (is_dataclass(output) or isinstance(output, SimpleNamespace)) or isinstance(
-        output, type
-    ):
+    has_fields = is_dataclass(output) or isinstance(output, SimpleNamespace)
+    if not has_fields or isinstance(output, type):
         return output
     names = [field.name for field in fields(output)] if is_dataclass(output) else vars(output)
     widened = copy(output)

@@ -1,9 +1,10 @@
 """Refuse, before the first batch, two callbacks that would undo each other's work."""
 
+from pathlib import Path
 from typing import Any
 
 from fastai.basic_train import LearnerCallback
-from fastai.callbacks import MixedPrecision, SaveModelCallback
+from fastai.callbacks import MixedPrecision
 
 from fastai_ext.errors import InputError
 from fastai_ext.loop.fit import Fit, current_fit
@@ -27,13 +28,12 @@ def refuse_a_second(callback: LearnerCallback, job: str, *stock: type, remedy: s
         )
 
 
-def refuse_other_writers(fit: Fit, callback: LearnerCallback, save: str, stock: type) -> None:
-    """Refuse a callback that writes the files of the run `save` too."""
+def refuse_other_writers(
+    fit: Fit, callback: LearnerCallback, folder: Path, save: str, stock: type
+) -> None:
+    """Refuse a callback that writes the files of the run `save` in `folder` too."""
     for rival in _rivals(fit, callback, stock):
         name = next(vars(rival)[key] for key in ("save", "name", "filename") if key in vars(rival))
-        folder = callback.learn.path / (
-            callback.learn.model_dir if stock is SaveModelCallback else ""
-        )
         paths = {str((folder / it).resolve()).casefold() for it in (name, save)}  # as on a Mac
         if len(paths) == 1:
             raise InputError(

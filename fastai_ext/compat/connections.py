@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from fastai_ext.compat.patch import Patch, is_wrapped, replace_everywhere
+from fastai_ext.compat.patch import Patch, has_method, is_wrapped, replace_everywhere
 from fastai_ext.compat.validation_input import validation_input
 from fastai_ext.targets import NO_LABEL, IgnoreIndex, ignore_index_for
 
@@ -24,6 +24,7 @@ __all__ = [
     "loss_layers",
     "running_learner",
     "tell_collates",
+    "with_submodules",
 ]
 
 _USES = ("fit", "validate", "get_preds", "pred_batch", "predict", "export")
@@ -35,19 +36,14 @@ def running_learner() -> Any:
     return _running.get()
 
 
-def _has(part: Any, method: str) -> bool:
-    return hasattr(type(part), method)  # fastai's objects forward unknown attributes
-
-
 def loss_layers(loss: Any) -> list[Any]:
     """Return a loss and those within it, as in a flattened loss, mixup or a `partial`."""
     inner = next(filter(callable, (getattr(loss, name, None) for name in ("func", "crit"))), None)
     return [loss] if inner is None else [loss, *loss_layers(inner)]
 
 
-def _terms(loss: Any) -> list[Any]:
-    """Return a loss and every module in it, as a user's sum of several has."""
-    layers = loss_layers(loss)
+def with_submodules(layers: list[Any]) -> list[Any]:
+    """Return the layers of a loss and every module in them, as a user's sum of several has."""
     return [
         it
         for layer in layers
@@ -57,7 +53,7 @@ def _terms(loss: Any) -> list[Any]:
 
 def _ignored_by(losses: list[Any]) -> IgnoreIndex:
     for loss in losses:
-        if _has(loss, "follow_data"):
+        if has_method(loss, "follow_data"):
             return NO_LABEL if loss.ignored is None else loss.ignored
         settings = loss.keywords if isinstance(loss, partial) else {}
         label = settings.get("ignore_index", getattr(loss, "ignore_index", None))
@@ -73,8 +69,9 @@ def _ignored_by_data(data: Any) -> IgnoreIndex:
 
 def ignore_index_of(learn: Any) -> IgnoreIndex:
     """Return the label that the loss was told to leave out, or else the data's, or else "auto"."""
-    labels = {_ignored_by([term]) for term in _terms(learn.loss_func)} - {"auto", NO_LABEL}
-    label = labels.pop() if len(labels) == 1 else _ignored_by(loss_layers(learn.loss_func))
+    layers = loss_layers(learn.loss_func)
+    labels = {_ignored_by([term]) for term in with_submodules(layers)} - {"auto", NO_LABEL}
+    label = labels.pop() if len(labels) == 1 else _ignored_by(layers)
     return _ignored_by_data(learn.data) if label in ("auto", NO_LABEL) else label
 
 
@@ -85,7 +82,7 @@ def tell_collates(data: Any, loss: Any = None) -> None:
     if label == NO_LABEL != of_data:  # torch's default is no label that a user chose
         label = "auto"
     for loader in _loaders(data):
-        if _has(getattr(loader.dl, "collate_fn", None), "follow_data"):
+        if has_method(getattr(loader.dl, "collate_fn", None), "follow_data"):
             loader.dl.collate_fn.follow_data(None if label == "auto" else label)
 
 
@@ -100,14 +97,15 @@ def connect(learn: Any, *, trains: bool = False) -> None:
     The model keeps a note of its input, for a `Predictor`. Only what `trains` it replaces that.
     """
     data, model = learn.data, getattr(learn.model, "module", learn.model)
-    for loss in reversed(_terms(learn.loss_func)):  # a sum has the last word on its terms
-        if _has(loss, "follow_data"):
+    terms = with_submodules(loss_layers(learn.loss_func))
+    for loss in reversed(terms):  # a sum has the last word on its terms
+        if has_method(loss, "follow_data"):
             label, n_classes = _ignored_by_data(data), getattr(data, "c", None)
             loss.follow_data(
                 ignore_index_for(n_classes, label) if isinstance(n_classes, int) else label
             )
     tell_collates(data, learn.loss_func)
-    if _has(data, "follow_model"):
+    if has_method(data, "follow_model"):
         data.follow_model(model)
     if trains or vars(model).get("trained_input") is None:
         # Plain values, so that a pickled model doesn't need the pack for them.
@@ -146,7 +144,7 @@ def _connect_learners(basic_train: Any) -> None:
     learner.load = _connecting_afterwards(learner.load, trains=True)
 
     def activation(loss: Any) -> Any:
-        return loss.probabilities if _has(loss, "follow_data") else stock_activation(loss)
+        return loss.probabilities if has_method(loss, "follow_data") else stock_activation(loss)
 
     replace_everywhere(basic_train, "_loss_func2activ", activation)
 
@@ -172,7 +170,7 @@ def _name_loaders(basic_data: Any) -> None:
     def proc_batch(self: Any, batch: Any) -> Any:
         batch = basic_data.to_device(batch, self.device)
         for step in basic_data.listify(self.tfms):
-            batch = step.for_loader(batch, self) if _has(step, "for_loader") else step(batch)
+            batch = step.for_loader(batch, self) if has_method(step, "for_loader") else step(batch)
         return batch
 
     bunch.__init__, loader.new, loader.proc_batch = init, new, proc_batch

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastai_ext.compat.patch import Patch, is_wrapped
+from fastai_ext.compat.patch import Patch, has_method, is_wrapped
 from fastai_ext.errors import InputError
 
 __all__ = ["PATCHES"]
@@ -33,7 +33,7 @@ class _KeptSteps:
         collate = loader.dl.collate_fn
         self.keywords = {
             "dl_tfms": [
-                step.exported_from(loader) if hasattr(type(step), "exported_from") else step
+                step.exported_from(loader) if has_method(step, "exported_from") else step
                 for step in self.steps
             ],
             "collate_fn": collate if _is_kept(collate) else None,

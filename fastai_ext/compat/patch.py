@@ -15,6 +15,8 @@ __all__ = [
     "ImportStub",
     "LibraryView",
     "Patch",
+    "has_method",
+    "is_a",
     "is_missing",
     "is_wrapped",
     "raises",
@@ -112,6 +114,16 @@ class LibraryView:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._library, name)
+
+
+def has_method(value: Any, name: str) -> bool:
+    """Ask the class, since fastai's objects forward unknown attributes."""
+    return hasattr(type(value), name)
+
+
+def is_a(value: Any, *names: str) -> bool:
+    """Go by the names of its classes, which a patch can't always import."""
+    return any(kind.__name__ in names for kind in type(value).__mro__)
 
 
 def is_missing(package: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastai_ext.compat.patch import Patch, is_wrapped, replace_everywhere
+from fastai_ext.compat.patch import Patch, is_a, is_wrapped, replace_everywhere
 from fastai_ext.errors import InputError
 from fastai_ext.ops import resize
 
@@ -17,7 +17,7 @@ __all__ = ["PATCHES"]
 
 def _has_masks(dataset: Any) -> bool:
     labels = getattr(dataset, "__dict__", {}).get("y")
-    return any(kind.__name__ == "SegmentationLabelList" for kind in type(labels).__mro__)
+    return is_a(labels, "SegmentationLabelList")
 
 
 def _allow_mixed_sizes(basic_train: Any) -> None:

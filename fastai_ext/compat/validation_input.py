@@ -5,32 +5,29 @@ from typing import Any
 
 import torch
 
+from fastai_ext.compat.patch import has_method, is_a
+
 __all__ = ["validation_input"]
 
 _UNNORMALISED: dict[str, Any] = {"mean": (0.0,) * 3, "std": (1.0,) * 3}
 
 
-def _is_a(value: Any, *names: str) -> bool:
-    """Go by the names of its classes: most of them can't be imported from here."""
-    return any(kind.__name__ in names for kind in type(value).__mro__)
-
-
 def validation_input(data: Any) -> dict[str, Any] | None:
     """Return the arguments of a `Preprocessing` that does the same, or None if that isn't known."""
     loader: Any = vars(data).get("valid_dl")
-    if not _is_a(loader, "DeviceDataLoader", "PlannedLoader"):
+    if not is_a(loader, "DeviceDataLoader", "PlannedLoader"):
         return None
     dataset, collate = (getattr(loader.dl, name, None) for name in ("dataset", "collate_fn"))
-    lists = vars(dataset) if _is_a(dataset, "LabelList") else {}  # fastai's data block
+    lists = vars(dataset) if is_a(dataset, "LabelList") else {}  # fastai's data block
     transforms = (getattr(step, "tfm", step) for step in lists.get("tfms") or ())
     if any(getattr(transform, "__name__", "") != "crop_pad" for transform in transforms):
         return None
-    values = dict(_UNNORMALISED) if _is_a(lists.get("x"), "ImageList") else None
+    values = dict(_UNNORMALISED) if is_a(lists.get("x"), "ImageList") else None
     size = getattr(collate, "short_size", (lists.get("tfmargs") or {}).get("size"))
     for step in loader.tfms:
         if getattr(step, "normalises", False):  # a `Preprocessing`
             values = dict(vars(step))
-        elif hasattr(type(step), "for_loader"):  # the adapter
+        elif has_method(step, "for_loader"):  # the adapter
             values = dict(vars(step.preprocessing_in(loader)))
         elif getattr(getattr(step, "func", None), "__name__", "") == "_normalize_batch":
             values = _normalised_again(values or _UNNORMALISED, **step.keywords)

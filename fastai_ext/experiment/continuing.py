@@ -26,14 +26,14 @@ from fastai_ext.experiment.config import (
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.facts import Fact
 from fastai_ext.experiment.folder import RunFolder
-from fastai_ext.experiment.locations import LOCATION_KEYS, as_moved
+from fastai_ext.experiment.locations import CODE_KEYS, LOCATION_KEYS, as_moved
 from fastai_ext.experiment.pairs import Pairs
-from fastai_ext.experiment.schema import KEYS, Config, Import, keys_with, section_of
+from fastai_ext.experiment.schema import KEYS, Config, keys_with
 
 __all__ = ["Request", "check_can_go_on", "check_is_free", "open_own_data", "read_request"]
 
 _DATA_KEYS = {"data.path", "data.custom"}
-_CODE_KEYS = [key for key, field in KEYS.items() if section_of(field) is Import]
+_KEPT_UNLESS_SET = {"epochs", *keys_with(Fact.FREE_IF_SET)}
 
 
 class Request(NamedTuple):
@@ -53,7 +53,7 @@ def _load(file: Path | None, overrides: Sequence[str]) -> Request:
 
 def _settled_keys() -> set[str]:
     """Return the keys whose values a run keeps for good."""
-    return KEYS.keys() - {*keys_with(Fact.FREE_ON_RESUME), *LOCATION_KEYS, "epochs", "precision"}
+    return KEYS.keys() - {*keys_with(Fact.FREE_ON_RESUME), *LOCATION_KEYS, *_KEPT_UNLESS_SET}
 
 
 def read_request(folder: RunFolder, file: Path | None, overrides: Sequence[str]) -> Request:
@@ -66,7 +66,7 @@ def read_request(folder: RunFolder, file: Path | None, overrides: Sequence[str])
             for key, value in overridden_values(overrides).items()
             if not isinstance(value, dict) or "target" in value  # and not just its args
         }
-        code = {key: attrgetter(key)(request.config) for key in _CODE_KEYS if key not in named}
+        code = {key: attrgetter(key)(request.config) for key in CODE_KEYS if key not in named}
         folder.check_trust(
             {key: own for key, own in code.items() if not typed or own != attrgetter(key)(typed)}
         )
@@ -106,7 +106,7 @@ def _combined(folder: RunFolder, file: Path | None, overrides: Sequence[str]) ->
     else:
         config = folder.config(overrides)
         given = {key: value for key, value in given_settings(config).items() if key in keys}
-    may_be_dropped = {*given_then, *keys_with(Fact.FREE_ON_RESUME)} - {"epochs", "precision"}
+    may_be_dropped = {*given_then, *keys_with(Fact.FREE_ON_RESUME)} - _KEPT_UNLESS_SET
 
     def is_runs(key: str) -> bool:
         if key in given:

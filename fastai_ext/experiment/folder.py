@@ -80,6 +80,10 @@ class RunFolder:
     def _rebuild(self) -> str:
         return f"`fastai-ext train --out {self.path}` rebuilds it"
 
+    @property
+    def _unfinished(self) -> str:
+        return f"{self.path} is unfinished, so this is its best model so far."
+
     def _do_without(self, path: Path, finding: str, instead: str) -> None:
         self.faults.add(path)
         self._warn(f"{finding}, so {instead}. {self._rebuild}.")
@@ -289,6 +293,11 @@ class RunFolder:
         state = finding if self.best_path.exists() else f"{self.path} has no model yet"
         raise MissingFileError(f"{state}. To go on training: fastai-ext train --out {self.path}")
 
+    def _record_with_classes(self) -> dict[str, Any]:
+        if not (record := self.record()):
+            raise CheckpointError(f"{self.record_path} had the run's classes. {self._rebuild}.")
+        return record
+
     def weights(self) -> tuple[list[str], Weights]:
         """Return the classes and the weights of the best model, without building it."""
         path, results = self.predictor_path, {} if self.path.is_file() else self.results()
@@ -296,16 +305,13 @@ class RunFolder:
             header, weights = read_predictor(self.path if self.path.is_file() else path)
             return header.classes, weights
         if results is None:
-            self._warn(f"{self.path} is unfinished, so this is its best model so far.")
-        if not (record := self.record()):
-            raise CheckpointError(f"{self.record_path} had the run's classes. {self._rebuild}.")
-        return record["classes"], self._best_weights()
+            self._warn(self._unfinished)
+        return self._record_with_classes()["classes"], self._best_weights()
 
     def best_so_far(self, device: str) -> Predictor:
         """Return a predictor with the weights of the best checkpoint."""
-        config, record, weights = self.offline_config(), self.record(), self._best_weights()
-        if not record:
-            raise CheckpointError(f"{self.record_path} had the run's classes. {self._rebuild}.")
+        config, weights = self.offline_config(), self._best_weights()
+        record = self._record_with_classes()
         model = self._built_model(config, len(record["classes"]))
         load_weights(model, weights)
         predictor = Predictor(
@@ -330,7 +336,7 @@ class RunFolder:
         if results is None or not is_intact(path, results[path]):
             predictor = self.best_so_far(device)
             if results is None:
-                self._warn(f"{self.path} is unfinished, so this is its best model so far.")
+                self._warn(self._unfinished)
             else:
                 self._do_without(path, finding_on(path), "the best checkpoint is used")
             return predictor

@@ -14,7 +14,7 @@ from fastai_ext.experiment.schema import Import
 
 __all__ = ["anchored_target", "call_import", "untrusted_targets"]
 
-# Layers, losses and networks of well-known libraries, which do nothing else whatever their args.
+# Layers, losses and networks of known libraries. Their args can fetch weights, but name no code.
 _HARMLESS = re.compile(
     r"(torch\.nn|segmentation_models_pytorch(\.losses)?)[:.][A-Z]\w*"
     r"|torchvision\.models\.segmentation[:.](deeplabv3|fcn|lraspp)_\w+"

@@ -124,8 +124,9 @@ def build_learner(
     """
     dataset = open_data(config) if dataset is None else with_checked_splits(dataset)
     config = resolved(with_model_of_run(config, trust=trust), dataset)
-    if not has_monitored(Path(path, "checkpoints"), config.monitor):  # a run keeps its own
-        config = with_object_as_monitor(config, dataset, config.model_fields_set)
+    suited = with_object_as_monitor(config, dataset, config.model_fields_set)
+    if suited is not config and not has_monitored(Path(path, "checkpoints"), config.monitor):
+        config = suited  # a run that has begun keeps its own monitor
     extra = extra_columns(config, dataset.classes)
     device = select_device(choose_device(config.device))
     _warn_of_a_ruinous_rate(config)

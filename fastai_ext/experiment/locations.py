@@ -10,12 +10,10 @@ from fastai_ext.experiment.config import values_of, with_values
 from fastai_ext.experiment.facts import Fact
 from fastai_ext.experiment.schema import KEYS, Config, Import, keys_with, section_of
 
-__all__ = ["LOCATION_KEYS", "as_moved", "carried", "carried_along"]
+__all__ = ["CODE_KEYS", "LOCATION_KEYS", "as_moved", "carried", "carried_along"]
 
-LOCATION_KEYS = [
-    *keys_with(Fact.PATH),
-    *(key for key, field in KEYS.items() if section_of(field) is Import),
-]
+CODE_KEYS = [key for key, field in KEYS.items() if section_of(field) is Import]
+LOCATION_KEYS = [*keys_with(Fact.PATH), *CODE_KEYS]
 
 
 def _with_paths(config: Config, change: Callable[[str, Path], Path]) -> Config:

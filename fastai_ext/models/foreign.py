@@ -66,13 +66,9 @@ def prepare_custom_model(model: object) -> nn.Module:
 
 def unwrap_logits(model: nn.Module, inputs: Any, output: Any) -> Any:
     """A forward hook that replaces a dict of outputs with its logits, for a Learner's loss."""
-    return _unwrapped(output, _LOGITS_KEYS)
-
-
-def _unwrapped(output: Any, keys: Sequence[str]) -> Any:
     if not isinstance(output, Mapping):
         return output
-    return next((output[key] for key in keys if key in output), output)
+    return next((output[key] for key in _LOGITS_KEYS if key in output), output)
 
 
 def _flat_layers(module: nn.Module) -> Iterator[nn.Module]:

@@ -170,9 +170,8 @@ class UPerNet(_Trunk):
         logits = _at_stride(logits, padded)[..., :rows, :columns].contiguous()
         if not is_traced(images) and height % _STRIDE == width % _STRIDE == 0:
             return logits
-        return resize(logits, (_STRIDE * rows, _STRIDE * columns))[
-            ..., :height, :width
-        ].contiguous()
+        logits = resize(logits, (_STRIDE * rows, _STRIDE * columns))
+        return logits[..., :height, :width].contiguous()
 
     def _detailed_logits(self, images: Tensor) -> Tensor:
         (height, width), padded = images.shape[-2:], self._padded(images)

@@ -97,7 +97,8 @@ class Checkpointer(FitCallback, LearnerCallback):
 
     def _join(self, fit: Fit) -> None:
         if fit.kind is Kind.FIT:
-            refuse_other_writers(fit, self, self.save, SaveModelCallback)
+            folder = self.learn.path / self.learn.model_dir
+            refuse_other_writers(fit, self, folder, self.save, SaveModelCallback)
 
     def prepare(self) -> None:
         """Check the arguments against the fit, and take the weights of `load` if it is there."""
@@ -211,10 +212,8 @@ class Checkpointer(FitCallback, LearnerCallback):
     def _keep_rates(self, fit: Fit, run: RunState) -> None:
         """Give a fit that names no rate the run's own, whatever has become of the defaults."""
         if fit.has_default_rates and len(run.setup.lr) == len(self._settings.lr):
-            self.learn.opt.lr, self._settings = (
-                run.setup.lr,
-                replace(self._settings, lr=run.setup.lr),
-            )
+            self.learn.opt.lr = run.setup.lr
+            self._settings = replace(self._settings, lr=run.setup.lr)
             if fit.scheduler is not None:
                 fit.scheduler.begin_at(run.setup.lr)
 

@@ -84,11 +84,9 @@ def _by_place(length: int, earlier: Collection[int]) -> tuple[list[int], list[in
 
 def _summarise_split(loader: Any, earlier: SplitSummary | None) -> SplitSummary | None:
     dataset: Any = getattr(getattr(loader, "dl", None), "dataset", None)
+    before = earlier.keys if earlier else []
     if isinstance(inputs := getattr(dataset, "x", None), ItemList):  # which has no transforms
-        are_files, before = (
-            len(inputs) and isinstance(inputs.items[0], Path | str),
-            earlier.keys if earlier else [],
-        )
+        are_files = len(inputs) and isinstance(inputs.items[0], Path | str)
         indices, keys = (
             _by_name(inputs.items, before) if are_files else _by_place(len(inputs), before)
         )
@@ -102,7 +100,7 @@ def _summarise_split(loader: Any, earlier: SplitSummary | None) -> SplitSummary 
     ):
         return None  # its indices may be anything
     every = sorted(map(int, getattr(source.sampler, "indices", ()))) or range(len(dataset))
-    places, keys = _by_place(len(every), earlier.keys if earlier else [])
+    places, keys = _by_place(len(every), before)
     # Where the user's are: a data set may open a file on first use, which workers can't share.
     reader = DataLoader(
         _Sketches([dataset], [every[place] for place in places], twice=True),

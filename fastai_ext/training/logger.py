@@ -61,7 +61,7 @@ class RunLogger(FitCallback, LearnerCallback):
 
     def _join(self, fit: Fit) -> None:
         if fit.kind is Kind.FIT:
-            refuse_other_writers(fit, self, self.save, CSVLogger)
+            refuse_other_writers(fit, self, self.learn.path, self.save, CSVLogger)
 
     def on_train_begin(self, epoch: int, n_epochs: int, **kwargs: Any) -> None:
         if (fit := current_fit()).kind is not Kind.FIT or not leads_group():

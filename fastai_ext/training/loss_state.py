@@ -8,7 +8,7 @@ from fastai.basic_train import Learner
 from torch import Tensor, nn
 
 from fastai_ext.checkpoints.plain import NotPlainError, to_plain
-from fastai_ext.compat.connections import loss_layers
+from fastai_ext.compat.connections import loss_layers, with_submodules
 from fastai_ext.training.counters import counters_in, restore_counters
 
 __all__ = ["LossState"]
@@ -22,9 +22,8 @@ def _values(part: Any) -> dict[str, Any]:
     """Return an object's own weights, buffers and other attributes, without its submodules."""
     values = {name: value for name, value in vars(part).items() if name not in _OF_EVERY_MODULE}
     if isinstance(part, nn.Module):
-        values |= dict(part.named_parameters(recurse=False)) | dict(
-            part.named_buffers(recurse=False)
-        )
+        values.update(part.named_parameters(recurse=False))
+        values.update(part.named_buffers(recurse=False))
     return values
 
 
@@ -44,8 +43,7 @@ class LossState:
         layers = [getattr(layer, "__self__", layer) for layer in loss_layers(learn.loss_func)]
         parts = [
             part
-            for layer in layers
-            for part in (layer.modules() if isinstance(layer, nn.Module) else [layer])
+            for part in with_submodules(layers)
             if hasattr(part, "__dict__") and not inspect.isroutine(part) and id(part) not in shared
             if not type(part).__module__.startswith(_STATELESS)
         ]
