@@ -43,9 +43,8 @@ def test_the_tokens_are_those_of_transformers(tmp_path, model_type, options, siz
     theirs, images = saved(tmp_path, model_type, **options), torch.randn(2, 3, *size)
     ours = fx.UPerNet(3, f"transformers:{tmp_path}", width=8, pretrained=True).eval()
     tokens = ours.backbone._tokens(images)[-1].flatten(2).mT
-    expected = theirs(images, **{"interpolate_pos_encoding": True} if model_type == "vit" else {})[
-        0
-    ]
+    resampling = {"interpolate_pos_encoding": True} if model_type == "vit" else {}
+    expected = theirs(images, **resampling)[0]
     torch.testing.assert_close(tokens, expected[:, -tokens.shape[1] :], atol=1e-4, rtol=0)
     assert (ours.preprocessing.mean, ours.preprocessing.std) == ((0.1, 0.2, 0.3), (0.4, 0.5, 0.6))
 

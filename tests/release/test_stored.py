@@ -33,9 +33,14 @@ def expected(request, tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
+def has_the_releases_torch():
+    [start] = json.loads(Path("finished/run.json").read_text())["starts"]
+    return start["versions"]["torch"].split(".")[:2] == torch.__version__.split(".")[:2]
+
+
 def assert_same_losses(found, wanted):
-    # Another CPU rounds differently, and training amplifies that.
-    np.testing.assert_allclose(found, wanted, rtol=1e-2)
+    # Another CPU rounds differently, and training amplifies that. Another torch differs more.
+    np.testing.assert_allclose(found, wanted, rtol=5e-3 if has_the_releases_torch() else 1e-2)
 
 
 def test_a_finished_run_stays_finished_and_scores_the_same(expected):
@@ -69,6 +74,14 @@ def test_a_stored_config_trains_as_it_did(expected):
     assert train_loss == pytest.approx(expected["train"][0][0], rel=0.05)
 
 
+def test_padding_is_all_that_a_stored_config_does_differently(expected, monkeypatch):
+    if not has_the_releases_torch():
+        pytest.skip("another torch draws other weights from the same seed")
+    monkeypatch.setattr(fx.UPerNet, "pads", property(lambda _: False, lambda *_: None))
+    programs.command("train", "finished/config.yaml", "--out", "again")
+    assert_same_losses(programs.losses_of("again/train.csv")[0], expected["train"][0])
+
+
 def test_every_later_key_says_what_older_configs_mean():
     first = FIXTURES / "release_1" / "finished" / "config.yaml"
     every_key = given_settings(Config.model_validate(Config().model_dump())).keys()
@@ -90,8 +103,7 @@ def test_a_fit_resumes_to_the_same_weights(expected, capsys):
     found = programs.fit("fit")
     assert "at epoch 2" in capsys.readouterr().out
     assert_same_losses(found["losses"], expected["fit"]["losses"])
-    [start] = json.loads(Path("finished/run.json").read_text())["starts"]
-    if start["versions"]["torch"].split(".")[:2] != torch.__version__.split(".")[:2]:
+    if not has_the_releases_torch():
         pytest.skip("another torch may drop other units from the same seed")
     assert found["weights"] == pytest.approx(expected["fit"]["weights"], abs=1e-3)
 
