@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 
 from benchmarks.measure import Setting
+from fastai_ext.base.devices import default_device
 from fastai_ext.data.synthetic import write_scenes
-from fastai_ext.devices import default_device
 
 USUAL = ["kernels", "pipeline", "tiles", "upernet", "predict", "step", "loop", "startup"]
 LONG = ["growth", "large_image", "kills", "resume", "annotations", "choices", "audit"]

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 import fastai_ext as fx
 from benchmarks.measure import Setting, report, seconds_of
 from benchmarks.processes import alone
-from fastai_ext.data.pairing import Pair
+from fastai_ext.data.pair import Pair
 from fastai_ext.data.scan import scan_pairs
 
 IMAGES, SHAPES, N_CLASSES, HEIGHT, WIDTH = 118_000, 860_000, 80, 480, 640

@@ -8,7 +8,7 @@ from torchmetrics.classification import MulticlassConfusionMatrix
 
 import fastai_ext as fx
 from benchmarks.measure import Setting, race, report
-from fastai_ext.ops import best_labels
+from fastai_ext.base.ops import best_labels
 
 
 def confusion_matrix(n_classes: int, device: torch.device) -> None:

@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 
 import fastai_ext as fx
 from benchmarks.measure import Setting, race, report
-from fastai_ext.data.pairing import Pair
+from fastai_ext.data.pair import Pair
 from fastai_ext.data.splits import Split
 
 SHAPE, BS = (288, 384), 16

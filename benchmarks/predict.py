@@ -10,7 +10,7 @@ from PIL import Image
 
 import fastai_ext as fx
 from benchmarks.measure import Setting, race, report
-from fastai_ext.devices import precision_on
+from fastai_ext.base.devices import precision_on
 
 FIRST_RELEASE = "39ccb73"
 # It saves a predictor and its mask, and then predicts once for each line that it is sent.

@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 
 import fastai_ext as fx
 from benchmarks.measure import Setting, race, report
-from fastai_ext.files import atomic_write
+from fastai_ext.base.files import atomic_write
 
 BATCHES, SAVES = 10_000, 6
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from fastai_ext.base.rng import seed_everything
 from fastai_ext.data.synthetic import write_scenes
-from fastai_ext.rng import seed_everything
 from tests.processes import FIXTURES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

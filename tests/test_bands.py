@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, TensorDataset
 
 import fastai_ext as fx
-from fastai_ext import bands
+from fastai_ext.imaging import row_chunks as bands
 from fastai_ext.inference import windows
 from tests.learners import tiny_learner
 from tests.losses.test_pixels import ORACLES

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastai_ext as fx
-from fastai_ext.counting import histogram
+from fastai_ext.base.counting import histogram
 
 
 @given(st.integers(1, 20), st.integers(1, 3000))

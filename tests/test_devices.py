@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fastai_ext as fx
+from fastai_ext.base.devices import precision_on
 from fastai_ext.cli import main
-from fastai_ext.devices import precision_on
 from fastai_ext.experiment.components import choose_device
 
 

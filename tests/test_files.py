@@ -7,8 +7,8 @@ import resource
 
 import pytest
 
+from fastai_ext.base.files import atomic_write, remove_leftovers, write_csv, write_text
 from fastai_ext.errors import FastaiExtError
-from fastai_ext.files import atomic_write, remove_leftovers, write_csv, write_text
 
 
 def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(tmp_path):

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 import fastai_ext as fx
-from fastai_ext import limits
-from fastai_ext.images import read_image
+from fastai_ext.base import limits
+from fastai_ext.imaging.decoding import read_image
 
 PREDICTOR = fx.Predictor(torch.nn.Identity(), ["r", "g", "b"])
 PIXELS = np.zeros((4, 4, 3), np.uint8)

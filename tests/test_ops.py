@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastai_ext as fx
-from fastai_ext.ops import best_labels
+from fastai_ext.base.ops import best_labels
 
 INTEGERS = [
     torch.uint8,

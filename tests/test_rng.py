@@ -1,6 +1,6 @@
 import torch
 
-from fastai_ext import rng
+from fastai_ext.base import rng
 
 
 def test_the_generator_of_the_runs_own_gpu_is_saved(monkeypatch):

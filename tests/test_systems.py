@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fastai_ext as fx
-from fastai_ext import devices, distributed, files
+from fastai_ext.base import devices, distributed, files
 from fastai_ext.callbacks.synced_norms import synchronised_norms
 from fastai_ext.compat.patch import Patch
 from fastai_ext.data.loading import decoded

@@ -1,7 +1,7 @@
 import pytest
 
 import fastai_ext as fx
-from fastai_ext.tables import read_rows, read_text
+from fastai_ext.base.tables import read_rows, read_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])

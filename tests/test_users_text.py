@@ -14,8 +14,8 @@ from PIL import Image
 
 import fastai_ext as fx
 from fastai_ext.data.convert import write_dataset
-from fastai_ext.data.labels.stored import labels_from_json, labels_to_json
-from fastai_ext.inference.evaluation import evaluate
+from fastai_ext.data.discover.labels.stored import labels_from_json, labels_to_json
+from fastai_ext.evaluation.scores import evaluate
 from fastai_ext.report.dataset import describe, summarise
 from fastai_ext.report.page import render_report
 from fastai_ext.report.pictures import Example

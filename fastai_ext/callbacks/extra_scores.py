@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fastai_ext.bands import resized_bands
 from fastai_ext.errors import InputError
+from fastai_ext.evaluation.score_names import find_columns, read_columns
+from fastai_ext.imaging.row_chunks import resized_bands
 from fastai_ext.inference.decision import object_class
-from fastai_ext.inference.score_names import find_columns, read_columns
 from fastai_ext.metrics.boundary import BoundaryF1
 from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.metrics.curve import PrecisionRecallCurve

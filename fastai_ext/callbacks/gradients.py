@@ -11,9 +11,9 @@ from fastai.train import AccumulateScheduler
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fastai_ext.callbacks.columns import LearnerMetrics
+from fastai_ext.base.distributed import group_size
+from fastai_ext.callbacks.learner_metrics import LearnerMetrics
 from fastai_ext.callbacks.rivals import refuse_a_second, refuse_to_fp16
-from fastai_ext.distributed import group_size
 from fastai_ext.errors import InputError
 from fastai_ext.loop.fit import Fit, Kind, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback

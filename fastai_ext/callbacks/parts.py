@@ -10,13 +10,13 @@ from fastai.basic_train import Learner
 from fastai.torch_core import add_metrics
 from torch import Tensor
 
-from fastai_ext.bands import labels_at
-from fastai_ext.callbacks.columns import LearnerMetrics
+from fastai_ext.base.ops import best_labels
+from fastai_ext.callbacks.learner_metrics import LearnerMetrics
 from fastai_ext.data.parts import PartTable
+from fastai_ext.imaging.row_chunks import labels_at
 from fastai_ext.loop.fit import current_kind
 from fastai_ext.loop.state_ids import keeps_results_in, stateless
 from fastai_ext.metrics.confusion import ConfusionMatrix
-from fastai_ext.ops import best_labels
 
 __all__ = ["ObjectPartMetrics"]
 

@@ -12,14 +12,15 @@ from fastai.basic_train import Learner, LearnerCallback
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from fastai_ext.devices import local_device
-from fastai_ext.distributed import (
+from fastai_ext.base.devices import local_device
+from fastai_ext.base.distributed import (
     group_size,
     is_dist_avail_and_initialized,
     leads_group,
     process_group,
     setup_for_distributed,
 )
+from fastai_ext.base.progress import ProgressBarCtx
 from fastai_ext.errors import InputError
 from fastai_ext.loop.fit import Fit, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
@@ -28,7 +29,6 @@ from fastai_ext.loop.placement import move_learner
 from fastai_ext.loop.rank_sync import RankSync
 from fastai_ext.loop.seeding import seed_batches
 from fastai_ext.loop.state_ids import stateless
-from fastai_ext.progress import ProgressBarCtx
 
 __all__ = ["DistributedTraining"]
 

@@ -8,6 +8,7 @@ from fastai.callback import Callback
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from fastai_ext.base.targets import first_target
 from fastai_ext.compat.connections import loss_layers, running_learner
 from fastai_ext.errors import InputError, NonFiniteError
 from fastai_ext.loop.fit import current_fit, current_kind
@@ -15,7 +16,6 @@ from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.monitor import Mode, Monitor
 from fastai_ext.loop.order import Order
 from fastai_ext.loop.state_ids import stateless
-from fastai_ext.targets import first_target
 
 __all__ = ["EarlyStopping", "FiniteLossGuard"]
 

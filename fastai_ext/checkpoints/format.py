@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastai_ext.base.files import load_tensors
 from fastai_ext.checkpoints.migrations import FORMAT, migrate
 from fastai_ext.checkpoints.state import RunState, Weights
 from fastai_ext.errors import CheckpointError, printable
-from fastai_ext.files import load_tensors
 
 __all__ = [
     "Checkpoint",

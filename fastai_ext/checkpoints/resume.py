@@ -3,10 +3,10 @@
 import warnings
 from pathlib import Path
 
+from fastai_ext.base.distributed import group_size, leads_group
 from fastai_ext.checkpoints.policy import refused
 from fastai_ext.checkpoints.setup import Setup
 from fastai_ext.checkpoints.state import RunState
-from fastai_ext.distributed import group_size, leads_group
 from fastai_ext.errors import CheckpointError
 
 __all__ = ["check_can_continue"]

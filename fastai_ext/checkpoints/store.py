@@ -13,10 +13,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from fastai_ext.base.files import UNSUPPORTED, atomic_write, remove_leftovers
 from fastai_ext.checkpoints.format import read_origin
 from fastai_ext.checkpoints.retention import Keep, kept_epochs
 from fastai_ext.errors import CheckpointError, InputError, some
-from fastai_ext.files import UNSUPPORTED, atomic_write, remove_leftovers
 
 __all__ = ["RunFiles", "run_lock"]
 

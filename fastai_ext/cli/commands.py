@@ -10,6 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from fastai_ext.base.devices import cuda_fault
+from fastai_ext.base.files import atomic_write
 from fastai_ext.cli import outputs
 from fastai_ext.cli.tables import (
     CHECK_HEADER,
@@ -21,7 +23,6 @@ from fastai_ext.cli.tables import (
     score_table,
 )
 from fastai_ext.data.convert import check_destination, write_dataset
-from fastai_ext.devices import cuda_fault
 from fastai_ext.doctor.machine import describe_machine
 from fastai_ext.errors import ConfigError, DataError, InputError, printable
 from fastai_ext.experiment.audit import audit_run
@@ -32,7 +33,6 @@ from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.exporting import export_run
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.experiment.scoring import evaluate_run
-from fastai_ext.files import atomic_write
 from fastai_ext.inference.batch import plan_outputs, predict_files
 from fastai_ext.report.audit_files import AUDIT_FILES
 from fastai_ext.report.dataset import describe, summarise

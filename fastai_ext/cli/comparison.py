@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from fastai_ext.errors import some
-from fastai_ext.inference.evaluation import percent
+from fastai_ext.evaluation.scores import percent
 from fastai_ext.report.terminal import text_table
 
 __all__ = ["comparison_table"]

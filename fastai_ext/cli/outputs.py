@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from fastai_ext.base.files import remove_leftovers
 from fastai_ext.data.synthetic import write_scenes
 from fastai_ext.errors import InputError
-from fastai_ext.files import remove_leftovers
 from fastai_ext.inference.onnx.file import is_our_onnx
 from fastai_ext.inference.predictor_file import is_predictor
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastai_ext.cli.comparison import comparison_table
 from fastai_ext.errors import printable
-from fastai_ext.inference.evaluation import percent
+from fastai_ext.evaluation.scores import percent
 from fastai_ext.report.terminal import text_table
 
 __all__ = [

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastai_ext.base.files import load_tensors
 from fastai_ext.compat.patch import LibraryView, Patch, raises
-from fastai_ext.files import load_tensors
 from fastai_ext.models.layers import regrouped_state
 
 __all__ = ["PATCHES", "allow_numpy_scalars", "rejects_numpy_scalars", "saved"]

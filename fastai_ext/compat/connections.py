@@ -13,9 +13,9 @@ from typing import Any
 
 from torch import nn
 
+from fastai_ext.base.targets import NO_LABEL, IgnoreIndex, ignore_index_for
 from fastai_ext.compat.patch import Patch, has_method, is_wrapped, replace_everywhere
 from fastai_ext.compat.validation_input import validation_input
-from fastai_ext.targets import NO_LABEL, IgnoreIndex, ignore_index_for
 
 __all__ = [
     "PATCHES",

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_ext.bands import labels_at
+from fastai_ext.base.ops import resize
 from fastai_ext.compat.patch import Patch, raises
 from fastai_ext.compat.showing import add_legend
 from fastai_ext.errors import InputError, suggestion
+from fastai_ext.imaging.row_chunks import labels_at
 from fastai_ext.metrics.confusion import ConfusionMatrix
-from fastai_ext.ops import resize
 
 __all__ = ["PATCHES"]
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastai_ext.base.ops import resize
 from fastai_ext.compat.patch import Patch, is_a, is_wrapped, replace_everywhere
 from fastai_ext.errors import InputError
-from fastai_ext.ops import resize
 
 __all__ = ["PATCHES"]
 

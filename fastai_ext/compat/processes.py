@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from fastai_ext.base.distributed import group_size, is_dist_avail_and_initialized, is_shared_failure
 from fastai_ext.compat.patch import Patch, raises, replace_everywhere
-from fastai_ext.distributed import group_size, is_dist_avail_and_initialized, is_shared_failure
 
 __all__ = ["PATCHES"]
 

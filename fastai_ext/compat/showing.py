@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastai_ext.base.ops import resize
 from fastai_ext.compat.patch import Patch
-from fastai_ext.ops import resize
-from fastai_ext.palette import Palette, default_palette, paint
+from fastai_ext.imaging.palette import Palette, default_palette, paint
 
 __all__ = ["PATCHES", "add_legend"]
 

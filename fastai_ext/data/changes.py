@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from fastai_ext.data.masks import FileKey, file_key
-from fastai_ext.data.pairing import Pair
-from fastai_ext.data.scan import Facts, image_digest, mask_digest, stamp_of
+from fastai_ext.data.pair import Pair
+from fastai_ext.data.scan import SampleStats, image_digest, mask_digest, stamp_of
 from fastai_ext.errors import DataError, Fault, printable
-from fastai_ext.images import RawMask
+from fastai_ext.imaging.decoding import RawMask
 
 __all__ = ["AnnotationWatch", "read_unchanged"]
 
@@ -24,7 +24,7 @@ _REMEDY = (
 _PAUSE, _MOST_PAUSES = 0.5, 60  # seconds, for a copy that is under way
 
 
-def read_unchanged(pair: Pair, facts: Facts) -> tuple[np.ndarray, RawMask, int]:
+def read_unchanged(pair: Pair, facts: SampleStats) -> tuple[np.ndarray, RawMask, int]:
     """Return a pair's image, mask and stamp. Under a new stamp, the pixels must be the scan's.
 
     Raises:
@@ -48,7 +48,7 @@ def _as_change(fault: Fault) -> Fault:
     return Fault(fault.file, f"{_CHANGED}, and now {fault.finding}", _REMEDY)
 
 
-def _read(pair: Pair, facts: Facts, *, compare: bool) -> tuple[np.ndarray, RawMask]:
+def _read(pair: Pair, facts: SampleStats, *, compare: bool) -> tuple[np.ndarray, RawMask]:
     image = pair.read_image()
     finding = _other_size(image, facts)
     if finding or (compare and image_digest(image) != facts.digest):
@@ -62,7 +62,7 @@ def _read(pair: Pair, facts: Facts, *, compare: bool) -> tuple[np.ndarray, RawMa
     return image, mask
 
 
-def _other_size(pixels: np.ndarray, facts: Facts) -> str | None:
+def _other_size(pixels: np.ndarray, facts: SampleStats) -> str | None:
     if pixels.shape[:2] == (facts.height, facts.width):
         return None
     return f"is {pixels.shape[1]}x{len(pixels)}, not {facts.width}x{facts.height}"

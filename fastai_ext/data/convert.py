@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fastai_ext.base.files import write_text, writing
+from fastai_ext.base.progress import track
 from fastai_ext.data.dataset import SegmentationData
-from fastai_ext.data.labels.class_files import read_class_table
-from fastai_ext.data.labels.exact_table import exact_table_text
+from fastai_ext.data.discover.labels.class_files import read_class_table
+from fastai_ext.data.discover.labels.exact_table import exact_table_text
 from fastai_ext.data.listing import READABLE_SUFFIXES, is_hidden
-from fastai_ext.data.pairing import Pair
+from fastai_ext.data.pair import Pair
 from fastai_ext.data.splits import Split
 from fastai_ext.errors import DataError, InputError
-from fastai_ext.files import write_text, writing
-from fastai_ext.progress import track
 
 __all__ = ["check_destination", "write_dataset"]
 

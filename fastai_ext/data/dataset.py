@@ -9,25 +9,25 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from fastai_ext.base.files import PathLike
+from fastai_ext.base.notebooks import paragraph, swatch, table
+from fastai_ext.data.discover.labels.class_files import given_classes
+from fastai_ext.data.discover.labels.decide import decide_labels, renumbered_classes, reuse_labels
+from fastai_ext.data.discover.labels.draft import NO_TABLE, Draft, LabelOptions
 from fastai_ext.data.first_release import as_first_released
+from fastai_ext.data.formats import find_layout
+from fastai_ext.data.formats.layout import Layout, Search, split_name
 from fastai_ext.data.held_out import find_groups, group_doubts, group_pattern, hold_out, parse_fold
-from fastai_ext.data.labels import LabelReader
-from fastai_ext.data.labels.class_files import given_classes
-from fastai_ext.data.labels.decide import decide_labels, renumbered_classes, reuse_labels
-from fastai_ext.data.labels.draft import NO_TABLE, Draft, LabelOptions
+from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.data.listing import list_files
-from fastai_ext.data.pairing import Pair
+from fastai_ext.data.pair import Pair
 from fastai_ext.data.regions import SMALLEST_TO_SPLIT, split_by_region
-from fastai_ext.data.scan import Facts, scan_pairs
-from fastai_ext.data.sources import find_layout
-from fastai_ext.data.sources.layout import Layout, Search, split_name
+from fastai_ext.data.scan import SampleStats, scan_pairs
 from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split  # pickles name Split here
 from fastai_ext.data.unreadable import naming_unreadable, unreadable_files
 from fastai_ext.errors import DataError, Fault, InputError, printable, some
-from fastai_ext.files import PathLike
-from fastai_ext.images import IMAGE_SUFFIXES
-from fastai_ext.notebooks import paragraph, swatch, table
-from fastai_ext.palette import Palette, default_palette
+from fastai_ext.imaging.decoding import IMAGE_SUFFIXES
+from fastai_ext.imaging.palette import Palette, default_palette
 
 __all__ = [
     "SegmentationData",
@@ -194,8 +194,8 @@ def read_dataset(
     masks: str | None = None,
     fold: str | None = None,
     group: str | None = None,
-    stored: LabelReader | None = None,
-    carried: LabelReader | None = None,
+    stored: LabelScheme | None = None,
+    carried: LabelScheme | None = None,
     run_classes: list[str] | None = None,
     is_runs_own: bool = False,
     rgb_only: bool = False,
@@ -337,7 +337,9 @@ def _unused_folders(search: Search, root: Path, layout: Layout) -> list[Path]:
     return sorted({file.parent for file in list_files(root, IMAGE_SUFFIXES)} - used - {root})
 
 
-def _regions(pairs: list[Pair], facts: Mapping[Pair, Facts], fraction: float) -> Sequence[Pair]:
+def _regions(
+    pairs: list[Pair], facts: Mapping[Pair, SampleStats], fraction: float
+) -> Sequence[Pair]:
     """Return the two regions of a single large image, or nothing for any other set."""
     shape = facts[pairs[0]].height, facts[pairs[0]].width
     is_one_large = len(pairs) == 1 and max(shape) >= SMALLEST_TO_SPLIT

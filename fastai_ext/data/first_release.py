@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from fastai_ext.data.masks import MaskFile, file_key
-from fastai_ext.data.pairing import Pair
-from fastai_ext.images import RawMask, pillow, read_rgb
+from fastai_ext.data.pair import Pair
+from fastai_ext.imaging.decoding import RawMask, pillow, read_rgb
 
 __all__ = ["as_first_released"]
 

@@ -8,8 +8,8 @@ from fastai_ext.data.levels import extremes, pooled_levels
 from fastai_ext.data.listing import READABLE_SUFFIXES
 from fastai_ext.data.splits import CheckedSplit, Split
 from fastai_ext.errors import InputError
-from fastai_ext.images import CHANNELS, PixelType, deep_pixel_type
-from fastai_ext.preprocessing import DARK, IMAGENET, Levels, Preprocessing
+from fastai_ext.imaging.decoding import CHANNELS, PixelType, deep_pixel_type
+from fastai_ext.imaging.preprocessing import DARK, IMAGENET, Levels, Preprocessing
 
 __all__ = ["fitted", "levels_of", "needs_levels", "pixel_type_of", "source_size_of"]
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from fastai_ext.data.pairing import Pair
+from fastai_ext.base.rng import derive_seed
+from fastai_ext.data.pair import Pair
 from fastai_ext.errors import Fault, InputError, printable, some
-from fastai_ext.rng import derive_seed
 
 __all__ = [
     "Fold",

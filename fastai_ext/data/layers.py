@@ -8,7 +8,7 @@ import numpy as np
 
 from fastai_ext.data.masks import file_key
 from fastai_ext.errors import DataError, Fault, some
-from fastai_ext.images import RawMask, read_image, read_mask
+from fastai_ext.imaging.decoding import RawMask, read_image, read_mask
 
 __all__ = ["UNLABELLED", "ClassLayers", "ObjectLayers", "levels"]
 

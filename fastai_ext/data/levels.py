@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastai_ext.preprocessing import Levels
+from fastai_ext.imaging.preprocessing import Levels
 
 __all__ = ["Sketch", "extremes", "pooled_levels", "sketch_bands"]
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from fastai_ext.images import ARRAY_SUFFIXES, IMAGE_SUFFIXES, UNREADABLE_FORMATS
+from fastai_ext.imaging.decoding import ARRAY_SUFFIXES, IMAGE_SUFFIXES, UNREADABLE_FORMATS
 
 __all__ = [
     "PREDICTION_SIGNATURE",

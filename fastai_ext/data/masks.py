@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from fastai_ext.images import RawMask, read_mask
+from fastai_ext.imaging.decoding import RawMask, read_mask
 
 __all__ = ["FileKey", "MaskFile", "MaskSource", "file_key"]
 

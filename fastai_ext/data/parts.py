@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastai_ext.bands import resized_bands
+from fastai_ext.base.files import PathLike
+from fastai_ext.base.ops import drop_channel_axis
+from fastai_ext.base.tables import plain, read_rows
 from fastai_ext.errors import InputError
-from fastai_ext.files import PathLike
-from fastai_ext.ops import drop_channel_axis
-from fastai_ext.tables import plain, read_rows
+from fastai_ext.imaging.row_chunks import resized_bands
 
 __all__ = ["PartTable"]
 

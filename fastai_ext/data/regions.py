@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastai_ext.data.pairing import Pair
-from fastai_ext.images import RawMask
+from fastai_ext.data.pair import Pair
+from fastai_ext.imaging.decoding import RawMask
 
 __all__ = ["SMALLEST_TO_SPLIT", "split_by_region"]
 

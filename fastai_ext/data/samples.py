@@ -8,7 +8,7 @@ import numpy as np
 
 from fastai_ext.data.layers import levels
 from fastai_ext.errors import DataError
-from fastai_ext.images import RawMask, read_mask
+from fastai_ext.imaging.decoding import RawMask, read_mask
 
 __all__ = [
     "are_alike",

@@ -14,16 +14,17 @@ from typing import NamedTuple
 import numpy as np
 import platformdirs
 
+from fastai_ext.base.devices import usable_cores
+from fastai_ext.base.files import remove_leftovers, write_text
+from fastai_ext.base.progress import track
 from fastai_ext.data.levels import Sketch, sketch_bands
-from fastai_ext.data.pairing import Pair
-from fastai_ext.devices import usable_cores
+from fastai_ext.data.pair import Pair
 from fastai_ext.errors import DataError, Fault
-from fastai_ext.files import remove_leftovers, write_text
-from fastai_ext.images import CHANNELS, RawMask
-from fastai_ext.progress import track
+from fastai_ext.imaging.decoding import CHANNELS, RawMask
+from fastai_ext.moved import names_once_in
 
 __all__ = [
-    "Facts",
+    "SampleStats",
     "cache_folder",
     "count_values",
     "image_digest",
@@ -31,13 +32,14 @@ __all__ = [
     "scan_pairs",
     "stamp_of",
 ]
+__getattr__ = names_once_in(__name__)
 
-_VERSION = 4  # raise it when decoding or `Facts` changes
+_VERSION = 4  # raise it when decoding or `SampleStats` changes
 _MOST_VALUES = 4096  # a mask with more is a photo, and its first values are proof enough
 _PAIRS_IN_FLIGHT = 256
 
 
-class Facts(NamedTuple):
+class SampleStats(NamedTuple):
     """What a pair's files hold. `values` are the mask's distinct ones, with their `counts`."""
 
     height: int
@@ -83,7 +85,7 @@ def mask_digest(mask: RawMask, values: list[int]) -> int:
     return zlib.crc32(np.ascontiguousarray(mask.values).data, zlib.crc32(colours))
 
 
-def _examine(pair: Pair) -> tuple[Facts | None, list[Fault]]:
+def _examine(pair: Pair) -> tuple[SampleStats | None, list[Fault]]:
     faults = []
     try:
         image = pair.read_image()
@@ -105,7 +107,7 @@ def _examine(pair: Pair) -> tuple[Facts | None, list[Fault]]:
     counts[-1] += height * width - counts.sum()  # under a threshold, the rest are of its class
     colours = [] if mask.palette is None else mask.palette[values].tolist()
     deep = image.dtype != np.uint8
-    facts = Facts(
+    facts = SampleStats(
         height,
         width,
         deep,
@@ -138,9 +140,9 @@ def stamp_of(pair: Pair) -> int:
     return _stamp(_key(pair))
 
 
-def _read_cache(path: Path) -> dict[str, Facts]:
+def _read_cache(path: Path) -> dict[str, SampleStats]:
     try:
-        return {key: Facts(*facts) for key, facts in json.loads(path.read_bytes()).items()}
+        return {key: SampleStats(*facts) for key, facts in json.loads(path.read_bytes()).items()}
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, TypeError, AttributeError) as error:
@@ -148,14 +150,14 @@ def _read_cache(path: Path) -> dict[str, Facts]:
         return {}
 
 
-def _examine_all(pairs: list[Pair]) -> Iterator[tuple[Facts | None, list[Fault]]]:
+def _examine_all(pairs: list[Pair]) -> Iterator[tuple[SampleStats | None, list[Fault]]]:
     # Decoders release the GIL, and threads need no importable main module.
     with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
         for start in range(0, len(pairs), _PAIRS_IN_FLIGHT):
             yield from pool.map(_examine, pairs[start : start + _PAIRS_IN_FLIGHT])
 
 
-def _band_faults(facts: dict[Pair, Facts]) -> list[Fault]:
+def _band_faults(facts: dict[Pair, SampleStats]) -> list[Fault]:
     """Name the images whose number of bands isn't the commonest."""
     counts = Counter(own.bands for own in facts.values())
     usual = max(counts, key=counts.__getitem__, default=CHANNELS)
@@ -167,7 +169,7 @@ def _band_faults(facts: dict[Pair, Facts]) -> list[Fault]:
     ]
 
 
-def scan_pairs(root: Path, pairs: Sequence[Pair]) -> tuple[dict[Pair, Facts], list[Fault]]:
+def scan_pairs(root: Path, pairs: Sequence[Pair]) -> tuple[dict[Pair, SampleStats], list[Fault]]:
     """Return the facts of the sound pairs, and the faults of the others."""
     name = hashlib.blake2b(os.fsencode(root.resolve()), digest_size=12).hexdigest()
     cache = cache_folder() / f"scan-{_VERSION}-{name}.json"

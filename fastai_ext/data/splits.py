@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fastai_ext.data.changes import AnnotationWatch, read_unchanged
-from fastai_ext.data.labels import LabelReader
-from fastai_ext.data.pairing import Pair
-from fastai_ext.data.scan import Facts, count_values, stamp_of
+from fastai_ext.data.label_scheme import LabelScheme
+from fastai_ext.data.pair import Pair
+from fastai_ext.data.scan import SampleStats, count_values, stamp_of
 from fastai_ext.errors import InputError
-from fastai_ext.images import CHANNELS
-from fastai_ext.preprocessing import as_tensor
+from fastai_ext.imaging.decoding import CHANNELS
+from fastai_ext.imaging.preprocessing import as_tensor
 
 __all__ = ["CheckedSplit", "CustomSplit", "Split", "counts_own_pixels"]
 
@@ -28,8 +28,8 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
 
     is_fixed = False  # whether a pair is the same at every read, so that it may be cached
     is_region = False  # of an image whose rest is another split, so its size says nothing of scale
-    facts: Sequence[Facts] = ()  # the scan of each pair, where there was one
-    reader: LabelReader | None = None  # what the scanned masks were taken to mean
+    facts: Sequence[SampleStats] = ()  # the scan of each pair, where there was one
+    reader: LabelScheme | None = None  # what the scanned masks were taken to mean
     groups: list[str] | None = None  # each pair's patient or video, if a pattern names them
 
     @abstractmethod
@@ -77,14 +77,14 @@ class Split(CheckedSplit):
     """`(image, mask)` pairs: `(C,H,W)` uint8, or floats from deep files, and `(H,W)` labels."""
 
     is_fixed = True
-    facts: list[Facts]
-    reader: LabelReader
+    facts: list[SampleStats]
+    reader: LabelScheme
     _annotations = AnnotationWatch(())  # for a split that an earlier release pickled
 
     def __init__(
         self,
-        facts: Mapping[Pair, Facts],
-        reader: LabelReader,
+        facts: Mapping[Pair, SampleStats],
+        reader: LabelScheme,
         *,
         is_region: bool = False,
         groups: Mapping[Pair, str] | None = None,

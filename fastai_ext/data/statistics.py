@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from fastai_ext.base.targets import IgnoreIndex, ignore_index_for
 from fastai_ext.data.splits import counts_own_pixels
 from fastai_ext.errors import InputError
 from fastai_ext.metrics.confusion import ConfusionMatrix
-from fastai_ext.targets import IgnoreIndex, ignore_index_for
 
 __all__ = ["class_pixels", "dataset_mean_and_std"]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from fastai_ext.files import write_text, writing
+from fastai_ext.base.files import write_text, writing
 
 __all__ = ["CLASSES", "PARTS", "Scene", "draw_scene", "write_scenes"]
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fastai_ext.data.formats.layout import Layout, Search
 from fastai_ext.data.listing import list_unreadable, unreadable_ending
-from fastai_ext.data.sources.layout import Layout, Search
 from fastai_ext.errors import DataError, Fault, some
-from fastai_ext.images import UNREADABLE_FORMATS
+from fastai_ext.imaging.decoding import UNREADABLE_FORMATS
 
 __all__ = ["naming_unreadable", "unreadable_files"]
 

@@ -10,11 +10,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from fastai_ext.devices import select_device, why_no_precision
+from fastai_ext.base.devices import select_device, why_no_precision
+from fastai_ext.base.progress import ProgressBarCtx
 from fastai_ext.doctor.machine import why_no_compiler, why_no_second_gpu
 from fastai_ext.doctor.trials import TrialError, Trials
 from fastai_ext.errors import cause_of
-from fastai_ext.progress import ProgressBarCtx
 
 __all__ = ["Outcome", "run_checks"]
 

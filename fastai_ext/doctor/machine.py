@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 import _fastai_ext_hook
+from fastai_ext.base.devices import cuda_fault
 from fastai_ext.compat.registry import all_patches, patch_states
-from fastai_ext.devices import cuda_fault
 from fastai_ext.experiment.folder import versions
 
 __all__ = ["describe_machine", "why_no_compiler", "why_no_second_gpu"]

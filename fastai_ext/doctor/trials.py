@@ -20,19 +20,19 @@ from fastai.callback import Callback
 from fastai.vision import open_image
 from torch import Tensor
 
-from fastai_ext.bands import labels_at
+from fastai_ext.base.ops import resize
 from fastai_ext.data.dataset import open_dataset
 from fastai_ext.data.synthetic import write_scenes
+from fastai_ext.driver import fit_and_log
 from fastai_ext.errors import FastaiExtError
 from fastai_ext.experiment.config import load_config
 from fastai_ext.experiment.learner import build_learner, fit_options
 from fastai_ext.experiment.scoring import evaluate_run
+from fastai_ext.imaging.row_chunks import labels_at
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.losses.lovasz import LovaszLoss
 from fastai_ext.losses.pixels import CrossEntropyLoss, DiceLoss, FocalLoss
 from fastai_ext.metrics.confusion import ConfusionMatrix
-from fastai_ext.ops import resize
-from fastai_ext.training.driver import fit_and_log
 
 __all__ = ["TrialError", "Trials"]
 

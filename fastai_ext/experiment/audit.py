@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fastai_ext.base.limits import MOST_SUSPECTS
 from fastai_ext.data.dataset import checked_split
 from fastai_ext.errors import InputError, printable
+from fastai_ext.evaluation.audit import rank_pairs
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.experiment.scoring import allow_scenes, check_classes, open_split
-from fastai_ext.inference.audit import rank_pairs
-from fastai_ext.limits import MOST_SUSPECTS
 from fastai_ext.report.audit_files import write_audit_page, write_audit_rows
 
 __all__ = ["audit_run"]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fastai_ext.data.labels import LabelReader
-from fastai_ext.data.labels.stored import labels_from_json
+from fastai_ext.data.discover.labels.stored import labels_from_json
+from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.errors import CheckpointError, ConfigError
 from fastai_ext.experiment.config import as_json, config_of, values_of
 from fastai_ext.experiment.datasets import labels_under
@@ -28,7 +28,7 @@ def labels_to_carry(config: Config, labels: dict[str, Any] | None) -> dict[str, 
 
 def read_carried(
     carried: dict[str, Any] | None, settings: Sequence[str], name: str
-) -> tuple[Config, LabelReader | None]:
+) -> tuple[Config, LabelScheme | None]:
     """Return the config of the file `name` under the user's `settings`, and any labels it kept."""
     carried = carried or {"settings": {}}
     try:

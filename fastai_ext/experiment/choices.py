@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastai_ext.bunch.segmentation import typical_side
+from fastai_ext.base.devices import precision_on
+from fastai_ext.base.rng import seeded
+from fastai_ext.bunch import typical_side
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.tiles import count_crops
 from fastai_ext.data.widths import class_widths
 from fastai_ext.data.words import sided_classes
-from fastai_ext.devices import precision_on
 from fastai_ext.errors import some
 from fastai_ext.experiment.components import choose_device
 from fastai_ext.experiment.schema import Config, Section
 from fastai_ext.models.catalogue import Kind, kind_of
-from fastai_ext.rng import seeded
 
 __all__ = ["Choice", "choices_for", "with_choices"]
 

@@ -3,13 +3,13 @@
 from collections.abc import Container
 from pathlib import Path
 
+from fastai_ext.base.tables import plain
 from fastai_ext.checkpoints.format import read_monitor
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.errors import ConfigError, InputError
+from fastai_ext.evaluation.score_names import class_columns, find_column, find_columns
 from fastai_ext.experiment.schema import Config
 from fastai_ext.inference.decision import object_class
-from fastai_ext.inference.score_names import class_columns, find_column, find_columns
-from fastai_ext.tables import plain
 
 __all__ = ["extra_columns", "has_monitored", "with_object_as_monitor"]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastai_ext.data.dataset import SegmentationData
-from fastai_ext.data.sources.layout import split_name
+from fastai_ext.data.formats.layout import split_name
 from fastai_ext.data.splits import Split
 from fastai_ext.errors import InputError, printable
 from fastai_ext.experiment.folder import RunFolder

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastai_ext.devices import cuda_fault, default_device, local_device
+from fastai_ext.base.devices import cuda_fault, default_device, local_device
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import DEVICE_NAMES, Config, ModelConfig
-from fastai_ext.images import CHANNELS
+from fastai_ext.imaging.decoding import CHANNELS
+from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.models.architectures import ARCHITECTURES, build_from_spec
-from fastai_ext.models.foreign import as_segmenter, prepare_custom_model, unwrap_logits
+from fastai_ext.models.foreign import as_segmenter, prepare_custom_model
 from fastai_ext.models.spec import ModelSpec
-from fastai_ext.preprocessing import Preprocessing
+from fastai_ext.moved import names_once_in
 
 __all__ = ["build_model", "choose_device", "preprocessing_of"]
-
-_bare_logits = unwrap_logits  # the name in Learners that the first release exported
+__getattr__ = names_once_in(__name__)
 
 
 def choose_device(name: str) -> torch.device:

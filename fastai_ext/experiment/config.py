@@ -12,13 +12,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from fastai_ext.base.files import PathLike
 from fastai_ext.checkpoints.policy import Change, MayChange
 from fastai_ext.errors import ConfigError, printable, suggestion
 from fastai_ext.experiment.facts import Fact
 from fastai_ext.experiment.imports import anchored_target
 from fastai_ext.experiment.schema import KEYS, LATER_KEYS, Config, Section, keys_with, section_of
 from fastai_ext.experiment.yaml_text import DEEPEST, dump_yaml, parse_yaml, read_yaml
-from fastai_ext.files import PathLike
 
 __all__ = [
     "as_json",

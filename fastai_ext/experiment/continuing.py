@@ -7,10 +7,10 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fastai_ext.base.devices import why_no_precision
+from fastai_ext.base.distributed import on_main
 from fastai_ext.checkpoints.policy import Change, refused
 from fastai_ext.data.dataset import SegmentationData
-from fastai_ext.devices import why_no_precision
-from fastai_ext.distributed import on_main
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.components import choose_device
 from fastai_ext.experiment.config import (

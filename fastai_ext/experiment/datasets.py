@@ -3,9 +3,9 @@
 from typing import Any
 
 from fastai_ext.data.dataset import SegmentationData, read_dataset, with_checked_splits
-from fastai_ext.data.labels import LabelReader
-from fastai_ext.data.labels.decide import with_options
-from fastai_ext.data.labels.draft import LabelOptions
+from fastai_ext.data.discover.labels.decide import with_options
+from fastai_ext.data.discover.labels.draft import LabelOptions
+from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.config import as_json
 from fastai_ext.experiment.facts import Fact
@@ -16,7 +16,7 @@ __all__ = ["label_options", "labels_under", "open_data"]
 
 
 def open_data(
-    config: Config, *, stored: LabelReader | None = None, **changes: Any
+    config: Config, *, stored: LabelScheme | None = None, **changes: Any
 ) -> SegmentationData:
     """Open the config's data set, with a run's `stored` labels if given.
 
@@ -51,7 +51,7 @@ def label_options(config: Config) -> dict[str, Any]:
     return as_json(config.data.model_dump(include=keys))
 
 
-def labels_under(config: Config, stored: LabelReader, run_config: Config) -> LabelReader | None:
+def labels_under(config: Config, stored: LabelScheme, run_config: Config) -> LabelScheme | None:
     """Return a run's labels under `config`'s options, or None if they must be decided again.
 
     An `ignore_index` or `label_map` entry that the run lacked changes only the value that it names.

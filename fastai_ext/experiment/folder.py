@@ -11,8 +11,8 @@ from torch import nn
 from fastai_ext.checkpoints.format import DamagedError, read_checkpoint, read_origin
 from fastai_ext.checkpoints.state import Weights
 from fastai_ext.data.dataset import SegmentationData
-from fastai_ext.data.labels import LabelReader
-from fastai_ext.data.labels.stored import labels_from_json
+from fastai_ext.data.discover.labels.stored import labels_from_json
+from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.errors import CheckpointError, ConfigError, MissingFileError, some
 from fastai_ext.experiment.carried_labels import labels_to_carry
 from fastai_ext.experiment.components import build_model, choose_device, preprocessing_of
@@ -228,7 +228,7 @@ class RunFolder:
         """Return the classes of the run in this folder, if one has begun."""
         return self.record().get("classes") if self.has_begun() else None
 
-    def stored_labels(self, config: Config, *, may_move: bool = False) -> LabelReader | None:
+    def stored_labels(self, config: Config, *, may_move: bool = False) -> LabelScheme | None:
         """Return what the run took its labels to mean, unless `config` has other data or options.
 
         A run of the first release stored none, so its labels are decided again. With `may_move`,

@@ -7,12 +7,12 @@ import numpy as np
 from fastai.callback import Callback
 from torch import Tensor
 
-from fastai_ext.bands import labels_at
+from fastai_ext.base.devices import precision_on
+from fastai_ext.base.distributed import group_size
 from fastai_ext.data.dataset import SegmentationData, checked_split
-from fastai_ext.devices import precision_on
-from fastai_ext.distributed import group_size
 from fastai_ext.experiment.components import choose_device
 from fastai_ext.experiment.schema import Config
+from fastai_ext.imaging.row_chunks import labels_at
 from fastai_ext.loop.state_ids import stateless
 
 __all__ = ["LastLabels"]

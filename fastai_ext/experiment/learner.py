@@ -10,10 +10,12 @@ from fastai.basic_train import Learner
 from fastai.callback import Callback
 from torch import nn
 
-from fastai_ext.callbacks.segmentation import SegmentationMetrics
-from fastai_ext.callbacks.timing import DataTime
+from fastai_ext.base.devices import select_device
+from fastai_ext.base.files import PathLike
+from fastai_ext.base.rng import seed_everything
+from fastai_ext.callbacks.confusion import SegmentationMetrics
+from fastai_ext.callbacks.data_time import DataTime
 from fastai_ext.data.dataset import SegmentationData, with_checked_splits
-from fastai_ext.devices import select_device
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.columns import extra_columns, has_monitored, with_object_as_monitor
 from fastai_ext.experiment.components import build_model, choose_device
@@ -23,20 +25,19 @@ from fastai_ext.experiment.fine_tuning import load_starting_weights, with_model_
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config, Import, values_with
 from fastai_ext.experiment.training_data import build_bunch, class_weights_for, resolved
-from fastai_ext.files import PathLike
 from fastai_ext.losses.custom import CustomLoss
 from fastai_ext.losses.lovasz import LovaszLoss
 from fastai_ext.losses.pixels import CrossEntropyLoss, DiceLoss, FocalLoss, WeightedSum
 from fastai_ext.models.defaults import group_rates
 from fastai_ext.models.foreign import as_segmenter
 from fastai_ext.models.layers import set_batch_norm_momentum
-from fastai_ext.rng import seed_everything
+from fastai_ext.moved import names_once_in
 from fastai_ext.schedules import Flat, FlatCosine, OneCycle, Polynomial, Schedule
 
 __all__ = ["build_learner", "build_schedule", "fit_options"]
+__getattr__ = names_once_in(__name__)
 
 _LOVASZ_BINS = 1024
-_Fitted = CustomLoss  # the name in Learners that the first release exported
 
 
 def _build_callback(code: Import, key: str, learn: Learner) -> Callback:

@@ -16,10 +16,10 @@ from fastai.callbacks import LRFinder
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from fastai_ext.base.devices import precision_on
 from fastai_ext.callbacks.gradients import GradientAccumulation, GradientNormClipping
 from fastai_ext.callbacks.precision import Autocast
 from fastai_ext.callbacks.schedule import ScheduleLR
-from fastai_ext.devices import precision_on
 from fastai_ext.errors import InputError
 from fastai_ext.experiment.continuing import open_own_data, read_request
 from fastai_ext.experiment.folder import RunFolder

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fastai_ext import __version__
 from fastai_ext.errors import CheckpointError, cause_of
-from fastai_ext.images import PixelType
+from fastai_ext.imaging.decoding import PixelType
 
 __all__ = ["FORMAT", "describe_start", "last_place", "read_record", "record_text", "versions"]
 

@@ -25,20 +25,20 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from fastai_ext.checkpoints.interval import checkpoint_interval
-from fastai_ext.checkpoints.retention import Keep, kept_epochs
-from fastai_ext.data.held_out import group_pattern, parse_fold
-from fastai_ext.data.loading.augment import USUAL_FLIP, Augmentation
-from fastai_ext.devices import Precision
-from fastai_ext.errors import InputError
-from fastai_ext.experiment.facts import AddedLater, Fact
-from fastai_ext.limits import (
+from fastai_ext.base.devices import Precision
+from fastai_ext.base.limits import (
     LARGEST_SCALE,
     LARGEST_SIZE,
     LARGEST_TOLERANCE,
     LARGEST_WIDTH,
     MOST_BATCHES,
 )
+from fastai_ext.checkpoints.interval import checkpoint_interval
+from fastai_ext.checkpoints.retention import Keep, kept_epochs
+from fastai_ext.data.held_out import group_pattern, parse_fold
+from fastai_ext.data.loading.augment import USUAL_FLIP, Augmentation
+from fastai_ext.errors import InputError
+from fastai_ext.experiment.facts import AddedLater, Fact
 from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE
 from fastai_ext.models.catalogue import Kind, kind_of
 from fastai_ext.models.defaults import Defaults, defaults_for

@@ -7,16 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fastai_ext.base.devices import Precision
 from fastai_ext.data.dataset import SegmentationData, checked_split
-from fastai_ext.data.labels.class_files import find_class_file
+from fastai_ext.data.discover.labels.class_files import find_class_file
 from fastai_ext.data.splits import CheckedSplit
-from fastai_ext.devices import Precision
 from fastai_ext.errors import InputError, printable, some
+from fastai_ext.evaluation.scores import Evaluation, evaluate
 from fastai_ext.experiment.carried_labels import read_carried
 from fastai_ext.experiment.config import overridden_keys
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.folder import RunFolder
-from fastai_ext.inference.evaluation import Evaluation, evaluate
 from fastai_ext.inference.inputs import scene_fault
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE

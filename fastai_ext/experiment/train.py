@@ -10,11 +10,16 @@ from typing import Any
 
 from fastai.callback import Callback
 
+from fastai_ext.base.distributed import leads_group, on_main, process_group
+from fastai_ext.base.files import atomic_write, write_csv, write_text
+from fastai_ext.base.progress import ProgressBarCtx
+from fastai_ext.callbacks.time_left import TimeLeft
 from fastai_ext.checkpoints.state import RunState
 from fastai_ext.checkpoints.store import run_lock
 from fastai_ext.data.dataset import SegmentationData, checked_split
-from fastai_ext.distributed import leads_group, on_main, process_group
+from fastai_ext.driver import FitResult, fit_and_log
 from fastai_ext.errors import CheckpointError, ConfigError, InputError, printable
+from fastai_ext.evaluation.scores import Evaluation, evaluate
 from fastai_ext.experiment import upkeep
 from fastai_ext.experiment.choices import choices_for, with_choices
 from fastai_ext.experiment.columns import with_object_as_monitor
@@ -33,19 +38,14 @@ from fastai_ext.experiment.learner import build_learner, fit_options
 from fastai_ext.experiment.results import finding_on, is_intact
 from fastai_ext.experiment.schema import Config
 from fastai_ext.experiment.training_data import resolved
-from fastai_ext.files import atomic_write, write_csv, write_text
-from fastai_ext.inference.evaluation import Evaluation, evaluate
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.loop.fit import Fit
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.order import Order
 from fastai_ext.loop.state_ids import stateless
-from fastai_ext.progress import ProgressBarCtx
 from fastai_ext.report.examples import worst_and_best
 from fastai_ext.report.page import render_report
 from fastai_ext.report.plots import plot_predictions
-from fastai_ext.training.driver import FitResult, fit_and_log
-from fastai_ext.training.estimate import TimeLeft
 
 __all__ = ["train"]
 

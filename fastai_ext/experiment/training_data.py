@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastai_ext.bunch.segmentation import segmentation_bunch
+from fastai_ext.base.devices import usable_cores
+from fastai_ext.base.files import PathLike
+from fastai_ext.bunch import segmentation_bunch
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.fitting import levels_of, needs_levels
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.cache import free_shared_memory
 from fastai_ext.data.loading.tiles import count_crops, is_large
 from fastai_ext.data.splits import CheckedSplit
-from fastai_ext.devices import usable_cores
 from fastai_ext.errors import ConfigError
 from fastai_ext.experiment.choices import choices_for, with_choices
 from fastai_ext.experiment.components import preprocessing_of
 from fastai_ext.experiment.imports import call_import
 from fastai_ext.experiment.schema import Config
-from fastai_ext.files import PathLike
-from fastai_ext.images import CHANNELS
+from fastai_ext.imaging.decoding import CHANNELS
 from fastai_ext.losses.weights import class_weights, read_class_weights
 
 __all__ = ["build_bunch", "class_weights_for", "resolved"]

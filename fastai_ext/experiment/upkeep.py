@@ -11,12 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fastai_ext.base.files import remove_leftovers, write_text
 from fastai_ext.checkpoints.start import find_start
 from fastai_ext.checkpoints.state import RunState
 from fastai_ext.checkpoints.store import RunFiles
 from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.data.discover.labels.stored import labels_to_json
 from fastai_ext.data.fitting import pixel_type_of, source_size_of
-from fastai_ext.data.labels.stored import labels_to_json
 from fastai_ext.errors import printable, some
 from fastai_ext.experiment.config import changes, to_yaml
 from fastai_ext.experiment.datasets import label_options
@@ -26,7 +27,6 @@ from fastai_ext.experiment.pairs import Pairs
 from fastai_ext.experiment.record import FORMAT, describe_start, read_record, record_text
 from fastai_ext.experiment.results import file_hash, is_intact
 from fastai_ext.experiment.schema import Config
-from fastai_ext.files import remove_leftovers, write_text
 from fastai_ext.models.catalogue import look_up
 
 __all__ = [

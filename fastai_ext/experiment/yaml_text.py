@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from fastai_ext.base.tables import read_text
 from fastai_ext.errors import ConfigError, DataError
-from fastai_ext.tables import read_text
 
 __all__ = ["DEEPEST", "LARGEST_BYTES", "MOST_REPEATED", "dump_yaml", "parse_yaml", "read_yaml"]
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fastai_ext.base.files import atomic_write, encode_csv, remove_leftovers, write_text
 from fastai_ext.data.predicted import checksum_path, signature_of
 from fastai_ext.data.scan import count_values
 from fastai_ext.errors import InputError, printable
-from fastai_ext.files import atomic_write, encode_csv, remove_leftovers, write_text
 
 __all__ = ["AreaTable"]
 

@@ -15,13 +15,15 @@ import cv2
 import numpy as np
 from PIL import Image, PngImagePlugin
 
+from fastai_ext.base.files import atomic_write, remove_leftovers
+from fastai_ext.base.progress import track
+from fastai_ext.data.formats.nnunet import ChannelFiles
 from fastai_ext.data.listing import PREDICTION_SIGNATURE
-from fastai_ext.data.sources.nnunet import ChannelFiles
 from fastai_ext.errors import DataError, Fault, cause_of, printable
-from fastai_ext.files import atomic_write, remove_leftovers
-from fastai_ext.images import read_image, read_rgb
-from fastai_ext.images.geotiff import encode_geotiff, read_place
-from fastai_ext.images.pixels import refusal
+from fastai_ext.imaging.decoding import read_image, read_rgb
+from fastai_ext.imaging.decoding.geotiff import encode_geotiff, read_place
+from fastai_ext.imaging.decoding.pixels import refusal
+from fastai_ext.imaging.palette import Palette, overlay
 from fastai_ext.inference.areas import AreaTable
 from fastai_ext.inference.decision import Rows, label_dtype
 from fastai_ext.inference.inputs import ImageMismatch
@@ -39,8 +41,6 @@ from fastai_ext.inference.outputs import (
 from fastai_ext.inference.overlap import batches, started_ahead
 from fastai_ext.inference.polygons import encode_polygons
 from fastai_ext.inference.predictor import Predictor
-from fastai_ext.palette import Palette, overlay
-from fastai_ext.progress import track
 
 __all__ = ["plan_outputs", "predict_files"]
 

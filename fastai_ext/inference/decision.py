@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_ext.data.labels.classes import BACKGROUNDS
+from fastai_ext.base.ops import best_labels
+from fastai_ext.base.tables import plain
+from fastai_ext.data.discover.labels.classes import BACKGROUNDS
 from fastai_ext.errors import InputError
-from fastai_ext.ops import best_labels
-from fastai_ext.tables import plain
 
 __all__ = ["Rows", "check_threshold", "label_dtype", "labels_of", "object_class"]
 

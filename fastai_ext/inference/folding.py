@@ -15,8 +15,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from fastai_ext.base.ops import is_traced
 from fastai_ext.models import winograd
-from fastai_ext.ops import is_traced
 
 __all__ = ["FoldedWeights", "can_be_folded"]
 

@@ -9,10 +9,10 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from fastai_ext.base.files import PathLike
 from fastai_ext.errors import InputError
-from fastai_ext.files import PathLike
-from fastai_ext.images import CHANNELS, as_pixels, read_image, read_rgb, rgb_pixels
-from fastai_ext.preprocessing import DARK, Preprocessing, as_tensor
+from fastai_ext.imaging.decoding import CHANNELS, as_pixels, read_image, read_rgb, rgb_pixels
+from fastai_ext.imaging.preprocessing import DARK, Preprocessing, as_tensor
 
 __all__ = ["ImageLike", "ImageMismatch", "as_image", "scene_fault"]
 

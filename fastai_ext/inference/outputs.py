@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fastai_ext.data.formats.nnunet import channel_files
 from fastai_ext.data.listing import is_prediction, list_images
 from fastai_ext.data.predicted import SIGNED, has_signature, is_untouched, signature_of
-from fastai_ext.data.sources.nnunet import channel_files
 from fastai_ext.errors import DataError, InputError, printable, some
-from fastai_ext.images import read_mask
-from fastai_ext.images.geotiff import read_place
+from fastai_ext.imaging.decoding import read_mask
+from fastai_ext.imaging.decoding.geotiff import read_place
 
 __all__ = [
     "Files",

@@ -14,17 +14,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastai_ext.bands import row_bands
-from fastai_ext.data.words import sided_classes
-from fastai_ext.devices import (
+from fastai_ext.base.devices import (
     DTYPES,
     Precision,
     default_device,
     explained_out_of_memory,
     precision_on,
 )
+from fastai_ext.base.files import PathLike, atomic_write, remove_leftovers
+from fastai_ext.base.limits import LARGEST_SCALE, LARGEST_SIZE
+from fastai_ext.base.ops import resize
+from fastai_ext.base.targets import class_scores
+from fastai_ext.data.words import sided_classes
 from fastai_ext.errors import CheckpointError, InputError, printable, some
-from fastai_ext.files import PathLike, atomic_write, remove_leftovers
+from fastai_ext.imaging.palette import Palette, default_palette
+from fastai_ext.imaging.preprocessing import Preprocessing, enlargement_fault
+from fastai_ext.imaging.row_chunks import row_bands
 from fastai_ext.inference.decision import Rows, check_threshold, label_dtype
 from fastai_ext.inference.folding import FoldedWeights, can_be_folded
 from fastai_ext.inference.inputs import ImageLike, ImageMismatch, as_image, scene_fault
@@ -33,13 +38,8 @@ from fastai_ext.inference.onnx.file import OnnxFile, is_onnx
 from fastai_ext.inference.predictor_file import Header, encode_predictor, read_predictor
 from fastai_ext.inference.rebuilding import rebuild
 from fastai_ext.inference.windows import OVERLAP, blended_rows, resized_rows
-from fastai_ext.limits import LARGEST_SCALE, LARGEST_SIZE
 from fastai_ext.models.foreign import as_segmenter, trained_preprocessing
 from fastai_ext.models.weights import load_weights
-from fastai_ext.ops import resize
-from fastai_ext.palette import Palette, default_palette
-from fastai_ext.preprocessing import Preprocessing, enlargement_fault
-from fastai_ext.targets import class_scores
 
 __all__ = ["Predictor"]
 

@@ -12,16 +12,22 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
-from fastai_ext.devices import Precision
+from fastai_ext.base.devices import Precision
+from fastai_ext.base.limits import (
+    LARGEST_HEADER,
+    LARGEST_SIZE,
+    LONGEST_NAME,
+    MOST_BANDS,
+    MOST_CLASSES,
+)
 from fastai_ext.errors import CheckpointError, InputError, MissingFileError, printable
-from fastai_ext.images import PixelType
+from fastai_ext.imaging.decoding import PixelType
+from fastai_ext.imaging.palette import Palette
+from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.inference.decision import check_threshold
-from fastai_ext.limits import LARGEST_HEADER, LARGEST_SIZE, LONGEST_NAME, MOST_BANDS, MOST_CLASSES
 from fastai_ext.models.architectures import ARCHITECTURES
 from fastai_ext.models.catalogue import without_sources
 from fastai_ext.models.spec import ModelSpec
-from fastai_ext.palette import Palette
-from fastai_ext.preprocessing import Preprocessing
 
 __all__ = [
     "METADATA_KEY",

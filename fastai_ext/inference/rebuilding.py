@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fastai_ext.base.limits import SPARE_TENSORS, SPARE_VALUES, TIMES_THE_FILE
 from fastai_ext.errors import CheckpointError, FastaiExtError, InputError, cause_of, printable
-from fastai_ext.limits import SPARE_TENSORS, SPARE_VALUES, TIMES_THE_FILE
 from fastai_ext.models.architectures import build_from_spec
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.models.weights import load_weights

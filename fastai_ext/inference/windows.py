@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_ext.ops import is_traced, resize
+from fastai_ext.base.ops import is_traced, resize
 
 __all__ = ["OVERLAP", "blended_rows", "resized_rows", "window_stride"]
 

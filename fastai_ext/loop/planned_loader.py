@@ -11,10 +11,10 @@ import torch
 from fastai.basic_data import DeviceDataLoader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from fastai_ext.base.distributed import group_rank, group_size
+from fastai_ext.base.rng import derive_seed, seeded
 from fastai_ext.data.loading.workers import LastingLoader, in_shared_memory, stop_workers
-from fastai_ext.distributed import group_rank, group_size
 from fastai_ext.errors import ResourceError
-from fastai_ext.rng import derive_seed, seeded
 
 __all__ = ["Pass", "PlannedLoader", "RestOfEpoch", "can_be_planned"]
 

@@ -12,7 +12,7 @@ from fastai.callback import AverageMetric, Callback, SmoothenValue
 from fastai.core import first_el
 from torch import Tensor
 
-from fastai_ext.distributed import announce_failure, exchange, group_rank
+from fastai_ext.base.distributed import announce_failure, exchange, group_rank
 from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Fit
 from fastai_ext.loop.handler import FitCallback

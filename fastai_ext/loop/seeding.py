@@ -6,12 +6,12 @@ from typing import Any
 
 from fastai.basic_train import Learner
 
-from fastai_ext.distributed import group_rank, group_size, on_main
+from fastai_ext.base.distributed import group_rank, group_size, on_main
+from fastai_ext.base.rng import derive_seed, draw_seed, seed_everything
 from fastai_ext.errors import InputError
 from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Fit
 from fastai_ext.loop.planned_loader import Pass, PlannedLoader, can_be_planned
-from fastai_ext.rng import derive_seed, draw_seed, seed_everything
 
 __all__ = ["resume_seed", "seed_batches"]
 

@@ -6,11 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastai_ext.bands import resized_bands, row_bands
-from fastai_ext.counting import histogram
+from fastai_ext.base.counting import histogram
+from fastai_ext.base.ops import drop_channel_axis, resize
+from fastai_ext.base.targets import (
+    IgnoreIndex,
+    class_scores,
+    ignore_index_for,
+    logits_in,
+    whole_labels,
+)
 from fastai_ext.errors import InputError
-from fastai_ext.ops import drop_channel_axis, resize
-from fastai_ext.targets import IgnoreIndex, class_scores, ignore_index_for, logits_in, whole_labels
+from fastai_ext.imaging.row_chunks import resized_bands, row_bands
 
 __all__ = ["Band", "Pixels", "check_labels", "labels_and_known"]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fastai_ext.base.ops import drop_channel_axis, resize
 from fastai_ext.losses.pixels import SegmentationLoss, by_image
-from fastai_ext.ops import drop_channel_axis, resize
 
 __all__ = ["CustomLoss"]
 

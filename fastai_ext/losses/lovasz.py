@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastai_ext.counting import histogram
+from fastai_ext.base.counting import histogram
+from fastai_ext.base.targets import IgnoreIndex
 from fastai_ext.errors import InputError
 from fastai_ext.losses.batch import Band, Pixels
 from fastai_ext.losses.pixels import SegmentationLoss
-from fastai_ext.targets import IgnoreIndex
 
 __all__ = ["LovaszLoss"]
 

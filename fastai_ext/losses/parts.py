@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastai_ext.counting import histogram
+from fastai_ext.base.counting import histogram
 from fastai_ext.data.parts import PartTable
 from fastai_ext.errors import InputError
 from fastai_ext.losses.pixels import CrossEntropyLoss

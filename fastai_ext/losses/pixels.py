@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastai_ext.base.targets import IgnoreIndex, class_scores, ignore_index_for, logits_in
 from fastai_ext.errors import InputError
 from fastai_ext.losses.batch import Band, Pixels, labels_and_known
-from fastai_ext.targets import IgnoreIndex, class_scores, ignore_index_for, logits_in
 
 __all__ = [
     "CrossEntropyLoss",

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastai_ext.base.files import PathLike
+from fastai_ext.base.tables import Row, plain, read_rows
 from fastai_ext.errors import InputError, some
-from fastai_ext.files import PathLike
-from fastai_ext.tables import Row, plain, read_rows
 
 __all__ = ["class_weights", "read_class_weights"]
 

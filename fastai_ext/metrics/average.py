@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from fastai_ext.devices import widest_float
+from fastai_ext.base.devices import widest_float
 
 __all__ = ["RunningAverage"]
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastai_ext.base.limits import LARGEST_TOLERANCE
+from fastai_ext.base.targets import IgnoreIndex, ignore_index_for
 from fastai_ext.errors import InputError
-from fastai_ext.limits import LARGEST_TOLERANCE
 from fastai_ext.metrics.counts import Counts, label_pair, mean_score, ratio
-from fastai_ext.targets import IgnoreIndex, ignore_index_for
 
 __all__ = ["DEFAULT_TOLERANCE", "BoundaryF1"]
 

@@ -5,8 +5,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_ext.counting import histogram
-from fastai_ext.distributed import all_reduce_sum
+from fastai_ext.base.counting import histogram
+from fastai_ext.base.distributed import all_reduce_sum
 from fastai_ext.errors import InputError
 from fastai_ext.metrics.counts import label_pair, mean_score, ratio
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastai_ext.base.targets import IgnoreIndex, ignore_index_for
 from fastai_ext.errors import InputError
 from fastai_ext.metrics.counts import Counts, as_labels, ratio, same_shape, to_tensor
-from fastai_ext.targets import IgnoreIndex, ignore_index_for
 
 __all__ = ["PrecisionRecallCurve"]
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from fastai_ext.base.targets import class_scores, ignore_index_for
 from fastai_ext.errors import InputError
-from fastai_ext.targets import class_scores, ignore_index_for
 
 __all__ = ["TopKAccuracy", "mean_rank", "true_class_rank"]
 

@@ -8,10 +8,10 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from fastai_ext.base.ops import at_least, resize, round2nearest_multiple
 from fastai_ext.errors import InputError
 from fastai_ext.models.catalogue import Entry, normalisation_of
 from fastai_ext.models.layers import freeze_inputs_of, leaves
-from fastai_ext.ops import at_least, resize, round2nearest_multiple
 
 __all__ = ["STRIDES", "Backbone", "check_stages", "find_multiple", "for_any_size", "freeze_stages"]
 

@@ -9,8 +9,8 @@ import timm
 from timm.models import is_model_in_modules, load_model_config_from_hf, parse_model_name
 
 from fastai_ext.errors import CheckpointError, InputError, cause_of, suggestion
+from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.models import from_transformers
-from fastai_ext.preprocessing import Preprocessing
 
 __all__ = [
     "Entry",

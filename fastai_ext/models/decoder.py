@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastai_ext.models.convolution import Conv3x3, conv3x3
+from fastai_ext.base.ops import resize
 from fastai_ext.models.resampling import (
     MatrixCache,
     precise_pooling_matrix,
     resize_and_shift_matrix,
 )
-from fastai_ext.ops import resize
 
 __all__ = ["Decoder", "Features", "block", "halving_block"]
 
@@ -22,11 +21,7 @@ _BINS = (1, 2, 3, 6)
 
 def block(channels_in: int, channels_out: int, kernel: Literal[1, 3]) -> nn.Sequential:
     """Return a convolution without bias, a batch norm and a ReLU."""
-    convolution = (
-        Conv3x3(channels_in, channels_out)
-        if kernel == 3
-        else nn.Conv2d(channels_in, channels_out, 1, bias=False)
-    )
+    convolution = nn.Conv2d(channels_in, channels_out, kernel, padding=kernel // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(channels_out), nn.ReLU(inplace=True))
 
 
@@ -81,7 +76,7 @@ class Fusion(nn.Module):
             fused = F.conv2d(stacked, self.conv.weight, padding=1)  # type: ignore[arg-type]
         else:
             kernels = self.conv.weight.chunk(len(levels), 1)  # type: ignore[operator]
-            fused = conv3x3(levels[0], kernels[0])
+            fused = F.conv2d(levels[0], kernels[0], None, 1, 1, 1, 1)
             for level, kernel in zip(levels[1:], kernels[1:], strict=True):
                 fused += self._convolve_resized(level, kernel, height, width)
         return self.relu(self.norm(fused))

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastai_ext.base.ops import resize
 from fastai_ext.models.decoder import block, halving_block
-from fastai_ext.ops import resize
 
 __all__ = ["DetailPath"]
 

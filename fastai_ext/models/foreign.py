@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fastai_ext.base.targets import logits_in
 from fastai_ext.errors import ConfigError
+from fastai_ext.imaging.preprocessing import IMAGENET, Preprocessing
 from fastai_ext.models.architectures import SEGMENTERS
 from fastai_ext.models.defaults import Defaults
 from fastai_ext.models.layers import last_layer_of_width, with_norms_marked
 from fastai_ext.models.spec import ModelSpec, Segmenter
-from fastai_ext.preprocessing import IMAGENET, Preprocessing
-from fastai_ext.targets import logits_in
 
 __all__ = [
     "ForeignSegmenter",

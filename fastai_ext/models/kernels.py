@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastai_ext.devices import is_mps
+from fastai_ext.base.devices import is_mps
+from fastai_ext.base.ops import is_traced
 from fastai_ext.models import winograd
 from fastai_ext.models.resampling import PoolingByMatrices
-from fastai_ext.ops import is_traced
 
 __all__ = ["faster_kernels"]
 

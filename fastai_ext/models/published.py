@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from fastai_ext.base.files import PathLike
 from fastai_ext.errors import CheckpointError, InputError, some
-from fastai_ext.files import PathLike
+from fastai_ext.imaging.preprocessing import CAFFE, IMAGENET
 from fastai_ext.models.catalogue import Kind
 from fastai_ext.models.defaults import carried_defaults
 from fastai_ext.models.upernet import MultiTaskUPerNet, UPerNet
 from fastai_ext.models.weights import load_weights, read_weights
-from fastai_ext.preprocessing import CAFFE, IMAGENET
 
 __all__ = ["load_upernet", "upernet_ckpt"]
 

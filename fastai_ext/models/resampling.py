@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastai_ext.ops import is_traced
+from fastai_ext.base.ops import is_traced
 
 __all__ = [
     "MatrixCache",

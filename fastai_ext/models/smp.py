@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastai_ext.base.ops import at_least, round2nearest_multiple
 from fastai_ext.errors import InputError
 from fastai_ext.models.backbone import STRIDES, find_multiple, for_any_size, freeze_stages
 from fastai_ext.models.catalogue import Entry, Kind, forget_sources, look_up, normalisation_of
@@ -16,7 +17,6 @@ from fastai_ext.models.kernels import faster_kernels
 from fastai_ext.models.layers import freeze_inputs_of, groups_with_head, last_layer_of_width, leaves
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.models.transformer import STEM_CHANNELS, TransformerBackbone
-from fastai_ext.ops import at_least, round2nearest_multiple
 
 __all__ = ["NAMES", "SmpNetwork", "SmpSegmenter"]
 

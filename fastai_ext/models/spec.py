@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.models.defaults import Defaults
-from fastai_ext.preprocessing import Preprocessing
 
 __all__ = ["ModelSpec", "Segmenter"]
 

@@ -10,13 +10,13 @@ from timm.layers import to_2tuple
 from timm.models import VisionTransformer
 from torch import Tensor, nn
 
+from fastai_ext.base.ops import resize, round2nearest_multiple
 from fastai_ext.models.backbone import STRIDES, check_stages
 from fastai_ext.models.catalogue import Entry, normalisation_of
 from fastai_ext.models.decoder import block, halving_block
 from fastai_ext.models.layers import leaves, other_leaves
 from fastai_ext.models.resampling import without_padding
 from fastai_ext.models.switches import HasSwitches
-from fastai_ext.ops import resize, round2nearest_multiple
 
 __all__ = ["STEM_CHANNELS", "TransformerBackbone"]
 

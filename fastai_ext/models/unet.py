@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastai_ext.base.ops import at_least, round2nearest_multiple
 from fastai_ext.models.backbone import STRIDES, Backbone
 from fastai_ext.models.catalogue import Kind, look_up
 from fastai_ext.models.decoder import block, halving_block
@@ -15,7 +16,6 @@ from fastai_ext.models.kernels import faster_kernels
 from fastai_ext.models.layers import freeze_inputs_of, groups_with_head
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.models.transformer import STEM_CHANNELS, TransformerBackbone
-from fastai_ext.ops import at_least, round2nearest_multiple
 
 __all__ = ["UNet", "UNetSegmenter"]
 

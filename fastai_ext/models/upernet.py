@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastai_ext.base.limits import LARGEST_WIDTH
+from fastai_ext.base.ops import is_traced, resize, round2nearest_multiple
 from fastai_ext.errors import InputError, suggestion
-from fastai_ext.limits import LARGEST_WIDTH
 from fastai_ext.models.backbone import Backbone
 from fastai_ext.models.catalogue import Kind, look_up
 from fastai_ext.models.decoder import Decoder, Features, block
@@ -19,7 +20,6 @@ from fastai_ext.models.resampling import without_padding
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.models.switches import HasSwitches
 from fastai_ext.models.transformer import TransformerBackbone
-from fastai_ext.ops import is_traced, resize, round2nearest_multiple
 
 __all__ = ["MultiTaskUPerNet", "UPerNet", "UPerNetSegmenter"]
 

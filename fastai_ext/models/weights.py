@@ -13,8 +13,8 @@ import torch
 from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
+from fastai_ext.base.files import PathLike, load_tensors
 from fastai_ext.errors import CheckpointError, MissingFileError, some
-from fastai_ext.files import PathLike, load_tensors
 from fastai_ext.models.switches import is_switch
 
 __all__ = [

@@ -5,11 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fastai_ext.base.files import write_csv, write_text
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.splits import CheckedSplit, Split
-from fastai_ext.files import write_csv, write_text
-from fastai_ext.inference.audit import Suspect
-from fastai_ext.inference.disputes import dispute, judge
+from fastai_ext.evaluation.audit import Suspect
+from fastai_ext.evaluation.disputes import dispute, judge
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.report.html import TEMPLATES, gallery_entry, is_page_of
 from fastai_ext.report.pictures import Example, audit_panels

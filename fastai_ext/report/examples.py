@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastai_ext.data.splits import CheckedSplit
+from fastai_ext.evaluation.scores import Evaluation, percent
 from fastai_ext.inference.decision import object_class
-from fastai_ext.inference.evaluation import Evaluation, percent
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.metrics.counts import ratio
 from fastai_ext.report.pictures import Example

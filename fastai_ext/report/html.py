@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from fastai_ext.errors import printable
-from fastai_ext.inference.evaluation import percent
-from fastai_ext.palette import Palette
+from fastai_ext.evaluation.scores import percent
+from fastai_ext.imaging.palette import Palette
 from fastai_ext.report.pictures import Example
 
 __all__ = ["TEMPLATES", "data_url", "gallery_entry", "is_page_of"]

@@ -9,8 +9,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from fastai_ext.inference.evaluation import Evaluation
-from fastai_ext.palette import Palette
+from fastai_ext.evaluation.scores import Evaluation
+from fastai_ext.imaging.palette import Palette
 from fastai_ext.report.html import TEMPLATES, data_url, gallery_entry
 from fastai_ext.report.pictures import PANELS, Example, panels
 from fastai_ext.report.plots import plot_class_iou, plot_confusion, plot_history, plot_thresholds

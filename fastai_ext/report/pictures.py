@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from fastai_ext.base.files import atomic_write, remove_leftovers
+from fastai_ext.base.ops import resize
 from fastai_ext.errors import InputError, printable
-from fastai_ext.files import atomic_write, remove_leftovers
-from fastai_ext.ops import resize
-from fastai_ext.palette import Palette, as_picture, overlay, paint
-from fastai_ext.preprocessing import Preprocessing, as_array, as_tensor, resize_pixels
+from fastai_ext.imaging.palette import Palette, as_picture, overlay, paint
+from fastai_ext.imaging.preprocessing import Preprocessing, as_array, as_tensor, resize_pixels
 
 __all__ = ["PANELS", "Example", "audit_panels", "panels", "write_overlay_sheet"]
 

@@ -10,10 +10,10 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from fastai_ext.errors import printable
-from fastai_ext.inference.score_names import PER_CLASS
+from fastai_ext.evaluation.score_names import PER_CLASS
+from fastai_ext.imaging.palette import Palette, default_palette
 from fastai_ext.metrics.curve import PrecisionRecallCurve
 from fastai_ext.metrics.direction import is_loss
-from fastai_ext.palette import Palette, default_palette
 from fastai_ext.report.pictures import PANELS, Example, panels
 
 __all__ = [

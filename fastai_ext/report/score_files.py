@@ -7,11 +7,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from fastai_ext.base.files import write_csv, write_text
 from fastai_ext.data.splits import CheckedSplit
-from fastai_ext.files import write_csv, write_text
-from fastai_ext.inference.evaluation import IMAGE_HEADER, Evaluation
+from fastai_ext.evaluation.score_names import PER_CLASS
+from fastai_ext.evaluation.scores import IMAGE_HEADER, Evaluation
 from fastai_ext.inference.predictor import Predictor
-from fastai_ext.inference.score_names import PER_CLASS
 from fastai_ext.report.examples import worst_and_best
 from fastai_ext.report.html import is_page_of
 

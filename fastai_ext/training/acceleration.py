@@ -11,11 +11,11 @@ from fastai.basic_train import Learner
 from fastai.torch_core import get_model
 from torch import Tensor, nn
 
+from fastai_ext.base.targets import ignore_index_for, logits_in, whole_labels
 from fastai_ext.callbacks.precision import replace_forward
 from fastai_ext.loop.placement import KERNEL_OPTIONS, settle_optimizer
 from fastai_ext.losses.batch import check_labels, labels_and_known
 from fastai_ext.losses.pixels import SegmentationLoss
-from fastai_ext.targets import ignore_index_for, logits_in, whole_labels
 
 __all__ = ["accelerated"]
 

@@ -17,12 +17,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
+from fastai_ext.base.rng import seeded
 from fastai_ext.checkpoints.data_summary import DataSummary, SplitSummary, sketch
 from fastai_ext.checkpoints.state import RunState
 from fastai_ext.errors import CheckpointError
 from fastai_ext.loop.planned_loader import can_be_planned
 from fastai_ext.metrics.counts import to_tensor
-from fastai_ext.rng import seeded
 
 __all__ = ["check_data", "summarise"]
 

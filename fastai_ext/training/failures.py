@@ -9,9 +9,9 @@ from typing import Any
 from fastai.basic_train import Learner
 from fastai.core import first_el
 
+from fastai_ext.base.devices import explained_out_of_memory
+from fastai_ext.base.distributed import explained_loss_of_rank
 from fastai_ext.data.loading.workers import shared_memory_error
-from fastai_ext.devices import explained_out_of_memory
-from fastai_ext.distributed import explained_loss_of_rank
 from fastai_ext.errors import InputError, ResourceError, cause_of
 from fastai_ext.loop.fit import Batch
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import NoReturn
 
-from fastai_ext.distributed import group_rank, group_size, leads_group
+from fastai_ext.base.distributed import group_rank, group_size, leads_group
 
 __all__ = ["Termination", "explained_interruption"]
 

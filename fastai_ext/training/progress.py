@@ -9,11 +9,11 @@ from fastai.basic_train import Learner
 from fastai.torch_core import get_model
 from torch import Tensor
 
+from fastai_ext.base.distributed import exchange, group_rank, group_size, leads_group
+from fastai_ext.base.rng import derive_seed, get_rng_state, seed_everything, set_rng_state
 from fastai_ext.checkpoints.state import RankState, RunState, Weights, WithinEpoch
-from fastai_ext.distributed import exchange, group_rank, group_size, leads_group
 from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Fit
-from fastai_ext.rng import derive_seed, get_rng_state, seed_everything, set_rng_state
 from fastai_ext.training.callback_state import CallbackStates
 
 __all__ = ["Progress", "Snapshot"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from fastai_ext.notebooks import paragraph, table
+from fastai_ext.base.notebooks import paragraph, table
 
 __all__ = ["FitResult"]
 

@@ -9,13 +9,13 @@ import torch
 from fastai.basic_train import Learner
 from fastai.torch_core import get_model
 
+from fastai_ext.base.distributed import on_main
 from fastai_ext.checkpoints.data_summary import DataSummary
 from fastai_ext.checkpoints.format import serialise, serialise_best
 from fastai_ext.checkpoints.retention import Keep
 from fastai_ext.checkpoints.setup import Setup
 from fastai_ext.checkpoints.state import Best, RankState, RunState, Weights, WithinEpoch
 from fastai_ext.checkpoints.store import RunFiles
-from fastai_ext.distributed import on_main
 from fastai_ext.errors import NonFiniteError, some
 from fastai_ext.loop.fit import Fit, Position
 from fastai_ext.training import learner_state

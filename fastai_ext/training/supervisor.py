@@ -4,6 +4,7 @@ from typing import Any
 
 from fastai.basic_train import Learner
 
+from fastai_ext.callbacks.checkpointer import Checkpointer
 from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Fit, Kind, current_fit
 from fastai_ext.loop.handler import FitCallback
@@ -11,7 +12,6 @@ from fastai_ext.loop.order import Order
 from fastai_ext.loop.seeding import seed_batches
 from fastai_ext.loop.state_ids import stateless
 from fastai_ext.loop.step import take_over_step
-from fastai_ext.training.checkpointer import Checkpointer
 from fastai_ext.training.failures import BatchSizes
 
 __all__ = ["Supervisor"]

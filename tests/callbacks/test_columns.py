@@ -146,7 +146,7 @@ def test_data_time_counts_every_wait_and_no_callback(tmp_path, monkeypatch, unit
                 100
             )
 
-    monkeypatch.setattr("fastai_ext.callbacks.timing.perf_counter", clock)
+    monkeypatch.setattr("fastai_ext.callbacks.data_time.perf_counter", clock)
     monkeypatch.setattr(Pixels, "__getitem__", lambda self, index: spend(1) or fetch(self, index))
     learn = tiny_learner(tmp_path)
     learn.fit(2, callbacks=[Slow(-1000), fx.DataTime(learn, unit=unit), Slow(1000)])

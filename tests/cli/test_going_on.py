@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import fastai_ext as fx
+from fastai_ext.base.files import write_text
 from fastai_ext.data.synthetic import write_scenes
 from fastai_ext.experiment import train as training
 from fastai_ext.experiment.continuing import read_request
 from fastai_ext.experiment.folder import RunFolder
-from fastai_ext.files import write_text
 from tests.cli.conftest import succeed
 from tests.learners import assert_same_weights, contents, read_rows, saved_weights
 from tests.processes import FIXTURES

@@ -11,7 +11,7 @@ from sklearn import metrics as sk
 
 import fastai_ext as fx
 from fastai_ext.cli.tables import score_table
-from fastai_ext.inference.evaluation import evaluate
+from fastai_ext.evaluation.scores import evaluate
 from fastai_ext.report.page import render_report
 from tests.cli.conftest import succeed
 from tests.cli.test_commands import train_command

@@ -19,7 +19,7 @@ from torchvision.models.resnet import BasicBlock
 
 import fastai_ext as fx
 from fastai_ext.data.synthetic import CLASSES
-from fastai_ext.palette import default_palette
+from fastai_ext.imaging.palette import default_palette
 from tests.learners import read_rows, stock_lists
 
 

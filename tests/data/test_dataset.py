@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import fastai_ext as fx
-from fastai_ext.data import pairing
+from fastai_ext.data.discover import pairing
 from tests.data import cases
 from tests.data.cases import Case, encode, make_samples, with_palette, write_case
 from tests.learners import contents

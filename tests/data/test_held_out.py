@@ -8,7 +8,7 @@ from PIL import Image
 
 import fastai_ext as fx
 from fastai_ext.data.held_out import Fold, hold_out
-from fastai_ext.data.pairing import Pair
+from fastai_ext.data.pair import Pair
 from fastai_ext.experiment.datasets import open_data
 
 

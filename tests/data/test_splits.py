@@ -78,4 +78,4 @@ def test_a_data_set_that_the_first_release_pickled_still_works(monkeypatch):
 )
 def test_what_a_pickled_databunch_names_keeps_its_path(name):
     module, _, kind = name.partition(".")
-    assert kind in vars(importlib.import_module(f"fastai_ext.data.{module}"))
+    assert getattr(importlib.import_module(f"fastai_ext.data.{module}"), kind).__name__ == kind

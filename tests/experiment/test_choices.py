@@ -5,11 +5,11 @@ import torch
 from PIL import Image
 
 import fastai_ext as fx
+from fastai_ext.evaluation.scores import evaluate
 from fastai_ext.experiment.choices import choices_for
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.experiment.last_labels import LastLabels
 from fastai_ext.experiment.train import train
-from fastai_ext.inference.evaluation import evaluate
 
 TINY = ["model.backbone=test_resnet", "model.pretrained=false", "device=cpu"]
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import fastai_ext as fx
-from fastai_ext.data.labels import decide
+from fastai_ext.data.discover.labels import decide
 from fastai_ext.experiment.datasets import open_data
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.experiment.upkeep import record_start

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastai_ext import DataError
-from fastai_ext.images import read_image, read_mask
+from fastai_ext.imaging.decoding import read_image, read_mask
 
 BANDS = np.random.default_rng(0).normal(size=(9, 12, 5)).astype(np.float32)
 

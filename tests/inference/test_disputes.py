@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import fastai_ext as fx
-from fastai_ext.inference.disputes import Verdict, dispute, judge, suspicion
+from fastai_ext.evaluation.disputes import Verdict, dispute, judge, suspicion
 
 
 def mask(*boxes):

@@ -6,8 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastai_ext as fx
-from fastai_ext.models import winograd
-from fastai_ext.models.convolution import conv3x3
 from fastai_ext.models.decoder import Fusion
 from tests.learners import tiny_learner
 
@@ -37,16 +35,6 @@ def test_the_fusion_is_a_convolution_of_resized_maps_at_any_size(height, width):
     )
     expected = fusion.norm(F.conv2d(stacked, fusion.conv.weight, padding=1)).relu()
     assert_same_outputs_and_gradients(fusion(levels), expected, [*levels, fusion.conv.weight])
-
-
-def test_the_convolution_of_a_large_map_is_torchs(monkeypatch):
-    x, weight = (
-        torch.randn(shape).double().requires_grad_() for shape in ((2, 256, 43, 50), (3, 256, 3, 3))
-    )
-    monkeypatch.setattr(winograd, "IS_FASTER", False)
-    ours = conv3x3(x, weight)
-    assert "_Convolution" in type(ours.grad_fn).__name__
-    assert_same_outputs_and_gradients(ours, F.conv2d(x, weight, padding=1), [x, weight])
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from fastai.callbacks import SaveModelCallback
 from fastai.torch_core import add_metrics
 
 import fastai_ext as fx
-from fastai_ext.distributed import exchange
+from fastai_ext.base.distributed import exchange
 from tests.learners import assert_same_weights, first_logit, tiny_learner
 
 

@@ -2,7 +2,7 @@ from itertools import count
 
 import pytest
 
-from fastai_ext.training import estimate
+from fastai_ext.callbacks import time_left as estimate
 from tests.learners import tiny_learner
 
 

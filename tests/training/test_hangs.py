@@ -142,7 +142,7 @@ def wait_for(path, children):
 
 
 def with_short_waits(function, *args):
-    from fastai_ext import distributed
+    from fastai_ext.base import distributed
     from fastai_ext.training import interruption
 
     interruption._GRACE_SECONDS = distributed._ANNOUNCE_SECONDS = 1

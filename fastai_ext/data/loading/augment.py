@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
+from fastai_ext.base.limits import LARGEST_SCALE, LARGEST_SIZE
 from fastai_ext.data.words import sided_classes
 from fastai_ext.errors import InputError
-from fastai_ext.limits import LARGEST_SCALE, LARGEST_SIZE
-from fastai_ext.preprocessing import in_band_groups
+from fastai_ext.imaging.preprocessing import in_band_groups
 
 __all__ = ["USUAL_FLIP", "Augmentation"]
 

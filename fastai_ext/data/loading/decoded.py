@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from fastai_ext.base.progress import track
 from fastai_ext.data.scan import cache_folder
 from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import ResourceError
-from fastai_ext.preprocessing import as_array, as_tensor
-from fastai_ext.progress import track
+from fastai_ext.imaging.preprocessing import as_array, as_tensor
 
 __all__ = ["DecodedPairs"]
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 from torchvision import tv_tensors
 
+from fastai_ext.base.rng import draw_seed, seeded
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.sampling import Draw
 from fastai_ext.errors import InputError
-from fastai_ext.preprocessing import Preprocessing, as_array, as_tensor, resize_labels
-from fastai_ext.rng import draw_seed, seeded
+from fastai_ext.imaging.preprocessing import Preprocessing, as_array, as_tensor, resize_labels
 
 __all__ = ["TrainingPairs", "single_thread_in_worker", "stack_images"]
 

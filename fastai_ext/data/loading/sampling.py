@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Sampler, get_worker_info
 
+from fastai_ext.base.rng import derive_seed, draw_seed
 from fastai_ext.errors import InputError
-from fastai_ext.rng import derive_seed, draw_seed
 
 __all__ = ["BalancingSampler", "Draw", "EpochSampler"]
 

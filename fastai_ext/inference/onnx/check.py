@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastai_ext.errors import CheckpointError
+from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.inference.decision import labels_of
 from fastai_ext.inference.onnx.file import OnnxFile, white_of
-from fastai_ext.preprocessing import Preprocessing
 
 __all__ = ["SHRINK", "check_file", "probe_shapes"]
 

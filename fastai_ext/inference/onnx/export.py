@@ -9,13 +9,13 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from fastai_ext.base.files import atomic_write, remove_leftovers
 from fastai_ext.errors import CheckpointError, InputError
-from fastai_ext.files import atomic_write, remove_leftovers
+from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.inference.onnx.check import SHRINK, check_file, probe_shapes
 from fastai_ext.inference.onnx.file import OnnxFile
 from fastai_ext.inference.predictor_file import PIXEL_TYPES, Header
 from fastai_ext.models.extras import import_extra
-from fastai_ext.preprocessing import Preprocessing
 
 __all__ = ["write_onnx"]
 

@@ -7,12 +7,12 @@ from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from onnxscript import GraphBuilder
 
 from fastai_ext import __version__
+from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.inference.decision import label_dtype, object_class
 from fastai_ext.inference.onnx.file import PRODUCER, metadata_of, white_of
 from fastai_ext.inference.onnx.resampling import Op, blended, resized, scaled, shape_of
 from fastai_ext.inference.onnx.tracing import OPSET
 from fastai_ext.inference.predictor_file import Header
-from fastai_ext.preprocessing import Preprocessing
 
 __all__ = ["encode_onnx"]
 

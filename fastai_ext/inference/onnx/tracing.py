@@ -12,10 +12,10 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
+from fastai_ext.base.targets import class_scores
 from fastai_ext.errors import CheckpointError, cause_of, printable
 from fastai_ext.models.foreign import as_segmenter
 from fastai_ext.models.resampling import PoolingByMatrices
-from fastai_ext.targets import class_scores
 
 __all__ = ["OPSET", "trace"]
 

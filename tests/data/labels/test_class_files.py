@@ -1,7 +1,7 @@
 import pytest
 
 import fastai_ext as fx
-from fastai_ext.data.labels.class_files import read_class_table
+from fastai_ext.data.discover.labels.class_files import read_class_table
 
 NAMES = ["sky", "café wall"]
 COLOURS = {(1, 2, 3): 0, (0, 0, 0): None, (40, 50, 60): 1}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fastai_ext as fx
-from fastai_ext.data import pairing
+from fastai_ext.data.discover import pairing
 from fastai_ext.data.loading.cache import CachedPairs
 
 

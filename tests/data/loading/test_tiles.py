@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import fastai_ext as fx
-from fastai_ext.data import pairing
+from fastai_ext.data.discover import pairing
 from fastai_ext.experiment.training_data import resolved
 from tests.release import programs
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageDraw
 from pycocotools import mask as coco
 
-from fastai_ext.data.shapes.drawing import draw, floats, integers
+from fastai_ext.data.rasterize.drawing import draw, floats, integers
 from tests.data.annotated import alternating, brush, starts_and_lengths
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # pycocotools' own

@@ -13,9 +13,9 @@ from pycocotools.mask import encode
 
 from fastai_ext import DataError, open_dataset
 from fastai_ext.data.dataset import read_dataset
-from fastai_ext.data.labels.stored import labels_from_json, labels_to_json
-from fastai_ext.data.sources import find_layout
-from fastai_ext.data.sources.layout import Search
+from fastai_ext.data.discover.labels.stored import labels_from_json, labels_to_json
+from fastai_ext.data.formats import find_layout
+from fastai_ext.data.formats.layout import Search
 from tests.data.annotated import (
     HEIGHT,
     SIZE,

@@ -1,4 +1,4 @@
-from fastai_ext.data.sources.image_finder import ImageFinder
+from fastai_ext.data.formats.image_finder import ImageFinder
 
 
 def test_a_frame_of_another_sequence_does_not_stand_in_for_a_missing_one(tmp_path):

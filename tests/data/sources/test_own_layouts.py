@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 import fastai_ext as fx
+from fastai_ext.base.files import atomic_write
+from fastai_ext.data.discover.pairing import pair_files
 from fastai_ext.data.listing import list_images
-from fastai_ext.data.pairing import pair_files
 from fastai_ext.experiment.datasets import open_data
-from fastai_ext.files import atomic_write
 from fastai_ext.inference.batch import _encode_mask
 from tests.data.sources.test_readers import write
 

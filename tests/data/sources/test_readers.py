@@ -5,11 +5,12 @@ import pytest
 from PIL import Image
 
 import fastai_ext as fx
-from fastai_ext.data import sources
-from fastai_ext.data.labels.classes import ClassTable
-from fastai_ext.data.pairing import Pair, Pairing
-from fastai_ext.data.sources.layout import Layout
-from fastai_ext.images import RawMask
+from fastai_ext.data import formats as sources
+from fastai_ext.data.discover.labels.classes import ClassTable
+from fastai_ext.data.discover.pairing import Pairing
+from fastai_ext.data.formats.layout import Layout
+from fastai_ext.data.pair import Pair
+from fastai_ext.imaging.decoding import RawMask
 from tests.data.cases import full_palette, with_palette
 
 

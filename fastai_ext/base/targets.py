@@ -1,0 +1,79 @@
+"""Read a user's targets and outputs as the losses and the metrics need them."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fastai_ext.base.ops import is_traced
+from fastai_ext.errors import InputError
+
+__all__ = [
+    "NO_LABEL",
+    "IgnoreIndex",
+    "class_scores",
+    "first_target",
+    "ignore_index_for",
+    "logits_in",
+    "whole_labels",
+]
+
+IgnoreIndex = int | Literal["auto"] | None
+NO_LABEL = -100  # torch's own default, which no class has
+_LOGITS_NAMES = ("object", "out", "logits")  # MultiTaskUPerNet's, torchvision's and transformers'
+
+
+def ignore_index_for(n_classes: int, given: IgnoreIndex = "auto") -> int:
+    """Return the label that isn't counted. For "auto" it is 255, unless that is a class."""
+    if given == "auto":
+        return 255 if n_classes <= 255 else NO_LABEL
+    if isinstance(given, str):
+        raise InputError(f"ignore_index must be a label, None or 'auto', not {given!r}.")
+    return NO_LABEL if given is None else given
+
+
+def first_target(target: Any) -> Any:
+    """Return the first of several targets, which may have names, or the only one."""
+    if isinstance(target, Mapping):
+        return next(iter(target.values()))
+    return target[0] if isinstance(target, list | tuple) else target
+
+
+def whole_labels(target: Any) -> Tensor:
+    """Return a target as integers. Floats must be whole, as the masks for a BCE loss are."""
+    if not isinstance(target, Tensor):
+        raise InputError(f"The target is a {type(target).__name__}. Pass its mask, as a tensor.")
+    if not target.is_floating_point():
+        return target
+    labels = target.long()
+    if not is_traced(target) and (labels != target).any():
+        raise InputError(
+            f"The target holds {float(target[labels != target][0]):g}, which is no class id. For "
+            "a depth map or soft labels, use a loss and a metric of your own, or put the mask "
+            "first among the targets."
+        )
+    return labels
+
+
+def logits_in(output: Any) -> Tensor:
+    """Return a model's output, or the logits in its dict, dataclass or named tuple."""
+    if isinstance(output, Tensor):
+        return output
+    for name in _LOGITS_NAMES:
+        found = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+        if isinstance(found, Tensor):
+            return found
+    raise InputError(
+        f"The model returned a {type(output).__name__}. It must return (B,C,h,w) logits, as a "
+        "tensor or under the name 'logits', 'out' or 'object'. Only ConfusionMatrixClbk takes "
+        "any output, with a pred_func that picks the labels."
+    )
+
+
+def class_scores(output: Any) -> Tensor:
+    """Return logits with a channel for each class. A single one is class 1's, against 0."""
+    logits = logits_in(output)
+    if logits.ndim < 2 or logits.shape[1] != 1:
+        return logits
+    return torch.cat([torch.zeros_like(logits), logits], 1)

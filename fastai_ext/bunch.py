@@ -1,0 +1,334 @@
+"""Turn a checked data set into a fastai DataBunch on the fast path."""
+
+import inspect
+import os
+import pickle
+from dataclasses import replace
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from fastai.core import defaults
+from fastai.data_block import LabelList, LabelLists
+from fastai.vision.data import ImageDataBunch, SegmentationItemList, SegmentationLabelList
+from fastai.vision.image import Image, ImageSegment
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from fastai_ext.base.devices import cuda_fault, default_device
+from fastai_ext.base.files import PathLike
+from fastai_ext.collates import StackPairs, set_collates
+from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.data.fitting import fitted, source_size_of
+from fastai_ext.data.loading.augment import Augmentation
+from fastai_ext.data.loading.cache import CachedPairs
+from fastai_ext.data.loading.decoded import DecodedPairs
+from fastai_ext.data.loading.pipeline import TrainingPairs, Transform
+from fastai_ext.data.loading.sampling import EpochSampler
+from fastai_ext.data.loading.tiles import count_crops, is_large, training_tiles, validation_tiles
+from fastai_ext.data.loading.workers import LastingLoader
+from fastai_ext.data.splits import CheckedSplit, CustomSplit
+from fastai_ext.errors import DataError, Fault, InputError
+from fastai_ext.imaging.decoding import read_image
+from fastai_ext.imaging.palette import as_picture
+from fastai_ext.imaging.preprocessing import (
+    IMAGENET,
+    Preprocessing,
+    as_array,
+    as_tensor,
+    enlargement_fault,
+)
+from fastai_ext.losses.pixels import CrossEntropyLoss
+from fastai_ext.models.foreign import as_segmenter
+
+__all__ = ["segmentation_bunch", "typical_side"]
+
+
+class _Bands(Image):
+    """An image of any depth and bands, which is shown as RGB."""
+
+    def _picture(self) -> Image:
+        return Image(as_tensor(as_picture(as_array(self.data.detach().cpu()))) / 255)
+
+    def show(self, *args: Any, **kwargs: Any) -> None:
+        self._picture().show(*args, **kwargs)
+
+    def _repr_image_format(self, format_str: str) -> bytes:
+        return self._picture()._repr_image_format(format_str)
+
+
+def _as_image(photo: Tensor) -> Image:
+    if photo.dtype != torch.uint8:
+        return _Bands(photo)
+    return (Image if len(photo) == 3 else _Bands)(photo / 255)
+
+
+def _photo_at(pairs: Any, index: int) -> Image:
+    return _as_image(pairs[int(index)][0])
+
+
+def _mask_at(pairs: Any, index: int) -> ImageSegment:
+    return ImageSegment(pairs[int(index)][1].unsqueeze(0).float())
+
+
+class PhotoList(SegmentationItemList):
+    """The inputs as fastai shows and exports them. Exported Learners refer to it by name."""
+
+    def open(self, fn: Any) -> Image:
+        return _as_image(as_tensor(read_image(fn)))
+
+    def reconstruct(self, t: Tensor) -> Image:
+        return (Image if len(t) == 3 else _Bands)(t.float().clamp(0, 1))
+
+    def process_one(self, item: Any, processor: Any = None) -> Any:
+        """Let `learn.predict` take a path: fastai's `open_image` would cut a deep file to bytes."""
+        is_path = isinstance(item, str | os.PathLike)
+        return super().process_one(self.open(item) if is_path else item, processor)
+
+
+class _Pairs(LabelList):
+    """A data set of tensor pairs, with the lists by which fastai shows, predicts and exports."""
+
+    is_fixed = False
+
+    def __init__(self, pairs: Any, split: CheckedSplit, dataset: SegmentationData) -> None:
+        self.pairs, self.is_fixed = pairs, split.is_fixed
+        self.ignore_index = dataset.ignore_index
+        paths = split.image_paths if split.images_are_files else []
+        x = PhotoList(paths or range(len(split)), path=dataset.root, ignore_empty=True)
+        if not paths:
+            x.open = partial(_photo_at, split)  # type: ignore[method-assign]
+        y = SegmentationLabelList(range(len(pairs)), classes=dataset.classes)
+        y.open = partial(_mask_at, split)
+        y.loss_func = CrossEntropyLoss(ignore_index=dataset.ignore_index)
+        super().__init__(x, y)
+        processor = y._processor(y)
+        processor.palette = dataset.palette
+        self.process([], processor)
+
+    def __len__(self) -> int:
+        return len(self.pairs) if self.item is None else 1
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        return self.pairs[index] if self.item is None else (self.item, 0)
+
+    def fingerprint(self) -> tuple | None:
+        """Return what decides the samples, or None if a user's code could change them unseen."""
+        return (self.pairs,) if self.is_fixed else None
+
+    def new(self, x: Any, y: Any, **kwargs: Any) -> LabelList:
+        return LabelList(x, y)  # for `add_test`
+
+    def __repr__(self) -> str:
+        return f"{len(self)} pairs of {self.c} classes"
+
+
+class _Crops(_Pairs):
+    """The training pairs, whose samples also depend on the augmentation."""
+
+    pairs: TrainingPairs
+
+    def fingerprint(self) -> tuple | None:
+        if not self.is_fixed or inspect.isroutine(self.pairs.transform):
+            return None
+        try:
+            return self.pairs.pairs, pickle.dumps(replace(self.pairs, pairs=None))
+        except (pickle.PicklingError, AttributeError, TypeError):  # it holds a lambda, say
+            return None
+
+
+class _Bunch(ImageDataBunch):
+    """Normalises for its Learner's model, and keeps its batches stackable at any batch size."""
+
+    preprocessing: Preprocessing  # as it was fitted to the images
+    follows_model = False
+
+    def follow_model(self, model: nn.Module) -> None:
+        """Take the model's normalisation, unless one was given. A Learner calls this."""
+        if not self.follows_model:
+            return
+        own = as_segmenter(model).preprocessing
+        if not (isinstance(own, Preprocessing) and getattr(model, "sets_normalisation", True)):
+            own = IMAGENET
+        before, own = self.preprocessing, own.for_bands(self.preprocessing.bands)
+        now = replace(before, mean=own.mean, std=own.std, gain=own.gain, bgr=own.bgr)
+        if now != before:
+            self.preprocessing = now
+            for steps in (self.dl_tfms, *(loader.tfms for loader in (*self.dls, self.valid_dl))):
+                steps[:] = [now if step is before else step for step in steps]
+
+    @property
+    def batch_size(self) -> int:
+        return self.train_dl.batch_size
+
+    @batch_size.setter
+    def batch_size(self, bs: int) -> None:
+        self.train_dl.batch_size = self.train_dl.dl.sampler.bs = bs
+        if self.valid_dl.batch_size > 1:
+            self.valid_dl.batch_size = bs
+
+
+def typical_side(shapes: list[tuple[int, int]]) -> int:
+    """Return the median of the shorter sides."""
+    return round(median(map(min, shapes)))
+
+
+def _check_scaling(split: CheckedSplit, preprocessing: Preprocessing) -> None:
+    paths, remedy = split.image_paths, "Lower the size, or remove the pair."
+    if faults := [
+        Fault(str(paths[index]) if paths else split.pair_name(index), finding, remedy)
+        for index, shape in enumerate(split.shapes)
+        if (finding := enlargement_fault(shape, preprocessing.shape_for(*shape)))
+    ]:
+        raise DataError(faults)
+
+
+def _sources(
+    dataset: SegmentationData,
+    splits: dict[str, CheckedSplit],
+    tile_shapes: dict[str, tuple[int, int]],
+    cache_mb: int,
+) -> dict[str, Dataset]:
+    """Return what each split's pairs are read from: the decoded file, the cache, or the split."""
+    sources: dict[str, Dataset] = {**splits, **dataset.splits}
+    budget = cache_mb << 20
+    for name, split in splits.items():
+        if not split.is_fixed:
+            continue
+        tile = tile_shapes.get(name)
+        if large := [i for i, shape in enumerate(split.shapes) if tile and is_large(shape, tile)]:
+            sources[name] = DecodedPairs(split, large)
+        elif budget and name in ("train", "val"):
+            sources[name] = cached = CachedPairs(split, budget)
+            budget -= cached.nbytes
+    return sources
+
+
+def _usual_device() -> torch.device:
+    """Return fastai's default device, unless that is a GPU which torch can't use."""
+    device = torch.device(defaults.device)
+    return default_device() if device.type == "cuda" and cuda_fault(device.index) else device
+
+
+def segmentation_bunch(
+    dataset: SegmentationData,
+    *,
+    bs: int = 8,
+    size: int | None = None,
+    augmentation: Augmentation | None = None,
+    transform: Transform | None = None,
+    preprocessing: Preprocessing | None = None,
+    stretch: bool | None = None,
+    group_by_orientation: bool = False,
+    tiles: bool = False,
+    min_batches: int = 0,
+    cache_mb: int = 0,
+    val_bs: int | None = None,
+    num_workers: int = min(defaults.cpus, 8),
+    seed: int | None = None,
+    device: torch.device | str | None = None,
+    path: PathLike = ".",
+) -> ImageDataBunch:
+    """Make a DataBunch that trains on random crops, and validates whole images on whole masks.
+
+    Args:
+        dataset: The result of `open_dataset`, or a `SegmentationData` of your own data sets.
+        bs: The number of crops in a training batch.
+        size: The shorter side at which the model sees images. None keeps `preprocessing`'s.
+        augmentation: How the crops are varied. By default, `Augmentation()`. Classes that are
+            named for a side, such as `left_lung`, are mirrored only if you set `flip`.
+        transform: Your own albumentations pipeline or torchvision v2 transform, run first.
+        preprocessing: The normalisation. By default that of the Learner's model, if it has a
+            `.preprocessing`, and else ImageNet's.
+        stretch: Give `preprocessing` the `levels` of images that are deeper than a byte. By
+            default yes, unless you pass a `preprocessing` and the images are RGB that fills a
+            quarter of 0-1 or more.
+        group_by_orientation: Batch portrait images together, and turn their crop upright.
+        tiles: Make an epoch cover the images' area, and not one crop of each. The images must be
+            unscaled. To validate in tiles too, give `preprocessing` a `window`.
+        min_batches: The least number of batches in an epoch. A small set is repeated to fill it.
+        cache_mb: Megabytes of shared memory in which to keep decoded pairs.
+        val_bs: The validation batch size. By default `bs`, or 1 where the images differ in size.
+        num_workers: The number of processes that load batches, or 0 to load in this one.
+        seed: Fixes order and augmentation. Without it they follow torch's generator.
+        device: Where batches are put. By default, fastai's default device.
+        path: Where the Learner saves.
+
+    Returns:
+        A DataBunch of normalised float `(B,C,H,W)` images and int64 `(B,1,H,W)` masks. Its
+        `.preprocessing` says how it scales and normalises them.
+
+    Raises:
+        InputError: `bs` exceeds an epoch, a pair of your own has the wrong shape, an image would
+            be enlarged past the limit, or the cache doesn't fit into shared memory.
+    """
+    augmentation = (augmentation or Augmentation()).for_classes(dataset.classes)
+    splits = {name: checked_split(dataset, name) for name in ("train", *dataset)}
+    splits.setdefault("val", CustomSplit([], len(dataset.classes), dataset.ignore_index))
+    if isinstance(size, tuple | list):
+        raise InputError(f"size={size} must be one length. For a crop, use Augmentation(crop=...).")
+    follows_model = preprocessing is None
+    preprocessing = fitted(preprocessing or IMAGENET, splits["train"], stretch)
+    preprocessing = replace(preprocessing, source_size=source_size_of(splits.values()))
+    if size is not None:
+        preprocessing = replace(preprocessing, size=size)
+    if (tiles or preprocessing.window) and preprocessing.size is not None:
+        raise InputError("Tiles and windows are cut from unscaled images. Leave size out.")
+    if splits["train"].is_region and preprocessing.size is not None:
+        raise InputError(
+            "The two regions of one image would be scaled differently. Leave size out (in a "
+            "config, set data.size=native), or scale the image's file."
+        )
+    for name in ("val", "train") if transform else ("val",):  # a crop alone scales only its part
+        _check_scaling(splits[name], preprocessing)
+    shapes = splits["train"].shapes
+    crop = augmentation.crop_shape(preprocessing.size or typical_side(shapes or [(1, 1)]))
+    count = count_crops(shapes, crop) if tiles else len(shapes)
+    if bs < 1 or not count or (bs > count and not min_batches):
+        raise InputError(
+            f"The batch size {bs} must be from 1 to the {count} training "
+            f"{'crops' if tiles else 'images'}."
+        )
+    tile_shapes = {name: (preprocessing.window,) * 2 for name in splits if preprocessing.window}
+    sources = _sources(dataset, splits, tile_shapes | ({"train": crop} if tiles else {}), cache_mb)
+
+    def whole(name: str) -> DataLoader:
+        source, split = sources[name], splits[name]
+        if preprocessing.window:
+            source = split = validation_tiles(
+                split, source, preprocessing.window, dataset.ignore_index
+            )
+        is_one_size = len(set(split.shapes)) == 1
+        pairs = _Pairs(source, split, dataset)
+        loader = LastingLoader if name == "val" else DataLoader
+        return loader(pairs, val_bs or (bs if is_one_size else 1), num_workers=num_workers)
+
+    source, train = sources["train"], splits["train"]
+    if tiles:
+        source = train = training_tiles(train, source, crop, augmentation, dataset.ignore_index)
+        shapes = train.shapes
+    portrait = [height > width for height, width in shapes] if group_by_orientation else None
+    crops = TrainingPairs(
+        source, augmentation, preprocessing, crop, dataset.ignore_index, transform
+    )
+    sampler = EpochSampler(len(shapes), seed, portrait, bs, min_batches)
+    data = _Bunch(
+        LastingLoader(
+            _Crops(crops, train, dataset),
+            bs,
+            sampler=sampler,
+            drop_last=True,
+            num_workers=num_workers,
+        ),
+        whole("val"),
+        fix_dl=whole("train"),
+        test_dl=whole("test") if "test" in sources else None,
+        device=_usual_device() if device is None else torch.device(device),
+        dl_tfms=[preprocessing],
+        path=path,
+        no_check=True,
+    )
+    data.preprocessing, data.follows_model = preprocessing, follows_model
+    data.label_list = LabelLists(path, data.train_ds, data.valid_ds)
+    return set_collates(data, train=StackPairs(), valid=StackPairs(preprocessing))

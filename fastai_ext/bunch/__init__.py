@@ -1,1 +1,0 @@
-"""Collates, batch transforms and DataBunch builders."""

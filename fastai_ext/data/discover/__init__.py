@@ -1,0 +1,1 @@
+"""Every guess about a data set: its folders, its pairs and what its masks mean."""

@@ -1,0 +1,1 @@
+"""What the values in masks mean: class tables, and the rules that decide."""

@@ -1,0 +1,212 @@
+"""What the readers of annotation files share: from each image's shapes to a `Layout`."""
+
+import os
+import re
+import unicodedata
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastai_ext.base.limits import MOST_CLASSES
+from fastai_ext.data.discover.labels.classes import ClassTable, background_of
+from fastai_ext.data.discover.pairing import Pairing
+from fastai_ext.data.formats.image_finder import ImageFinder
+from fastai_ext.data.formats.layout import Layout
+from fastai_ext.data.pair import ImageSource, Pair
+from fastai_ext.data.rasterize.drawing import Size
+from fastai_ext.data.rasterize.index import DrawnMask, ShapeIndex
+from fastai_ext.errors import DataError, Fault, some
+
+__all__ = [
+    "IGNORED",
+    "Annotations",
+    "Shape",
+    "Sheet",
+    "by_name",
+    "class_name",
+    "class_table",
+    "stated_size",
+]
+
+IGNORED = "__ignore__"  # LabelMe's label for pixels that count in no loss or score
+_BACKGROUND = re.compile(r"(?i)_*background_*")
+
+
+class Shape(NamedTuple):
+    """A class's name, and what `shapes.drawing` needs to draw it."""
+
+    label: str
+    kind: str
+    data: Any
+    layer: int = 0
+    is_box: bool = False
+
+
+class Sheet(NamedTuple):
+    """What a file says of one image. `shapes` is None if nobody has annotated it."""
+
+    file: Path
+    name: str  # as the file spells it
+    image: Path | None  # None if it wasn't found
+    split: str | None
+    shapes: list[Shape] | None
+    size: Size | None = None
+    image_source: ImageSource | None = None
+
+
+def class_name(label: object) -> str:
+    """Return a label as a class's name, or raise `ValueError` if it is none."""
+    if not isinstance(label, str | int | float) or not str(label).strip():
+        raise ValueError(f"{label!r} is no name for a class")
+    name = unicodedata.normalize("NFC", str(label).strip())
+    return "background" if _BACKGROUND.fullmatch(name) else name
+
+
+def stated_size(height: Any, width: Any) -> Size | None:
+    """Return the size that a file gives an image, if it gives one."""
+    size = int(float(height or 0)), int(float(width or 0))
+    return size if min(size) > 0 else None
+
+
+def by_name(names: Iterable[str]) -> list[str]:
+    """Sort names, with 2 before 10."""
+    return sorted(
+        names, key=lambda name: (re.sub(r"\d+", lambda own: own[0].zfill(20), name), name)
+    )
+
+
+def class_table(
+    declared: Iterable[str],
+    used: Iterable[str],
+    source: str,
+    exact: Mapping[str, str] | None = None,
+) -> tuple[ClassTable, dict[str, int]]:
+    """Return the classes, and the value that is drawn for each label.
+
+    The background is first, then come the declared classes, and then the others by name. A
+    model's `exact` classes, each label with its spelling, replace the first two. They need have no
+    background.
+    """
+    spelt = exact or {}
+    background = background_of(spelt) if exact else 0
+    others = (name for name in by_name(used) if name != "background" or background is None)
+    labels = dict.fromkeys([*(spelt or ["background", *declared]), *others])
+    names = [name for name in labels if name != IGNORED]
+    if len(names) > MOST_CLASSES:
+        finding = f"are {len(names):,}, over the limit of {MOST_CLASSES:,}"
+        raise DataError([Fault(source, finding, "Label each shape with its class alone.")])
+    spellings = Counter(map(str.casefold, names))
+    if alike := [name for name in names if spellings[name.casefold()] > 1]:
+        advice = "If they are one class, correct the files, or merge them with label_map."
+        warnings.warn(f"Among {source}, {some(alike)} differ only in case. {advice}", stacklevel=2)
+    void = 255 if len(names) <= 255 else 65535
+    values = {name: value for value, name in enumerate(names)} | {IGNORED: void}
+    if background is not None:
+        values.setdefault("background", background)
+    names = [spelt.get(name, name) for name in names]
+    return ClassTable.from_names(names, source, void=[void]), values
+
+
+@dataclass
+class Annotations:
+    """All that a reader has found in a data set's files."""
+
+    format: str
+    finder: ImageFinder
+    by_area: bool = False  # whether the smaller of two shapes is on top, and not the later one
+    lists_images: bool = True  # whether an image that the files don't name is no part of the set
+    declared: list[str] = field(default_factory=list)
+    exact: dict[str, str] = field(default_factory=dict)  # the classes of the model that drew them
+    sheets: list[Sheet] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)  # the shapes with no area, by kind
+
+    def layout(self, files: Sequence[Path]) -> Layout:
+        """Pack the shapes, and pair them with their images.
+
+        Raises:
+            DataError: `files` hold no outline, or none of their images is there.
+        """
+        self._check(files)
+        used = {shape.label for sheet in self.sheets for shape in sheet.shapes or ()}
+        title = f"the {self.format} files' classes"
+        table, values = class_table(self.declared, used, title, self.exact)
+        # What nobody drew on is the background. Of a model that has none, it is unlabelled.
+        blank = background_of(self.exact) if self.exact else 0
+        ground = [(values[IGNORED] if blank is None else blank, "everything", None, 0)] * (
+            blank != 0
+        )
+        index = ShapeIndex(np.uint8 if values[IGNORED] == 255 else np.int32, by_area=self.by_area)
+        splits: dict[str, Pairing] = {}
+        for split, sheets in self._by_split().items():
+            pairing = splits[split] = Pairing()
+            # A split with no shape at all is unlabelled, as a challenge's test images are.
+            is_labelled = any(sheet.shapes for sheet in sheets)
+            seen: dict[Path, Sheet] = {}
+            for sheet in sheets:
+                file, name, image, _, shapes, size, source = sheet
+                if image is None:
+                    pairing.lone_masks += [Path(name)] if shapes is not None and is_labelled else []
+                elif shapes is None or not is_labelled:
+                    pairing.lone_images.append(image)
+                elif (first := seen.setdefault(image, sheet)) is not sheet:
+                    finding = f"annotates {image}, as {first.file} has done already"
+                    remedy = 'Keep one, or choose the files with masks=, as in masks="*_v2.json".'
+                    pairing.faults.append(Fault(str(file), finding, remedy))
+                else:
+                    drawn = [(values[own.label], *own[1:4]) for own in shapes]
+                    place = index.add(size, [*ground, *drawn])
+                    mask = DrawnMask(index, place, file, image, source)
+                    pair = Pair(self.finder.pair_name(image), image, mask, source, file)
+                    pairing.pairs.append(pair)
+            pairing.pairs = _named_apart(pairing.pairs)
+        for image in self.finder.beside({sheet.image for sheet in self.sheets if sheet.image}):
+            split = self.finder.split_of(image) or "train"
+            if split in splits or not self.lists_images:
+                splits.setdefault(split, Pairing()).lone_images.append(image)
+        return Layout(self.format, splits, table, True, lone_images_are_normal=self.lists_images)
+
+    def _by_split(self) -> dict[str, list[Sheet]]:
+        splits = defaultdict(list)
+        for sheet in self.sheets:
+            by_folder = sheet.image and self.finder.split_of(sheet.image)
+            splits[sheet.split or by_folder or "train"].append(sheet)
+        return splits
+
+    def _check(self, files: Sequence[Path]) -> None:
+        culprit, drawn = some(files, 3), [sheet for sheet in self.sheets if sheet.shapes]
+        kinds = Counter(
+            "outline" if not shape.is_box else "ignored" if shape.label == IGNORED else "box"
+            for sheet in drawn
+            for shape in sheet.shapes or ()
+        )
+        if not kinds["outline"]:
+            finding = "has only bounding boxes" if kinds else "has no shape with an area"
+            remedy = "Segmentation needs polygons or masks. Draw those, or export with them."
+            raise DataError([Fault(culprit, finding, remedy)])
+        if not any(sheet.image for sheet in drawn):
+            finding = f"names images that aren't there: {some((own.name for own in drawn), 3)}"
+            remedy = f"Put them under {self.finder.root}, or name their folder with images=."
+            raise DataError([Fault(culprit, finding, remedy)])
+        if kinds["ignored"]:
+            count = kinds["ignored"]
+            text = f"{count} object(s) have a box and no outline, so the box's pixels are ignored."
+            warnings.warn(f"{culprit}: {text}", stacklevel=2)
+        if self.skipped:
+            counts = some(f"{count} of the kind {kind}" for kind, count in self.skipped.items())
+            warnings.warn(f"{culprit}: shapes with no area are left out: {counts}.", stacklevel=2)
+
+
+def _named_apart(pairs: list[Pair]) -> list[Pair]:
+    """Tell pairs of one name apart by their extensions, or else by their number."""
+    counts, taken = Counter(pair.name for pair in pairs), Counter[str]()
+    for place, pair in enumerate(pairs):
+        if counts[pair.name] > 1:
+            name = f"{pair.name}_{os.path.splitext(pair.image)[1][1:]}"
+            taken[name] += 1
+            pairs[place] = pair._replace(name=name + f"_{taken[name]}" * (taken[name] > 1))
+    return pairs

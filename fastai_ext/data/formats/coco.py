@@ -1,0 +1,125 @@
+"""COCO's JSON: polygons and run lengths, in one file or in one for each split."""
+
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fastai_ext.base.tables import read_text
+from fastai_ext.data.formats.annotated import (
+    IGNORED,
+    Annotations,
+    Shape,
+    Sheet,
+    class_name,
+    stated_size,
+)
+from fastai_ext.data.formats.image_finder import ImageFinder
+from fastai_ext.data.formats.layout import Layout
+from fastai_ext.data.rasterize.drawing import box_corners, floats, integers
+from fastai_ext.data.rasterize.index import reading
+from fastai_ext.errors import DataError, Fault, some
+
+__all__ = ["knows", "read"]
+
+_BOXES, _CROWDS, _OBJECTS = range(3)  # layers, from the bottom
+
+
+def knows(path: Path, sample: str) -> bool:
+    """Return whether a file is COCO's, given a sample of its text."""
+    if path.suffix.lower() != ".json" or path.name.startswith("captions_"):
+        return False
+    has_lists = re.search(r'"(images|annotations|categories)"\s*:\s*\[', sample)
+    has_records = re.search(r'"(file_name|category_id|coco_url)"\s*:', sample)
+    by_name = path.name.startswith("instances_") or path.name.endswith(".coco.json")
+    return by_name or bool(has_lists and has_records and not sample.startswith("["))
+
+
+def read(files: Sequence[Path], finder: ImageFinder) -> Layout:
+    """Read the files. Their classes are matched by name, since each may number its own."""
+    found, files = Annotations("COCO", finder, by_area=True), _chosen(files, finder)
+    for path in files:
+        with reading(path):
+            _read_file(path, found)
+    return found.layout(files)
+
+
+def _chosen(files: Sequence[Path], finder: ImageFinder) -> list[Path]:
+    """Leave out COCO's other tasks, and a file of all images beside those of its splits."""
+    others = ("person_keypoints_", "panoptic_", "stuff_", "image_info_")
+    files = [path for path in files if not path.name.startswith(others)] or files
+    splits = {path: finder.split_named_by(path) for path in files}
+    if {"train", "val", None} <= set(splits.values()):
+        unused = some(path for path in files if not splits[path])
+        warnings.warn(f"{unused} names no split, as the others do. It is left out.", stacklevel=2)
+        files = [path for path in files if splits[path]]
+    return sorted(files, key=lambda path: splits[path] != "train")
+
+
+def _packed(record: dict[str, Any]) -> dict[str, Any]:
+    """Pack an outline as soon as it is parsed: as Python's floats, COCO's would take gigabytes."""
+    if outline := record.get("segmentation"):
+        if isinstance(outline, dict):
+            counts, size = outline["counts"], tuple(map(int, outline["size"]))
+            is_text = isinstance(counts, str)
+            shape = "coco runs", (size, counts.encode() if is_text else integers(counts), is_text)
+            record["segmentation"] = shape
+        elif isinstance(outline, list) and "image_id" in record:
+            parts = outline if isinstance(outline[0], list) else [outline]
+            polygons = tuple(floats(part) for part in parts if part)
+            record["segmentation"] = ("polygons", polygons) if polygons else None
+    return record
+
+
+def _read_file(path: Path, found: Annotations) -> None:
+    content = json.loads(read_text(path), object_hook=_packed)
+    notes, split = content.get("annotations") or [], found.finder.split_named_by(path)
+    if notes and "segments_info" in notes[0]:
+        remedy = "Use the instances files, or convert its PNG files to masks of classes."
+        raise DataError([Fault(str(path), "is in COCO's panoptic format", remedy)])
+    names = _categories(content.get("categories") or [], notes)
+    found.declared += names.values()
+
+    shapes: dict[str, list[Shape]] = {str(image["id"]): [] for image in content["images"]}
+    if len(shapes) != len(content["images"]):
+        raise ValueError("two images have the same id")
+    for note in notes:
+        image_id, category = str(note["image_id"]), str(note["category_id"])
+        if image_id not in shapes or category not in names:
+            what = f"category {category}" if image_id in shapes else f"image {image_id}"
+            raise ValueError(f"annotation {note.get('id')} is of the {what}, which isn't listed")
+        shapes[image_id].append(_shape(note, names[category]))
+
+    for image in content["images"]:
+        name = image.get("file_name") or image["coco_url"]  # LVIS gives only the latter
+        size = stated_size(image.get("height"), image.get("width"))
+        own = shapes[str(image["id"])] if notes else None
+        found.sheets.append(
+            Sheet(path, name, found.finder.find(name, path, split), split, own, size)
+        )
+
+
+def _categories(categories: list[dict[str, Any]], notes: list[dict[str, Any]]) -> dict[str, str]:
+    """Return the names by id, without the heading that Roboflow lists as a category."""
+    used = {str(note["category_id"]) for note in notes}
+    parents = {own.get("supercategory") for own in categories}
+    names: dict[str, str] = {}
+    for own in sorted(categories, key=lambda own: str(own["id"]).zfill(20)):
+        number, name = str(own["id"]), class_name(own["name"])
+        is_heading = own.get("supercategory") == "none" and own["name"] in parents
+        if (number in used or not is_heading) and names.setdefault(number, name) != name:
+            raise ValueError(f"two categories have the id {number}")
+    return names
+
+
+def _shape(note: dict[str, Any], label: str) -> Shape:
+    if outline := note.get("segmentation"):
+        if not isinstance(outline, tuple):
+            raise ValueError(f"annotation {note.get('id')} has neither polygons nor run lengths")
+        is_crowd = note.get("iscrowd") in (1, "1")
+        return Shape(label, outline[0], outline[1], _CROWDS if is_crowd else _OBJECTS)
+    left, top, width, height = map(float, note["bbox"])
+    corners = box_corners(left, top, left + width, top + height)
+    return Shape(IGNORED, "polygons", (floats(corners),), _BOXES, is_box=True)

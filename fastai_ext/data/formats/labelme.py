@@ -1,0 +1,115 @@
+"""LabelMe's JSON file for each image."""
+
+import base64
+import io
+import json
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from fastai_ext.base.tables import read_text
+from fastai_ext.data.formats.annotated import Annotations, Shape, Sheet, class_name, stated_size
+from fastai_ext.data.formats.image_finder import ImageFinder
+from fastai_ext.data.formats.layout import Layout
+from fastai_ext.data.masks import file_key
+from fastai_ext.data.predicted import has_signature
+from fastai_ext.data.rasterize.drawing import floats
+from fastai_ext.data.rasterize.index import reading
+from fastai_ext.imaging.decoding import rgb_pixels
+
+__all__ = ["knows", "read"]
+
+_NO_AREA = ("point", "points", "line", "linestrip")
+
+
+@dataclass(frozen=True)
+class EmbeddedImage:
+    """The picture within a LabelMe file."""
+
+    path: Path
+
+    def read(self) -> np.ndarray:
+        with reading(self.path, "imageData"):
+            content = base64.b64decode(json.loads(read_text(self.path))["imageData"])
+            with Image.open(io.BytesIO(content)) as image:
+                ImageOps.exif_transpose(image, in_place=True)
+                return rgb_pixels(image)
+
+    def cache_key(self) -> Sequence[object]:
+        return file_key(self.path)
+
+
+def knows(path: Path, sample: str) -> bool:
+    """Return whether a file is LabelMe's, given a sample of its text."""
+    keys = (r'"shapes"\s*:', r'"(imagePath|imageData|shape_type)"\s*:')
+    return path.suffix.lower() == ".json" and all(re.search(key, sample) for key in keys)
+
+
+def read(files: Sequence[Path], finder: ImageFinder) -> Layout:
+    """Read the files. An image without one may be empty or not yet done, so it is unpaired."""
+    found = Annotations("LabelMe", finder, lists_images=False)
+    classes, all_predicted = {}, True
+    for path in files:
+        with reading(path):
+            content = json.loads(read_text(path))
+            if is_predicted := has_signature(ascii(content.get("comment")).encode()):
+                classes.update({class_name(name): str(name) for name in content["classes"]})
+            found.sheets.append(_sheet(path, content, found, is_predicted))
+            all_predicted &= is_predicted
+    if all_predicted:  # beside the user's own files, their numbering holds
+        found.exact = classes
+    return found.layout(files)
+
+
+def _image_outside(path: Path, name: str, finder: ImageFinder) -> Path | None:
+    """Return the image that a prediction names, if it lies outside the data set's folder."""
+    named = path.parent / PureWindowsPath(name).as_posix()
+    if finder.images is not None or named.stem != path.stem or not os.path.isfile(named):
+        return None
+    image = Path(os.path.realpath(named.parent), named.name)
+    return None if image.is_relative_to(os.path.realpath(finder.root)) else image
+
+
+def _sheet(path: Path, content: Any, found: Annotations, is_predicted: bool) -> Sheet:
+    shapes = []
+    for shape in content["shapes"]:
+        kind = shape.get("shape_type") or "polygon"
+        if kind in _NO_AREA or (kind == "polygon" and len(shape["points"]) < 3):
+            found.skipped[kind] += 1
+        else:
+            drawing = _drawing(kind, shape)
+            shapes.append(Shape(class_name(shape["label"]), *drawing, is_box=kind == "rectangle"))
+
+    finder, name, source = found.finder, content.get("imagePath") or path.name, None
+    split = finder.split_of(path)
+    # Renaming both files leaves the old name inside, which may by now be another image's.
+    image = _image_outside(path, name, finder) if is_predicted else None
+    if image is None and PureWindowsPath(name).stem == path.stem:
+        image = finder.find(name, path, split)
+    image = image or finder.find(path.stem + PureWindowsPath(name).suffix, path, split)
+    if image is None and content.get("imageData"):
+        image, source = path, EmbeddedImage(path)
+    image = image or finder.find(name, path, split) or finder.find(path.stem, path, split)
+    size = stated_size(content.get("imageHeight"), content.get("imageWidth"))
+    return Sheet(path, name, image, split, shapes, size, source)
+
+
+def _drawing(kind: str, shape: dict[str, Any]) -> tuple[str, Any]:
+    points = [(float(x), float(y)) for x, y in shape["points"]]
+    if kind in ("polygon", "oriented_rectangle", "rotation"):
+        return "pillow", ("polygon", floats(points))
+    if kind == "rectangle":  # two corners, or all four as AnyLabeling saves them
+        return "pillow", ("box", floats([np.min(points, 0), np.max(points, 0)]))
+    if kind == "circle":
+        (x, y), radius = points[0], math.dist(*points)
+        return "pillow", ("ellipse", floats([x - radius, y - radius, x + radius, y + radius]))
+    if kind == "mask":
+        return "picture", (int(points[0][1]), int(points[0][0]), base64.b64decode(shape["mask"]))
+    raise ValueError(f"the shape_type {kind!r} is unknown")

@@ -1,0 +1,89 @@
+"""Turn a mask's stored values into class ids."""
+
+from dataclasses import dataclass, field
+
+import cv2
+import numpy as np
+
+from fastai_ext.data.layers import levels
+from fastai_ext.data.scan import SampleStats
+from fastai_ext.errors import DataError, Fault
+from fastai_ext.imaging.decoding import GREY, RawMask, unpack
+from fastai_ext.imaging.palette import Palette
+
+__all__ = ["LabelScheme"]
+
+
+@dataclass
+class LabelScheme:
+    """What a data set's masks were taken to mean. A run stores these fields as JSON.
+
+    `ids` and `colours` map to a class, or to None for unlabelled pixels.
+    """
+
+    classes: list[str]
+    ids: dict[int, int | None]
+    colours: dict[int, int | None] = field(default_factory=dict)
+    by_colour: frozenset[str] = frozenset()  # the kinds of mask that are read by their colours
+    threshold: int | None = None
+    ignore_index: int = 255
+    notes: list[str] = field(default_factory=list)
+    kinds: frozenset[str] = frozenset()  # the kinds of mask that there were to decide on
+    palette: Palette | None = None
+    class_file: str | None = None
+    palette_ids: bool = False  # whether `threshold` applies to a palette's indices, not its colours
+    value_names: dict[int, str] | None = None  # what the files called each value, if they name it
+
+    @property
+    def dtype(self) -> type:
+        """The smallest type that holds every label, and that both torch and OpenCV take."""
+        low, high = min(0, self.ignore_index), max(len(self.classes) - 1, self.ignore_index)
+        kinds = (np.uint8, np.int16, np.int32)
+        return next(
+            kind for kind in kinds if np.iinfo(kind).min <= low <= high <= np.iinfo(kind).max
+        )
+
+    def meanings(self, kind: str, values: list[int], colours: list[int]) -> list[int | None]:
+        """Return the label of each stored value, or None where it has none."""
+        colours = colours or [value * GREY if kind == "grey" else value for value in values]
+        if self.threshold is not None:
+            is_level = kind == "grey" or (kind == "palette" and self.palette_ids)
+            greys = values if is_level else [max(unpack(colour)) for colour in colours]
+            return [self.ids[level >= self.threshold] for level in greys]
+        if kind in self.by_colour:
+            table, keys = self.colours, colours
+        elif kind == "palette" and "grey palette" in self.by_colour:
+            table = self.ids
+            keys = [colour // GREY if colour % GREY == 0 else -1 for colour in colours]
+        else:
+            table, keys = ({} if kind == "colour" else self.ids), values
+        found = [table.get(key, -1) for key in keys]
+        return [
+            self.ignore_index if label is None else None if label < 0 else label for label in found
+        ]
+
+    def read(self, mask: RawMask, facts: SampleStats, name: str) -> np.ndarray:
+        """Return the `(H,W)` labels of a mask that was scanned as `facts`."""
+        labels = self.meanings(facts.kind, facts.values, facts.colours)
+        if mask.values.dtype == np.uint8:
+            lookup: np.ndarray = np.zeros(256, self.dtype)
+            lookup[facts.values] = labels
+            # Comparing the sum with the scan's is far quicker than checking every value.
+            unchanged = cv2.sumElems(mask.values)[0] == np.dot(facts.values, facts.counts)
+            unchanged = unchanged or bool(np.isin(mask.values, facts.values).all())
+            is_as_stored = labels == facts.values and self.dtype is np.uint8
+            result = mask.values if is_as_stored else cv2.LUT(mask.values, lookup)
+        elif self.threshold is not None and mask.kind != "palette":
+            # The scan keeps only the first few thousand of a mask's instance ids.
+            unchanged = True
+            classes: np.ndarray = np.array([self.ids[0], self.ids[1]], self.dtype)
+            result = np.where(levels(mask) >= self.threshold, classes[1], classes[0])
+        else:
+            places = np.searchsorted(facts.values, mask.values).clip(max=len(labels) - 1)
+            unchanged = np.array_equal(np.take(facts.values, places), mask.values)
+            result = np.array(labels, self.dtype).take(places)
+        if not unchanged or mask.kind != facts.kind:
+            raise DataError(
+                [Fault(name, "changed after it was checked", "Open the data set again.")]
+            )
+        return result

@@ -1,0 +1,98 @@
+"""Keep all of a data set's shapes in one buffer, and draw an image's mask when it is needed."""
+
+import hashlib
+import pickle
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fastai_ext.data.pair import ImageSource
+from fastai_ext.data.rasterize.drawing import Size, draw
+from fastai_ext.data.rasterize.pictures import upright_size
+from fastai_ext.errors import DataError, Fault
+from fastai_ext.imaging.decoding import RawMask
+
+__all__ = ["DrawnMask", "ShapeIndex", "reading"]
+
+_VERSION = 1  # raise it when any shape is drawn otherwise, so that old scans aren't used
+# What Python raises where a file's content hasn't the form that its format promises.
+_MALFORMED = (
+    *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError),
+    *(SyntaxError, OSError, Image.DecompressionBombError),
+)
+
+
+@contextmanager
+def reading(culprit: object, place: str = "") -> Iterator[None]:
+    """Turn any failure on malformed content into a `DataError` that names the `culprit`."""
+    try:
+        yield
+    except DataError:
+        raise
+    except _MALFORMED as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        finding = f"is damaged{place and ' at '}{place} ({cause[:200]})"
+        raise DataError(
+            [Fault(str(culprit), finding, "Correct it, or export it again.")]
+        ) from error
+
+
+class ShapeIndex:
+    """A record for each image, in two flat buffers.
+
+    Forked workers share those. Python objects would be copied as their counts of references change.
+    """
+
+    def __init__(self, dtype: type, *, by_area: bool) -> None:
+        self.dtype, self.by_area = dtype, by_area
+        self._records, self._ends = bytearray(), array("q", [0])
+
+    def add(self, size: Size | None, shapes: list[tuple[int, str, Any, int]]) -> int:
+        """Store the size that a file states and the shapes for `draw`, and return their place."""
+        self._records += pickle.dumps((size, shapes), protocol=4)
+        self._ends.append(len(self._records))
+        return len(self._ends) - 2
+
+    def __getitem__(self, place: int) -> bytearray:
+        return self._records[self._ends[place] : self._ends[place + 1]]
+
+
+@dataclass(frozen=True, slots=True)
+class DrawnMask:
+    """The mask of one image in an annotation file."""
+
+    index: ShapeIndex
+    place: int
+    file: Path
+    image: Path
+    image_source: ImageSource | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.file) if self.image_source else f"{self.file}, for {self.image}"
+
+    def read(self) -> RawMask:
+        stated, shapes = pickle.loads(self.index[self.place])
+        # The image's own size bounds what is allocated, whatever the file says.
+        size = upright_size(self.image, self.image_source)
+        if stated not in (None, size):
+            finding = f"is drawn on {stated[1]}x{stated[0]}, but the image is {size[1]}x{size[0]}"
+            remedy = "Use the images that were annotated, at their size."
+            if stated == size[::-1]:
+                remedy = (
+                    "Images are turned upright by their EXIF tag. If the shapes were drawn without "
+                    "it, remove the tag. Otherwise correct the size in the annotation file."
+                )
+            raise DataError([Fault(self.name, finding, remedy)])
+        with reading(self.name), np.errstate(all="ignore"):
+            return RawMask(draw(shapes, size, self.index.dtype, by_area=self.index.by_area), "grey")
+
+    def cache_key(self) -> Sequence[object]:
+        digest = hashlib.blake2b(self.index[self.place], digest_size=12).hexdigest()
+        return [_VERSION, self.index.by_area, digest]

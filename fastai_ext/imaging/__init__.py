@@ -1,0 +1,1 @@
+"""What images and masks are to a model: its card, decoding, preprocessing and colours."""

@@ -1,0 +1,43 @@
+"""The model card: all that must be known about a model, besides its weights, to use it rightly."""
+
+from dataclasses import dataclass
+
+from fastai_ext.imaging.palette import Palette
+from fastai_ext.imaging.preprocessing import Preprocessing
+
+__all__ = ["Decision", "ModelCard"]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The rule that turns a model's scores into labels.
+
+    Args:
+        threshold: For two classes, the probability from which a pixel is the object. With None,
+            the likeliest class wins.
+        tuned_on: The split on which `threshold` was chosen, such as "val".
+    """
+
+    threshold: float | None = None
+    tuned_on: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCard:
+    """What a model's input and output mean.
+
+    Args:
+        classes: The name of each output channel.
+        ignore_index: The label of pixels that count in no loss or score, or None for no label.
+        palette: An RGB colour in 0-255 for each class.
+        preprocessing: How an image becomes the model's input.
+        decision: How the model's scores become labels.
+        pixel_type: How the training images were stored, such as "uint16", if deeper than a byte.
+    """
+
+    classes: list[str]
+    ignore_index: int | None
+    palette: Palette
+    preprocessing: Preprocessing
+    decision: Decision = Decision()
+    pixel_type: str | None = None

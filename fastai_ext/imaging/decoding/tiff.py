@@ -1,0 +1,182 @@
+"""Read TIFFs of any depth, layout and compression, through tifffile."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastai_ext.errors import DataError
+from fastai_ext.imaging.decoding import pillow
+from fastai_ext.imaging.decoding.pixels import (
+    RawMask,
+    as_mask,
+    as_pixels,
+    check_array,
+    pack,
+    refusal,
+)
+from fastai_ext.imaging.decoding.unreadable import unknown_format
+
+__all__ = ["deep_dtype", "opened", "orientation_of", "read_image", "read_mask", "upright"]
+
+_WHITE_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 2, 3, 5, 6, 8
+_PREMULTIPLIED_ALPHA = (1,)
+_ALPHAS = (_PREMULTIPLIED_ALPHA, (2,))  # as extra samples
+_OLD_JPEG, _JPEG = 6, 7
+_ORIENTATION, _NO_DATA = 274, 42113
+_PLACE_TAGS = (33922, 34264, 34735)
+_MOST_UNMARKED_BANDS = 32
+_ONE_SLICE = (
+    "Save each slice as a file of its own. If the pages are bands, mark them as channels: "
+    'tifffile.imwrite(path, bands, metadata={"axes": "CYX"}).'
+)
+_ONE_PAGE = "Save a mask as one page of class ids, and each slice as a file of its own."
+
+
+class _Stored(NamedTuple):
+    """A file's upright `(H,W,C)` samples, and what its tags say of them."""
+
+    samples: np.ndarray
+    photometric: int
+    bits: int
+    has_alpha: bool  # as the last band
+    colours: np.ndarray | None  # a palette's `(256,3)` bytes
+    no_data: float | None
+    lossy: bool
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """Open a `TiffFile`, and turn any failure to decode it into a `DataError`."""
+    import tifffile
+
+    try:
+        with tifffile.TiffFile(path) as file:
+            yield file
+    except DataError:
+        raise
+    except Exception as error:  # a damaged file can fail anywhere in the parser or in a codec
+        raise refusal(path, f"can't be decoded ({type(error).__name__}: {error})") from error
+
+
+def orientation_of(page: Any) -> int:
+    """Return a page's orientation, as EXIF numbers it."""
+    return int(page.tags.valueof(_ORIENTATION, 1))
+
+
+def upright(samples: np.ndarray, orientation: int) -> np.ndarray:
+    """View `(H,W,...)` samples as their orientation tag asks."""
+    turned = samples.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else samples
+    rows, columns = (-1 if orientation in flips else 1 for flips in ((3, 4, 7, 8), (2, 3, 6, 7)))
+    return turned[::rows, ::columns]
+
+
+def _main_image(path: Path, file: Any, remedy: str) -> tuple[Any, str]:
+    """Return the full-size series and its axes. Overviews and thumbnails are passed over."""
+    if not file.pages:  # a DICOM file may begin as a TIFF does
+        raise unknown_format(path)
+    wholes = [own for own in file.series if not (own.keyframe.is_reduced or own.keyframe.is_mask)]
+    series, *others = wholes or file.series
+    if series.is_multifile and len(file.pages) == 1:  # the other planes are images of their own
+        return file.pages.first, file.pages.first.axes
+    axes, shape = series.axes, series.shape
+    if axes == "QYX" and shape[2] < min(*shape[:2], _MOST_UNMARKED_BANDS + 1):
+        axes = "YXS"  # tifffile saves an (H,W,C) array as a page for each row
+    slices = prod(length for axis, length in zip(axes, shape, strict=True) if axis not in "YXCS")
+    width = series.keyframe.imagewidth
+    slices += sum(len(other) for other in others if other.keyframe.imagewidth >= width)
+    if slices > 1:
+        raise refusal(path, f"is a stack of {slices} slices or pages", remedy)
+    return series, axes
+
+
+def _is_alpha(page: Any, band: np.ndarray) -> bool:
+    """Return whether a page's last band is transparency."""
+    is_declared = page.samplesperpixel > 1 and page.extrasamples[-1:] in _ALPHAS
+    if is_declared and not (page.parent.is_shaped or any(tag in page.tags for tag in _PLACE_TAGS)):
+        return True
+    # tifffile and GDAL mark any fourth band as alpha, even infrared, and OpenCV marks none.
+    is_rgba = (page.photometric, page.samplesperpixel, page.bitspersample) == (_RGB, 4, 8)
+    if not (is_rgba and (is_declared or not page.extrasamples)):
+        return False
+    return bool(2 * np.count_nonzero(band == 255) >= np.count_nonzero(band))  # mostly opaque
+
+
+def _colours(page: Any) -> np.ndarray | None:
+    if page.photometric != _PALETTE or page.bitspersample > 8:
+        return None
+    table, colours = page.colormap.T[:256], np.zeros((256, 3), np.uint8)
+    colours[: len(table)] = table >> 8 if table.max() > 255 else table
+    return colours
+
+
+def _needs_conversion(page: Any) -> bool:
+    """Return whether the samples are bytes of another colour space, which Pillow makes RGB."""
+    return page.bitspersample == 8 and (
+        page.photometric in (_CMYK, _LAB)
+        or page.compression == _OLD_JPEG
+        or (page.photometric == _YCBCR and page.compression != _JPEG)
+        or (page.photometric == _RGB and page.extrasamples == _PREMULTIPLIED_ALPHA)
+    )
+
+
+def _read(path: Path, remedy_for_stacks: str) -> _Stored | None:
+    with opened(path) as file:
+        image, axes = _main_image(path, file, remedy_for_stacks)
+        if _needs_conversion(page := image.keyframe):
+            return None
+        places = axes.index("Y"), axes.index("X")
+        height, width = (image.shape[place] for place in places)
+        shape = height, width, image.size // (height * width)
+        check_array(path, shape, image.dtype)
+        if max(np.add(page.dataoffsets, page.databytecounts)) > file.filehandle.size:
+            raise refusal(path, "is cut short")
+        samples = np.moveaxis(image.asarray(maxworkers=1), places, (0, 1))
+        samples = upright(samples.reshape(shape), orientation_of(page))
+        no_data = page.tags.valueof(_NO_DATA)
+        return _Stored(
+            samples,
+            page.photometric,
+            page.bitspersample,
+            samples.shape[2] == page.samplesperpixel and _is_alpha(page, samples[..., -1]),
+            _colours(page) if samples.shape[2] == page.samplesperpixel else None,
+            float(no_data.replace(",", ".")) if no_data else None,
+            page.compression == _JPEG,
+        )
+
+
+def read_image(path: Path) -> np.ndarray:
+    """Return a TIFF's bands or channels as `(H,W,C)` pixels."""
+    if (stored := _read(path, _ONE_SLICE)) is None:
+        return pillow.read_image(path)
+    samples = stored.samples[..., :-1] if stored.has_alpha else stored.samples
+    if stored.colours is not None:
+        return stored.colours.take(samples[..., 0], axis=0)
+    if samples.dtype in (np.uint8, bool):
+        if stored.bits < 8:
+            samples = samples * np.uint8(255 // (2**stored.bits - 1))
+        if stored.photometric == _WHITE_IS_ZERO:
+            samples = ~samples
+    return as_pixels(samples, no_data=stored.no_data)
+
+
+def deep_dtype(path: Path) -> np.dtype:
+    """Return the type of the samples in a file that is deeper than a byte."""
+    with opened(path) as file:
+        return _main_image(path, file, _ONE_SLICE)[0].dtype
+
+
+def read_mask(path: Path) -> RawMask:
+    """Return a TIFF's stored values, however it asks for them to be displayed."""
+    if (stored := _read(path, _ONE_PAGE)) is None:
+        return pillow.read_mask(path)
+    samples = stored.samples
+    if stored.colours is not None:
+        return RawMask(samples[..., 0].astype(np.uint8, order="C"), "palette", pack(stored.colours))
+    has_spare = stored.photometric == _RGB and samples.shape[2] == 4 and not stored.has_alpha
+    if has_spare and (samples[..., 3] == samples[0, 0, 3]).all():  # it is only padding
+        samples = samples[..., :3]
+    return as_mask(path, samples, has_alpha=stored.has_alpha)._replace(lossy=stored.lossy)
