@@ -19,7 +19,7 @@ from fastai_ext.callbacks.processes import DistributedTraining
 from fastai_ext.callbacks.run_logger import RunLogger
 from fastai_ext.callbacks.schedule import ScheduleLR, ValidateEvery
 from fastai_ext.callbacks.stopping import EarlyStopping, FiniteLossGuard
-from fastai_ext.checkpoints.retention import Keep
+from fastai_ext.checkpoints.policy import Keep
 from fastai_ext.errors import InputError
 from fastai_ext.loop.monitor import Mode
 from fastai_ext.schedules import Flat, OneCycle

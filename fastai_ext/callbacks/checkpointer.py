@@ -1,7 +1,7 @@
 """Save a fit after every epoch, or within one, and continue it exactly."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,8 @@ from fastai_ext.base.distributed import exchange, leads_group, on_main
 from fastai_ext.base.files import PathLike
 from fastai_ext.callbacks.rivals import refuse_other_writers, refuse_to_fp16
 from fastai_ext.checkpoints.data_summary import DataSummary
-from fastai_ext.checkpoints.interval import checkpoint_interval
+from fastai_ext.checkpoints.policy import Keep, checkpoint_interval, kept_epochs
 from fastai_ext.checkpoints.resume import check_can_continue
-from fastai_ext.checkpoints.retention import Keep, kept_epochs
 from fastai_ext.checkpoints.start import Start, find_start, tidy_files
 from fastai_ext.checkpoints.state import Best, RunState, WithinEpoch
 from fastai_ext.checkpoints.store import RunFiles
@@ -40,7 +39,7 @@ from fastai_ext.training.rates import asks_for_more, continue_rates, rebuilt_fac
 from fastai_ext.training.save_moments import SaveMoments
 from fastai_ext.training.saver import Saver
 
-__all__ = ["Checkpointer"]
+__all__ = ["CheckedStart", "Checkpointer"]
 
 
 @stateless
@@ -327,3 +326,24 @@ class Checkpointer(FitCallback, LearnerCallback):
         if is_best:
             self.best_epoch, self.best_score = epoch, score
         self._moments.finish_epoch()
+
+
+@stateless
+class CheckedStart(FitCallback):
+    """For a caller that has compared the data with the run's, so that `Checkpointer` needn't.
+
+    Args:
+        on_accepted: Runs on rank 0 once the checkpoint is accepted, so a refusal changes no file.
+    """
+
+    _order = Order.LOG
+
+    def __init__(self, on_accepted: Callable[[], None] | None = None) -> None:
+        self.on_accepted = on_accepted
+
+    def _join(self, fit: Fit) -> None:
+        fit.is_data_checked = True
+
+    def on_train_begin(self, **kwargs: Any) -> None:
+        if self.on_accepted is not None and current_kind(kwargs) is Kind.FIT:
+            on_main(self.on_accepted)

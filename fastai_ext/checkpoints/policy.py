@@ -1,10 +1,83 @@
-"""What may change when a run continues, for `fit_and_log` and the command alike."""
+"""How often a run is saved, which checkpoints are kept, and what may change as it continues."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 from enum import Flag, auto
+from numbers import Integral
 from typing import Any, NamedTuple
 
-__all__ = ["Change", "MayChange", "refused"]
+from fastai_ext.errors import InputError
+
+__all__ = [
+    "Change",
+    "Interval",
+    "Keep",
+    "MayChange",
+    "checkpoint_interval",
+    "kept_epochs",
+    "refused",
+]
+
+Keep = int | str
+_ALWAYS_KEPT = 2  # the newest checkpoint, and one to fall back on
+_SECONDS = {"s": 1, "min": 60, "h": 3600}
+_DURATION = re.compile(rf"([0-9]{{1,9}}(?:\.[0-9]+)?) ?({'|'.join(_SECONDS)})")
+
+
+class Interval(NamedTuple):
+    """A number of optimizer steps, or of seconds. The other one is None."""
+
+    steps: int | None = None
+    seconds: float | None = None
+
+    def is_over(self, step: int, seconds: float) -> bool:
+        """Return whether to save after the run's `step`, from 1, `seconds` since the last save."""
+        if self.steps is not None:
+            return step % self.steps == 0
+        return self.seconds is not None and seconds >= self.seconds
+
+
+def checkpoint_interval(every: int | str | None) -> Interval | None:
+    """Read a value of `checkpoint_every`.
+
+    Args:
+        every: A number of optimizer steps, a time such as "30s", "10min" or "1.5h", or None.
+
+    Returns:
+        The interval, or None for None.
+
+    Raises:
+        InputError: It is none of those.
+    """
+    if every is None:
+        return None
+    if isinstance(every, Integral) and not isinstance(every, bool) and int(every) >= 1:
+        return Interval(steps=int(every))
+    if isinstance(every, str) and (time := _DURATION.fullmatch(every)) and float(time[1]):
+        return Interval(seconds=float(time[1]) * _SECONDS[time[2]])
+    raise InputError(
+        "checkpoint_every must be a number of steps from 1, or a time such as '30s', '10min' or "
+        f"'1.5h', not {every!r}."
+    )
+
+
+def kept_epochs(keep: Keep, epochs: Collection[int]) -> set[int]:
+    """Return the `epochs` to keep: the last N, "every:N", "powers_of_two" or "all".
+
+    "every:N" and "powers_of_two" count finished epochs, so "every:5" keeps epochs 4, 9 and so on.
+    """
+    if type(keep) is int and keep >= 1:
+        return set(sorted(epochs)[-keep:])
+    newest = set(sorted(epochs)[-_ALWAYS_KEPT:])
+    if keep == "all":
+        return set(epochs)
+    if keep == "powers_of_two":
+        return newest | {epoch for epoch in epochs if (epoch + 1).bit_count() == 1}
+    if every := re.fullmatch(r"every:([1-9]\d*)", str(keep)):
+        return newest | {epoch for epoch in epochs if (epoch + 1) % int(every[1]) == 0}
+    raise InputError(
+        f"keep must be a number from 1, 'every:N', 'powers_of_two' or 'all', not {keep!r}."
+    )
 
 
 class MayChange(Flag):

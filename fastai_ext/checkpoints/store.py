@@ -15,7 +15,8 @@ from filelock import FileLock, Timeout
 
 from fastai_ext.base.files import UNSUPPORTED, atomic_write, remove_leftovers
 from fastai_ext.checkpoints.format import read_origin
-from fastai_ext.checkpoints.retention import Keep, kept_epochs
+from fastai_ext.checkpoints.policy import Keep, kept_epochs
+from fastai_ext.checkpoints.state import RunState
 from fastai_ext.errors import CheckpointError, InputError, some
 
 __all__ = ["RunFiles", "run_lock"]
@@ -122,6 +123,14 @@ class RunFiles:
             return origin.name != path.stem
         # Damaged, or written by fastai's own callback: judge it by the files around it.
         return (self.csv.exists() or self.best.exists()) and not self._is_another_run(path.stem)
+
+    def saved_state(self) -> RunState | None:
+        """Return the state from which the run would go on, if a checkpoint is whole."""
+        from fastai_ext.checkpoints.start import find_start
+
+        with self.claimed(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* is damaged")  # the fit says so itself
+            return find_start(self, resume=True, start_epoch=0, can_load=False).run
 
     def write(self, path: Path, content: bytes | memoryview) -> None:
         """Write a file of the run, whole or not at all."""

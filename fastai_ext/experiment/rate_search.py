@@ -1,140 +1,19 @@
 """Try rising learning rates for a few steps, and suggest one."""
 
-import math
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from fastai.basic_train import Learner, Recorder
-from fastai.callback import Callback
-from fastai.callbacks import LRFinder
-from matplotlib.figure import Figure
-from torch import Tensor
-
-from fastai_ext.base.devices import precision_on
-from fastai_ext.callbacks.gradients import GradientAccumulation, GradientNormClipping
-from fastai_ext.callbacks.precision import Autocast
-from fastai_ext.callbacks.schedule import ScheduleLR
+from fastai_ext.callbacks.rate_search import RateSearch, sweep_rates
 from fastai_ext.errors import InputError
 from fastai_ext.experiment.continuing import open_own_data, read_request
 from fastai_ext.experiment.folder import RunFolder
 from fastai_ext.experiment.learner import build_learner, fit_options
-from fastai_ext.loop.fit import Fit, current_fit
-from fastai_ext.loop.handler import FitCallback
-from fastai_ext.loop.seeding import seed_batches
-from fastai_ext.loop.step import take_over_step
-from fastai_ext.training.acceleration import accelerated
-from fastai_ext.training.failures import explained_failures
 
-__all__ = ["RateSearch", "search_rates"]
+__all__ = ["search_rates"]
 
-_LOWEST, _HIGHEST = 1e-5, 10.0
 _FEWEST_STEPS, _MOST_STEPS = 20, 100_000
-_BLUR = 0.25  # of the smoothing, in powers of ten
-_LEVEL = 0.1  # the fraction of its fall that is left where the curve counts as level
-_CLEAR_FALL = 2  # times the scatter of the losses
-_DIVERGED = 4  # times the first losses
-
-
-@dataclass(frozen=True)
-class RateSearch:
-    """The rate of the last layer group at each optimizer step, and the loss before that step."""
-
-    rates: list[float]
-    losses: list[float]
-    configured: float
-
-    def smoothed(self) -> np.ndarray:
-        """Average each loss with those on both sides, so that the curve doesn't lag."""
-        powers = np.log10(self.rates)
-        weights = (np.exp(-0.5 * ((powers - power) / _BLUR) ** 2) for power in powers)
-        return np.array([np.average(self.losses, weights=weight) for weight in weights])
-
-    def suggestion(self) -> float | None:
-        """Return the rate at which the curve levels out, or None if it never fell clearly.
-
-        The lowest point itself wanders over a plateau, whose far end is already unstable.
-        """
-        curve = self.smoothed()
-        lowest = int(curve.argmin())
-        fall = curve[: lowest + 1].max() - curve[lowest]
-        noise = np.median(np.abs(self.losses - curve)[: lowest + 1])
-        if fall <= _CLEAR_FALL * noise + 1e-6:
-            return None
-        top = int(curve[: lowest + 1].argmax())
-        level = top + int(np.argmax(curve[top:] <= curve[lowest] + _LEVEL * fall))
-        return float(f"{self.rates[level]:.2g}")
-
-    def plot(self) -> Figure:
-        """Plot the loss against the rate."""
-        figure, curve = Figure((6.4, 4), layout="constrained"), self.smoothed()
-        ax = figure.add_subplot(xscale="log", xlabel="optimizer.lr", ylabel="training loss")
-        ax.plot(self.rates, self.losses, ".", color="0.7", label="each step")
-        ax.plot(self.rates, curve, label="smoothed")
-        ax.axvline(self.configured, color="0.4", ls=":", label=f"configured: {self.configured:g}")
-        if (rate := self.suggestion()) is not None:
-            ax.axvline(rate, color="tab:red", label=f"suggested: {rate:g}")
-        low = min(self.losses)
-        ax.set_ylim(top=min(ax.get_ylim()[1], low + 2 * (curve[0] - low) + 1e-6))
-        ax.set_ylim(bottom=low - 0.05 * (ax.get_ylim()[1] - low))
-        ax.legend(frameon=False)
-        ax.spines[["top", "right"]].set_visible(False)
-        ax.grid(alpha=0.25)
-        return figure
-
-
-class _SweepRates(ScheduleLR):
-    def _acts_in(self, fit: Fit) -> bool:
-        return fit.kind.trains
-
-
-class _Sweep(FitCallback, LRFinder):
-    """Note each step's loss. As an `LRFinder`, it tells the other callbacks that this is no fit."""
-
-    def __init__(self, learn: Learner, rates: Sequence[float], seed: int) -> None:
-        super(LRFinder, self).__init__(learn)
-        self.rates, self.seed = rates, seed
-        self.step_losses: list[float] = []
-        self._batch_losses: list[float] = []
-
-    def _join(self, fit: Fit) -> None:
-        fit.requested_seed = self.seed
-
-    def rate(self, step: int, total: int) -> float:
-        return self.rates[step]
-
-    def on_train_begin(self, **kwargs: Any) -> dict[str, bool]:
-        seed_batches(current_fit(), self.learn)
-        take_over_step(current_fit(), self.learn)
-        return {"skip_validate": True}
-
-    def on_backward_begin(self, last_loss: Tensor, **kwargs: Any) -> None:
-        self._batch_losses.append(last_loss.item())
-
-    def on_batch_end(self, num_batch: int, **kwargs: Any) -> dict[str, bool] | None:
-        done = num_batch + 1
-        if done % current_fit().batches_per_step and done < len(self.learn.data.train_dl):
-            return None
-        loss, losses = float(np.mean(self._batch_losses)), self.step_losses
-        self._batch_losses.clear()
-        if math.isfinite(loss):
-            losses.append(loss)
-            first = np.mean(losses[:10])
-            has_diverged = len(losses) > 10 and loss - first > (_DIVERGED - 1) * abs(first)
-            if not has_diverged and len(losses) < len(self.rates):
-                return None
-        return {"stop_epoch": True, "stop_training": True}
-
-    def on_epoch_end(self, **kwargs: Any) -> None:
-        pass
-
-    def on_train_end(self, **kwargs: Any) -> None:
-        pass  # fastai's would load the weights that it had saved
 
 
 def search_rates(
@@ -153,25 +32,16 @@ def search_rates(
         )
     folder = RunFolder(out, trust=trust)
     config = read_request(folder, file, overrides).config
-    rates = np.geomspace(_LOWEST, _HIGHEST, steps).tolist()
     with tempfile.TemporaryDirectory() as scratch:  # for the files of the user's callbacks
         learn = build_learner(config, scratch, dataset=open_own_data(folder, config), trust=trust)
-        options, sweep = fit_options(config, learn), _Sweep(learn, rates, config.seed)
-        peak = options["lr"][-1]
-        callbacks: list[Callback] = [sweep, _SweepRates(learn, sweep.rate)]
-        if (accumulate := config.optimizer.accumulate) != 1:
-            callbacks.append(GradientAccumulation(learn, accumulate))
-        if config.optimizer.clip is not None:
-            callbacks.append(GradientNormClipping(learn, config.optimizer.clip))
-        if (precision := precision_on(learn.data.device, config.precision)) != "fp32":
-            callbacks.append(Autocast(learn, precision))
-        epochs = math.ceil(steps / math.ceil(len(learn.data.train_dl) / accumulate))
-        learn.callback_fns = [partial(Recorder, silent=True)]  # the rows would say nothing
-        with (
-            explained_failures(learn),
-            accelerated(learn, channels_last=options["channels_last"], compile=False),
-        ):
-            learn.fit(epochs, [rate / peak for rate in options["lr"]], callbacks=callbacks)
-    if not sweep.step_losses:
-        raise InputError("The very first loss is NaN or infinite. Check the loss and the model.")
-    return RateSearch(rates[: len(sweep.step_losses)], sweep.step_losses, peak)
+        options = fit_options(config, learn)
+        return sweep_rates(
+            learn,
+            steps,
+            lr=options["lr"],
+            seed=config.seed,
+            accumulate=config.optimizer.accumulate,
+            clip=config.optimizer.clip,
+            precision=config.precision,
+            channels_last=options["channels_last"],
+        )

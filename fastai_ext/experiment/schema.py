@@ -33,8 +33,7 @@ from fastai_ext.base.limits import (
     LARGEST_WIDTH,
     MOST_BATCHES,
 )
-from fastai_ext.checkpoints.interval import checkpoint_interval
-from fastai_ext.checkpoints.retention import Keep, kept_epochs
+from fastai_ext.checkpoints.policy import Keep, checkpoint_interval, kept_epochs
 from fastai_ext.data.held_out import group_pattern, parse_fold
 from fastai_ext.data.loading.augment import USUAL_FLIP, Augmentation
 from fastai_ext.errors import InputError

@@ -1,18 +1,17 @@
 """Train the run that a config describes, and write its results."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastai.callback import Callback
-
 from fastai_ext.base.distributed import leads_group, on_main, process_group
 from fastai_ext.base.files import atomic_write, write_csv, write_text
 from fastai_ext.base.progress import ProgressBarCtx
+from fastai_ext.callbacks.checkpointer import CheckedStart
 from fastai_ext.callbacks.time_left import TimeLeft
 from fastai_ext.checkpoints.state import RunState
 from fastai_ext.checkpoints.store import run_lock
@@ -39,10 +38,6 @@ from fastai_ext.experiment.results import finding_on, is_intact
 from fastai_ext.experiment.schema import Config
 from fastai_ext.experiment.training_data import resolved
 from fastai_ext.inference.predictor import Predictor
-from fastai_ext.loop.fit import Fit
-from fastai_ext.loop.handler import FitCallback
-from fastai_ext.loop.order import Order
-from fastai_ext.loop.state_ids import stateless
 from fastai_ext.report.examples import worst_and_best
 from fastai_ext.report.page import render_report
 from fastai_ext.report.plots import plot_predictions
@@ -56,29 +51,6 @@ class _Task(Enum):
     START = auto()
     RESUME = auto()  # which also lengthens it, and rebuilds its files
     NOTHING = auto()
-
-
-@stateless
-class _OnceAccepted(Callback):
-    """Act on rank 0 once the checkpoint has been accepted, so that a refusal changes no file."""
-
-    _order = Order.LOG
-
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action: Callable[[], None] | None = action
-
-    def on_train_begin(self, **kwargs: Any) -> None:
-        action, self._action = self._action, None
-        if action is not None:
-            on_main(action)
-
-
-@stateless
-class _DataIsChecked(FitCallback):
-    """Tell the fit that the run's pairs have been compared already, one by one."""
-
-    def _join(self, fit: Fit) -> None:
-        fit.is_data_checked = True
 
 
 def train(
@@ -118,9 +90,8 @@ def train(
             if task is _Task.START:
                 on_main(record)
             labels = LastLabels(config, dataset)
-            callbacks = [TimeLeft(learn), labels, _DataIsChecked()]
-            if task is _Task.RESUME:
-                callbacks.append(_OnceAccepted(record))
+            start = CheckedStart(record if task is _Task.RESUME else None)
+            callbacks = [TimeLeft(learn), labels, start]
             options = fit_options(config, learn)
             result = fit_and_log(
                 learn, save=folder.NAME, resume=True, callbacks=callbacks, **options

@@ -5,14 +5,12 @@ changed, and come back all at once.
 """
 
 import shutil
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from fastai_ext.base.files import remove_leftovers, write_text
-from fastai_ext.checkpoints.start import find_start
 from fastai_ext.checkpoints.state import RunState
 from fastai_ext.checkpoints.store import RunFiles
 from fastai_ext.data.dataset import SegmentationData, checked_split
@@ -55,10 +53,7 @@ def clear_leftovers(folder: RunFolder) -> None:
 
 def saved_state(folder: RunFolder) -> RunState | None:
     """Return the state from which the run would go on, if a checkpoint is whole."""
-    files = _run_files(folder)
-    with files.claimed(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* is damaged")  # the fit says so itself
-        return find_start(files, resume=True, start_epoch=0, can_load=False).run
+    return _run_files(folder).saved_state()
 
 
 def _keep_copies(folder: RunFolder, paths: list[Path]) -> None:

@@ -6,7 +6,7 @@ import warnings
 from fastai.basic_train import Learner
 
 from fastai_ext.base.distributed import exchange
-from fastai_ext.checkpoints.interval import Interval
+from fastai_ext.checkpoints.policy import Interval
 from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Fit, Request
 from fastai_ext.loop.planned_loader import PlannedLoader

@@ -12,7 +12,7 @@ from fastai.torch_core import get_model
 from fastai_ext.base.distributed import on_main
 from fastai_ext.checkpoints.data_summary import DataSummary
 from fastai_ext.checkpoints.format import serialise, serialise_best
-from fastai_ext.checkpoints.retention import Keep
+from fastai_ext.checkpoints.policy import Keep
 from fastai_ext.checkpoints.setup import Setup
 from fastai_ext.checkpoints.state import Best, RankState, RunState, Weights, WithinEpoch
 from fastai_ext.checkpoints.store import RunFiles

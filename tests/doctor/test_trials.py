@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from fastai_ext.doctor import trials
-from fastai_ext.training import learner_state
 
 CPU = torch.device("cpu")
 
@@ -13,7 +12,7 @@ def on_cpu(tmp_path_factory):
 
 
 def test_a_resume_that_loses_the_optimizer_is_noticed(on_cpu, monkeypatch):
-    monkeypatch.setattr(learner_state, "restore_optimizer", lambda *args: None)
+    monkeypatch.setattr(torch.optim.Optimizer, "load_state_dict", lambda *args: None)
     with pytest.raises(trials.TrialError, match="resumed losses differ"):
         on_cpu.resume("fp32")
 

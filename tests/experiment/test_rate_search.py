@@ -4,7 +4,8 @@ import torch
 from fastai.callback import Callback
 from torch import nn
 
-from fastai_ext.experiment.rate_search import RateSearch, search_rates
+from fastai_ext.callbacks.rate_search import RateSearch
+from fastai_ext.experiment.rate_search import search_rates
 
 RATES = np.geomspace(1e-5, 10, 100)
 

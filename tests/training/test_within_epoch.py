@@ -12,7 +12,7 @@ from fastai.torch_core import add_metrics, get_model
 
 import fastai_ext as fx
 from fastai_ext.checkpoints.format import read_checkpoint
-from fastai_ext.checkpoints.interval import checkpoint_interval
+from fastai_ext.checkpoints.policy import checkpoint_interval
 from fastai_ext.training import interruption, save_moments
 from tests.learners import (
     FailAt,
