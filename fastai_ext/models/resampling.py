@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fastai_ext.base.devices import is_mps
 from fastai_ext.base.ops import is_traced
 
 __all__ = [
     "MatrixCache",
     "PoolingByMatrices",
+    "pooling_for",
     "precise_pooling_matrix",
     "resize_and_shift_matrix",
     "without_padding",
@@ -78,6 +81,11 @@ class PoolingByMatrices(TorchFunctionMode):
     ) -> Any:
         is_binned = func is F.adaptive_avg_pool2d and args[1] not in (1, (1, 1))
         return (_pooled if is_binned else func)(*args, **(kwargs or {}))
+
+
+def pooling_for(images: Tensor) -> AbstractContextManager[Any]:
+    """Return a context in which the images' device can pool to any number of bins."""
+    return PoolingByMatrices() if is_mps(images) else nullcontext()
 
 
 def _covering_matrix(cells: int, length: int, stride: int, like: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from fastai_ext.models.backbone import STRIDES, find_multiple, for_any_size, fre
 from fastai_ext.models.catalogue import Entry, Kind, forget_sources, look_up, normalisation_of
 from fastai_ext.models.defaults import carried_defaults
 from fastai_ext.models.extras import import_extra
-from fastai_ext.models.kernels import faster_kernels
 from fastai_ext.models.layers import freeze_inputs_of, groups_with_head, last_layer_of_width, leaves
+from fastai_ext.models.resampling import pooling_for
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.models.transformer import STEM_CHANNELS, TransformerBackbone
 
@@ -178,7 +178,7 @@ class SmpNetwork(nn.Module):
             for length in (height, width)
         )
         images = F.pad(images, (0, right, 0, below)).contiguous(memory_format=torch.channels_last)
-        with faster_kernels(images, self.training):
+        with pooling_for(images):
             logits = self.segmentation_head(self.decoder(self.encoder(images)))
         return logits[..., :height, :width].contiguous()
 

@@ -12,8 +12,8 @@ from fastai_ext.models.backbone import STRIDES, Backbone
 from fastai_ext.models.catalogue import Kind, look_up
 from fastai_ext.models.decoder import block, halving_block
 from fastai_ext.models.defaults import carried_defaults
-from fastai_ext.models.kernels import faster_kernels
 from fastai_ext.models.layers import freeze_inputs_of, groups_with_head
+from fastai_ext.models.resampling import pooling_for
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.models.transformer import STEM_CHANNELS, TransformerBackbone
 
@@ -96,7 +96,7 @@ class UNet(nn.Module):
             for length in (height, width)
         )
         images = F.pad(images, (0, right, 0, below)).contiguous(memory_format=torch.channels_last)
-        with faster_kernels(images, self.training):
+        with pooling_for(images):
             *skips, x = self._maps(images)
             for level, skip in zip(self.levels, skips[::-1], strict=True):
                 x = level(torch.cat([_doubled(x), skip], 1))

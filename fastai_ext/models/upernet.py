@@ -14,9 +14,8 @@ from fastai_ext.models.catalogue import Kind, look_up
 from fastai_ext.models.decoder import Decoder, Features, block
 from fastai_ext.models.defaults import Defaults, carried_defaults
 from fastai_ext.models.detail import DetailPath
-from fastai_ext.models.kernels import faster_kernels
 from fastai_ext.models.layers import groups_with_head
-from fastai_ext.models.resampling import without_padding
+from fastai_ext.models.resampling import pooling_for, without_padding
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.models.switches import HasSwitches
 from fastai_ext.models.transformer import TransformerBackbone
@@ -158,7 +157,7 @@ class UPerNet(_Trunk):
 
     def coarse_logits(self, images: Tensor) -> Tensor:
         """Return logits that cover the images exactly: at stride 4 if they can, else in full."""
-        with faster_kernels(images, self.training):
+        with pooling_for(images):
             if self.options.get("detail"):
                 return self._detailed_logits(images)
             padded = self._padded(images) if self.pads else images
@@ -284,7 +283,7 @@ class MultiTaskUPerNet(_Trunk):
         Returns:
             The logits of each task: `(B,C)` for "scene", and `(B,C,h,w)` at stride 4 for the rest.
         """
-        with faster_kernels(images, self.training):
+        with pooling_for(images):
             features = self._features(images)
             logits = {
                 task: head(getattr(features, _FEATURE_OF_HEAD[task]))
