@@ -28,9 +28,9 @@ def check_destination(out: Path, sources: Iterable[Path]) -> None:
     """Raise `InputError` unless `out` is a new or empty folder outside all of `sources`."""
     for source in sources:
         if out.resolve().is_relative_to(source.resolve()):
-            raise InputError(f"{out} is inside the data, {source}. Choose another --out.")
+            raise InputError(f"{out} is inside the data, {source}. Choose another folder.")
     if out.exists() and not (out.is_dir() and all(map(is_hidden, os.listdir(out)))):
-        raise InputError(f"{out} is there already, and is no empty folder. Choose another --out.")
+        raise InputError(f"{out} is there already, and is no empty folder. Choose another.")
 
 
 def write_dataset(dataset: SegmentationData, out: Path) -> int:

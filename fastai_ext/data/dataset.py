@@ -12,19 +12,25 @@ from torch.utils.data import Dataset
 from fastai_ext.base.files import PathLike
 from fastai_ext.base.notebooks import paragraph, swatch, table
 from fastai_ext.data.discover.labels.class_files import given_classes
-from fastai_ext.data.discover.labels.decide import decide_labels, renumbered_classes, reuse_labels
+from fastai_ext.data.discover.labels.decide import (
+    decide_labels,
+    renumbered_classes,
+    reuse_labels,
+    with_options,
+)
 from fastai_ext.data.discover.labels.draft import NO_TABLE, Draft, LabelOptions
 from fastai_ext.data.first_release import as_first_released
-from fastai_ext.data.formats import find_layout
+from fastai_ext.data.formats import discover
 from fastai_ext.data.formats.layout import Layout, Search, split_name
 from fastai_ext.data.held_out import find_groups, group_doubts, group_pattern, hold_out, parse_fold
 from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.data.listing import list_files
+from fastai_ext.data.manifest import DataOptions, Decoder, Manifest, Source, file_hash, name_within
 from fastai_ext.data.pair import Pair
 from fastai_ext.data.regions import SMALLEST_TO_SPLIT, split_by_region
 from fastai_ext.data.scan import SampleStats, scan_pairs
 from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split  # pickles name Split here
-from fastai_ext.data.unreadable import naming_unreadable, unreadable_files
+from fastai_ext.data.unreadable import unreadable_files
 from fastai_ext.errors import DataError, Fault, InputError, printable, some
 from fastai_ext.imaging.decoding import IMAGE_SUFFIXES
 from fastai_ext.imaging.palette import Palette, default_palette
@@ -33,8 +39,14 @@ __all__ = [
     "SegmentationData",
     "Split",
     "checked_split",
+    "is_edited",
+    "labels_under",
     "open_dataset",
+    "open_for_model",
+    "open_layout",
+    "open_manifest",
     "read_dataset",
+    "reopen",
     "with_checked_splits",
 ]
 
@@ -54,6 +66,7 @@ class SegmentationData:
         root: The folder of the files.
         layout: How those files are arranged, in words.
         notes: What was decided for you, such as the meaning of 255.
+        manifest: How the files were read, which a run stores. None for data sets of your own.
     """
 
     splits: Mapping[str, Dataset]
@@ -63,6 +76,7 @@ class SegmentationData:
     root: Path = Path()
     layout: str = "your own"
     notes: Sequence[str] = ()
+    manifest: Manifest | None = None
 
     def __post_init__(self) -> None:
         splits = {split_name(name) or name: split for name, split in self.splits.items()}
@@ -164,11 +178,10 @@ def open_dataset(
         DataError: Files are missing, damaged or ambiguous. One error lists them all.
         InputError: An option is out of range, or can't apply to these masks.
     """
-    return read_dataset(
-        root,
-        classes=classes,
+    options = DataOptions(
+        classes=_file_or_names(classes),
         ignore_index=ignore_index,
-        label_map=label_map,
+        label_map=None if label_map is None else dict(label_map),
         first_label=first_label,
         threshold=threshold,
         mask_suffix=mask_suffix,
@@ -180,52 +193,138 @@ def open_dataset(
         fold=fold,
         group=group,
     )
+    return open_for_model(root, options)
+
+
+def _file_or_names(classes: PathLike | Sequence[str] | None) -> Path | list[str] | None:
+    if isinstance(classes, str | os.PathLike):
+        return Path(classes)
+    return None if classes is None else list(classes)
+
+
+def open_for_model(
+    root: PathLike,
+    options: DataOptions,
+    *,
+    classes: list[str] | None = None,
+    labels: LabelScheme | None = None,
+    decoder: Decoder = "auto",
+) -> SegmentationData:
+    """Open a data set for the first time, with what a model knows of it, if there is one yet.
+
+    Args:
+        root: The data set's folder, or a file that lists its pairs.
+        options: What the user has said about it.
+        classes: The model's classes, which settle a class file that can be read in two ways.
+        labels: What its training masks meant. They hold unless the format numbers its own classes.
+        decoder: How the model reads images.
+    """
+    layout = discover(root, options)
+    return open_layout(layout, options, None if layout.table else labels, classes, decoder)
+
+
+def open_manifest(manifest: Manifest, root: PathLike) -> SegmentationData:
+    """Open the data set at `root` as its manifest says, with the files that it has by now."""
+    layout = discover(root, manifest.options, manifest.labels.classes)
+    return open_layout(
+        layout, manifest.options, manifest.labels, None, manifest.decoder, manifest.mask_decoder
+    )
+
+
+def reopen(manifest: Manifest, root: PathLike, options: DataOptions) -> SegmentationData:
+    """Open a run's data under options that may differ from its manifest's.
+
+    Options of the split change only the split, and an added `ignore_index` or `label_map` entry
+    only the values that it names. After any other change, or an edit of the class file, the labels
+    are decided again.
+    """
+    layout = discover(root, options, manifest.labels.classes)
+    labels = labels_under(manifest.labels, manifest.options, options)
+    if name := manifest.labels.class_file:
+        file = options.classes if isinstance(options.classes, Path) else layout.root / name
+        labels = None if labels is None or is_edited(file, manifest.class_file_hash) else labels
+    return open_layout(
+        layout, options, labels, manifest.labels.classes, manifest.decoder, manifest.mask_decoder
+    )
+
+
+def is_edited(class_file: Path, known_hash: str | None) -> bool:
+    """Return whether a class file has changed, and warn if so. One that is gone hasn't."""
+    if edited := file_hash(class_file) not in (None, known_hash):
+        message = f"{class_file} has changed since the run began, so it is read again."
+        warnings.warn(printable(message), stacklevel=2)
+    return edited
+
+
+def labels_under(labels: LabelScheme, then: DataOptions, now: DataOptions) -> LabelScheme | None:
+    """Return the labels of `then` under the options of `now`, or None if they must be decided.
+
+    Two class files count as the same here, since only their content can tell.
+    """
+    keys = (
+        "classes",
+        "ignore_index",
+        "label_map",
+        "first_label",
+        "threshold",
+        "mask_suffix",
+        "masks",
+    )
+    changed = {key for key in keys if getattr(then, key) != getattr(now, key)}
+    if isinstance(then.classes, Path) and isinstance(now.classes, Path):
+        changed.discard("classes")
+    if not changed:
+        return labels
+    keeps_map = (then.label_map or {}).keys() <= (now.label_map or {}).keys()
+    keeps_void = then.ignore_index in (None, now.ignore_index)
+    if changed - {"ignore_index", "label_map"} or not (keeps_map and keeps_void):
+        return None
+    return with_options(
+        labels, LabelOptions(ignore_index=now.ignore_index, label_map=now.label_map)
+    )
 
 
 def read_dataset(
     root: PathLike,
     *,
     classes: PathLike | Sequence[str] | None,
-    mask_suffix: str | None,
-    skip_unpaired: bool,
-    val_share: float,
-    seed: int = 0,
-    images: str | None = None,
-    masks: str | None = None,
-    fold: str | None = None,
-    group: str | None = None,
     stored: LabelScheme | None = None,
     carried: LabelScheme | None = None,
     run_classes: list[str] | None = None,
     is_runs_own: bool = False,
     rgb_only: bool = False,
-    **label_options: Any,
+    **given: Any,
 ) -> SegmentationData:
-    """Do the work of `open_dataset`, perhaps for a run.
-
-    Its `stored` labels replace the class file and the options, and so do those `carried` by its
-    exported file, unless the layout numbers its own classes. Without them, its `run_classes`
-    settle an ambiguous class file. Data that `is_runs_own` is read as when the run began, even
-    where a new run would be asked to choose. `rgb_only` is for a model of the first release.
-    """
-    path = Path(root).expanduser()
-    if not 0 <= val_share < 1:
-        raise InputError(f"val_share must be at least 0 and below 1, not {val_share}.")
-    LabelOptions(**label_options)  # checks them before the scan
-    held_fold = None if fold is None else parse_fold(fold)
-    pattern = None if group is None else group_pattern(group)
-    if not os.path.exists(path):
-        raise DataError([Fault(str(path), "doesn't exist", "Check the path.")])
-
+    """Open a data set for a run that keeps its labels without a manifest."""
+    options = DataOptions(classes=_file_or_names(classes), **given)
     begun = stored.classes if stored else run_classes if is_runs_own else None
-    threshold = label_options.get("threshold")
-    search = Search(path, mask_suffix, images, masks, classes, threshold, skip_unpaired, begun)
-    with naming_unreadable(path):
-        root, layout = find_layout(search)
+    layout = discover(root, options, begun)
+    decoder: Decoder = "pillow_rgb" if rgb_only else "auto"
+    labels = stored or (None if layout.table else carried)
+    return open_layout(layout, options, labels, run_classes, decoder, decoder if begun else "auto")
+
+
+def open_layout(
+    layout: Layout,
+    options: DataOptions,
+    stored: LabelScheme | None,
+    run_classes: list[str] | None,
+    decoder: Decoder,
+    mask_decoder: Decoder = "auto",
+) -> SegmentationData:
+    """Scan a layout's pairs, decide their labels unless those are given, and split them."""
+    root, search, path = layout.root, layout.search, layout.search.root
+    classes, skip_unpaired, val_share, seed = (
+        options.classes,
+        options.skip_unpaired,
+        options.val_share,
+        options.seed,
+    )
+    held_fold = None if options.fold is None else parse_fold(options.fold)
+    pattern = None if options.group is None else group_pattern(options.group)
+    label_options = {key: getattr(options, key) for key in vars(LabelOptions())}
     if layout.table:
         layout.table.check_limits()
-    else:
-        stored = stored or carried
     faults, notes = _pairing_faults(layout, skip_unpaired)
     refused, left_out = unreadable_files(search, layout)
     faults += refused
@@ -238,9 +337,9 @@ def read_dataset(
         raise DataError([*error.faults, *faults]) from None
 
     pairs = {name: split.pairs for name, split in layout.splits.items() if split.pairs}
-    if rgb_only:
+    if decoder == "pillow_rgb":
         pairs = {
-            name: [as_first_released(pair, mask_too=begun is not None) for pair in own]
+            name: [as_first_released(pair, mask_too=mask_decoder == decoder) for pair in own]
             for name, own in pairs.items()
         }
     facts, damaged = scan_pairs(root, [pair for split in pairs.values() for pair in split])
@@ -300,8 +399,27 @@ def read_dataset(
         if name in pairs
     }
     notes = [*reader.notes, *notes]
+    file = (
+        options.classes if isinstance(options.classes, Path) else root / (reader.class_file or "")
+    )
+    manifest = Manifest(
+        source=Source(layout.name),
+        options=options,
+        labels=replace(reader, class_file=reader.class_file and name_within(root, file)),
+        class_file_hash=file_hash(file),
+        bands=next((stats.bands for stats in facts.values()), 3),
+        decoder=decoder,
+        mask_decoder=mask_decoder,
+    )
     return SegmentationData(
-        splits, reader.classes, reader.ignore_index, reader.palette, root, layout.name, notes
+        splits,
+        reader.classes,
+        reader.ignore_index,
+        reader.palette,
+        root,
+        layout.name,
+        notes,
+        manifest,
     )
 
 

@@ -1,9 +1,11 @@
 """Turn a mask's stored values into class ids."""
 
 from dataclasses import dataclass, field
+from typing import Annotated, Any, Self
 
 import cv2
 import numpy as np
+from pydantic import PlainSerializer, TypeAdapter, ValidationError
 
 from fastai_ext.data.layers import levels
 from fastai_ext.data.scan import SampleStats
@@ -12,6 +14,8 @@ from fastai_ext.imaging.decoding import GREY, RawMask, unpack
 from fastai_ext.imaging.palette import Palette
 
 __all__ = ["LabelScheme"]
+
+_Kinds = Annotated[frozenset[str], PlainSerializer(lambda kinds: sorted(kinds))]
 
 
 @dataclass
@@ -24,15 +28,38 @@ class LabelScheme:
     classes: list[str]
     ids: dict[int, int | None]
     colours: dict[int, int | None] = field(default_factory=dict)
-    by_colour: frozenset[str] = frozenset()  # the kinds of mask that are read by their colours
+    by_colour: _Kinds = frozenset()  # the kinds of mask that are read by their colours
     threshold: int | None = None
     ignore_index: int = 255
     notes: list[str] = field(default_factory=list)
-    kinds: frozenset[str] = frozenset()  # the kinds of mask that there were to decide on
+    kinds: _Kinds = frozenset()  # the kinds of mask that there were to decide on
     palette: Palette | None = None
-    class_file: str | None = None
+    class_file: str | None = None  # relative to the data's root, where it lies within it
     palette_ids: bool = False  # whether `threshold` applies to a palette's indices, not its colours
     value_names: dict[int, str] | None = None  # what the files called each value, if they name it
+
+    def checked(self) -> Self:
+        """Return the scheme, or raise `ValueError` if it has a label that is no class."""
+        labels = {*self.ids.values(), *self.colours.values()} - {None}
+        if not labels <= set(range(len(self.classes))) or not (self.ids or self.colours):
+            raise ValueError("their ids don't fit their classes")
+        return self
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the fields as plain values."""
+        return TypeAdapter(LabelScheme).dump_python(self, mode="json")
+
+    @classmethod
+    def from_json(cls, content: Any) -> Self:
+        """Read what `to_json` returned, or raise `ValueError`."""
+        try:
+            scheme = TypeAdapter(cls).validate_python(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()) from None
+        if missing := vars(scheme).keys() - content.keys() - {"palette_ids", "value_names"}:
+            raise ValueError(f"{min(missing)} is missing")  # earlier files lack only those two
+        return scheme.checked()
 
     @property
     def dtype(self) -> type:

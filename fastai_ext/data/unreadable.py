@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from fastai_ext.data.formats.layout import Layout, Search
 from fastai_ext.data.listing import list_unreadable, unreadable_ending
 from fastai_ext.errors import DataError, Fault, some
 from fastai_ext.imaging.decoding import UNREADABLE_FORMATS
@@ -33,7 +33,7 @@ def naming_unreadable(root: Path) -> Iterator[None]:
         raise
 
 
-def unreadable_files(search: Search, layout: Layout) -> tuple[list[Fault], list[str]]:
+def unreadable_files(search: Any, layout: Any) -> tuple[list[Fault], list[str]]:
     """Return faults if such files are the missing halves of pairs, or else a warning."""
     pairings = layout.splits.values()
     if not (files := list_unreadable(search.root)):

@@ -94,7 +94,7 @@ def test_nothing_of_the_users_is_touched(source, tmp_path, out, capsys):
     (write(tmp_path, {"taken/classes.txt": "mine"}) / "link").symlink_to(source / "drawn")
     before = contents(tmp_path)
     assert main(["convert", str(source), "first_label=1", "--out", str(tmp_path / out)]) == 2
-    assert "another --out" in capsys.readouterr().err
+    assert "Choose another" in capsys.readouterr().err
     assert contents(tmp_path) == before
 
 

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import fastai_ext as fx
-from fastai_ext.data.discover import pairing
+from fastai_ext.data import pair
 from tests.data import cases
 from tests.data.cases import Case, encode, make_samples, with_palette, write_case
 from tests.learners import contents
@@ -279,8 +279,8 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path):
 
 def test_only_changed_files_are_scanned_again(tmp_path, monkeypatch):
     opened = fx.open_dataset(write_case(Case("", BASE), tmp_path))
-    decoded, read = [], pairing.read_image
-    monkeypatch.setattr(pairing, "read_image", lambda path: decoded.append(path.stem) or read(path))
+    decoded, read = [], pair.read_image
+    monkeypatch.setattr(pair, "read_image", lambda path: decoded.append(path.stem) or read(path))
     (tmp_path / "masks/val/img_006.png").write_bytes(encode(BASE[6].labels + 4))
     with pytest.raises(fx.DataError, match="img_006"):
         fx.open_dataset(tmp_path)

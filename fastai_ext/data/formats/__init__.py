@@ -1,9 +1,11 @@
 """Find a data set's images, masks and splits. Each way to arrange them has a reader."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from fastai_ext.base.files import PathLike
 from fastai_ext.data.formats import (
     ade20k,
     annotation_files,
@@ -17,6 +19,8 @@ from fastai_ext.data.formats import (
     voc,
 )
 from fastai_ext.data.formats.layout import Layout, Search, subfolders
+from fastai_ext.data.manifest import DataOptions
+from fastai_ext.data.unreadable import naming_unreadable
 from fastai_ext.errors import DataError, Fault
 
 __all__ = ["READERS", "find_layout"]
@@ -34,6 +38,25 @@ READERS: list[Callable[[Search], Layout | None]] = [
     folder_per_image.read,
     folders.read,
 ]
+
+
+def discover(root: PathLike, options: DataOptions, begun: list[str] | None = None) -> Layout:
+    """Guess how the data set in a folder, a list or an annotation file is arranged."""
+    if not os.path.exists(path := Path(root).expanduser()):
+        raise DataError([Fault(str(path), "doesn't exist", "Check the path.")])
+    search = Search(
+        path,
+        options.mask_suffix,
+        options.images,
+        options.masks,
+        options.classes,
+        options.threshold,
+        options.skip_unpaired,
+        begun,
+    )
+    with naming_unreadable(path):
+        folder, layout = find_layout(search)
+    return replace(layout, root=folder, search=search)
 
 
 def find_layout(search: Search) -> tuple[Path, Layout]:

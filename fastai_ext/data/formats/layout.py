@@ -53,6 +53,8 @@ class Layout:
     applies_threshold: bool = False  # to each file of a composed mask, so the rules must not
     notes: list[str] = field(default_factory=list)  # what the reader decided
     doubts: list[str] = field(default_factory=list)  # notes that the user is also warned of
+    root: Path = Path()
+    search: Search = Search(Path())
 
     def __post_init__(self) -> None:
         if self.ids_are_known and self.table is None:

@@ -19,9 +19,8 @@ from fastai_ext.imaging.palette import Palette
 __all__ = ["Decision", "decide_labels", "renumbered_classes", "reuse_labels", "with_options"]
 
 _STORED_REMEDY = (
-    "A run keeps the meaning that its labels had when it began. Correct the mask, or train into "
-    "another --out. To evaluate, you can also say what the value means, with "
-    "--set data.ignore_index=VALUE or --set 'data.label_map={VALUE: CLASS}'."
+    "A run keeps the meaning that its labels had when it began. Correct the mask, or begin a new "
+    "run. To score it, you can also say what the value means, with ignore_index or label_map."
 )
 
 
@@ -83,7 +82,7 @@ def renumbered_classes(table: ClassTable, stored: LabelScheme) -> list[Fault]:
     """Find the values that a format's files called otherwise when the run began."""
     if stored.threshold is not None:
         return []
-    remedy = "Restore the classes that the run began with, or train into another --out."
+    remedy = "Restore the classes that the run began with, or begin a new run."
     then = stored.value_names or {}
     return [
         Fault(table.source, f"has {name!r} where the run has {then[value]!r}", remedy)
