@@ -48,7 +48,7 @@ class FastaiFinder:
     def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if not (name.startswith("fastai.") and _our_fastai_is_imported()):
             return None
-        from fastai_ext.compat.loading import patching_spec
+        from fastai_ext.compat.registry import patching_spec
 
         others = [finder for finder in sys.meta_path if finder is not cls]
         return patching_spec(others, name, path, target)

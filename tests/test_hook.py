@@ -13,7 +13,7 @@ from fastai.vision import *
 
 if __name__ == "__main__":
     assert states() == before and torch.load is load and np is numpy and not hasattr(np, "float")
-    unused = {f"fastai_ext.compat.{name}" for name in ("dates", "text_data", "qrnn", "notebooks")}
+    unused = {f"fastai_ext.compat.{name}" for name in ("dates", "tabular", "text")}
     assert not sys.modules.keys() & {*unused, "spacy", "nbconvert"} and callable(doc)
     root = Path(sys.argv[1])
     data = (ImageList.from_folder(root / "images").split_by_folder("train", "val").label_const("a")

@@ -1,15 +1,15 @@
-"""Patches for numpy 2, which refuses ragged arrays and has dropped aliases such as `np.object`."""
+"""Patches for what numpy and torch have removed or changed, such as ragged arrays."""
 
 from collections.abc import Sized
-from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from fastai_ext.compat.patch import LibraryView, Patch, raises, replace_everywhere
+from fastai_ext.compat.patch import LibraryView, patch, raises, replace_everywhere, wrap
 
-__all__ = ["PATCHES", "lacks_old_names", "use_old_numpy"]
+__all__ = ["lacks_old_names", "use_old_numpy"]
 
 _RAGGED = [[0], [0, 1]]
 
@@ -44,22 +44,21 @@ def _is1d(a: Any) -> bool:
     return len(a.shape if hasattr(a, "shape") else _lenient_array(a).shape) == 1
 
 
-def _patch_core(core: Any) -> None:
+@patch("fastai.core", needed=lambda core: raises(ValueError, lambda: core.array(_RAGGED)))
+def ragged_arrays(core: Any) -> None:
+    """Multi-label, box and point data fail, because numpy refuses ragged arrays."""
     # Scripts star-import this module's `np`, so it stays the real one.
-    split = core.arrays_split
-
-    def arrays_split(mask: Any, *arrs: Any) -> Any:
-        """Split each of `arrs` into the items where `mask` is true, and the rest."""
-        return split(mask, *map(_lenient_array, arrs))
-
     replace_everywhere(core, "array", _array)
     replace_everywhere(core, "is1d", _is1d)
-    replace_everywhere(core, "arrays_split", arrays_split)
+
+    @wrap(core, "arrays_split")
+    def arrays_split(original: Any, mask: Any, *arrs: Any) -> Any:
+        return original(mask, *map(_lenient_array, arrs))
 
 
 def lacks_old_names(module: Any) -> bool:
     """Return whether the numpy that `module` sees refuses ragged input, or lacks `np.object`."""
-    return raises(ValueError, partial(module.np.array, _RAGGED)) or "object" not in vars(module.np)
+    return raises(ValueError, lambda: module.np.array(_RAGGED)) or "object" not in vars(module.np)
 
 
 def use_old_numpy(module: Any, **more: Any) -> None:
@@ -67,27 +66,44 @@ def use_old_numpy(module: Any, **more: Any) -> None:
     module.np = LibraryView(np, array=_lenient_array, object=object, int=int, float=float, **more)
 
 
-_USERS_OF_OLD_NUMPY = {
-    "labels": ("fastai.data_block", "Multi-label data from a DataFrame fails"),
-    "boxes": ("fastai.vision.image", "Bounding boxes fail"),
-}
+@patch("fastai.data_block", needed=lacks_old_names)
+def numpy_labels(data_block: Any) -> None:
+    """Multi-label data from a DataFrame fails on names that numpy has removed."""
+    use_old_numpy(data_block)
 
-PATCHES = [
-    Patch(
-        "ragged_arrays",
-        "Multi-label, box and point data fail, because numpy refuses ragged arrays.",
-        module="fastai.core",
-        needed=lambda core: raises(ValueError, partial(core.array, _RAGGED)),
-        apply=_patch_core,
-    ),
-    *(
-        Patch(
-            f"numpy_{name}",
-            f"{symptom} on names that numpy has removed.",
-            module=module,
-            needed=lacks_old_names,
-            apply=use_old_numpy,
-        )
-        for name, (module, symptom) in _USERS_OF_OLD_NUMPY.items()
-    ),
-]
+
+@patch("fastai.vision.image", needed=lacks_old_names)
+def numpy_boxes(image: Any) -> None:
+    """Bounding boxes fail on names that numpy has removed."""
+    use_old_numpy(image)
+
+
+def _holds_double_arrays(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_double_arrays, value))
+    if isinstance(value, Tensor):
+        return value.dtype is torch.float64
+    return isinstance(value, np.ndarray) and value.dtype == np.float64
+
+
+@patch("fastai.torch_core", needed=lambda core: core.tensor([np.float64(1)]).dtype is torch.float64)
+def tensor_from_scalars(torch_core: Any) -> None:
+    """tensor() makes float64 from numpy scalars, which breaks warps, statistics and models."""
+
+    @wrap(torch_core, "tensor")
+    def tensor(original: Any, x: Any, *rest: Any) -> Tensor:
+        result = original(x, *rest)
+        # torch 1.4 took np.float64 for a Python float. Only arrays and tensors kept their type.
+        if result.dtype is torch.float64 and not _holds_double_arrays((x, rest)):
+            return result.to(torch.get_default_dtype())
+        return result
+
+
+def _solve_is_gone(transform: Any) -> bool:
+    return raises(RuntimeError, lambda: transform._solve_func(torch.ones(1, 1), torch.ones(1, 1)))
+
+
+@patch("fastai.vision.transform", needed=_solve_is_gone)
+def solve(transform: Any) -> None:
+    """get_transforms() calls the removed torch.solve."""
+    transform._solve_func = lambda right, left: (torch.linalg.solve(left, right),)

@@ -1,17 +1,15 @@
-"""Patches for the features that `fastai.tabular` derives from dates."""
+"""Parse a column of dates that come in several forms, and derive fastai's features from it."""
 
-import math
 import re
-from functools import wraps
+import warnings
+from collections.abc import Hashable
 from typing import Any
 
 import pandas as pd
 
-from fastai_ext.compat.date_parsing import parse_dates
-from fastai_ext.compat.patch import Patch, replace_everywhere
-from fastai_ext.compat.tabular import fails_on
+from fastai_ext.errors import InputError
 
-__all__ = ["PATCHES"]
+__all__ = ["DATE_FUNCTIONS", "parse_dates"]
 
 _DATE_PARTS = [
     *("Year", "Month", "Week", "Day", "Dayofweek", "Dayofyear"),
@@ -19,6 +17,77 @@ _DATE_PARTS = [
 ]
 _TIME_PARTS = ["Hour", "Minute", "Second"]
 _WINDOW_ROWS = 7
+# The lookarounds keep these off times, and off the tail of a longer number.
+_YEAR_LAST = re.compile(r"(?<![\d:./-])(\d\d?)([-/. ]+)(\d\d?)([-/., ]+(?:\d{4}|\d\d))(?![\d:])")
+_YEAR_FIRST = re.compile(r"(?<![\d:])\d{4}[-/. ]+(\d\d?)[-/. ]+\d\d?(?![\d:])")
+_SIX_DIGITS = re.compile(r"\s*\d{6}(?!\d)")
+# By column: the date that showed the day to be first (None for the month), and a guessed date.
+_day_first_since: dict[Hashable, str | None] = {}
+_guessed: dict[Hashable, str] = {}
+
+
+def parse_dates(column: pd.Series) -> pd.Series:
+    """Return `column` as dates, with NaT for its gaps.
+
+    A date such as 03/04/2019 is read month first, unless another row can only be day first.
+    Then all such rows are read day first, with a warning. A table with no row to tell by follows
+    the last one that had a column of this name, as a test table must follow the training table.
+
+    Raises:
+        InputError: No one order fits all rows, or the order guessed for an earlier table was wrong.
+    """
+    if pd.api.types.is_numeric_dtype(column):
+        return pd.to_datetime(column)
+    values = column.astype(object)
+    texts = [value for value in values.unique() if isinstance(value, str)]
+    remedy = f"Parse it first: df[{column.name!r}] = pd.to_datetime(df[{column.name!r}], format=…)"
+    if unclear := next(filter(_has_unclear_order, texts), None):
+        raise InputError(
+            f"Column {column.name!r} holds {unclear!r}, in which the order of year, month and day "
+            f"is unclear. {remedy}"
+        )
+    year_last = [
+        match
+        for text in texts
+        if not _YEAR_FIRST.search(text)
+        if (match := _YEAR_LAST.search(text))
+    ]
+    day_first = next((match.string for match in year_last if int(match[1]) > 12), None)
+    month_first = next((match.string for match in year_last if int(match[3]) > 12), None)
+    if day_first and month_first:
+        raise InputError(
+            f"Column {column.name!r} holds {day_first!r}, with the day first, and "
+            f"{month_first!r}, with the month first. Write all its dates in one order."
+        )
+    if day_first and column.name in _guessed:
+        raise InputError(
+            f"Column {column.name!r} holds {day_first!r}, with the day first, but an earlier "
+            f"table's {_guessed.pop(column.name)!r} was read month first. Read that again. {remedy}"
+        )
+    if day_first or month_first:
+        _day_first_since[column.name] = day_first
+        _guessed.pop(column.name, None)
+    elif year_last and column.name not in _day_first_since:
+        _guessed[column.name] = year_last[0].string
+    if year_last and (day_first := _day_first_since.get(column.name)):
+        warnings.warn(
+            f"Column {column.name!r} is read day first, because it has held {day_first!r}. In "
+            f"another program, a table without such a date is read month first. {remedy}",
+            stacklevel=3,
+        )
+        # pandas' dayfirst would also swap them in dates that start with their year.
+        swapped = {m.string: _YEAR_LAST.sub(r"\3\2\1\4", m.string, count=1) for m in year_last}
+        values = values.map(lambda value: swapped.get(value, value))
+    return pd.to_datetime(values, format="mixed")
+
+
+def _has_unclear_order(text: str) -> bool:
+    """Return whether pandas would pick an order for this row alone."""
+    if match := _YEAR_FIRST.search(text):
+        return int(match[1]) > 12
+    if match := _YEAR_LAST.search(text):
+        return not all(1 <= int(number) <= 31 for number in match.group(1, 3))
+    return _SIX_DIGITS.match(text) is not None
 
 
 def _make_date(df: pd.DataFrame, date_field: str) -> None:
@@ -79,30 +148,9 @@ def _add_elapsed_times(
     return table
 
 
-def _patch_dates(transform: Any) -> None:
-    of_date = transform.cyclic_dt_features
-
-    @wraps(of_date)
-    def cyclic_dt_features(d: Any, time: bool = True, add_linear: bool = False) -> list[float]:
-        if d is pd.NaT:
-            return [math.nan] * len(transform.cyclic_dt_feat_names(time, add_linear))
-        return of_date(d, time, add_linear)
-
-    replace_everywhere(transform, "cyclic_dt_features", cyclic_dt_features)
-    replace_everywhere(transform, "make_date", _make_date)
-    replace_everywhere(transform, "add_datepart", _add_datepart)
-    replace_everywhere(transform, "add_elapsed_times", _add_elapsed_times)
-
-
-PATCHES = [
-    Patch(
-        "dates",
-        "make_date, add_datepart, add_cyclic_datepart and add_elapsed_times use what pandas has "
-        "removed.",
-        module="fastai.tabular.transform",
-        needed=lambda transform: fails_on(
-            ["2020-01-01"], lambda df: transform.add_datepart(df, "a")
-        ),
-        apply=_patch_dates,
-    ),
-]
+# By the name of the function in fastai that each replaces.
+DATE_FUNCTIONS = {
+    "make_date": _make_date,
+    "add_datepart": _add_datepart,
+    "add_elapsed_times": _add_elapsed_times,
+}

@@ -4,15 +4,12 @@ fastai undoes and exports only what it finds in `data.norm`. Here that attribute
 the `dl_tfms` that are marked `kept_on_export`, each of which has an `inverse`.
 """
 
-from functools import wraps
 from typing import Any
 
 from torch import Tensor
 
-from fastai_ext.compat.patch import Patch, has_method, is_wrapped
+from fastai_ext.compat.patch import has_method, patch, wrap
 from fastai_ext.errors import InputError
-
-__all__ = ["PATCHES"]
 
 
 def _is_kept(step: Any) -> bool:
@@ -81,30 +78,14 @@ def _normalize_again(data: Any, mean: Tensor, std: Tensor, **options: bool) -> N
     data.add_tfm(step)
 
 
-def _allow_normalize(vision_data: Any) -> None:
-    original = vision_data.ImageDataBunch.normalize
+@patch("fastai.data_block")
+def exported_adapter(data_block: Any) -> None:
+    """learn.export drops UperNetAdapter, and show_batch can't undo it."""
+    data_block.DataBunch.norm = _NormAttribute("norm")
+    data_block.DataBunch.denorm = _NormAttribute("denorm")
 
-    @wraps(original)
-    def normalize(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(getattr(step, "normalises", False) for step in _kept_steps(self)):
-            raise InputError(
-                "Can not call normalize twice: this DataBunch has a Preprocessing, which "
-                "normalises. For other statistics, give that one its mean and std."
-            )
-        vars(self)["_is_normalising"] = True  # so that `norm` is only fastai's own
-        try:
-            return original(self, *args, **kwargs)
-        finally:
-            del vars(self)["_is_normalising"]
-
-    vision_data.ImageDataBunch.normalize = normalize
-
-
-def _keep_transforms(data_block: Any) -> None:
-    original = data_block.LabelLists.databunch
-
-    @wraps(original)
-    def databunch(self: Any, *args: Any, **kwargs: Any) -> Any:
+    @wrap(data_block.LabelLists, "databunch")
+    def databunch(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         exported = getattr(self.train, "normalize", None)
         if not (isinstance(exported, dict) and "dl_tfms" in exported):
             return original(self, *args, **kwargs)
@@ -124,24 +105,20 @@ def _keep_transforms(data_block: Any) -> None:
                 data.add_tfm(step)
         return data
 
-    data_block.LabelLists.databunch = databunch
-    data_block.DataBunch.norm = _NormAttribute("norm")
-    data_block.DataBunch.denorm = _NormAttribute("denorm")
 
+@patch("fastai.vision.data")
+def normalize_after_adapter(vision_data: Any) -> None:
+    """With UperNetAdapter attached, normalize takes itself for the second call."""
 
-PATCHES = [
-    Patch(
-        "exported_adapter",
-        "learn.export drops UperNetAdapter, and show_batch can't undo it.",
-        module="fastai.data_block",
-        needed=lambda data_block: not hasattr(data_block.DataBunch, "denorm"),
-        apply=_keep_transforms,
-    ),
-    Patch(
-        "normalize_after_adapter",
-        "With UperNetAdapter attached, normalize takes itself for the second call.",
-        module="fastai.vision.data",
-        needed=lambda data: not is_wrapped(data.ImageDataBunch.normalize),
-        apply=_allow_normalize,
-    ),
-]
+    @wrap(vision_data.ImageDataBunch, "normalize")
+    def normalize(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(getattr(step, "normalises", False) for step in _kept_steps(self)):
+            raise InputError(
+                "Can not call normalize twice: this DataBunch has a Preprocessing, which "
+                "normalises. For other statistics, give that one its mean and std."
+            )
+        vars(self)["_is_normalising"] = True  # so that `norm` is only fastai's own
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            del vars(self)["_is_normalising"]

@@ -1,13 +1,12 @@
-"""Stubs for modules that fastai imports, and that are missing or slow to import."""
+"""Stubs for modules that fastai imports, and that are missing, changed or slow to import."""
 
 import sys
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
-from fastai_ext.compat.patch import ImportStub, is_missing
+from fastai_ext.compat.patch import is_missing, patch
 
-__all__ = ["PATCHES"]
+_OLD_DISPLAY = "IPython.core.display"
 
 
 def _require(text: str) -> None:
@@ -22,18 +21,17 @@ def _require(text: str) -> None:
         raise ImportError(f'fastai needs {text}, not {installed}. Run: pip install "{text}"')
 
 
-def _pkg_resources() -> ModuleType:
-    module = ModuleType("pkg_resources")
-    vars(module)["require"] = _require
-    return module
+@patch("fastai.imports.core", stubs="pkg_resources", needed=lambda _: is_missing("pkg_resources"))
+def pkg_resources(core: Any) -> dict[str, Any]:
+    """Importing fastai fails, because setuptools no longer ships pkg_resources."""
+    return {"require": _require}
 
 
-def _text_bunches() -> ModuleType:
-    """Without spaCy no text DataBunch can exist, so empty classes answer `isinstance` rightly."""
-    module = ModuleType("fastai.text")
-    for name in ("TextLMDataBunch", "TextClasDataBunch"):
-        setattr(module, name, type(name, (), {}))
-    return module
+@patch("fastai.distributed", stubs="fastai.text", needed=lambda _: is_missing("spacy"))
+def distributed_without_spacy(distributed: Any) -> dict[str, Any]:
+    """Importing fastai.distributed needs spaCy, for one isinstance check."""
+    # Without spaCy no text DataBunch can exist, so empty classes answer it rightly.
+    return {name: type(name, (), {}) for name in ("TextLMDataBunch", "TextClasDataBunch")}
 
 
 def doc(elt: Any) -> None:
@@ -41,41 +39,22 @@ def doc(elt: Any) -> None:
     import_module("fastai.gen_doc.nbdoc").doc(elt)
 
 
-def _can_defer_doc() -> bool:
-    return "fastai.gen_doc" not in sys.modules and not any(
-        map(is_missing, ("IPython", "nbconvert"))
-    )
+def _can_defer_doc(basics: Any) -> bool:
+    is_imported = "fastai.gen_doc" in sys.modules
+    return not (is_imported or is_missing("IPython") or is_missing("nbconvert"))
 
 
-def _deferred_doc() -> ModuleType:
-    module = ModuleType("fastai.gen_doc.nbdoc")
-    vars(module)["doc"] = doc
-    return module
+@patch("fastai.basics", stubs="fastai.gen_doc.nbdoc", needed=_can_defer_doc)
+def deferred_doc(basics: Any) -> dict[str, Any]:
+    """Importing fastai also imports IPython and nbconvert, just to offer doc()."""
+    return {"doc": doc}
 
 
-PATCHES = [
-    ImportStub(
-        "pkg_resources",
-        "Importing fastai fails, because setuptools no longer ships pkg_resources.",
-        module="fastai.imports.core",
-        needed=lambda: is_missing("pkg_resources"),
-        replaces="pkg_resources",
-        build=_pkg_resources,
-    ),
-    ImportStub(
-        "distributed_without_spacy",
-        "Importing fastai.distributed needs spaCy, for one isinstance check.",
-        module="fastai.distributed",
-        needed=lambda: is_missing("spacy"),
-        replaces="fastai.text",
-        build=_text_bunches,
-    ),
-    ImportStub(
-        "deferred_doc",
-        "Importing fastai also imports IPython and nbconvert, just to offer doc().",
-        module="fastai.basics",
-        needed=_can_defer_doc,
-        replaces="fastai.gen_doc.nbdoc",
-        build=_deferred_doc,
-    ),
-]
+def _display_has_moved(gen_doc: Any) -> bool:
+    return not is_missing("IPython") and not hasattr(import_module(_OLD_DISPLAY), "display")
+
+
+@patch("fastai.gen_doc", stubs=_OLD_DISPLAY, needed=_display_has_moved)
+def show_doc(gen_doc: Any) -> dict[str, Any]:
+    """doc and show_doc are missing, because IPython has moved display."""
+    return vars(import_module(_OLD_DISPLAY)) | {"display": import_module("IPython.display").display}

@@ -1,20 +1,20 @@
-"""`SegmentationInterpretation` with unlabelled pixels, masks of any size, and losses by image."""
+"""Patches for fastai's interpretations: of masks of any kind, and of single labels."""
 
 from collections.abc import Collection
+from copy import copy
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from fastai_ext.base.ops import resize
-from fastai_ext.compat.patch import Patch, raises
+from fastai_ext.compat.patch import patch, wrap
 from fastai_ext.compat.showing import add_legend
 from fastai_ext.errors import InputError, suggestion
 from fastai_ext.imaging.row_chunks import labels_at
 from fastai_ext.metrics.confusion import ConfusionMatrix
-
-__all__ = ["PATCHES"]
 
 
 def _init(self: Any, learn: Any, preds: Any, y_true: Any, losses: Any, ds_type: Any = None) -> None:
@@ -107,26 +107,26 @@ def _show_xyz(self: Any, i: int, classes: Collection[str] | None = None, sz: int
     add_legend(figure, masks)
 
 
-def _needs_losses_by_pixel(interpret: Any) -> bool:
-    probe = object.__new__(interpret.SegmentationInterpretation)
-    probe.preds = probe.losses = torch.zeros(3)
-    return raises(RuntimeError, lambda: probe.top_losses((2, 2)))
-
-
-def _interpret_any_masks(interpret: Any) -> None:
+@patch("fastai.vision.interpret")
+def segmentation_interpretation(interpret: Any) -> None:
+    """SegmentationInterpretation fails on unlabelled pixels, on masks of another size than the
+    logits, and on a loss for each image."""
     kind = interpret.SegmentationInterpretation
     kind.__init__, kind.top_losses, kind.show_xyz = _init, _top_losses, _show_xyz
     kind.from_learner = classmethod(_from_learner)
     kind._generate_confusion, kind._interp_show = _generate_confusion, _interp_show
 
 
-PATCHES = [
-    Patch(
-        "segmentation_interpretation",
-        "SegmentationInterpretation fails on unlabelled pixels, on masks of another size than the "
-        "logits, and on a loss for each image.",
-        module="fastai.vision.interpret",
-        needed=_needs_losses_by_pixel,
-        apply=_interpret_any_masks,
-    )
-]
+@patch("fastai.vision.learner")
+def multi_top_losses(learner: Any) -> None:
+    """plot_multi_top_losses fails on data with one label for each image."""
+
+    @wrap(learner.ClassificationInterpretation, "plot_multi_top_losses")
+    def plot_multi_top_losses(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        view = copy(self)
+        if self.y_true.ndim == 1:
+            view.y_true = one_hot(self.y_true.long(), self.data.c)
+        # fastai looks these losses up by sample, so they must not come sorted or flattened.
+        by_sample = self.losses.reshape(len(self.y_true), -1).squeeze(1)
+        view.top_losses = lambda k=None: (by_sample, None)
+        return original(view, *args, **kwargs)

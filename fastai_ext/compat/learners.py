@@ -1,31 +1,24 @@
 """Patches for the Learner's tools: `summary`, saving and the trackers."""
 
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from fastai_ext.compat.patch import Patch, is_wrapped, replace_everywhere
+from fastai_ext.compat.arrays import lacks_old_names, use_old_numpy
+from fastai_ext.compat.patch import patch, wrap
 from fastai_ext.metrics.direction import stated_direction
 
-__all__ = ["PATCHES"]
 
+@patch("fastai.callbacks.hooks")
+def summary_weights(hooks: Any) -> None:
+    """learn.summary leaves out the weights of layers that aren't called, such as timm's norms."""
 
-def _skips_weights(hooks: Any) -> bool:
-    model = nn.Sequential(nn.Identity())
-    model.weight = nn.Parameter(torch.zeros(1))
-    return hooks.layers_info(model)[-1].OutputSize is None
-
-
-def _count_every_weight(hooks: Any) -> None:
-    original = hooks.layers_info
-
-    @wraps(original)
-    def layers_info(m: Any) -> list[Any]:
+    @wrap(hooks, "layers_info")
+    def layers_info(original: Any, m: Any) -> list[Any]:
         rows = original(m)
         layers = hooks.flatten_model(m.model if isinstance(m, hooks.Learner) else m)
         pairs = list(zip(rows, layers, strict=True))
@@ -40,27 +33,23 @@ def _count_every_weight(hooks: Any) -> None:
                 rows[place] = row._replace(OutputSize=(), Params=size, Trainable=trains)
         return rows
 
-    replace_everywhere(hooks, "layers_info", layers_info)
 
+@patch("fastai.basic_train")
+def new_folders(basic_train: Any) -> None:
+    """learn.export and learn.save fail where their folder doesn't exist yet."""
 
-def _make_folders(basic_train: Any) -> None:
-    try_save, save = basic_train.try_save, basic_train.Learner.save
-
-    @wraps(try_save)
-    def try_save_anywhere(state: Any, path: Any = None, file: Any = None) -> None:
+    @wrap(basic_train, "try_save")
+    def try_save(original: Any, state: Any, path: Any = None, file: Any = None) -> None:
         if basic_train.is_pathlike(file):
             Path(path, file).parent.mkdir(parents=True, exist_ok=True)
-        try_save(state, path, file)
+        original(state, path, file)
 
-    @wraps(save)
-    def save_anywhere(self: Any, file: Any = None, *args: Any, **kwargs: Any) -> Any:
+    @wrap(basic_train.Learner, "save")
+    def save(original: Any, self: Any, file: Any = None, *args: Any, **kwargs: Any) -> Any:
         if basic_train.is_pathlike(file):
             self._test_writeable_path()
             Path(self.path, self.model_dir, file).parent.mkdir(parents=True, exist_ok=True)
-        return save(self, file, *args, **kwargs)
-
-    replace_everywhere(basic_train, "try_save", try_save_anywhere)
-    basic_train.Learner.save = save_anywhere
+        return original(self, file, *args, **kwargs)
 
 
 def _half_if_the_model_is(model: nn.Module, batch: Any) -> Any:
@@ -71,32 +60,23 @@ def _half_if_the_model_is(model: nn.Module, batch: Any) -> Any:
     return batch_to_half(batch) if is_half else batch
 
 
-def _halve_loaded_input(basic_train: Any) -> None:
-    original = basic_train.load_callback
+@patch("fastai.basic_train")
+def half_exports(basic_train: Any) -> None:
+    """A Learner that was exported after to_fp16 can't predict."""
 
-    @wraps(original)
-    def load_callback(class_func: type, state: Any, learn: Any) -> Any:
+    @wrap(basic_train, "load_callback")
+    def load_callback(original: Any, class_func: type, state: Any, learn: Any) -> Any:
         if class_func.__name__ == "MixedPrecision":
             learn.data.add_tfm(partial(_half_if_the_model_is, learn.model))
         return original(class_func, state, learn)
 
-    basic_train.load_callback = load_callback
 
+@patch("fastai.callbacks.tracker")
+def tracker_directions(tracker: Any) -> None:
+    """SaveModelCallback and the other trackers maximise a column that says lower is better."""
 
-def _ignores_directions(tracker: Any) -> bool:
-    recorder = SimpleNamespace(higher_is_better={"cost": False})
-    probe = object.__new__(tracker.TrackerCallback)
-    vars(probe).update(monitor="cost", mode="auto", operator=np.greater)
-    vars(probe)["_learn"] = lambda: SimpleNamespace(recorder=recorder)
-    probe.on_train_begin()
-    return probe.operator is np.greater
-
-
-def _follow_directions(tracker: Any) -> None:
-    original = tracker.TrackerCallback.on_train_begin
-
-    @wraps(original)
-    def on_train_begin(self: Any, **kwargs: Any) -> None:
+    @wrap(tracker.TrackerCallback, "on_train_begin")
+    def on_train_begin(original: Any, self: Any, **kwargs: Any) -> None:
         if self.mode == "auto" and (recorder := vars(self.learn).get("recorder")):
             higher = stated_direction(self.monitor, recorder, kwargs.get("metrics"))
             if higher is not None and higher != (self.operator is np.greater):
@@ -105,38 +85,23 @@ def _follow_directions(tracker: Any) -> None:
                     self.min_delta = -self.min_delta
         original(self, **kwargs)
 
-    tracker.TrackerCallback.on_train_begin = on_train_begin
+
+def _start_run(self: Any, **kwargs: Any) -> None:
+    """Start a run in the experiment, which is created if need be, and record the parameters."""
+    from mlflow.tracking import MlflowClient
+
+    self.client = client = MlflowClient(self.uri)
+    if (experiment := client.get_experiment_by_name(self.exp_name)) is None:
+        self.exp_id = client.create_experiment(self.exp_name)
+    else:
+        self.exp_id = experiment.experiment_id
+    self.run = client.create_run(self.exp_id).info.run_id  # MLflow 3 has no run_uuid
+    for name, value in self.params.items():
+        client.log_param(self.run, name, value)
 
 
-PATCHES = [
-    Patch(
-        "summary_weights",
-        "learn.summary leaves out the weights of layers that aren't called, such as timm's norms.",
-        module="fastai.callbacks.hooks",
-        needed=_skips_weights,
-        apply=_count_every_weight,
-    ),
-    Patch(
-        "new_folders",
-        "learn.export and learn.save fail where their folder doesn't exist yet.",
-        module="fastai.basic_train",
-        # Trying it would touch files.
-        needed=lambda basic_train: not is_wrapped(basic_train.try_save),
-        apply=_make_folders,
-    ),
-    Patch(
-        "half_exports",
-        "A Learner that was exported after to_fp16 can't predict.",
-        module="fastai.basic_train",
-        # Trying it would take a whole Learner.
-        needed=lambda basic_train: not is_wrapped(basic_train.load_callback),
-        apply=_halve_loaded_input,
-    ),
-    Patch(
-        "tracker_directions",
-        "SaveModelCallback and the other trackers maximise a column that says lower is better.",
-        module="fastai.callbacks.tracker",
-        needed=_ignores_directions,
-        apply=_follow_directions,
-    ),
-]
+@patch("fastai.callbacks.mlflow", needed=lacks_old_names)
+def mlflow_tracker(tracking: Any) -> None:
+    """MLFlowTracker uses names that numpy and MLflow have removed."""
+    use_old_numpy(tracking)
+    tracking.MLFlowTracker.on_train_begin = _start_run

@@ -1,18 +1,74 @@
-"""Complete the optimizers that wrap another and skip `Optimizer.__init__`, as Lookahead does."""
+"""Patches for `OptimWrapper`, and for the optimizers within it that wrap yet another."""
 
+import inspect
+import warnings
 from collections import defaultdict
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from fastai_ext.compat.patch import Patch, raises
-
-__all__ = ["PATCHES"]
+from fastai_ext.compat.patch import patch, raises, wrap
+from fastai_ext.models.layers import regrouped_state
 
 _KEY = "fastai_ext_wrapper"
+
+
+def _zero_grad_drops_gradients(callback: Any) -> bool:
+    # A module's default is the optimizers', and a real optimizer would import torch._dynamo.
+    inner = nn.ParameterList([torch.zeros(1)])
+    inner[0].grad = torch.ones(1)
+    wrapper = callback.OptimWrapper.__new__(callback.OptimWrapper)
+    wrapper.opt = inner
+    wrapper.zero_grad()
+    return inner[0].grad is None
+
+
+def _zero_grad(self: Any) -> None:
+    """Clear optimizer gradients, keeping their tensors as torch 1 did."""
+    if "set_to_none" in inspect.signature(self.opt.zero_grad).parameters:
+        self.opt.zero_grad(set_to_none=False)
+    else:  # an optimizer with its own method, written before the argument existed
+        self.opt.zero_grad()
+
+
+@patch("fastai.callback", needed=_zero_grad_drops_gradients)
+def zero_grad(callback: Any) -> None:
+    """zero_grad sets gradients to None, which crashes AccumulateScheduler and stops the momentum
+    of unused branches."""
+    callback.OptimWrapper.zero_grad = _zero_grad
+
+
+def _load_or_warn(self: Any, state: dict[str, Any]) -> None:
+    """Load the inner optimizer's state. Warn as well as raise: `Learner.load` hides errors."""
+    if state.keys() == {"fastai_ext"}:  # a best model, which has no optimizer
+        return
+    try:
+        self.opt.load_state_dict(regrouped_state(state, self.opt, vars(self).get("_layers", ())))
+    except Exception as error:
+        warnings.warn(
+            f"The saved optimizer state doesn't fit, and was not loaded ({error}). Split and "
+            "freeze the Learner as it was when saved, or pass with_opt=False.",
+            stacklevel=3,
+        )
+        raise
+
+
+@patch("fastai.callback")
+def dropped_optimizer(callback: Any) -> None:
+    """learn.load silently drops optimizer state that doesn't fit."""
+    callback.OptimWrapper.load_state_dict = _load_or_warn
+
+    @wrap(callback.OptimWrapper, "create")
+    def create(
+        original: Any, cls: type, opt_func: Any, lr: Any, layer_groups: Any, *args: Any, **kw: Any
+    ) -> Any:
+        wrapper = original(cls, opt_func, lr, layer_groups, *args, **kw)
+        wrapper._layers = layer_groups
+        return wrapper
 
 
 class _Uninitialised(Optimizer):
@@ -26,12 +82,23 @@ def _cannot_step(callback: Any) -> bool:
     return raises(AttributeError, lambda: step(callback.OptimWrapper(_Uninitialised()).opt))
 
 
+@patch("fastai.callback", needed=_cannot_step)
+def wrapping_optimizers(callback: Any) -> None:
+    """An optimizer that wraps another, as Lookahead does, can't step, save or load."""
+
+    @wrap(callback.OptimWrapper, "__init__")
+    def init(original: Any, self: Any, opt: Any, *args: Any, **kwargs: Any) -> None:
+        _complete(opt)
+        original(self, opt, *args, **kwargs)
+
+
 def _wrapped_by(outer: Optimizer) -> Optimizer | None:
     held = (value for value in vars(outer).values() if isinstance(value, Optimizer))
     return next((inner for inner in held if inner.param_groups is outer.param_groups), None)
 
 
 def _complete(outer: Any) -> None:
+    """Give an optimizer that skipped `Optimizer.__init__` what it lacks."""
     if not isinstance(outer, Optimizer) or hasattr(outer, "_optimizer_state_dict_pre_hooks"):
         return
     inner = _wrapped_by(outer)
@@ -88,25 +155,3 @@ def _load_state_dict(outer: Optimizer, inner: Optimizer, state: dict[str, Any]) 
     device = next(weight.device for group in inner.param_groups for weight in group["params"])
     attributes = rest.get("attributes", {})
     vars(outer).update(tree_map_only(Tensor, lambda saved: saved.to(device, copy=True), attributes))
-
-
-def _complete_when_wrapped(callback: Any) -> None:
-    original = callback.OptimWrapper.__init__
-
-    @wraps(original)
-    def init(self: Any, opt: Any, *args: Any, **kwargs: Any) -> None:
-        _complete(opt)
-        original(self, opt, *args, **kwargs)
-
-    callback.OptimWrapper.__init__ = init
-
-
-PATCHES = [
-    Patch(
-        "wrapping_optimizers",
-        "An optimizer that wraps another, as Lookahead does, can't step, save or load.",
-        module="fastai.callback",
-        needed=_cannot_step,
-        apply=_complete_when_wrapped,
-    )
-]

@@ -1,109 +1,107 @@
-"""The two kinds of patch, and the tools that patches have in common."""
+"""How a patch is declared, and the tools that patches have in common."""
 
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import wraps
 from importlib.util import find_spec
+from inspect import getattr_static
 from types import ModuleType
 from typing import Any
 
 __all__ = [
-    "AnyPatch",
-    "ImportStub",
     "LibraryView",
     "Patch",
     "has_method",
     "is_a",
     "is_missing",
     "is_wrapped",
+    "patch",
     "raises",
     "replace_everywhere",
+    "wrap",
 ]
-
-
-def _shows_symptom(name: str, probe: Callable[[], bool]) -> bool:
-    """Run a probe. One that fails in a new way has found fastai broken, and ends no import."""
-    try:
-        return probe()
-    except Exception as error:  # another version of any library may fail in any way
-        warnings.warn(
-            f"fastai_ext's probe for the patch {name!r} failed ({error!r}), so it is applied "
-            "unchecked. Please report this, with the output of `fastai-ext doctor`.",
-            stacklevel=2,
-        )
-        return True
 
 
 @dataclass(frozen=True)
 class Patch:
-    """A change to one of fastai's modules, made right after it is imported.
+    """A change to one of fastai's modules, made once, as it is imported.
 
     Args:
         name: The id in `fastai-ext doctor`, the manual and the tests.
         symptom: What goes wrong without the patch.
-        module: The name of the fastai module that `needed` and `apply` are given.
-        needed: A probe for the symptom. It touches no files, draws no random numbers, and is false
-            once `apply` has run, so that a patch is never applied twice.
-        apply: Makes the change.
+        module: The name of the fastai module that `apply` and `needed` are given.
+        apply: Makes the change, right after the import.
+        needed: A probe, for a symptom that depends on another library's version. It touches no
+            files and draws no random numbers. Without one, the patch is always applied.
+        stubs: A module that is replaced, only while `module` is being imported. Then `apply` runs
+            before that import, and returns the stub's contents.
     """
 
     name: str
     symptom: str
     module: str
-    needed: Callable[[Any], bool]
-    apply: Callable[[Any], None]
+    apply: Callable[[Any], Any]
+    needed: Callable[[Any], bool] | None = None
+    stubs: str | None = None
 
-    def before_import(self, cleanup: ExitStack) -> bool:
-        return False
+    def is_needed(self, module: ModuleType) -> bool:
+        """Run the probe. One that itself fails has found fastai broken, and ends no import."""
+        try:
+            return self.needed is None or self.needed(module)
+        except Exception as error:  # another version of any library may fail in any way
+            warnings.warn(
+                f"fastai_ext's probe for the patch {self.name!r} failed ({error!r}), so it is "
+                "applied unchecked. Please report this, with the output of `fastai-ext doctor`.",
+                stacklevel=2,
+            )
+            return True
 
     def after_import(self, module: ModuleType) -> bool:
-        """Apply the patch if the probe shows its symptom, and return whether it did."""
-        if not _shows_symptom(self.name, partial(self.needed, module)):
-            return False
-        self.apply(module)
-        return True
+        """Change the imported `module` if it needs that, and return whether it did."""
+        if is_due := self.stubs is None and self.is_needed(module):
+            self.apply(module)
+        return is_due
 
 
-@dataclass(frozen=True)
-class ImportStub:
-    """A stub that replaces a module, only while one of fastai's modules is being imported.
+def patch(
+    module: str, *, needed: Callable[[Any], bool] | None = None, stubs: str | None = None
+) -> Callable[[Callable[[Any], Any]], Patch]:
+    """Make a function a `Patch` of its own name, whose symptom is its docstring."""
 
-    Args:
-        name: The id in `fastai-ext doctor`, the manual and the tests.
-        symptom: What goes wrong without the stub.
-        module: The name of the fastai module that sees the stub.
-        needed: A probe for the symptom, run before that import.
-        replaces: The name under which the stub is put into `sys.modules`.
-        build: Makes the stub.
-    """
+    def declare(apply: Callable[[Any], Any]) -> Patch:
+        symptom = " ".join((apply.__doc__ or "").split())
+        return Patch(apply.__name__, symptom, module, apply, needed, stubs)
 
-    name: str
-    symptom: str
-    module: str
-    needed: Callable[[], bool]
-    replaces: str
-    build: Callable[[], ModuleType]
+    return declare
 
-    def before_import(self, cleanup: ExitStack) -> bool:
-        """Install the stub until `cleanup` closes if it is needed, and return whether it was."""
-        if not _shows_symptom(self.name, self.needed):
-            return False
-        stub = self.build()  # first, as it may import the real module
-        if (real := sys.modules.get(self.replaces)) is None:
-            cleanup.callback(sys.modules.pop, self.replaces)
+
+def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Send calls of a module's function, or a class's method, to `wrapper(original, ...)`."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        found = getattr_static(owner, name)
+        original = found.__func__ if isinstance(found, classmethod) else found
+
+        @wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        if isinstance(owner, ModuleType):
+            replace_everywhere(owner, name, call)
         else:
-            cleanup.callback(sys.modules.update, {self.replaces: real})
-        sys.modules[self.replaces] = stub
-        return True
+            setattr(owner, name, call if original is found else classmethod(call))
 
-    def after_import(self, module: ModuleType) -> bool:
-        return False
+    return install
 
 
-AnyPatch = Patch | ImportStub
+def replace_everywhere(module: ModuleType, name: str, replacement: Any) -> None:
+    """Replace a module's function, and the copies that star imports have made of it."""
+    original = getattr(module, name)
+    for holder in list(sys.modules.values()):
+        if type(holder) is ModuleType and vars(holder).get(name) is original:
+            setattr(holder, name, replacement)
 
 
 class LibraryView:
@@ -143,11 +141,3 @@ def raises(error: type[Exception] | tuple[type[Exception], ...], probe: Callable
     except error:
         return True
     return False
-
-
-def replace_everywhere(module: ModuleType, name: str, replacement: Any) -> None:
-    """Replace a module's function, and the copies that star imports have made of it."""
-    original = getattr(module, name)
-    for holder in list(sys.modules.values()):
-        if type(holder) is ModuleType and vars(holder).get(name) is original:
-            setattr(holder, name, replacement)

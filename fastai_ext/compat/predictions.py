@@ -1,30 +1,25 @@
-"""`get_preds` and `TTA` for masks, which differ in size and move with their image."""
+"""`get_preds`, `TTA` and the U-Net for masks, which differ in size and move with their image."""
 
 import math
 from collections.abc import Iterator
-from functools import wraps
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastai_ext.base.ops import resize
-from fastai_ext.compat.patch import Patch, is_a, is_wrapped, replace_everywhere
+from fastai_ext.compat.patch import is_a, patch, wrap
 from fastai_ext.errors import InputError
 
-__all__ = ["PATCHES"]
 
+@patch("fastai.basic_train")
+def mixed_sizes(basic_train: Any) -> None:
+    """get_preds fails on images that differ in size."""
 
-def _has_masks(dataset: Any) -> bool:
-    labels = getattr(dataset, "__dict__", {}).get("y")
-    return is_a(labels, "SegmentationLabelList")
-
-
-def _allow_mixed_sizes(basic_train: Any) -> None:
-    original = basic_train.get_preds
-
-    @wraps(original)
+    @wrap(basic_train, "get_preds")
     def get_preds(
+        original: Any,
         model: nn.Module,
         dl: Any,
         pbar: Any = None,
@@ -51,8 +46,6 @@ def _allow_mixed_sizes(basic_train: Any) -> None:
                 losses = [unreduced(*batch) for batch in batches]
             result.append(torch.stack([loss.mean() for loss in losses]) if is_mixed else losses[0])
         return result
-
-    replace_everywhere(basic_train, "get_preds", get_preds)
 
 
 def _zoomed(length: int, zoom: float) -> int:
@@ -88,34 +81,38 @@ def _aligned_views(
         yield resize(scores, size)
 
 
-def _align_masks(tta: Any) -> None:
-    original = tta.Learner.tta_only
+@patch("fastai.vision.tta")
+def tta_masks(tta: Any) -> None:
+    """TTA averages masks of mirrored and cropped images without turning them back."""
+    valid = tta.DatasetType.Valid
 
-    @wraps(original)
+    @wrap(tta.Learner, "tta_only")
     def tta_only(
-        learn: Any, ds_type: Any = tta.DatasetType.Valid, activ: Any = None, scale: float = 1.35
+        original: Any, learn: Any, ds_type: Any = valid, activ: Any = None, scale: float = 1.35
     ) -> Iterator[Tensor]:
-        if _has_masks(getattr(getattr(learn, "data", None), "train_ds", None)):
+        if is_a(getattr(learn.data.train_ds, "__dict__", {}).get("y"), "SegmentationLabelList"):
             return _aligned_views(tta, learn, ds_type, activ, scale)
         return original(learn, ds_type, activ, scale)
 
-    vars(tta_only)["aligns_masks"] = True  # another patch wraps it too
-    tta.Learner.tta_only = tta_only
 
+@patch("fastai.vision.models.unet")
+def unet_sizes(unet: Any) -> None:
+    """unet_learner fails on odd sizes, and on a data set of tensors such as ours."""
 
-PATCHES = [
-    Patch(
-        "mixed_sizes",
-        "get_preds fails on images that differ in size.",
-        module="fastai.basic_train",
-        needed=lambda basic_train: not is_wrapped(basic_train.get_preds),
-        apply=_allow_mixed_sizes,
-    ),
-    Patch(
-        "tta_masks",
-        "TTA averages masks of mirrored and cropped images without turning them back.",
-        module="fastai.vision.tta",
-        needed=lambda tta: not hasattr(tta.Learner.tta_only, "aligns_masks"),
-        apply=_align_masks,
-    ),
-]
+    @wrap(unet.MergeLayer, "forward")
+    def merge(original: Any, self: Any, x: Any) -> Tensor:
+        if self.dense and x.ndim == 4 and x.shape[2:] != x.orig.shape[2:]:
+            x, skipped = F.interpolate(x, x.orig.shape[2:]), x.orig  # an odd size came back even
+            x.orig = skipped
+        return original(self, x)
+
+    @wrap(unet.DynamicUnet, "__init__")
+    def init(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        # `unet_learner` passes its first sample's `.size`, which for a tensor is a method.
+        if callable(size := kwargs.get("img_size")):
+            kwargs["img_size"] = tuple(size()[-2:])
+        original(self, *args, **kwargs)
+        # For an odd size fastai adds a resize to just that size, which also can't be exported.
+        for place, (layer, after) in enumerate(zip(self.layers, self.layers[1:], strict=False)):
+            if isinstance(layer, unet.Lambda) and isinstance(after, unet.MergeLayer):
+                self.layers[place] = nn.Identity()

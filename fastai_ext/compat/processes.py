@@ -1,9 +1,8 @@
-"""Patches for fastai's distributed code, which assumes GPUs and a process group."""
+"""Patches for a loader's workers, and for the ranks, which fastai gives GPUs and a group."""
 
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import wraps
 from inspect import signature
 from typing import Any
@@ -11,30 +10,63 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
 from fastai_ext.base.distributed import group_size, is_dist_avail_and_initialized, is_shared_failure
-from fastai_ext.compat.patch import Patch, raises, replace_everywhere
-
-__all__ = ["PATCHES"]
+from fastai_ext.compat.patch import patch, raises, replace_everywhere, wrap
 
 
-@contextmanager
-def _as_under_torchrun() -> Iterator[None]:
-    before = os.environ.get("WORLD_SIZE")
-    os.environ["WORLD_SIZE"] = "2"
-    try:
-        yield
-    finally:
-        del os.environ["WORLD_SIZE"]
-        if before is not None:
-            os.environ["WORLD_SIZE"] = before
+def _rejects_new_options(basic_data: Any) -> bool:
+    return raises(TypeError, lambda: DataLoader([0], persistent_workers=False))  # type: ignore[arg-type]
 
 
-def _waits_without_group(torch_core: Any) -> bool:
-    if is_dist_avail_and_initialized():  # a real barrier would hang; the group may end later
-        return torch_core.distrib_barrier is not _barrier
-    with _as_under_torchrun():
-        return raises((ValueError, RuntimeError), torch_core.distrib_barrier)
+@patch("fastai.basic_data", needed=_rejects_new_options)
+def loader_options(basic_data: Any) -> None:
+    """Importing fastai makes every DataLoader refuse newer options, and pin memory."""
+    torch_init = basic_data.old_dl_init
+    parameters = signature(torch_init)
+
+    @wraps(torch_init)
+    def init_and_record_options(self: Any, *args: Any, **kwargs: Any) -> None:
+        bound = parameters.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        # fastai rebuilds loaders from this record.
+        self.init_kwargs = dict(list(bound.arguments.items())[2:])
+        torch_init(self, *args, **kwargs)
+
+    DataLoader.__init__ = init_and_record_options  # type: ignore[method-assign]
+
+
+@patch("fastai.vision.tta")
+def tta_workers(tta: Any) -> None:
+    """With persistent workers, TTA silently keeps the validation transforms."""
+
+    @wrap(tta.Learner, "tta_only")
+    def tta_only(
+        original: Any, learn: Any, ds_type: Any = tta.DatasetType.Valid, *args: Any, **kw: Any
+    ) -> Iterator:
+        # Through `vars`, because DataLoader refuses a change to this attribute.
+        options = vars(learn.dl(ds_type).dl)
+        persistent, options["persistent_workers"] = options["persistent_workers"], False
+        try:
+            yield from original(learn, ds_type, *args, **kw)
+        finally:
+            options["persistent_workers"] = persistent
+
+
+@patch("fastai.basic_data")
+def own_gpu(basic_data: Any) -> None:
+    """Under torchrun, every process builds its Learner on GPU 0."""
+
+    @wrap(basic_data.DataBunch, "__init__")
+    def init(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        rank = int(os.environ.get("LOCAL_RANK", 0))
+        # Once CUDA has started, the program has made its own choice.
+        if 0 < rank < torch.cuda.device_count() and not torch.cuda.is_initialized():
+            given = signature(original).bind(self, *args, **kwargs).arguments.get("device")
+            if str(basic_data.defaults.device if given is None else given) == "cuda":
+                torch.cuda.set_device(rank)
+        original(self, *args, **kwargs)
 
 
 def _barrier() -> None:
@@ -43,13 +75,16 @@ def _barrier() -> None:
         dist.barrier()
 
 
-def _reduces_without_group(callback: Any) -> bool:
-    with _as_under_torchrun():
-        return callback.num_distrib is not _group_size and callback.AverageMetric(len).world > 0
+@patch("fastai.torch_core")
+def barrier_without_group(torch_core: Any) -> None:
+    """Under torchrun, learn.load fails unless a process group exists."""
+    replace_everywhere(torch_core, "distrib_barrier", _barrier)
 
 
-def _group_size() -> int:
-    return group_size() if is_dist_avail_and_initialized() else 0
+@patch("fastai.callback")
+def metrics_without_group(callback: Any) -> None:
+    """Under torchrun, metrics fail unless a process group exists."""
+    callback.num_distrib = lambda: group_size() if is_dist_avail_and_initialized() else 0
 
 
 class _AnyDeviceDDP(nn.parallel.DistributedDataParallel):
@@ -61,67 +96,15 @@ class _AnyDeviceDDP(nn.parallel.DistributedDataParallel):
         super().__init__(module, **options)
 
 
-def _allow_cpu(distributed: Any) -> None:
+@patch("fastai.distributed")
+def distributed_on_cpu(distributed: Any) -> None:
+    """to_distributed and setup_distrib fail on the CPU."""
     distributed.DistributedDataParallel = _AnyDeviceDDP
-    on_gpu = distributed.setup_distrib
 
-    @wraps(on_gpu)
-    def setup_distrib(gpu: Any = None) -> int | None:
+    @wrap(distributed, "setup_distrib")
+    def setup_distrib(original: Any, gpu: Any = None) -> int | None:
         if gpu is None or torch.cuda.is_available():
-            return on_gpu(gpu)
+            return original(gpu)
         if distributed.num_distrib() > 1:
             dist.init_process_group("gloo")
         return int(gpu)
-
-    replace_everywhere(distributed, "setup_distrib", setup_distrib)
-
-
-def _start_on_own_gpu(basic_data: Any) -> None:
-    original = basic_data.DataBunch.__init__
-
-    @wraps(original)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        rank = int(os.environ.get("LOCAL_RANK", 0))
-        # Once CUDA has started, the program has made its own choice.
-        if 0 < rank < torch.cuda.device_count() and not torch.cuda.is_initialized():
-            given = signature(original).bind(self, *args, **kwargs).arguments.get("device")
-            if str(basic_data.defaults.device if given is None else given) == "cuda":
-                torch.cuda.set_device(rank)
-        original(self, *args, **kwargs)
-
-    vars(init)["picks_own_gpu"] = True  # another patch wraps it too
-    basic_data.DataBunch.__init__ = init
-
-
-PATCHES = [
-    Patch(
-        "own_gpu",
-        "Under torchrun, every process builds its Learner on GPU 0.",
-        module="fastai.basic_data",
-        # Trying it would start CUDA.
-        needed=lambda basic_data: not hasattr(basic_data.DataBunch.__init__, "picks_own_gpu"),
-        apply=_start_on_own_gpu,
-    ),
-    Patch(
-        "barrier_without_group",
-        "Under torchrun, learn.load fails unless a process group exists.",
-        module="fastai.torch_core",
-        needed=_waits_without_group,
-        apply=lambda torch_core: replace_everywhere(torch_core, "distrib_barrier", _barrier),
-    ),
-    Patch(
-        "metrics_without_group",
-        "Under torchrun, metrics fail unless a process group exists.",
-        module="fastai.callback",
-        needed=_reduces_without_group,
-        apply=lambda callback: setattr(callback, "num_distrib", _group_size),
-    ),
-    Patch(
-        "distributed_on_cpu",
-        "to_distributed and setup_distrib fail on the CPU.",
-        module="fastai.distributed",
-        # Trying it would take a process group. torch's class has always refused ids on the CPU.
-        needed=lambda distributed: distributed.DistributedDataParallel is not _AnyDeviceDDP,
-        apply=_allow_cpu,
-    ),
-]

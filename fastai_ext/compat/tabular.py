@@ -1,21 +1,24 @@
-"""Patches for categorical columns on pandas 3."""
+"""Patches for `fastai.tabular` on pandas 3."""
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
 
-from fastai_ext.compat.patch import Patch, raises
+from fastai_ext.compat.dates import DATE_FUNCTIONS
+from fastai_ext.compat.patch import patch, raises, replace_everywhere, wrap
 
-__all__ = ["PATCHES", "fails_on"]
+_MODULE = "fastai.tabular.transform"
 
 
-def fails_on(column: list[str], step: Callable[[pd.DataFrame], Any]) -> bool:
-    """Return whether `step` fails on a table that holds `column` under the name "a"."""
+def _fails(step: Callable[..., Any], *args: Any) -> bool:
+    """Return whether `step` fails on a table whose column "a" holds a date as text."""
+    table = pd.DataFrame({"a": ["2020-01-01"]})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # pandas 2 announces the removals that are probed here
-        return raises((TypeError, AttributeError), lambda: step(pd.DataFrame({"a": column})))
+        return raises((TypeError, AttributeError), lambda: step(table, *args))
 
 
 def _learn_categories(self: Any, df: pd.DataFrame) -> None:
@@ -28,22 +31,26 @@ def _learn_categories(self: Any, df: pd.DataFrame) -> None:
 def _reuse_categories(self: Any, df: pd.DataFrame) -> None:
     """Give the `cat_names` columns the training set's categories. Other values become NaN."""
     for name in self.cat_names:
-        df[name] = (
-            df[name].astype("category").cat.set_categories(self.categories[name], ordered=True)
-        )
+        column = df[name].astype("category")
+        df[name] = column.cat.set_categories(self.categories[name], ordered=True)
 
 
-def _patch_categorify(transform: Any) -> None:
+@patch(_MODULE, needed=lambda transform: _fails(transform.Categorify(["a"], [])))
+def categorify(transform: Any) -> None:
+    """Categorify fails, because `df.loc[:, name] = ...` no longer changes a column's type."""
     transform.Categorify.apply_train = _learn_categories
     transform.Categorify.apply_test = _reuse_categories
 
 
-PATCHES = [
-    Patch(
-        "categorify",
-        "Categorify fails, because `df.loc[:, name] = ...` no longer changes a column's type.",
-        module="fastai.tabular.transform",
-        needed=lambda transform: fails_on(["x"], transform.Categorify(["a"], [])),
-        apply=_patch_categorify,
-    ),
-]
+@patch(_MODULE, needed=lambda transform: _fails(transform.add_datepart, "a"))
+def dates(transform: Any) -> None:
+    """make_date, add_datepart, add_cyclic_datepart and add_elapsed_times use what pandas has
+    removed."""
+    for name, function in DATE_FUNCTIONS.items():
+        replace_everywhere(transform, name, function)
+
+    @wrap(transform, "cyclic_dt_features")
+    def features(original: Any, d: Any, time: bool = True, add_linear: bool = False) -> list[float]:
+        if d is pd.NaT:
+            return [math.nan] * len(transform.cyclic_dt_feat_names(time, add_linear))
+        return original(d, time, add_linear)

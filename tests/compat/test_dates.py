@@ -5,14 +5,14 @@ import pandas as pd
 import pytest
 from fastai.tabular import add_cyclic_datepart, add_datepart, add_elapsed_times, make_date
 
-from fastai_ext.compat import date_parsing
+from fastai_ext.compat import dates
 from fastai_ext.errors import InputError
 
 
 @pytest.fixture(autouse=True)
 def _new_program(monkeypatch):
-    monkeypatch.setattr(date_parsing, "_day_first_since", {})
-    monkeypatch.setattr(date_parsing, "_guessed", {})
+    monkeypatch.setattr(dates, "_day_first_since", {})
+    monkeypatch.setattr(dates, "_guessed", {})
 
 
 def parsed(*values, dtype=None):

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fastai_ext as fx
-from fastai_ext.compat.legacy import load_objects
+from fastai_ext.compat.pickles import load_objects
 from tests.learners import read_rows
 from tests.processes import FIXTURES
 
