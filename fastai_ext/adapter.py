@@ -1,6 +1,5 @@
 """The input of the published UPerNet checkpoints."""
 
-from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
 from typing import Any, Literal
@@ -9,12 +8,11 @@ from torch import Tensor
 from torch.utils.data import RandomSampler
 
 from fastai_ext.collates import UperNetValResize
+from fastai_ext.compat.connections import running_loader
 from fastai_ext.errors import InputError
 from fastai_ext.imaging.preprocessing import CAFFE, Preprocessing
 
 __all__ = ["UperNetAdapter"]
-
-_loader_resizes: ContextVar[bool] = ContextVar("loader_resizes")
 
 
 class UperNetAdapter:
@@ -46,8 +44,9 @@ class UperNetAdapter:
         if self.resize != "single":
             return self.resize == "always"
         if (validation := vars(loader).get("stands_for")) is not None:  # that of `learn.predict`
-            is_open = self._resizes_items is None
-            return self._resizes_in(validation) if is_open else bool(self._resizes_items)
+            if self._resizes_items is not None:
+                return self._resizes_items
+            loader = validation
         trains = vars(loader).get("is_for_training") or isinstance(loader.sampler, RandomSampler)
         is_sized = getattr(loader.dl.collate_fn, "sizes_images", False)
         return loader.batch_size == 1 and not trains and not is_sized
@@ -64,21 +63,15 @@ class UperNetAdapter:
             exported._resizes_items = self._resizes_in(validation)
         return exported
 
-    def for_loader(self, batch: tuple[Tensor, Any], loader: Any) -> tuple[Tensor, Any]:
-        """Adapt a batch of `loader`. fastai's loaders call this."""
-        token = _loader_resizes.set(self._resizes_in(loader))
-        try:
-            return self(batch)  # which a subclass may have extended
-        finally:
-            _loader_resizes.reset(token)
-
     def __call__(self, batch: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         images, target = batch
-        by_itself = self.resize == "always" or (self.resize == "single" and len(images) == 1)
-        if _loader_resizes.get(by_itself):
-            images = UperNetValResize().resize(
-                images if images.is_floating_point() else images / 255
-            )
+        if (loader := running_loader()) is not None:
+            resizes = self._resizes_in(loader)
+        else:
+            resizes = self.resize == "always" or (self.resize == "single" and len(images) == 1)
+        if resizes:
+            floats = images if images.is_floating_point() else images / 255
+            images = UperNetValResize().resize(floats)
         return self._normalisation().normalize(images), target
 
     def inverse(self, images: Tensor) -> Tensor:

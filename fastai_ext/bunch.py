@@ -5,6 +5,7 @@ import os
 import pickle
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -13,23 +14,31 @@ from fastai.core import defaults
 from fastai.data_block import LabelList, LabelLists
 from fastai.vision.data import ImageDataBunch, SegmentationItemList, SegmentationLabelList
 from fastai.vision.image import Image, ImageSegment
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fastai_ext.base.devices import cuda_fault, default_device
 from fastai_ext.base.files import PathLike
 from fastai_ext.collates import StackPairs, set_collates
+from fastai_ext.compat.connections import FollowsLearner
 from fastai_ext.data.dataset import SegmentationData, checked_split
-from fastai_ext.data.fitting import fitted, source_size_of
+from fastai_ext.data.fitting import fitted, pixel_type_of, source_size_of
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.cache import CachedPairs
 from fastai_ext.data.loading.decoded import DecodedPairs
 from fastai_ext.data.loading.pipeline import TrainingPairs, Transform
 from fastai_ext.data.loading.sampling import EpochSampler
-from fastai_ext.data.loading.tiles import count_crops, is_large, training_tiles, validation_tiles
+from fastai_ext.data.loading.tiles import (
+    Tiles,
+    count_crops,
+    is_large,
+    training_tiles,
+    validation_tiles,
+)
 from fastai_ext.data.loading.workers import LastingLoader
 from fastai_ext.data.splits import CheckedSplit, CustomSplit
 from fastai_ext.errors import DataError, Fault, InputError
+from fastai_ext.imaging.card import ModelCard
 from fastai_ext.imaging.decoding import read_image
 from fastai_ext.imaging.palette import as_picture
 from fastai_ext.imaging.preprocessing import (
@@ -92,19 +101,22 @@ class _Pairs(LabelList):
 
     is_fixed = False
 
-    def __init__(self, pairs: Any, split: CheckedSplit, dataset: SegmentationData) -> None:
-        self.pairs, self.is_fixed = pairs, split.is_fixed
-        self.ignore_index = dataset.ignore_index
-        paths = split.image_paths if split.images_are_files else []
-        x = PhotoList(paths or range(len(split)), path=dataset.root, ignore_empty=True)
+    def __init__(
+        self, pairs: Any, split: CheckedSplit | Tiles, card: ModelCard, root: Path
+    ) -> None:
+        self.pairs, self.is_fixed, self.ignore_index = pairs, split.is_fixed, card.ignore_index
+        paths = (
+            split.image_paths if isinstance(split, CheckedSplit) and split.images_are_files else []
+        )
+        x = PhotoList(paths or range(len(split)), path=root, ignore_empty=True)
         if not paths:
             x.open = partial(_photo_at, split)  # type: ignore[method-assign]
-        y = SegmentationLabelList(range(len(pairs)), classes=dataset.classes)
+        y = SegmentationLabelList(range(len(pairs)), classes=card.classes)
         y.open = partial(_mask_at, split)
-        y.loss_func = CrossEntropyLoss(ignore_index=dataset.ignore_index)
+        y.loss_func = CrossEntropyLoss(ignore_index=card.ignore_index)
         super().__init__(x, y)
         processor = y._processor(y)
-        processor.palette = dataset.palette
+        processor.palette = card.palette
         self.process([], processor)
 
     def __len__(self) -> int:
@@ -138,23 +150,27 @@ class _Crops(_Pairs):
             return None
 
 
-class _Bunch(ImageDataBunch):
+class _Bunch(ImageDataBunch, FollowsLearner):
     """Normalises for its Learner's model, and keeps its batches stackable at any batch size."""
 
-    preprocessing: Preprocessing  # as it was fitted to the images
-    follows_model = False
+    card: ModelCard
+    follows_model = False  # whether its normalisation was left open
 
-    def follow_model(self, model: nn.Module) -> None:
-        """Take the model's normalisation, unless one was given. A Learner calls this."""
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.card.preprocessing
+
+    def _follow(self, learn: Any) -> None:
         if not self.follows_model:
             return
-        own = as_segmenter(model).preprocessing
-        if not (isinstance(own, Preprocessing) and getattr(model, "sets_normalisation", True)):
-            own = IMAGENET
-        before, own = self.preprocessing, own.for_bands(self.preprocessing.bands)
-        now = replace(before, mean=own.mean, std=own.std, gain=own.gain, bgr=own.bgr)
+        model, before = getattr(learn.model, "module", learn.model), self.preprocessing
+        wanted = as_segmenter(model).preprocessing
+        if not (isinstance(wanted, Preprocessing) and getattr(model, "sets_normalisation", True)):
+            wanted = IMAGENET
+        wanted = wanted.for_bands(before.bands)
+        now = replace(before, mean=wanted.mean, std=wanted.std, gain=wanted.gain, bgr=wanted.bgr)
         if now != before:
-            self.preprocessing = now
+            self.card = replace(self.card, preprocessing=now)
             for steps in (self.dl_tfms, *(loader.tfms for loader in (*self.dls, self.valid_dl))):
                 steps[:] = [now if step is before else step for step in steps]
 
@@ -172,6 +188,22 @@ class _Bunch(ImageDataBunch):
 def typical_side(shapes: list[tuple[int, int]]) -> int:
     """Return the median of the shorter sides."""
     return round(median(map(min, shapes)))
+
+
+def _fitted_preprocessing(
+    given: Preprocessing, splits: dict[str, CheckedSplit], size: int | None, stretch: bool | None
+) -> Preprocessing:
+    """Return the preprocessing with the data's bands and levels, at `size` if that is given."""
+    if isinstance(size, tuple | list):
+        raise InputError(f"size={size} must be one length. For a crop, use Augmentation(crop=...).")
+    size = given.size if size is None else size
+    if splits["train"].is_region and size is not None:
+        raise InputError(
+            "The two regions of one image would be scaled differently. Leave size out (in a "
+            "config, set data.size=native), or scale the image's file."
+        )
+    preprocessing = fitted(given, splits["train"], stretch)
+    return replace(preprocessing, size=size, source_size=source_size_of(splits.values()))
 
 
 def _check_scaling(split: CheckedSplit, preprocessing: Preprocessing) -> None:
@@ -257,7 +289,8 @@ def segmentation_bunch(
 
     Returns:
         A DataBunch of normalised float `(B,C,H,W)` images and int64 `(B,1,H,W)` masks. Its
-        `.preprocessing` says how it scales and normalises them.
+        `.preprocessing` says how it scales and normalises them, and its `.card` also holds the
+        classes, their palette and the ignore label.
 
     Raises:
         InputError: `bs` exceeds an epoch, a pair of your own has the wrong shape, an image would
@@ -266,20 +299,11 @@ def segmentation_bunch(
     augmentation = (augmentation or Augmentation()).for_classes(dataset.classes)
     splits = {name: checked_split(dataset, name) for name in ("train", *dataset)}
     splits.setdefault("val", CustomSplit([], len(dataset.classes), dataset.ignore_index))
-    if isinstance(size, tuple | list):
-        raise InputError(f"size={size} must be one length. For a crop, use Augmentation(crop=...).")
     follows_model = preprocessing is None
-    preprocessing = fitted(preprocessing or IMAGENET, splits["train"], stretch)
-    preprocessing = replace(preprocessing, source_size=source_size_of(splits.values()))
-    if size is not None:
-        preprocessing = replace(preprocessing, size=size)
-    if (tiles or preprocessing.window) and preprocessing.size is not None:
+    preprocessing = _fitted_preprocessing(preprocessing or IMAGENET, splits, size, stretch)
+    window, ignore_index = preprocessing.window, dataset.ignore_index
+    if (tiles or window) and preprocessing.size is not None:
         raise InputError("Tiles and windows are cut from unscaled images. Leave size out.")
-    if splits["train"].is_region and preprocessing.size is not None:
-        raise InputError(
-            "The two regions of one image would be scaled differently. Leave size out (in a "
-            "config, set data.size=native), or scale the image's file."
-        )
     for name in ("val", "train") if transform else ("val",):  # a crop alone scales only its part
         _check_scaling(splits[name], preprocessing)
     shapes = splits["train"].shapes
@@ -290,37 +314,43 @@ def segmentation_bunch(
             f"The batch size {bs} must be from 1 to the {count} training "
             f"{'crops' if tiles else 'images'}."
         )
-    tile_shapes = {name: (preprocessing.window,) * 2 for name in splits if preprocessing.window}
+    tile_shapes = dict.fromkeys(splits, (window, window)) if window else {}
     sources = _sources(dataset, splits, tile_shapes | ({"train": crop} if tiles else {}), cache_mb)
+    card = ModelCard(
+        classes=dataset.classes,
+        ignore_index=ignore_index,
+        palette=dataset.palette,
+        preprocessing=preprocessing,
+        pixel_type=pixel_type_of(splits["train"]),
+    )
+
+    def cropped() -> DataLoader:
+        source = sources["train"]
+        split: CheckedSplit | Tiles = splits["train"]
+        if tiles:
+            source = split = training_tiles(
+                splits["train"], source, crop, augmentation, ignore_index
+            )
+        portrait = (
+            [rows > columns for rows, columns in split.shapes] if group_by_orientation else None
+        )
+        sampler = EpochSampler(len(split), seed, portrait, bs, min_batches)
+        crops = TrainingPairs(source, augmentation, preprocessing, crop, ignore_index, transform)
+        pairs = _Crops(crops, split, card, dataset.root)
+        return LastingLoader(pairs, bs, sampler=sampler, drop_last=True, num_workers=num_workers)
 
     def whole(name: str) -> DataLoader:
-        source, split = sources[name], splits[name]
-        if preprocessing.window:
-            source = split = validation_tiles(
-                split, source, preprocessing.window, dataset.ignore_index
-            )
+        source = sources[name]
+        split: CheckedSplit | Tiles = splits[name]
+        if window:
+            source = split = validation_tiles(splits[name], source, window, ignore_index)
         is_one_size = len(set(split.shapes)) == 1
-        pairs = _Pairs(source, split, dataset)
+        pairs = _Pairs(source, split, card, dataset.root)
         loader = LastingLoader if name == "val" else DataLoader
         return loader(pairs, val_bs or (bs if is_one_size else 1), num_workers=num_workers)
 
-    source, train = sources["train"], splits["train"]
-    if tiles:
-        source = train = training_tiles(train, source, crop, augmentation, dataset.ignore_index)
-        shapes = train.shapes
-    portrait = [height > width for height, width in shapes] if group_by_orientation else None
-    crops = TrainingPairs(
-        source, augmentation, preprocessing, crop, dataset.ignore_index, transform
-    )
-    sampler = EpochSampler(len(shapes), seed, portrait, bs, min_batches)
     data = _Bunch(
-        LastingLoader(
-            _Crops(crops, train, dataset),
-            bs,
-            sampler=sampler,
-            drop_last=True,
-            num_workers=num_workers,
-        ),
+        cropped(),
         whole("val"),
         fix_dl=whole("train"),
         test_dl=whole("test") if "test" in sources else None,
@@ -329,6 +359,6 @@ def segmentation_bunch(
         path=path,
         no_check=True,
     )
-    data.preprocessing, data.follows_model = preprocessing, follows_model
+    data.card, data.follows_model = card, follows_model
     data.label_list = LabelLists(path, data.train_ds, data.valid_ds)
     return set_collates(data, train=StackPairs(), valid=StackPairs(preprocessing))

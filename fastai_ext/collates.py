@@ -1,30 +1,26 @@
 """Collates that resize: each takes a list of `(image, target)`, and can be pickled."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
+from numbers import Number
 from typing import Any
 
 import cv2
 import numpy as np
 import torch
 from fastai.basic_data import DataBunch
+from fastai.core import ItemBase
 from fastai.vision.image import Image, ImagePoints, ImageSegment, ResizeMethod
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data import default_collate
 
 from fastai_ext.base.ops import resize, round2nearest_multiple
 from fastai_ext.base.rng import shared_choice
-from fastai_ext.compat.connections import tell_collates
-from fastai_ext.data.loading.pipeline import single_thread_in_worker, stack_images
-from fastai_ext.data.loading.workers import in_shared_memory
+from fastai_ext.compat.connections import FollowsLearner
+from fastai_ext.compat.learner_card import card_of, stated_label
+from fastai_ext.data.loading.workers import in_shared_memory, single_thread_in_worker
 from fastai_ext.errors import InputError, some
 from fastai_ext.imaging.preprocessing import Preprocessing, as_array, resize_labels, resize_pixels
-from fastai_ext.sample_targets import (
-    collate_targets,
-    is_map_of,
-    leaves_of,
-    refuse_coordinates,
-    tensors_in,
-)
 
 __all__ = [
     "ScaleJitter",
@@ -38,6 +34,54 @@ __all__ = [
 Sample = tuple[Any, Any]
 Collate = Callable[[Sequence[Sample]], Any]
 Box = tuple[slice, slice]
+_MOST_COORDINATES = 8  # of a box, by its corners
+
+
+def _tensors_in(item: Any) -> Any:
+    """Return an item or an array as a tensor, and several in a plain list or dict."""
+    if isinstance(item, ItemBase):
+        return _tensors_in(item.data)
+    if isinstance(item, Mapping):
+        return {name: _tensors_in(part) for name, part in item.items()}
+    if isinstance(item, list | tuple):
+        return [_tensors_in(part) for part in item]
+    return torch.as_tensor(item) if isinstance(item, np.ndarray) else item
+
+
+def _unzipped(samples: Sequence[Sample]) -> tuple[list[Tensor], list[Any]]:
+    """Return the images and the targets, as tensors."""
+    single_thread_in_worker()
+    pairs = [_tensors_in((image, target)) for image, target in samples]
+    return [image for image, _ in pairs], [target for _, target in pairs]
+
+
+def _is_map_of(target: Any, image: Tensor) -> bool:
+    """Return whether a target has a value for each pixel, at the image's size or another scale."""
+    if not isinstance(target, Tensor) or target.ndim not in (2, 3):
+        return False
+    (height, width), (rows, columns) = image.shape[-2:], target.shape[-2:]
+    is_scaled = abs(rows * width - columns * height) <= height + width  # to within a pixel
+    is_whole = (rows, columns) == (height, width)
+    return is_whole or (is_scaled and min(rows, columns) > _MOST_COORDINATES)
+
+
+def _collate_targets(
+    targets: list[Any], image: Tensor, stack_maps: Callable[[list[Tensor]], Tensor]
+) -> Any:
+    """Stack the maps among the targets, each with a channel axis. `image` is the first sample's."""
+
+    def collate(*parts: Any) -> Any:
+        first = parts[0]
+        if _is_map_of(first, image) or (isinstance(first, Tensor) and first.ndim == 3):
+            return stack_maps([part.unsqueeze(0) if part.ndim == 2 else part for part in parts])
+        if not isinstance(first, Tensor | Number | str | np.generic):
+            raise InputError(
+                f"A target is a {type(first).__name__}, which fastai can't move to a device. "
+                "Return tensors and numbers, alone or in a tuple or a dict."
+            )
+        return default_collate(list(parts))
+
+    return tree_map(collate, *targets)
 
 
 def _as_float(image: Tensor) -> Tensor:
@@ -49,9 +93,9 @@ def _require_one_size(tensors: list[Tensor]) -> None:
         raise InputError(f"A batch mixes the sizes {some(sizes)}. Build the data with val_bs=1.")
 
 
-def _stack_whole(masks: list[Tensor]) -> Tensor:
-    _require_one_size(masks)
-    return torch.stack(masks)
+def _stack_whole(tensors: list[Tensor]) -> Tensor:
+    _require_one_size(tensors)
+    return torch.stack(tensors)
 
 
 def _stack_masks_as_int64(maps: list[Tensor]) -> Tensor:
@@ -59,7 +103,7 @@ def _stack_masks_as_int64(maps: list[Tensor]) -> Tensor:
     return stacked if stacked.is_floating_point() else stacked.long()
 
 
-class ScaleJitterCollate:
+class ScaleJitterCollate(FollowsLearner):
     """Draw one of `sizes` for each batch, and fit every sample into a square of that size.
 
     A sample's longer side is scaled to the size, and it is centred. Images become float
@@ -87,46 +131,44 @@ class ScaleJitterCollate:
             raise InputError(f"sizes must be one or more lengths in pixels, not {self.sizes}.")
         self.pad_label = pad_label
 
-    def follow_data(self, ignore_index: int | None) -> None:
-        """Take the label that the loss leaves out. A Learner calls this."""
-        self._ignore_index = ignore_index
+    def _follow(self, learn: Any) -> None:
+        self._ignore_index = card_of(learn).pad_label
 
     def _paddings(self, targets: list[Any], image: Tensor) -> tuple[int | None, int | None]:
         """Return the values round masks and round float maps. None stands for a mirror."""
-        floats = [target.is_floating_point() for target in targets if is_map_of(target, image)]
+        floats = [target.is_floating_point() for target in targets if _is_map_of(target, image)]
         if self.pad_label is None:
             return None if any(floats) else self._ignore_index, None
         return self.pad_label, self.pad_label if all(floats) else 0
 
     def __call__(self, samples: Sequence[Sample]) -> tuple[Tensor, Any]:
-        single_thread_in_worker()
         size = shared_choice(self.sizes)
-        images = [_as_float(tensors_in(image)).detach() for image, _ in samples]
-        for image, (_, target) in zip(images, samples, strict=True):
-            refuse_coordinates(target, image)
+        for image, target in samples:
+            _refuse_coordinates(target, _tensors_in(image))
         # `.data` would make a full-size int64 copy of labels that fastai keeps as floats.
-        is_plain = all(_is_plain_mask(target) for _, target in samples)
-        targets = [target.px if is_plain else tensors_in(target) for _, target in samples]
-        label, number = self._paddings([] if is_plain else leaves_of(targets[0]), images[0])
+        if is_plain := all(_is_plain_mask(target) for _, target in samples):
+            samples = [(image, target.px) for image, target in samples]
+        images, targets = _unzipped(samples)
+        label, number = self._paddings([] if is_plain else tree_leaves(targets[0]), images[0])
         boxes = [_centred_box(image.shape[-2:], size) for image in images]
         batch = np.empty((len(images), len(images[0]), size, size), np.float32)
         for canvas, image, box in zip(batch, images, boxes, strict=True):
-            _paste_image(canvas, image, box)
+            _paste_image(canvas, _as_float(image).detach(), box)
             _pad(canvas, box, None if label is None else 0)
 
         def stack_maps(maps: list[Tensor]) -> Tensor:
             is_mask = is_plain or not maps[0].is_floating_point()
             # numpy has no bfloat16.
-            maps = [own.float() if own.dtype == torch.bfloat16 else own for own in maps]
+            maps = [part.float() if part.dtype == torch.bfloat16 else part for part in maps]
             dtype = torch.int64 if is_mask else maps[0].dtype
             stacked = torch.empty(len(maps), len(maps[0]), size, size, dtype=dtype)
-            for canvas, own, box in zip(stacked.numpy(), maps, boxes, strict=True):
+            for canvas, part, box in zip(stacked.numpy(), maps, boxes, strict=True):
                 planes = canvas[:, box[0], box[1]]
-                planes[:] = resize_labels(own.numpy(), planes.shape[1:])
+                planes[:] = resize_labels(part.numpy(), planes.shape[1:])
                 _pad(canvas, box, label if is_mask else number)
             return stacked
 
-        stacked = collate_targets(targets, images[0], stack_maps)
+        stacked = _collate_targets(targets, images[0], stack_maps)
         return in_shared_memory((torch.from_numpy(batch), stacked))
 
 
@@ -135,6 +177,18 @@ ScaleJitter = ScaleJitterCollate
 
 def _is_plain_mask(target: Any) -> bool:
     return getattr(type(target), "data", None) is ImageSegment.data
+
+
+def _refuse_coordinates(target: Any, image: Tensor) -> None:
+    """Refuse points and boxes, which would stay behind as the image moves."""
+    others = [leaf for leaf in tree_leaves(target) if not isinstance(leaf, ImageSegment)]
+    for part in tree_leaves(_tensors_in(others)):
+        if isinstance(part, Tensor) and part.ndim >= 2 and not _is_map_of(part, image):
+            raise InputError(
+                f"A target has the shape {tuple(part.shape)}, and ScaleJitter can move only maps "
+                f"of the image's shape, {tuple(image.shape[-2:])}. For points or boxes, use "
+                "fastai's transforms with tfm_y=True."
+            )
 
 
 def _centred_box(shape: Sequence[int], size: int) -> Box:
@@ -197,13 +251,16 @@ def resize_sample(
     """
     image, target = sample
     # A mirror would show objects that have no point or box.
-    mirrors = pad_label is None and not any(isinstance(it, ImagePoints) for it in leaves_of(target))
+    has_points = any(isinstance(leaf, ImagePoints) for leaf in tree_leaves(target))
+    mirrors = pad_label is None and not has_points
     in_steps = mirrors and resize_method == ResizeMethod.PAD
     sizes = _mirrored_sizes(image.size, size) if in_steps else [size]
     options = {"resize_method": resize_method, "padding_mode": "reflection" if mirrors else "zeros"}
 
     def fitted(item: Any) -> Any:
-        return reduce(lambda it, step: it.apply_tfms([], size=step, **options), sizes, item)
+        for step in sizes:
+            item = item.apply_tfms([], size=step, **options)
+        return item
 
     def resized(item: Any, label: int | None) -> Any:
         if isinstance(item, Mapping):
@@ -240,11 +297,8 @@ class UperNetValResize:
     ) -> None:
         if min(padding_constant, short_size, max_size) < 1:
             raise InputError("padding_constant, short_size and max_size must all be 1 or more.")
-        self.padding_constant, self.short_size, self.max_size = (
-            padding_constant,
-            short_size,
-            max_size,
-        )
+        self.padding_constant = padding_constant
+        self.short_size, self.max_size = short_size, max_size
 
     def resize(self, batch: Tensor) -> Tensor:
         """Resize a batch bilinearly.
@@ -258,10 +312,10 @@ class UperNetValResize:
         return resize(batch, [round2nearest_multiple(length, multiple) for length in scaled])
 
     def __call__(self, samples: Sequence[Sample]) -> tuple[Tensor, Any]:
-        images = _stack_whole([_as_float(tensors_in(image)) for image, _ in samples])
-        targets = [tensors_in(target) for _, target in samples]
-        stacked = collate_targets(targets, images[0], _stack_masks_as_int64)
-        return in_shared_memory((self.resize(images), stacked))
+        images, targets = _unzipped(samples)
+        batch = self.resize(_stack_whole([_as_float(image) for image in images]))
+        stacked = _collate_targets(targets, images[0], _stack_masks_as_int64)
+        return in_shared_memory((batch, stacked))
 
 
 class StackPairs:
@@ -278,13 +332,25 @@ class StackPairs:
         return self.preprocessing is not None and self.preprocessing.size is not None
 
     def __call__(self, samples: Sequence[Sample]) -> tuple[Tensor, Any]:
-        single_thread_in_worker()
-        images = [tensors_in(image) for image, _ in samples]
+        images, targets = _unzipped(samples)
         _require_one_size(images)
-        targets = collate_targets([tensors_in(own) for _, own in samples], images[0], _stack_whole)
+        stacked = _collate_targets(targets, images[0], _stack_whole)
         if self.preprocessing is not None:
             images = [self.preprocessing.resize(image) for image in images]
-        return in_shared_memory((stack_images(images), targets))
+        return in_shared_memory((_stack_images(images), stacked))
+
+
+def _stack_images(images: list[Tensor]) -> Tensor:
+    """Stack `(C,H,W)` images of one size into a contiguous batch: uint8 if all are, else float."""
+    are_bytes = all(image.dtype == torch.uint8 for image in images)
+    dtype = torch.uint8 if are_bytes else torch.float32
+    batch = torch.empty(len(images), *images[0].shape, dtype=dtype)
+    for planes, image in zip(batch, images, strict=True):
+        if are_bytes and len(image) <= 4 and as_array(image).flags.c_contiguous:
+            cv2.split(as_array(image), list(planes.numpy()))  # several times torch's strided copy
+        else:
+            planes.copy_(image if are_bytes else _as_float(image))
+    return batch
 
 
 def set_collates(
@@ -306,5 +372,6 @@ def set_collates(
         for loader in loaders:
             if loader is not None and collate is not None:
                 loader.collate_fn = loader.dl.collate_fn = collate
-    tell_collates(data)
+        if isinstance(collate, ScaleJitterCollate):  # until a Learner says more
+            collate._ignore_index = stated_label(data)
     return data

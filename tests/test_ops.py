@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastai_ext as fx
-from fastai_ext.base.ops import best_labels
+from fastai_ext.base.ops import best_labels, histogram
 
 INTEGERS = [
     torch.uint8,
@@ -70,3 +71,12 @@ def test_best_labels_is_argmax_with_ties_and_nans(shape, dtype):
     assert torch.equal(best_labels(scores), scores.argmax(1))
     scores.view(-1)[::11], scores.view(-1)[::7] = torch.nan, -torch.inf
     assert torch.equal(best_labels(scores), scores.argmax(1))
+
+
+@given(st.integers(1, 20), st.integers(1, 3000))
+def test_counts_and_sums_are_numpys(n_slots, n_values):
+    slots, amounts = torch.randint(n_slots, (3, n_values)), torch.rand(3, n_values)
+    for weights in (None, amounts, amounts > 0.5):
+        flat = None if weights is None else weights.flatten()
+        wanted = np.bincount(slots.flatten(), flat, minlength=n_slots)
+        np.testing.assert_allclose(histogram(slots, n_slots, weights), wanted, rtol=1e-12)

@@ -15,7 +15,9 @@ __all__ = [
     "class_scores",
     "first_target",
     "ignore_index_for",
+    "is_labelled",
     "logits_in",
+    "usual_ignore_index",
     "whole_labels",
 ]
 
@@ -24,13 +26,25 @@ NO_LABEL = -100  # torch's own default, which no class has
 _LOGITS_NAMES = ("object", "out", "logits")  # MultiTaskUPerNet's, torchvision's and transformers'
 
 
-def ignore_index_for(n_classes: int, given: IgnoreIndex = "auto") -> int:
-    """Return the label that isn't counted. For "auto" it is 255, unless that is a class."""
+def usual_ignore_index(n_classes: int) -> int:
+    """Return the ignore label of data that states none: 255, unless that is a class."""
+    return 255 if n_classes <= 255 else NO_LABEL
+
+
+def ignore_index_for(n_classes: int, given: IgnoreIndex = "auto") -> int | None:
+    """Return the label that isn't counted, if any: the one given, or for "auto" the usual one."""
     if given == "auto":
-        return 255 if n_classes <= 255 else NO_LABEL
+        return usual_ignore_index(n_classes)
     if isinstance(given, str):
         raise InputError(f"ignore_index must be a label, None or 'auto', not {given!r}.")
-    return NO_LABEL if given is None else given
+    return given
+
+
+def is_labelled(labels: Tensor, ignore_index: int | None) -> Tensor:
+    """Return which of the int64 `labels` aren't ignored."""
+    if ignore_index is None:
+        return torch.ones_like(labels, dtype=torch.bool)
+    return labels != ignore_index
 
 
 def first_target(target: Any) -> Any:

@@ -23,7 +23,8 @@ from fastai_ext.base.targets import (
 )
 from fastai_ext.callbacks.extra_scores import ExtraScores
 from fastai_ext.callbacks.learner_metrics import LearnerMetrics
-from fastai_ext.compat.connections import ignore_index_of, loss_layers, running_learner
+from fastai_ext.compat.connections import running_learner
+from fastai_ext.compat.learner_card import card_of, loss_layers
 from fastai_ext.errors import InputError
 from fastai_ext.imaging.row_chunks import labels_at
 from fastai_ext.loop.fit import Kind, current_kind
@@ -86,10 +87,10 @@ def _labels_for(target: Tensor, scores: Tensor) -> Tensor:
     return labels_at(scores, target.shape[-2:]) if is_map else best_labels(scores)
 
 
-def _ignored(given: IgnoreIndex, n_classes: int) -> int:
+def _ignored(given: IgnoreIndex, n_classes: int) -> int | None:
     """Return the label that isn't counted. For "auto", the running Learner may know it."""
     if given == "auto" and (learn := running_learner()) is not None:
-        given = ignore_index_of(learn)
+        given = card_of(learn).ignore_index
     return ignore_index_for(n_classes, given)
 
 
@@ -167,7 +168,7 @@ class ConfusionMatrixClbk(FitCallback):
 
 def _class_names(learn: Learner, classes: Sequence[str] | None, n_classes: int | None) -> list[str]:
     if classes is None:
-        classes = getattr(learn.data, "classes", None)
+        classes = card_of(learn).classes
     if classes is None or n_classes not in (None, len(classes)):
         raise InputError(
             "SegmentationMetrics needs a name for each class to add extra scores. Pass classes=, "

@@ -28,7 +28,7 @@ class ExtraScores:
         if "curve" in needed and (positive := object_class(classes)) is not None:
             self.counters["curve"] = PrecisionRecallCurve(positive)
 
-    def update(self, logits: Tensor, labels: Tensor, target: Tensor, ignored: int) -> None:
+    def update(self, logits: Tensor, labels: Tensor, target: Tensor, ignored: int | None) -> None:
         """Count a batch. `labels` are the best classes of `logits`, at the target's size."""
         if logits.ndim != 4 or logits.shape[1] != self.n_classes:
             raise InputError(
@@ -40,8 +40,8 @@ class ExtraScores:
         if boundaries := self.counters.get("boundaries"):
             boundaries.update(labels, target)
         if curve := self.counters.get("curve"):
-            for rows, band in resized_bands(logits.detach(), target.shape[-2:]):
-                curve.update(band.softmax(1).select(1, curve.positive), target[..., rows, :])
+            for rows, chunk in resized_bands(logits.detach(), target.shape[-2:]):
+                curve.update(chunk.softmax(1).select(1, curve.positive), target[..., rows, :])
 
     def reset(self) -> None:
         """Forget all counts."""

@@ -1,10 +1,8 @@
 """Columns for objects and their parts."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from fastai.basic_train import Learner
 from fastai.torch_core import add_metrics
@@ -17,6 +15,7 @@ from fastai_ext.imaging.row_chunks import labels_at
 from fastai_ext.loop.fit import current_kind
 from fastai_ext.loop.state_ids import keeps_results_in, stateless
 from fastai_ext.metrics.confusion import ConfusionMatrix
+from fastai_ext.metrics.counts import mean_score
 
 __all__ = ["ObjectPartMetrics"]
 
@@ -57,20 +56,17 @@ class ObjectPartMetrics(LearnerMetrics):
             return
         objects, parts = last_target[:2]
         self.objects.update(labels_at(last_output["object"], objects.shape[-2:]), objects)
-        for band in self.table.bands(last_output["part"], objects, parts):
-            truth = torch.where(band.counted, band.first_channel + band.place, -1)
-            self.parts.update(band.first_channel + best_labels(band.logits), truth)
+        for chunk in self.table.bands(last_output["part"], objects, parts):
+            truth = torch.where(chunk.counted, chunk.first_channel + chunk.place, -1)
+            self.parts.update(chunk.first_channel + best_labels(chunk.logits), truth)
 
     def on_epoch_end(self, last_metrics: list, **kwargs: Any) -> dict[str, Any]:
         if current_kind(kwargs).trains:
             self.objects.sum_over_ranks()
             self.parts.sum_over_ranks()
-        iou = self.objects.iou[1:]  # "unlabelled" is a wrong prediction, but no class
-        object_miou = math.nan if np.isnan(iou).all() else float(np.nanmean(iou))
-        values = [
-            self.objects.pixel_accuracy,
-            object_miou,
-            self.parts.pixel_accuracy,
-            self.parts.miou,
-        ]
+        objects, parts = self.objects, self.parts
+        object_miou = mean_score(
+            objects.iou[1:]
+        )  # "unlabelled" is a wrong prediction, but no class
+        values = [objects.pixel_accuracy, object_miou, parts.pixel_accuracy, parts.miou]
         return add_metrics(last_metrics, values)

@@ -1,94 +1,53 @@
 """Let the pack's pieces learn from a Learner what its data, its loss and its model know.
 
 fastai hands a loss, a collate or a batch transform nothing but tensors. So whenever a Learner is
-made or used, `connect` passes the ignore label and the normalisation round. The pieces lie in
-layers above this one, and are known by their methods.
+made or used, `connect` passes the ignore label and the normalisation round. While a Learner or a
+loader is at work, the pieces can also ask for it.
 """
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial, wraps
-from numbers import Integral
+from dataclasses import asdict
+from functools import wraps
 from typing import Any
 
-from torch import nn
-
-from fastai_ext.base.targets import NO_LABEL, IgnoreIndex, ignore_index_for
-from fastai_ext.compat.patch import Patch, has_method, is_wrapped, replace_everywhere
-from fastai_ext.compat.validation_input import validation_input
+from fastai_ext.base.targets import usual_ignore_index
+from fastai_ext.compat.learner_card import card_of, loss_layers, stated_label, with_submodules
+from fastai_ext.compat.patch import Patch, is_wrapped, replace_everywhere
+from fastai_ext.losses.pixels import SegmentationLoss
 
 __all__ = [
     "PATCHES",
+    "FollowsLearner",
     "connect",
-    "ignore_index_of",
     "loss_layers",
     "running_learner",
-    "tell_collates",
+    "running_loader",
     "with_submodules",
 ]
 
+Method = Callable[..., Any]
 _USES = ("fit", "validate", "get_preds", "pred_batch", "predict", "export")
-_running: ContextVar[Any] = ContextVar("running_learner", default=None)
+_LOADERS = ("train_dl", "valid_dl", "fix_dl", "test_dl", "single_dl")
+_learner: ContextVar[Any] = ContextVar("running_learner", default=None)
+_loader: ContextVar[Any] = ContextVar("running_loader", default=None)
 
 
 def running_learner() -> Any:
     """Return the Learner that is fitting, validating or predicting, or None."""
-    return _running.get()
+    return _learner.get()
 
 
-def loss_layers(loss: Any) -> list[Any]:
-    """Return a loss and those within it, as in a flattened loss, mixup or a `partial`."""
-    inner = next(filter(callable, (getattr(loss, name, None) for name in ("func", "crit"))), None)
-    return [loss] if inner is None else [loss, *loss_layers(inner)]
+def running_loader() -> Any:
+    """Return the loader whose batch is going through its `dl_tfms`, or None."""
+    return _loader.get()
 
 
-def with_submodules(layers: list[Any]) -> list[Any]:
-    """Return the layers of a loss and every module in them, as a user's sum of several has."""
-    return [
-        it
-        for layer in layers
-        for it in (layer.modules() if isinstance(layer, nn.Module) else [layer])
-    ]
+class FollowsLearner:
+    """The base of a DataBunch or a collate that takes from its Learner what it wasn't given."""
 
-
-def _ignored_by(losses: list[Any]) -> IgnoreIndex:
-    for loss in losses:
-        if has_method(loss, "follow_data"):
-            return NO_LABEL if loss.ignored is None else loss.ignored
-        settings = loss.keywords if isinstance(loss, partial) else {}
-        label = settings.get("ignore_index", getattr(loss, "ignore_index", None))
-        if isinstance(label, Integral):
-            return int(label)
-    return "auto"
-
-
-def _ignored_by_data(data: Any) -> IgnoreIndex:
-    label = getattr(data, "ignore_index", None)
-    return int(label) if isinstance(label, Integral) else "auto"
-
-
-def ignore_index_of(learn: Any) -> IgnoreIndex:
-    """Return the label that the loss was told to leave out, or else the data's, or else "auto"."""
-    layers = loss_layers(learn.loss_func)
-    labels = {_ignored_by([term]) for term in with_submodules(layers)} - {"auto", NO_LABEL}
-    label = labels.pop() if len(labels) == 1 else _ignored_by(layers)
-    return _ignored_by_data(learn.data) if label in ("auto", NO_LABEL) else label
-
-
-def tell_collates(data: Any, loss: Any = None) -> None:
-    """Give the collates a label to pad with: the data's, or one that `loss` leaves out."""
-    of_data = _ignored_by_data(data)
-    label = of_data if loss is None else _ignored_by(loss_layers(loss))
-    if label == NO_LABEL != of_data:  # torch's default is no label that a user chose
-        label = "auto"
-    for loader in _loaders(data):
-        if has_method(getattr(loader.dl, "collate_fn", None), "follow_data"):
-            loader.dl.collate_fn.follow_data(None if label == "auto" else label)
-
-
-def _loaders(data: Any) -> list[Any]:
-    loaders = (vars(data).get(f"{name}_dl") for name in ("train", "valid", "fix", "test", "single"))
-    return [loader for loader in loaders if hasattr(loader, "dl")]
+    def _follow(self, learn: Any) -> None:
+        raise NotImplementedError
 
 
 def connect(learn: Any, *, trains: bool = False) -> None:
@@ -97,35 +56,44 @@ def connect(learn: Any, *, trains: bool = False) -> None:
     The model keeps a note of its input, for a `Predictor`. Only what `trains` it replaces that.
     """
     data, model = learn.data, getattr(learn.model, "module", learn.model)
-    terms = with_submodules(loss_layers(learn.loss_func))
-    for loss in reversed(terms):  # a sum has the last word on its terms
-        if has_method(loss, "follow_data"):
-            label, n_classes = _ignored_by_data(data), getattr(data, "c", None)
-            loss.follow_data(
-                ignore_index_for(n_classes, label) if isinstance(n_classes, int) else label
-            )
-    tell_collates(data, learn.loss_func)
-    if has_method(data, "follow_model"):
-        data.follow_model(model)
+    for loss in reversed(with_submodules(loss_layers(learn.loss_func))):  # a sum has the last word
+        if isinstance(loss, SegmentationLoss):
+            label, n_classes = stated_label(data), getattr(data, "c", None)
+            if label is None and isinstance(n_classes, int):
+                label = usual_ignore_index(n_classes)
+            loss.follow_data("auto" if label is None else label)
+    loaders = (getattr(vars(data).get(name), "dl", None) for name in _LOADERS)
+    for part in (data, *(getattr(loader, "collate_fn", None) for loader in loaders)):
+        if isinstance(part, FollowsLearner):
+            part._follow(learn)
     if trains or vars(model).get("trained_input") is None:
+        preprocessing = card_of(learn).preprocessing
         # Plain values, so that a pickled model doesn't need the pack for them.
-        vars(model)["trained_input"] = validation_input(data)
+        vars(model)["trained_input"] = preprocessing and asdict(preprocessing)
 
 
-def _connecting(method: Callable[..., Any], *, trains: bool) -> Callable[..., Any]:
+def _as_running(running: ContextVar[Any], method: Method) -> Method:
+    @wraps(method)
+    def run(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        token = running.set(owner)
+        try:
+            return method(owner, *args, **kwargs)
+        finally:
+            running.reset(token)
+
+    return run
+
+
+def _connecting_before(method: Method, *, trains: bool) -> Method:
     @wraps(method)
     def connected(learn: Any, *args: Any, **kwargs: Any) -> Any:
         connect(learn, trains=trains)
-        token = _running.set(learn)
-        try:
-            return method(learn, *args, **kwargs)
-        finally:
-            _running.reset(token)
+        return method(learn, *args, **kwargs)
 
-    return connected
+    return _as_running(_learner, connected)
 
 
-def _connecting_afterwards(method: Callable[..., Any], *, trains: bool) -> Callable[..., Any]:
+def _connecting_after(method: Method, *, trains: bool) -> Method:
     @wraps(method)
     def connected(learn: Any, *args: Any, **kwargs: Any) -> Any:
         result = method(learn, *args, **kwargs)
@@ -138,19 +106,18 @@ def _connecting_afterwards(method: Callable[..., Any], *, trains: bool) -> Calla
 def _connect_learners(basic_train: Any) -> None:
     learner, stock_activation = basic_train.Learner, basic_train._loss_func2activ
     for name in _USES:
-        setattr(learner, name, _connecting(getattr(learner, name), trains=name == "fit"))
-
-    learner.__post_init__ = _connecting_afterwards(learner.__post_init__, trains=False)
-    learner.load = _connecting_afterwards(learner.load, trains=True)
+        setattr(learner, name, _connecting_before(getattr(learner, name), trains=name == "fit"))
+    learner.__post_init__ = _connecting_after(learner.__post_init__, trains=False)
+    learner.load = _connecting_after(learner.load, trains=True)
 
     def activation(loss: Any) -> Any:
-        return loss.probabilities if has_method(loss, "follow_data") else stock_activation(loss)
+        return loss.probabilities if isinstance(loss, SegmentationLoss) else stock_activation(loss)
 
     replace_everywhere(basic_train, "_loss_func2activ", activation)
 
 
 def _name_loaders(basic_data: Any) -> None:
-    """Tell a batch transform that has `for_loader` whether its loader validates, and on what."""
+    """Let a batch transform find its loader, and mark those for training and `learn.predict`."""
     bunch, loader = basic_data.DataBunch, basic_data.DeviceDataLoader
     stock_init, stock_new = bunch.__init__, loader.new
 
@@ -166,14 +133,8 @@ def _name_loaders(basic_data: Any) -> None:
         vars(made)["is_for_training"] = vars(self).get("is_for_training", False)
         return made
 
-    @wraps(loader.proc_batch)
-    def proc_batch(self: Any, batch: Any) -> Any:
-        batch = basic_data.to_device(batch, self.device)
-        for step in basic_data.listify(self.tfms):
-            batch = step.for_loader(batch, self) if has_method(step, "for_loader") else step(batch)
-        return batch
-
-    bunch.__init__, loader.new, loader.proc_batch = init, new, proc_batch
+    bunch.__init__, loader.new = init, new
+    loader.proc_batch = _as_running(_loader, loader.proc_batch)
 
 
 PATCHES = [

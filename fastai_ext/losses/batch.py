@@ -1,4 +1,4 @@
-"""A batch as the losses read it: whole in training, and in bands of rows in validation."""
+"""A batch as the losses read it: whole in training, and in chunks of rows in validation."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -6,25 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastai_ext.base.counting import histogram
-from fastai_ext.base.ops import drop_channel_axis, resize
+from fastai_ext.base.ops import drop_channel_axis, histogram, resize
 from fastai_ext.base.targets import (
     IgnoreIndex,
     class_scores,
     ignore_index_for,
+    is_labelled,
     logits_in,
     whole_labels,
 )
 from fastai_ext.errors import InputError
 from fastai_ext.imaging.row_chunks import resized_bands, row_bands
 
-__all__ = ["Band", "Pixels", "check_labels", "labels_and_known"]
+__all__ = ["Pixels", "RowChunk", "check_labels", "labels_and_known"]
 
 
-def labels_and_known(target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+def labels_and_known(target: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
     """Return int64 labels, with 0 for the ignored ones, and which of them aren't ignored."""
     labels = whole_labels(target).long()
-    known = labels != ignore_index
+    known = is_labelled(labels, ignore_index)
     return labels * known, known
 
 
@@ -40,7 +40,7 @@ def check_labels(labels: Tensor, n_classes: int) -> None:
             )
 
 
-class Band:
+class RowChunk:
     """Some rows of every image. `logits` is `(B,C,n)`, and `labels` and `known` are `(B,n)`."""
 
     def __init__(self, logits: Tensor, labels: Tensor, known: Tensor) -> None:
@@ -92,32 +92,32 @@ class Pixels:
         check_labels(self.labels, self.n_classes)
         self._logits, self._size = logits, target.shape[-2:]
         is_whole = len(row_bands(logits, self._size)) == 1
-        self._whole = list(self._new_bands()) if is_whole else []
+        self._whole = list(self._new_chunks()) if is_whole else []
 
-    def _new_bands(self) -> Iterator[Band]:
+    def _new_chunks(self) -> Iterator[RowChunk]:
         for rows, logits in resized_bands(self._logits, self._size):
             span = slice(rows.start * self._size[1], rows.stop * self._size[1])
-            yield Band(logits.flatten(2), self.labels[:, span], self.known[:, span])
+            yield RowChunk(logits.flatten(2), self.labels[:, span], self.known[:, span])
 
-    def per_pixel(self, values_of: Callable[[Band], Tensor]) -> Tensor:
-        """Join the `(B,n)` values of the bands into `(B,N)`."""
+    def per_pixel(self, values_of: Callable[[RowChunk], Tensor]) -> Tensor:
+        """Join the `(B,n)` values of the chunks into `(B,N)`."""
         if self._whole:
             return values_of(self._whole[0])
-        # Filled in place: small results that outlive their bands would fragment the heap.
+        # Filled in place: small results that outlive their chunks would fragment the heap.
         joined, start = torch.empty_like(self.labels, dtype=self.dtype), 0
-        for values in map(values_of, self._new_bands()):
+        for values in map(values_of, self._new_chunks()):
             joined[:, start : (start := start + values.shape[1])] = values
         return joined
 
-    def bands(self) -> Iterable[Band]:
-        """Return the bands, which are made anew unless there is only one."""
-        return self._whole or self._new_bands()
+    def chunks(self) -> Iterable[RowChunk]:
+        """Return the chunks, which are made anew unless there is only one."""
+        return self._whole or self._new_chunks()
 
-    def total(self, sum_of: Callable[[Band], Tensor]) -> Tensor:
-        """Add up the sums of the bands."""
+    def total(self, sum_of: Callable[[RowChunk], Tensor]) -> Tensor:
+        """Add up the sums of the chunks."""
         total: Any = 0
-        for band in self.bands():
-            total = total + sum_of(band)
+        for chunk in self.chunks():
+            total = total + sum_of(chunk)
         return total
 
     def probs_by_class(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -126,13 +126,13 @@ class Pixels:
         if self._whole:
             yield classes, self._whole[0].probs
             return
-        log_total = self.per_pixel(lambda band: band.logits.logsumexp(1)).unsqueeze(1)
+        log_total = self.per_pixel(lambda chunk: chunk.logits.logsumexp(1)).unsqueeze(1)
         for label, logits in zip(classes.split(1), self._logits.split(1, 1), strict=True):
             yield label, (resize(logits.to(self.dtype), self._size).flatten(2) - log_total).exp()
 
     @property
     def log_prob_of_label(self) -> Tensor:
-        return self.per_pixel(lambda band: band.log_prob_of_label)
+        return self.per_pixel(lambda chunk: chunk.log_prob_of_label)
 
     def sum_by_label(self, values: Tensor) -> Tensor:
         """Sum the `(B,N)` values of the known pixels into `(C,)`."""

@@ -22,6 +22,8 @@ class CustomLoss(nn.Module):
     def forward(self, logits: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
         if reduction != "mean":
             return by_image(self.forward, logits, target, reduction)
-        if isinstance(self.func, SegmentationLoss):  # ours resize in bands, which takes less memory
+        if isinstance(
+            self.func, SegmentationLoss
+        ):  # ours resize in chunks, which takes less memory
             return self.func(logits, target)
         return self.func(resize(logits, target.shape[-2:]), drop_channel_axis(target))

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastai_ext.base.counting import histogram
+from fastai_ext.base.ops import histogram
 from fastai_ext.base.targets import IgnoreIndex
 from fastai_ext.errors import InputError
-from fastai_ext.losses.batch import Band, Pixels
+from fastai_ext.losses.batch import Pixels, RowChunk
 from fastai_ext.losses.pixels import SegmentationLoss
 
 __all__ = ["LovaszLoss"]
@@ -58,16 +58,16 @@ def _sorted_loss(pixels: Pixels, classes: Tensor, probs: Tensor) -> Tensor:
     return (errors * steps).sum(1)
 
 
-def _slots(band: Band, bins: int) -> Tensor:
+def _slots(chunk: RowChunk, bins: int) -> Tensor:
     """Return `class * bins + bin` for each probability. An ignored pixel's are in the first bin."""
 
     def compute() -> Tensor:
-        scaled = band.probs.detach() * (band.known * bins).to(band.probs.dtype).unsqueeze(1)
+        scaled = chunk.probs.detach() * (chunk.known * bins).to(chunk.probs.dtype).unsqueeze(1)
         classes = torch.arange(scaled.shape[1], dtype=torch.int32, device=scaled.device)
         # A NaN must reach the loss, and not an index.
         return scaled.int().clamp_(0, bins - 1).add_(classes.unsqueeze(1), alpha=bins)
 
-    return band.cached(f"slots in {bins} bins", compute)
+    return chunk.cached(f"slots in {bins} bins", compute)
 
 
 def _counted(pixels: Pixels, bins: int) -> Tensor:
@@ -76,9 +76,9 @@ def _counted(pixels: Pixels, bins: int) -> Tensor:
     # Counted apart: for CUDA, torch 2.11's compiler fails on flipping a part of a stack.
     true: Any = 0
     every: Any = 0
-    for band in pixels.bands():
-        slots = _slots(band, bins)
-        true = true + histogram(band.at_label(slots), n_slots, band.known)
+    for chunk in pixels.chunks():
+        slots = _slots(chunk, bins)
+        true = true + histogram(chunk.at_label(slots), n_slots, chunk.known)
         every = every + histogram(slots, n_slots)
     true, false = true.view(-1, bins), (every - true).view(-1, bins)
     true_steps, false_steps = _jaccard_steps(true, false, pixels.dtype)
@@ -86,14 +86,14 @@ def _counted(pixels: Pixels, bins: int) -> Tensor:
     def look_up(steps: Tensor, slots: Tensor) -> Tensor:
         return steps.index_select(0, slots.flatten()).view_as(slots)
 
-    def weigh(band: Band) -> Tensor:
-        slots, own = _slots(band, bins), band.log_prob_of_label.exp()
-        own_slots = band.at_label(slots)
+    def weigh(chunk: RowChunk) -> Tensor:
+        slots, prob_of_label = _slots(chunk, bins), chunk.log_prob_of_label.exp()
+        label_slots = chunk.at_label(slots)
         # Every class counts as false at first, and each pixel's true one is then corrected.
-        losses = (look_up(false_steps, slots) * band.probs).sum(1)
-        losses = losses - look_up(false_steps, own_slots) * own
-        losses = losses + look_up(true_steps, own_slots) * (1 - own)
-        return (losses * band.known).sum()
+        losses = (look_up(false_steps, slots) * chunk.probs).sum(1)
+        losses = losses - look_up(false_steps, label_slots) * prob_of_label
+        losses = losses + look_up(true_steps, label_slots) * (1 - prob_of_label)
+        return (losses * chunk.known).sum()
 
     return pixels.total(weigh) / true.any(1).sum().clamp(min=1)
 

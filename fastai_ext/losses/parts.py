@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastai_ext.base.counting import histogram
+from fastai_ext.base.ops import histogram
 from fastai_ext.data.parts import PartTable
 from fastai_ext.errors import InputError
 from fastai_ext.losses.pixels import CrossEntropyLoss
@@ -46,10 +46,8 @@ class MultiTaskLoss(nn.Module):
         if not {*tasks, *(weights or ())} <= _WEIGHTS.keys() or "object" not in tasks:
             raise InputError(f"tasks must hold 'object', and only {list(_WEIGHTS)}; not {tasks}.")
         self.table, self.tasks, self.weights = table, tasks, {**_WEIGHTS, **(weights or {})}
-        self.masks, self.scenes = (
-            CrossEntropyLoss(ignore_index=0),
-            CrossEntropyLoss(ignore_index=-1),
-        )
+        self.masks = CrossEntropyLoss(ignore_index=0)
+        self.scenes = CrossEntropyLoss(ignore_index=-1)
 
     def forward(self, logits: Mapping[str, Tensor], *targets: Tensor) -> Tensor:
         """Return the scalar loss of a batch.
@@ -71,11 +69,11 @@ class MultiTaskLoss(nn.Module):
         if task != "part":
             return self.masks(logits, truth[task])
         totals: Any = 0
-        for band in self.table.bands(logits, truth["object"], truth["part"]):
-            losses = -band.logits.log_softmax(1).gather(1, band.place.unsqueeze(1)).squeeze(1)
-            amounts = losses * band.counted, band.counted.to(losses.dtype)
+        for chunk in self.table.bands(logits, truth["object"], truth["part"]):
+            losses = -chunk.logits.log_softmax(1).gather(1, chunk.place.unsqueeze(1)).squeeze(1)
+            amounts = losses * chunk.counted, chunk.counted.to(losses.dtype)
             totals = totals + torch.stack(
-                [histogram(band.objects, self.table.n_objects, amount) for amount in amounts]
+                [histogram(chunk.objects, self.table.n_objects, amount) for amount in amounts]
             )
         sums, counts = totals.unbind()
         return (sums / counts.clamp(min=1)).sum().to(losses.dtype)

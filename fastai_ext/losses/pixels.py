@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fastai_ext.base.targets import IgnoreIndex, class_scores, ignore_index_for, logits_in
 from fastai_ext.errors import InputError
-from fastai_ext.losses.batch import Band, Pixels, labels_and_known
+from fastai_ext.losses.batch import Pixels, RowChunk, labels_and_known
 
 __all__ = [
     "CrossEntropyLoss",
@@ -35,7 +35,7 @@ def by_image(
     return torch.stack([loss(*pair) for pair in zip(logits.split(1), target.split(1), strict=True)])
 
 
-def labelled_weight(target: Tensor, ignore_index: int, weight: Tensor | None) -> Tensor:
+def labelled_weight(target: Tensor, ignore_index: int | None, weight: Tensor | None) -> Tensor:
     """Return the total class weight of the labelled pixels, divided by the pixels per image."""
     labels, known = labels_and_known(target, ignore_index)
     weights = known if weight is None else weight.to(target.device).take(labels) * known
@@ -142,7 +142,7 @@ class CrossEntropyLoss(SegmentationLoss):
         losses = -pixels.log_prob_of_label * weights
         if self.label_smoothing:
             column = class_weights.unsqueeze(1)
-            spread = -pixels.per_pixel(lambda band: (band.log_probs * column).mean(1))
+            spread = -pixels.per_pixel(lambda chunk: (chunk.log_probs * column).mean(1))
             losses = torch.lerp(losses, spread * pixels.known, self.label_smoothing)
         if self.hardest < 1:
             most = math.ceil(self.hardest * losses.numel())
@@ -188,7 +188,7 @@ class DiceLoss(SegmentationLoss):
 
     def _compute(self, pixels: Pixels) -> Tensor:
         overlap = pixels.sum_by_label(pixels.log_prob_of_label.exp())
-        predicted = pixels.total(lambda band: (band.probs * band.known.unsqueeze(1)).sum((0, 2)))
+        predicted = pixels.total(lambda chunk: (chunk.probs * chunk.known.unsqueeze(1)).sum((0, 2)))
         actual = pixels.sum_by_label(pixels.known)
         dice = (overlap + self.smooth) / ((predicted + actual) / 2 + self.smooth).clamp(min=_TINY)
         return ((1 - dice) * (actual > 0)).mean()
@@ -215,15 +215,15 @@ class FocalLoss(SegmentationLoss):
 
     def _compute(self, pixels: Pixels) -> Tensor:
         first = int(pixels.has_one_logit)  # class 0 then has no sigmoid of its own
-        losses = pixels.per_pixel(lambda band: self._by_class(band)[:, first:].mean(1))
+        losses = pixels.per_pixel(lambda chunk: self._by_class(chunk)[:, first:].mean(1))
         return (losses * pixels.known).sum() / pixels.known.sum().clamp(min=1)
 
     def denominator(self, target: Tensor) -> Tensor:
         return labelled_weight(target, ignore_index_for(0, self.ignored), None)
 
-    def _by_class(self, band: Band) -> Tensor:
-        truth = torch.zeros_like(band.logits).scatter_(1, band.labels.unsqueeze(1), 1)
-        wrongness = band.logits * (1 - 2 * truth)
+    def _by_class(self, chunk: RowChunk) -> Tensor:
+        truth = torch.zeros_like(chunk.logits).scatter_(1, chunk.labels.unsqueeze(1), 1)
+        wrongness = chunk.logits * (1 - 2 * truth)
         # In logs, the gradient stays finite at certainty for a gamma below 1.
         losses = (self.gamma * F.logsigmoid(wrongness)).exp() * F.softplus(wrongness)
         if self.alpha is not None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-__all__ = ["count_groups", "gain_intervals", "iou_scores", "miou_interval", "paired_interval"]
+__all__ = ["count_groups", "gain_intervals", "iou_scores", "miou_interval"]
 
 _RESAMPLES = 2000
 _BOUNDS = (2.5, 97.5)
@@ -74,11 +74,3 @@ def gain_intervals(
         [[-1], [1]] if is_one_group else np.nanpercentile(gains[:, known], _BOUNDS, 0)
     )
     return bounds
-
-
-def paired_interval(
-    baseline: np.ndarray, other: np.ndarray, groups: Groups = None
-) -> tuple[float, float]:
-    """Return the interval of `other`'s gain in mIoU over `baseline`, on the same images."""
-    low, high = gain_intervals([baseline], [other], groups)[:, 0]
-    return float(low), float(high)

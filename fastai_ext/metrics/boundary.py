@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastai_ext.base.limits import LARGEST_TOLERANCE
-from fastai_ext.base.targets import IgnoreIndex, ignore_index_for
+from fastai_ext.base.targets import IgnoreIndex, ignore_index_for, is_labelled
 from fastai_ext.errors import InputError
 from fastai_ext.metrics.counts import Counts, label_pair, mean_score, ratio
 
@@ -75,9 +75,7 @@ class BoundaryF1(Counts):
         """Return the place in the histogram of each pixel of the two masks, stacked."""
         n = self.n_classes
         masks = torch.stack([pred.long(), target.long()])
-        ignored = torch.zeros_like(target, dtype=torch.bool)
-        if self.ignore_index is not None:
-            ignored = masks.select(0, 1) == self.ignore_index
+        ignored = ~is_labelled(masks.select(0, 1), self.ignore_index)
         masks = masks.clamp_(-1, n).to(torch.int16 if n < 1 << 14 else torch.int32)
         masks = masks.masked_fill_(masks < 0, n).masked_fill_(ignored, 0)
 

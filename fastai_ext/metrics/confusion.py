@@ -5,8 +5,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_ext.base.counting import histogram
 from fastai_ext.base.distributed import all_reduce_sum
+from fastai_ext.base.ops import histogram
+from fastai_ext.base.targets import is_labelled
 from fastai_ext.errors import InputError
 from fastai_ext.metrics.counts import label_pair, mean_score, ratio
 
@@ -63,14 +64,12 @@ class ConfusionMatrix:
         """
         pred, target = label_pair(pred, target)
         if pred.device.type == target.device.type == "cpu":
-            self._count_on_host(pred.reshape(-1).numpy(), target.reshape(-1).numpy())
+            preds, targets = pred.reshape(-1).numpy(), target.reshape(-1).numpy()
+            counts = self._count_bytes(preds, targets) if self.n_classes <= 256 else None
+            self._counts += self._count_any(preds, targets) if counts is None else counts
         elif target.numel():
             device = target.device if pred.device.type == "cpu" else pred.device
             self._count_on_device(pred.to(device).reshape(-1), target.to(device).reshape(-1))
-
-    def _count_on_host(self, preds: np.ndarray, targets: np.ndarray) -> None:
-        counts = self._count_bytes(preds, targets) if self.n_classes <= 256 else None
-        self._counts += self._count_any(preds, targets) if counts is None else counts
 
     def _count_bytes(self, preds: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
         """Count the usual case quickly. None means that some label is no byte, or out of range."""
@@ -112,14 +111,12 @@ class ConfusionMatrix:
         if pairs.device not in self._on_device:
             self._on_device[pairs.device] = pairs.new_zeros(n * n), pairs.new_zeros(2, 2)
         counts, extremes = self._on_device[pairs.device]
-        weight = torch.ones_like(pairs.select(0, 0))
-        if self.ignore_index is not None:
-            weight = (pairs.select(0, 0) != self.ignore_index).long()
-            pairs = pairs * weight
+        known = is_labelled(pairs.select(0, 0), self.ignore_index)
+        pairs = pairs * known
         low, high = pairs.aminmax(dim=1)
         extremes = torch.maximum(extremes, torch.stack([-low, high]))
         rows, columns = pairs.clamp(0, n - 1).unbind()
-        counts = counts + histogram(rows * n + columns, n * n, weight)
+        counts = counts + histogram(rows * n + columns, n * n, known)
         self._on_device[pairs.device] = counts, extremes
 
     def _check(self, *, target: int, prediction: int) -> None:
@@ -151,9 +148,7 @@ class ConfusionMatrix:
 
     def sum_over_ranks(self) -> None:
         """Replace the counts with their sum over all processes. Every rank must call this."""
-        total = all_reduce_sum(self.matrix)
-        self.reset()
-        self._counts += total.ravel()
+        self.restore(all_reduce_sum(self.matrix))
 
     @property
     def matrix(self) -> np.ndarray:

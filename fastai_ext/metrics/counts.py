@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_ext.base.counting import histogram
 from fastai_ext.base.distributed import all_reduce_sum
+from fastai_ext.base.ops import histogram
 from fastai_ext.errors import InputError
 
 __all__ = ["Counts", "as_labels", "label_pair", "mean_score", "ratio", "same_shape", "to_tensor"]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from fastai_ext.base.targets import class_scores, ignore_index_for
+from fastai_ext.base.targets import class_scores, usual_ignore_index
 from fastai_ext.errors import InputError
 
 __all__ = ["TopKAccuracy", "mean_rank", "true_class_rank"]
@@ -29,7 +29,7 @@ def true_class_rank(scores: Tensor, target: Tensor) -> Tensor:
 
 def _mean_over_labelled(scores: Tensor, target: Tensor, of: Callable[[Tensor], Tensor]) -> Tensor:
     """Average a function of the ranks, without the pixels that a mask leaves unlabelled."""
-    known = target.long() != ignore_index_for(class_scores(scores).shape[1])
+    known = target.long() != usual_ignore_index(class_scores(scores).shape[1])
     values = of(true_class_rank(scores, target * known))
     return (values * known.view_as(values)).sum() / known.sum().clamp(min=1)
 

@@ -14,6 +14,7 @@ from sklearn.metrics import confusion_matrix
 from torch import nn
 
 import fastai_ext as fx
+from fastai_ext.compat.learner_card import LearnerCard, card_of
 from tests.learners import stock_lists, tiny_learner
 
 OWN_NORMALISATION = {"pretrained_cfg_overlay": {"mean": [0.1] * 3, "std": [0.9] * 3}}
@@ -68,6 +69,19 @@ def test_metrics_leave_out_a_class_that_the_loss_ignores():
     assert counted(learn)[1].sum(1).tolist() == [0, *masks.flatten().bincount()[1:]]
 
 
+@pytest.mark.parametrize(
+    "callback", [lambda _, **given: fx.ConfusionMatrixClbk(3, **given), fx.SegmentationMetrics]
+)
+def test_metrics_leave_out_torchs_label_unless_they_were_told_to_leave_out_none(callback):
+    masks = torch.randint(3, (2, 8, 8))
+    masks[:, 0] = -100
+    learn = learner_on(masks, 3, 255, loss_func=CrossEntropyFlat(axis=1))
+    learn.validate(callbacks=[by_default := callback(learn)])
+    assert by_default.cm.matrix.sum() == 2 * 7 * 8
+    with pytest.raises(fx.InputError, match="label -100"):
+        learn.validate(callbacks=[callback(learn, ignore_index=None)])
+
+
 def test_by_themselves_the_counters_leave_out_255_unless_it_is_a_class():
     curve, target = fx.PrecisionRecallCurve(), torch.tensor([0, 1, 255])
     curve.update(torch.tensor([0.1, 0.8, 0.9]), target)
@@ -104,6 +118,23 @@ def test_a_predictor_sees_images_as_its_learner_did(tmp_path, scenes, bunch):
     learn.get_preds(n_batch=1)
     fx.Predictor(model, learn.data.classes).predict(learn.data.valid_ds.items[0])
     torch.testing.assert_close(seen[-1], seen[0], atol=1e-3, rtol=1e-4)
+
+
+def test_any_learner_has_a_card_as_far_as_it_tells(tmp_path, scenes):
+    dataset, model = fx.open_dataset(scenes), nn.Conv2d(3, 6, 1)
+    ours = Learner(own_bunch(scenes, tmp_path), model)
+    known = {"classes": dataset.classes, "preprocessing": fx.Preprocessing(size=32)}
+    assert card_of(ours) == LearnerCard(**known, ignore_index=255, pad_label=255)
+    assert vars(ours.data.card).items() >= {**known, "palette": dataset.palette}.items()
+
+    data = stock_bunch(scenes, tmp_path, stats=([0.25] * 3, [0.5]))
+    stock = card_of(Learner(data, model, loss_func=CrossEntropyFlat(axis=1, ignore_index=0)))
+    assert (stock.classes, stock.ignore_index) == (list(map(str, data.classes)), 0)
+    assert stock.preprocessing == fx.Preprocessing(mean=(0.25,) * 3, std=(0.5,) * 3)
+
+    unknown = dict.fromkeys(["classes", "pad_label", "preprocessing"])
+    of_tensors = tiny_learner(tmp_path, loss_func=nn.CrossEntropyLoss())
+    assert card_of(of_tensors) == LearnerCard(**unknown, ignore_index="auto")
 
 
 def test_the_best_model_tells_a_predictor_its_input(tmp_path, scenes):

@@ -75,3 +75,15 @@ def test_mistakes_are_named():
         fx.CrossEntropyLoss(weight=WEIGHT)(logits, torch.zeros(1, 2, 2))
     with pytest.raises(fx.InputError, match="one ignore_index"):
         fx.WeightedSum((1, fx.DiceLoss(ignore_index=9)), (1, fx.DiceLoss(ignore_index=0)))
+
+
+def test_dice_does_not_drift_over_many_pixels():
+    logits = torch.tensor([2.2, 0.0]).view(1, 2, 1, 1).expand(1, 2, 2048, 2048).requires_grad_()
+    right = torch.sigmoid(torch.tensor(2.2)).item()
+    loss = fx.DiceLoss()(logits, torch.zeros(1, 2048, 2048, dtype=torch.long))
+    assert loss.item() == pytest.approx((1 - 2 * right / (1 + right)) / 2, rel=1e-4)
+
+
+def test_without_an_ignore_label_torchs_is_refused_too():
+    with pytest.raises(fx.InputError, match="label -100"):
+        fx.CrossEntropyLoss(ignore_index=None)(torch.zeros(1, 3, 1, 2), torch.tensor([[[0, -100]]]))

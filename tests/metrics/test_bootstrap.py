@@ -2,7 +2,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fastai_ext.metrics.bootstrap import miou_interval, paired_interval
+from fastai_ext.metrics.bootstrap import gain_intervals, miou_interval
+
+
+def paired_interval(baseline, other, groups=None):
+    return tuple(gain_intervals([baseline], [other], groups)[:, 0])
 
 
 def test_intervals_match_scipy_and_pairing_cancels_the_images_noise():

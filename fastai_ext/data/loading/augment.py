@@ -117,8 +117,8 @@ class Augmentation:
         rng: np.random.Generator,
         *,
         shape: tuple[int, int],
+        ignore_index: int,
         base_scale: float = 1.0,
-        ignore_index: int = 255,
         prepare: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Vary one pair.
@@ -128,8 +128,8 @@ class Augmentation:
             mask: `(H,W)` labels, as uint8, int16 or int32.
             rng: The source of all randomness.
             shape: The height and width of the result.
-            base_scale: The zoom at which the model is validated, which `scale` multiplies.
             ignore_index: The label of pixels outside the source, where the image is dark.
+            base_scale: The zoom at which the model is validated, which `scale` multiplies.
             prepare: Brings pixels into 0-1 first. Where it can, it gets only those that are needed.
 
         Returns:

@@ -1,45 +1,24 @@
-"""From decoded pairs to batches, which stay uint8 until they are on their device."""
+"""From decoded pairs to training crops, which stay uint8 until they are on their device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import get_worker_info
 from torchvision import tv_tensors
 
 from fastai_ext.base.rng import draw_seed, seeded
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.sampling import Draw
+from fastai_ext.data.loading.workers import single_thread_in_worker
 from fastai_ext.errors import InputError
 from fastai_ext.imaging.preprocessing import Preprocessing, as_array, as_tensor, resize_labels
 
-__all__ = ["TrainingPairs", "single_thread_in_worker", "stack_images"]
+__all__ = ["TrainingPairs"]
 
 Transform = Callable[..., Any]
-
-
-def single_thread_in_worker() -> None:
-    """Turn OpenCV's threads off in a DataLoader worker: the workers are the parallelism."""
-    if get_worker_info() is not None and cv2.getNumThreads() > 1:
-        cv2.setNumThreads(0)  # 1 would wait for the threads that the fork left behind
-
-
-def stack_images(images: Sequence[Tensor]) -> Tensor:
-    """Stack `(C,H,W)` images of one size into a contiguous batch: uint8 if all are, else float."""
-    all_bytes = all(image.dtype == torch.uint8 for image in images)
-    batch = torch.empty(
-        len(images), *images[0].shape, dtype=torch.uint8 if all_bytes else torch.float32
-    )
-    for planes, image in zip(batch, images, strict=True):
-        if all_bytes and len(image) <= 4 and as_array(image).flags.c_contiguous:
-            cv2.split(as_array(image), list(planes.numpy()))  # several times torch's strided copy
-        else:
-            planes.copy_(image / 255 if image.dtype == torch.uint8 and not all_bytes else image)
-    return batch
 
 
 @dataclass
@@ -73,10 +52,8 @@ class TrainingPairs:
             mask = torch.from_numpy(resize_labels(mask.numpy(), image.shape[1:]))
             image, mask = _transformed(self.transform, image.clone(), mask, draw.seed)
         labels = mask.numpy()
-        if (
-            labels.dtype == np.int64
-            or not np.iinfo(labels.dtype).min <= self.ignore_index <= np.iinfo(labels.dtype).max
-        ):
+        limits = np.iinfo(labels.dtype)
+        if labels.dtype == np.int64 or not limits.min <= self.ignore_index <= limits.max:
             labels = labels.astype(np.int32)
         pixels, labels = self.augmentation.apply(
             as_array(image),

@@ -1,8 +1,7 @@
 """Present large images as many tiles, so that an epoch covers their area."""
 
 import math
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from fastai_ext.data.splits import CheckedSplit
 __all__ = ["Tiles", "count_crops", "is_large", "training_tiles", "validation_tiles"]
 
 Shape = tuple[int, int]
+Span = tuple[int, int, int]  # along one axis: the start, the stop, and the first scored pixel
 _CROPS_IN_A_LARGE_IMAGE = 4
 
 
@@ -28,18 +28,28 @@ def count_crops(shapes: Sequence[Shape], crop: Shape) -> int:
     return sum(math.ceil(height / crop[0]) * math.ceil(width / crop[1]) for height, width in shapes)
 
 
-class Tiles(CheckedSplit):
-    """Boxes of a split's pairs, as a split. They are views, as long as no label is hidden.
+class Tiles(Dataset[tuple[Tensor, Tensor]]):
+    """Boxes of the `pairs` of a split. They are views, as long as no label is hidden.
 
-    A row of `boxes` is a pair's index, then the top, bottom and first scored row, and then the
-    same for the columns. Labels before the first scored row or column are hidden.
+    `spans(length, axis)` cuts each axis of an image. Labels before a tile's first scored row or
+    column are hidden.
     """
 
     def __init__(
-        self, split: CheckedSplit, pairs: Dataset, boxes: np.ndarray, ignore_index: int
+        self,
+        split: CheckedSplit,
+        pairs: Dataset,
+        spans: Callable[[int, int], list[Span]],
+        ignore_index: int,
     ) -> None:
-        self.split, self.pairs, self.boxes, self.ignore_index = split, pairs, boxes, ignore_index
-        self.is_fixed = split.is_fixed
+        self.pairs, self.ignore_index, self.is_fixed = pairs, ignore_index, split.is_fixed
+        boxes = [
+            (index, *rows, *columns)
+            for index, (height, width) in enumerate(split.shapes)
+            for rows in spans(height, 0)
+            for columns in spans(width, 1)
+        ]
+        self.boxes = np.array(boxes).reshape(-1, 7)
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -56,28 +66,9 @@ class Tiles(CheckedSplit):
 
     @property
     def shapes(self) -> list[Shape]:
+        """Each tile's height and width."""
         sizes = self.boxes[:, [2, 5]] - self.boxes[:, [1, 4]]
         return [(height, width) for height, width in sizes.tolist()]
-
-    @property
-    def bands(self) -> int:
-        return self.split.bands
-
-    @property
-    def dtypes(self) -> list[tuple[torch.dtype, torch.dtype]]:
-        whole = self.split.dtypes
-        return [whole[pair] for pair in self.boxes[:, 0]]
-
-    @property
-    def image_paths(self) -> list[Path]:
-        return []
-
-    def pair_name(self, index: int) -> str:
-        pair, top, _, _, left, _, _ = self.boxes[index].tolist()
-        return f"{self.split.pair_name(pair)} at row {top}, column {left}"
-
-    def class_pixels(self) -> np.ndarray:
-        return self.split.class_pixels()
 
 
 def training_tiles(
@@ -87,33 +78,21 @@ def training_tiles(
     diagonal = math.sqrt(2) if augmentation.rotate else 1
     size = math.ceil(max(crop) * (diagonal / min(augmentation.scale[0], 1) + 0.5))
 
-    def spans(length: int, step: int) -> list[tuple[int, int, int]]:
-        count, own = math.ceil(length / step), min(size, length)
+    def spans(length: int, axis: int) -> list[Span]:
+        count, side = math.ceil(length / crop[axis]), min(size, length)
         centres = ((cell + 0.5) * length / count for cell in range(count))
-        starts = (min(max(round(centre - own / 2), 0), length - own) for centre in centres)
-        return [(start, start + own, start) for start in starts]
+        starts = (min(max(round(centre - side / 2), 0), length - side) for centre in centres)
+        return [(start, start + side, start) for start in starts]
 
-    boxes = [
-        (index, *rows, *columns)
-        for index, (height, width) in enumerate(split.shapes)
-        for rows in spans(height, crop[0])
-        for columns in spans(width, crop[1])
-    ]
-    return Tiles(split, pairs, np.array(boxes).reshape(-1, 7), ignore_index)
+    return Tiles(split, pairs, spans, ignore_index)
 
 
 def validation_tiles(split: CheckedSplit, pairs: Dataset, window: int, ignore_index: int) -> Tiles:
     """Return square tiles in which each pixel is scored once. The last ones are moved inwards."""
 
-    def spans(length: int) -> list[tuple[int, int, int]]:
-        own = min(window, length)
-        starts = [(min(first, length - own), first) for first in range(0, length, own)]
-        return [(start, start + own, first) for start, first in starts]
+    def spans(length: int, axis: int) -> list[Span]:
+        side = min(window, length)
+        starts = [(min(first, length - side), first) for first in range(0, length, side)]
+        return [(start, start + side, first) for start, first in starts]
 
-    boxes = [
-        (index, *rows, *columns)
-        for index, (height, width) in enumerate(split.shapes)
-        for rows in spans(height)
-        for columns in spans(width)
-    ]
-    return Tiles(split, pairs, np.array(boxes).reshape(-1, 7), ignore_index)
+    return Tiles(split, pairs, spans, ignore_index)

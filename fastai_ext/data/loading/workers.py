@@ -5,16 +5,28 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-import torch
+import cv2
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, get_worker_info
 
 from fastai_ext.errors import ResourceError
 
-__all__ = ["LastingLoader", "in_shared_memory", "shared_memory_error", "stop_workers"]
+__all__ = [
+    "LastingLoader",
+    "in_shared_memory",
+    "shared_memory_error",
+    "single_thread_in_worker",
+    "stop_workers",
+]
 
 T = TypeVar("T")
+
+
+def single_thread_in_worker() -> None:
+    """Turn OpenCV's threads off in a DataLoader worker: the workers are the parallelism."""
+    if get_worker_info() is not None and cv2.getNumThreads() > 1:
+        cv2.setNumThreads(0)  # 1 would wait for the threads that the fork left behind
 
 
 def shared_memory_error(cause: str) -> ResourceError:
@@ -95,8 +107,6 @@ class LastingLoader(DataLoader):
         is_alive = idle and all(worker.is_alive() for worker in idle.iterator._workers)
         if idle and is_alive and idle.setting == setting:
             iterator, _, stop = idle
-            # A new iterator draws a seed, and a seeded program counts on that.
-            torch.empty((), dtype=torch.int64).random_(generator=self.generator)
             iterator._reset(self)
         else:
             if idle:

@@ -34,7 +34,7 @@ def test_image_and_mask_come_from_the_same_place(augmentation, source, shape, se
 def test_no_label_is_invented(augmentation, source, dtype, seed):
     rng, labels = np.random.default_rng(seed), [3, 100, np.iinfo(dtype).max - 1]
     image, mask = np.zeros((*source, 3), np.uint8), rng.choice(labels, source).astype(dtype)
-    image, mask = augmentation.apply(image, mask, rng, shape=(32, 40))
+    image, mask = augmentation.apply(image, mask, rng, shape=(32, 40), ignore_index=255)
     assert (image.dtype, mask.dtype) == (np.uint8, dtype)
     assert set(mask.flat) <= {*labels, 255}
 
@@ -42,7 +42,10 @@ def test_no_label_is_invented(augmentation, source, dtype, seed):
 def fraction_of_crops_with(label, mask, focus):
     augmentation, rng = fx.Augmentation(scale=(1, 1), focus=focus), np.random.default_rng(0)
     image = np.zeros((*mask.shape, 3), np.uint8)
-    crops = [augmentation.apply(image, mask, rng, shape=(10, 10))[1] for _ in range(1000)]
+    crops = [
+        augmentation.apply(image, mask, rng, shape=(10, 10), ignore_index=255)[1]
+        for _ in range(1000)
+    ]
     assert 255 not in np.unique(crops)  # none leaves the image
     return np.mean([label in crop for crop in crops])
 
@@ -60,7 +63,10 @@ def test_colour_jitter_stays_within_its_range():
     augmentation = fx.Augmentation(scale=(1, 1), brightness=0.2, contrast=0, saturation=0)
     image, mask = np.full((8, 8, 3), 100, np.uint8), np.zeros((8, 8), np.uint8)
     rng = np.random.default_rng(0)
-    levels = [augmentation.apply(image, mask, rng, shape=(8, 8))[0].mean() for _ in range(300)]
+    levels = [
+        augmentation.apply(image, mask, rng, shape=(8, 8), ignore_index=255)[0].mean()
+        for _ in range(300)
+    ]
     assert (min(levels), max(levels)) == (80, 120)
 
 
