@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import fastai_ext as fx
-from fastai_ext.data.discover import pairing
+from fastai_ext.data.splits import Split
 from fastai_ext.experiment.training_data import resolved
 from tests.release import programs
 
@@ -63,10 +63,10 @@ def test_validation_scores_each_pixel_once_in_windows(tmp_path):
 
 
 def test_a_large_image_is_decoded_once_for_each_split_and_leaves_no_file(tmp_path, monkeypatch):
-    root, decoded, read = write_tiles(tmp_path / "data", (100, 100)), [], pairing.read_image
+    root, decoded, read = write_tiles(tmp_path / "data", (100, 100)), [], Split.__getitem__
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     fx.open_dataset(root, val_share=0)
-    monkeypatch.setattr(pairing, "read_image", lambda path: decoded.append(path) or read(path))
+    monkeypatch.setattr(Split, "__getitem__", lambda *at: decoded.append(at) or read(*at))
     data = bunch(root, window=32)
     assert len([*data.train_dl, *data.valid_dl, *data.train_dl]) == 3 * 16
     assert len(decoded) == 2
