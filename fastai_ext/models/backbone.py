@@ -99,7 +99,7 @@ class Backbone(nn.Module):
 
     def layers_by_depth(self) -> list[list[nn.Module]]:
         """Return the layers of `body`, flat, as one group."""
-        return [list(leaves(self.body))]
+        return [leaves(self.body)]
 
     def freeze_stages(self, n: int) -> None:
         """Stop training the stem and the first stages.

@@ -1,7 +1,7 @@
 """UPerNet's decoder: pyramid pooling, the top-down path and the fusion."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,20 +14,14 @@ from fastai_ext.models.resampling import (
     resize_and_shift_matrix,
 )
 
-__all__ = ["Decoder", "Features", "block", "halving_block"]
+__all__ = ["Decoder", "Features", "block"]
 
 _BINS = (1, 2, 3, 6)
 
 
-def block(channels_in: int, channels_out: int, kernel: Literal[1, 3]) -> nn.Sequential:
+def block(channels_in: int, channels_out: int, kernel: int, *, stride: int = 1) -> nn.Sequential:
     """Return a convolution without bias, a batch norm and a ReLU."""
-    convolution = nn.Conv2d(channels_in, channels_out, kernel, padding=kernel // 2, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(channels_out), nn.ReLU(inplace=True))
-
-
-def halving_block(channels_in: int, channels_out: int) -> nn.Sequential:
-    """Return a 3x3 `block` of stride 2."""
-    convolution = nn.Conv2d(channels_in, channels_out, 3, stride=2, padding=1, bias=False)
+    convolution = nn.Conv2d(channels_in, channels_out, kernel, stride, kernel // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(channels_out), nn.ReLU(inplace=True))
 
 
@@ -76,7 +70,7 @@ class Fusion(nn.Module):
             fused = F.conv2d(stacked, self.conv.weight, padding=1)  # type: ignore[arg-type]
         else:
             kernels = self.conv.weight.chunk(len(levels), 1)  # type: ignore[operator]
-            fused = F.conv2d(levels[0], kernels[0], None, 1, 1, 1, 1)
+            fused = F.conv2d(levels[0], kernels[0], padding=1)
             for level, kernel in zip(levels[1:], kernels[1:], strict=True):
                 fused += self._convolve_resized(level, kernel, height, width)
         return self.relu(self.norm(fused))
@@ -85,7 +79,7 @@ class Fusion(nn.Module):
         n, channels, h, w = level.shape
         taps = kernel.permute(3, 2, 0, 1).reshape(-1, channels, 1, 1)
         # (n, h, w, column tap * row tap * channel)
-        x = F.conv2d(level, taps, None, 1, 0, 1, 1).permute(0, 2, 3, 1)
+        x = F.conv2d(level, taps).permute(0, 2, 3, 1)
         x = self.spread.apply(x.reshape(n * h, w * 3, -1), w, width)
         x = x.reshape(n, h, width, 3, -1).transpose(2, 3)
         x = self.spread.apply(x.reshape(n, h * 3, -1), h, height)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastai_ext.base.ops import resize
-from fastai_ext.models.decoder import block, halving_block
+from fastai_ext.models.decoder import block
 
 __all__ = ["DetailPath"]
 
@@ -21,7 +21,7 @@ class DetailPath(nn.Module):
 
     def __init__(self, in_channels: int, width: int, n_classes: int) -> None:
         super().__init__()
-        self.pixels = halving_block(in_channels, _CHANNELS)
+        self.pixels = block(in_channels, _CHANNELS, 3, stride=2)
         self.context = block(width, _CHANNELS, 1)
         self.merge = block(_CHANNELS, _CHANNELS, 3)
         self.classifier = nn.Conv2d(_CHANNELS, 4 * n_classes, 1)

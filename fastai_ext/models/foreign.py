@@ -1,7 +1,7 @@
-"""Make any torch module a `Segmenter`. No other code inspects a user's model."""
+"""One interface to any torch module, ours or not. No other code inspects a user's model."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,13 @@ from torch.overrides import TorchFunctionMode
 from fastai_ext.base.targets import logits_in
 from fastai_ext.errors import ConfigError
 from fastai_ext.imaging.preprocessing import IMAGENET, Preprocessing
-from fastai_ext.models.architectures import SEGMENTERS
+from fastai_ext.models.architectures import ARCHITECTURES
 from fastai_ext.models.defaults import Defaults
-from fastai_ext.models.layers import last_layer_of_width, with_norms_marked
-from fastai_ext.models.spec import ModelSpec, Segmenter
+from fastai_ext.models.layers import leaves, with_norms_marked
+from fastai_ext.models.spec import ModelSpec
 
 __all__ = [
-    "ForeignSegmenter",
+    "Segmenter",
     "as_segmenter",
     "prepare_custom_model",
     "trained_preprocessing",
@@ -27,23 +27,76 @@ __all__ = [
 _LOGITS_KEYS = ("out", "logits")  # torchvision's and transformers'
 
 
-def as_segmenter(model: nn.Module) -> Segmenter:
-    """Return the `Segmenter` for `model`, which is left unchanged.
+class Segmenter:
+    """What training and prediction ask of a model. What the model lacks gets a default.
 
-    A subclass of one of our architectures counts as foreign, because no spec rebuilds it.
+    It refers to the model and doesn't replace it. The model itself is what is trained, saved and
+    handed to the user, so its attributes and state-dict keys stay as they are.
+
+    Attributes:
+        spec: What rebuilds the model, or None if only the user's code can, as for a subclass.
+        preprocessing: The normalisation that the model expects.
+        backbone: The part that a file of backbone weights is loaded into, if there is one.
+        defaults: The rates for a fit that is given none, if the backbone can't take the head's.
     """
-    if type(model) not in SEGMENTERS:
-        return ForeignSegmenter(model)
-    segmenter = SEGMENTERS[type(model)](model)
-    # Coarse logits bypass `forward`, and would miss what a hook does to its output.
-    return ForeignSegmenter(model, segmenter.spec) if model._forward_hooks else segmenter
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        is_ours = type(model) in {row.network for row in ARCHITECTURES.values()}
+        self.spec: ModelSpec | None = model.spec if is_ours else None
+        self.preprocessing: Preprocessing = getattr(model, "preprocessing", IMAGENET)
+        self._backbone: Any = getattr(model, "backbone", None)
+        self.backbone: nn.Module | None = getattr(self._backbone, "body", None)
+        defaults = getattr(model, "training_defaults", None)
+        self.defaults = defaults if isinstance(defaults, Defaults) else None
+
+    def logits(self, images: Tensor, *, coarse: bool = False) -> Tensor:
+        """Map normalised `(B,bands,H,W)` images to `(B,C,h,w)` logits.
+
+        With `coarse`, the model may skip its last upsampling, which the caller then does.
+        """
+        # Coarse logits bypass `forward`, and would miss what a hook does to its output.
+        if self.spec and not self.model._forward_hooks:
+            can_skip = coarse and hasattr(self.model, "coarse_logits")
+            return self.model.coarse_logits(images) if can_skip else self.model(images)
+        with _LastSigmoid() as sigmoid:
+            output = logits_in(self.model(images))
+        has_one_channel = output.ndim > 1 and output.shape[1] == 1
+        return sigmoid.input if has_one_channel and output is sigmoid.output else output
+
+    def classifiers(self, n_classes: int) -> list[nn.Module]:
+        """Return the layers that have one or several rows of weights for each class, in order."""
+        if self.spec and hasattr(self.model, "classifiers"):
+            return self.model.classifiers()
+        kinds = nn.Conv2d, nn.Linear
+        layers = (layer for layer in self.model.modules() if isinstance(layer, kinds))
+        found: list[nn.Module] = [layer for layer in layers if len(layer.weight) == n_classes]
+        return found[-1:]
+
+    def layer_groups(self) -> list[nn.Sequential]:
+        """Return flat groups for `Learner(layer_groups=...)`, with the head in the last one."""
+        if getattr(self.model, "layer_groups", None) is None:
+            return [with_norms_marked(leaves(self.model, own_last=True), self.model)]
+        return self.model.layer_groups()
+
+    def freeze_stages(self, n: int) -> None:
+        """Stop training the stem and the first `n` of the backbone's four stages."""
+        if not hasattr(self._backbone, "freeze_stages"):
+            raise ConfigError(
+                "model.frozen_stages needs a UPerNet, or a model with backbone.freeze_stages(n). "
+                f"Freeze your {type(self.model).__name__} in its own code."
+            )
+        self._backbone.freeze_stages(n)
+
+
+as_segmenter = Segmenter
 
 
 def trained_preprocessing(model: nn.Module) -> Preprocessing:
     """Return how the model's Learner prepared its images, or else what the model expects."""
     if noted := vars(model).get("trained_input"):
         return Preprocessing(**noted | {name: tuple(noted[name]) for name in ("mean", "std")})
-    own = as_segmenter(model).preprocessing
+    own = Segmenter(model).preprocessing
     if "trained_input" in vars(model):
         warnings.warn(
             "The Learner's images were prepared by code of your own, so the Predictor takes them "
@@ -71,20 +124,6 @@ def unwrap_logits(model: nn.Module, inputs: Any, output: Any) -> Any:
     return next((output[key] for key in _LOGITS_KEYS if key in output), output)
 
 
-def _flat_layers(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the layers in the order of fastai's `flatten_model`, which saved optimizers follow."""
-    children = list(module.children())
-    if not children:
-        yield module
-        return
-    for child in children:
-        yield from _flat_layers(child)
-    in_children = {weight for child in children for weight in child.parameters()}
-    for weight in module.parameters(recurse=False):
-        if weight not in in_children:
-            yield nn.ParameterList([weight])
-
-
 class _LastSigmoid(TorchFunctionMode):
     """Notes the last sigmoid of a forward pass, which a model for a BCE loss may end in."""
 
@@ -98,43 +137,3 @@ class _LastSigmoid(TorchFunctionMode):
         if args and func in (torch.sigmoid, Tensor.sigmoid):
             self.input, self.output = args[0], result
         return result
-
-
-class ForeignSegmenter:
-    """The `Segmenter` for a model that isn't ours.
-
-    It uses the model's `preprocessing`, `layer_groups`, `backbone.body` and
-    `backbone.freeze_stages`, where the model has them.
-    """
-
-    def __init__(self, model: nn.Module, spec: ModelSpec | None = None) -> None:
-        self.model, self.spec = model, spec
-        backbone = getattr(model, "backbone", None)
-        self.preprocessing: Preprocessing = getattr(model, "preprocessing", IMAGENET)
-        self.backbone: nn.Module | None = getattr(backbone, "body", None)
-        defaults = getattr(model, "training_defaults", None)  # a subclass of ours has them
-        self.defaults = defaults if isinstance(defaults, Defaults) else None
-        self._layer_groups = getattr(model, "layer_groups", None)
-        self._freeze_stages = getattr(backbone, "freeze_stages", None)
-
-    def logits(self, images: Tensor, *, coarse: bool = False) -> Tensor:
-        with _LastSigmoid() as sigmoid:
-            output = logits_in(self.model(images))
-        has_one_channel = output.ndim > 1 and output.shape[1] == 1
-        return sigmoid.input if has_one_channel and output is sigmoid.output else output
-
-    def classifiers(self, n_classes: int) -> list[nn.Module]:
-        return last_layer_of_width(self.model, n_classes)
-
-    def layer_groups(self) -> list[nn.Sequential]:
-        if self._layer_groups is None:
-            return [with_norms_marked(_flat_layers(self.model), self.model)]
-        return self._layer_groups()
-
-    def freeze_stages(self, n: int) -> None:
-        if self._freeze_stages is None:
-            raise ConfigError(
-                "model.frozen_stages needs a UPerNet, or a model with backbone.freeze_stages(n). "
-                f"Freeze your {type(self.model).__name__} in its own code."
-            )
-        self._freeze_stages(n)

@@ -10,8 +10,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 __all__ = [
     "freeze_inputs_of",
-    "groups_with_head",
-    "last_layer_of_width",
     "leaves",
     "marked_weights",
     "other_leaves",
@@ -39,15 +37,19 @@ class _AsLayerNorm(nn.LayerNorm):
         self.layer = layer
 
 
-def leaves(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the layers of `module`, flat. A parent's own weights come as a layer too."""
-    children = list(module.children())
-    if not children:
-        yield module
-    elif loose := list(module.parameters(recurse=False)):
-        yield nn.ParameterList(loose)
-    for child in children:
-        yield from leaves(child)
+def leaves(module: nn.Module, *, own_last: bool = False) -> list[nn.Module]:
+    """Return the layers of `module`, flat. Each of a parent's own weights is a layer too.
+
+    Those come before its children, or with `own_last` after them, as in fastai's `flatten_model`.
+    Neither order may change, since a saved optimizer knows its weights only by their places.
+    """
+    if not (children := list(module.children())):
+        return [module]
+    inner = [leaf for child in children for leaf in leaves(child, own_last=own_last)]
+    own = list(module.parameters(recurse=False))
+    shared = set(nn.ModuleList(children).parameters()) if own else set()
+    loose = [nn.ParameterList([weight]) for weight in own if weight not in shared]
+    return [*inner, *loose] if own_last else [*loose, *inner]
 
 
 def other_leaves(module: nn.Module, groups: Iterable[Iterable[nn.Module]]) -> list[nn.Module]:
@@ -55,18 +57,6 @@ def other_leaves(module: nn.Module, groups: Iterable[Iterable[nn.Module]]) -> li
     # A parent's own weights are wrapped anew each time, so layers are known by their weights.
     taken = {next(layer.parameters(), layer) for layer in chain(*groups)}
     return [layer for layer in leaves(module) if next(layer.parameters(), layer) not in taken]
-
-
-def groups_with_head(model: nn.Module, groups: list[list[nn.Module]]) -> list[nn.Sequential]:
-    """Return layer groups: the backbone's `groups` of leaves, and then the rest of `model`."""
-    return [with_norms_marked(layers, model) for layers in (*groups, other_leaves(model, groups))]
-
-
-def last_layer_of_width(model: nn.Module, width: int) -> list[nn.Module]:
-    """Return the last convolution or linear layer with so many outputs, if there is one."""
-    layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
-    found: list[nn.Module] = [layer for layer in layers if len(layer.weight) == width]
-    return found[-1:]
 
 
 def freeze_inputs_of(output: Tensor, model: nn.Module, *, invert: bool = False) -> None:
@@ -118,28 +108,33 @@ def marked_weights(group: nn.Module, *, batch_norms_only: bool = False) -> set[T
 def regrouped_state(
     state: dict[str, Any], optimizer: Any, layer_groups: Sequence[nn.Module]
 ) -> dict[str, Any]:
-    """Regroup an optimizer state of the first release for `optimizer`. Others are unchanged."""
-    if not any(map(marked_weights, layer_groups)):
-        return state
-    saved, own = (
+    """Migrate an optimizer state of the first release for `optimizer`. Others are unchanged.
+
+    That release didn't know the `marked_weights` for norms, so it decayed them or froze them.
+    """
+    saved, live = (
         [group["params"] for group in groups]
         for groups in (state["param_groups"], optimizer.param_groups)
     )
-    if not len(saved) == len(own) == 2 * len(layer_groups):
+    if _sizes(saved) == _sizes(live) or not len(saved) == len(live) == 2 * len(layer_groups):
         return state
-    unused, regrouped = count(sum(map(len, saved))), []
+    number_of: dict[Tensor, int] = {}
     for index, group in enumerate(layer_groups):
-        pair = slice(2 * index, 2 * index + 2)
-        layouts = _possible_layouts(group, *own[pair])
-        sizes = list(map(len, saved[pair]))
-        layout = next((layout for layout in layouts if list(map(len, layout)) == sizes), None)
-        if layout is None:
+        pair = slice(2 * index, 2 * index + 2)  # fastai's decayed weights, and the spared ones
+        layouts = _possible_layouts(group, *live[pair])
+        if not (fitting := [layout for layout in layouts if _sizes(layout) == _sizes(saved[pair])]):
             return state
-        number_of = dict(zip(chain(*layout), chain(*saved[pair]), strict=True))
-        for settings, weights in zip(state["param_groups"][pair], own[pair], strict=True):
-            numbers = [number_of.get(weight, next(unused)) for weight in weights]
-            regrouped.append({**settings, "params": numbers})
-    return {**state, "param_groups": regrouped}
+        number_of.update(zip(chain(*fitting[0]), chain(*saved[pair]), strict=True))
+    unused = count(sum(_sizes(saved)))  # for weights that were frozen, and so have no state
+    regrouped = [
+        settings | {"params": [number_of.get(weight, next(unused)) for weight in weights]}
+        for settings, weights in zip(state["param_groups"], live, strict=True)
+    ]
+    return state | {"param_groups": regrouped}
+
+
+def _sizes(groups: Iterable[list[Any]]) -> list[int]:
+    return list(map(len, groups))
 
 
 def _possible_layouts(

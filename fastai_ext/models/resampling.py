@@ -1,8 +1,8 @@
 """Resizing, shifting and pooling along one axis, as matrices."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +23,8 @@ __all__ = [
     "without_padding",
 ]
 
-_BAND_ROWS = 24
-_CACHED_MATRICES = 128
+_BLOCK_ROWS = 24
+_Builder = Callable[[int, int, Tensor], Tensor]
 
 
 def _positions(count: int, like: Tensor) -> Tensor:
@@ -111,62 +111,58 @@ def without_padding(
     return (rows @ x.flatten(2)).unflatten(2, x.shape[2:]).permute(0, 3, 1, 2)
 
 
-class _Band(NamedTuple):
+class _Block(NamedTuple):
     """Some rows of a matrix, without the columns that are zero in all of them."""
 
-    block: Tensor
+    values: Tensor
     first_column: int
 
 
-def _bands(matrix: np.ndarray, like: Tensor) -> list[_Band]:
-    bands = []
-    for rows in np.array_split(matrix, max(round(len(matrix) / _BAND_ROWS), 1)):
+def _blocks(matrix: np.ndarray, dtype: torch.dtype, device: torch.device) -> list[_Block]:
+    blocks = []
+    for rows in np.array_split(matrix, max(round(len(matrix) / _BLOCK_ROWS), 1)):
         used = np.flatnonzero(rows.any(axis=0))
         first, last = (int(used[0]), int(used[-1])) if used.size else (0, 0)
-        block = torch.tensor(rows[:, first : last + 1], dtype=like.dtype)
-        bands.append(_Band(block.to(like.device), first))
-    return bands
+        values = torch.tensor(rows[:, first : last + 1], dtype=dtype)
+        blocks.append(_Block(values.to(device), first))
+    return blocks
+
+
+@lru_cache(maxsize=256)
+def _blocks_both_ways(
+    build: _Builder, source: int, target: int, dtype: torch.dtype, device: torch.device
+) -> tuple[list[_Block], list[_Block]]:
+    matrix = build(source, target, torch.empty((), dtype=torch.float64, device="cpu")).numpy()
+    return _blocks(matrix, dtype, device), _blocks(matrix.T, dtype, device)
 
 
 class _BandedProduct(torch.autograd.Function):
-    """`matrix @ x` band by band, so that the work is linear in the length of the axis."""
+    """`matrix @ x` block by block, so that the work is linear in the length of the axis."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bands: list[_Band], transposed: list[_Band]) -> Tensor:
-        ctx.bands = transposed, bands
+    def forward(ctx: Any, x: Tensor, blocks: list[_Block], transposed: list[_Block]) -> Tensor:
+        ctx.blocks = transposed, blocks
         parts = [  # under autocast, a gradient may have another dtype than the input had
             torch.bmm(block.to(x.dtype).expand(len(x), -1, -1), x.narrow(1, first, block.shape[1]))
-            for block, first in bands
+            for block, first in blocks
         ]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _BandedProduct.apply(grad, *ctx.bands), None, None
+        return _BandedProduct.apply(grad, *ctx.blocks), None, None
 
 
 class MatrixCache:
     """Multiplies by the matrices of `build(source, target, like)`, keeping them on the device."""
 
-    def __init__(self, build: Callable[[int, int, Tensor], Tensor]) -> None:
+    def __init__(self, build: _Builder) -> None:
         self.build = build
-        self._bands: OrderedDict[tuple, tuple[list[_Band], list[_Band]]] = OrderedDict()
-
-    def __reduce__(self) -> tuple:
-        return type(self), (self.build,)  # the cached tensors are tied to a device
 
     def apply(self, x: Tensor, source: int, target: int) -> Tensor:
         """Multiply each matrix of `x`, shaped `(N, rows, columns)`, from the left."""
-        if is_traced(x):  # a tracer can't follow the bands, and its tensors must not be kept
+        if is_traced(x):  # a tracer can't follow the blocks, and its tensors must not be kept
             like = x.new_empty((), dtype=torch.promote_types(x.dtype, torch.float32))
             return torch.bmm(self.build(source, target, like).to(x).expand(x.shape[0], -1, -1), x)
-        key = (source, target, x.dtype, x.device)
-        bands = self._bands.get(key)
-        if bands is None:
-            matrix = self.build(
-                source, target, torch.empty((), dtype=torch.float64, device="cpu")
-            ).numpy()
-            bands = self._bands[key] = _bands(matrix, x), _bands(matrix.T, x)
-            if len(self._bands) > _CACHED_MATRICES:
-                self._bands.popitem(last=False)
-        return _BandedProduct.apply(x, *bands)
+        blocks = _blocks_both_ways(self.build, source, target, x.dtype, x.device)
+        return _BandedProduct.apply(x, *blocks)

@@ -1,30 +1,28 @@
 """The architectures of segmentation_models_pytorch, on our backbones and for any image size."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastai_ext.base.ops import at_least, round2nearest_multiple
+from fastai_ext.base.ops import round2nearest_multiple
 from fastai_ext.errors import InputError
 from fastai_ext.models.backbone import STRIDES, find_multiple, for_any_size, freeze_stages
 from fastai_ext.models.catalogue import Entry, Kind, forget_sources, look_up, normalisation_of
 from fastai_ext.models.defaults import carried_defaults
 from fastai_ext.models.extras import import_extra
-from fastai_ext.models.layers import freeze_inputs_of, groups_with_head, last_layer_of_width, leaves
-from fastai_ext.models.resampling import pooling_for
+from fastai_ext.models.layers import leaves
+from fastai_ext.models.network import PaddedNetwork
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.models.transformer import STEM_CHANNELS, TransformerBackbone
 
-__all__ = ["NAMES", "SmpNetwork", "SmpSegmenter"]
+__all__ = ["NAMES", "SmpNetwork"]
 
 NAMES = """Unet UnetPlusPlus MAnet Linknet FPN PSPNet DeepLabV3 DeepLabV3Plus PAN UPerNet Segformer
     DPT""".split()  # noqa: SIM905
 
 _OUR_ENCODER = "fastai_ext"
-_SMALLEST_SIDE = 64  # at which the backbone's last batch norms still get several values
 _SMALLEST_SIDE_OF_PAN = 128  # it halves the last map three times more
 
 
@@ -55,6 +53,20 @@ class _TransformerEncoder(TransformerBackbone):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return [images, *self.pyramid(images, self.output_stride)[: self.depth]]
+
+
+class _Stages(NamedTuple):
+    """smp's own encoder, with the members of our backbones."""
+
+    encoder: nn.Module
+    body: nn.Module
+    probe_shape: tuple[int, int, int]
+
+    def layers_by_depth(self) -> list[list[nn.Module]]:
+        return [leaves(self.body)]
+
+    def freeze_stages(self, n: int) -> None:
+        freeze_stages(self.encoder, n, self.probe_shape, first=2)
 
 
 class _Dpt(nn.Module):
@@ -110,11 +122,8 @@ def _on_stages(name: str, n_classes: int, entry: Entry, pretrained: bool, bands:
         raise entry.failed_download(error) from error
 
 
-class SmpNetwork(nn.Module):
-    """smp's network `name`, with smp's own widths and state-dict keys.
-
-    Images are padded to a size that it takes, and the logits are cropped again.
-    """
+class SmpNetwork(PaddedNetwork):
+    """smp's network `name`, with smp's own widths and state-dict keys."""
 
     def __init__(
         self,
@@ -139,60 +148,20 @@ class SmpNetwork(nn.Module):
                 layer.__class__ = _AnyBatchNorm
         self.spec = ModelSpec(f"smp:{name}", n_classes, entry.arguments(), in_channels)
         self.training_defaults = carried_defaults(entry.kind, pretrained)
-        self.preprocessing = normalisation_of(self.body, in_channels)
-        self.smallest = _SMALLEST_SIDE_OF_PAN if name == "PAN" else _SMALLEST_SIDE
-        own = 1 if self.is_plain else find_multiple(self.encoder, in_channels, backbone)
-        self.multiple = max(own, STRIDES[-1])
+        if name == "PAN":
+            self.smallest = _SMALLEST_SIDE_OF_PAN
+        needed = 1 if self.is_plain else find_multiple(self.encoder, in_channels, backbone)
+        self.multiple = max(needed, STRIDES[-1])
+        self.preprocessing = normalisation_of(self.backbone.body, in_channels)
         if self.is_plain:
-            self._freeze_unused()
+            self._freeze_unused()  # DeepLab skips levels of the pyramid
 
     @property
-    def body(self) -> nn.Module:
-        """The timm model."""
-        return self.encoder.body if self.is_plain else self.encoder.model
-
-    @torch.enable_grad()
-    def _freeze_unused(self) -> None:
-        """DeepLab skips levels of the pyramid, and under torchrun each weight needs a gradient."""
-        probe = next(self.parameters()).new_zeros(1, self.spec.in_channels, 1, 1)
-        freeze_inputs_of(self.eval()(probe), self, invert=True)
-        self.train()
-
-    def layer_groups(self) -> list[nn.Sequential]:
-        """Split the layers as `UPerNet.layer_groups` does."""
-        by_depth = self.encoder.layers_by_depth() if self.is_plain else [list(leaves(self.body))]
-        return groups_with_head(self, by_depth)
-
-    def freeze_stages(self, n: int) -> None:
-        """Stop training the backbone's stem and its first `n` stages, of four."""
+    def backbone(self) -> Any:
         if self.is_plain:
-            self.encoder.freeze_stages(n)
-        else:
-            side = round2nearest_multiple(_SMALLEST_SIDE, self.multiple)
-            freeze_stages(self.encoder, n, (self.spec.in_channels, side, side), first=2)
+            return self.encoder
+        side = round2nearest_multiple(self.smallest, self.multiple)
+        return _Stages(self.encoder, self.encoder.model, (self.spec.in_channels, side, side))
 
-    def forward(self, images: Tensor) -> Tensor:
-        height, width = images.shape[-2:]
-        below, right = (
-            round2nearest_multiple(at_least(length, self.smallest), self.multiple) - length
-            for length in (height, width)
-        )
-        images = F.pad(images, (0, right, 0, below)).contiguous(memory_format=torch.channels_last)
-        with pooling_for(images):
-            logits = self.segmentation_head(self.decoder(self.encoder(images)))
-        return logits[..., :height, :width].contiguous()
-
-
-class SmpSegmenter:
-    """The `Segmenter` for an `SmpNetwork`."""
-
-    def __init__(self, model: SmpNetwork) -> None:
-        self.model, self.spec, self.preprocessing = model, model.spec, model.preprocessing
-        self.backbone, self.defaults = model.body, model.training_defaults
-        self.layer_groups, self.freeze_stages = model.layer_groups, model.freeze_stages
-
-    def logits(self, images: Tensor, *, coarse: bool = False) -> Tensor:
-        return self.model(images)
-
-    def classifiers(self, n_classes: int) -> list[nn.Module]:
-        return last_layer_of_width(self.model, n_classes)
+    def _logits(self, images: Tensor) -> Tensor:
+        return self.segmentation_head(self.decoder(self.encoder(images)))

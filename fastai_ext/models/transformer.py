@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from fastai_ext.base.ops import resize, round2nearest_multiple
 from fastai_ext.models.backbone import STRIDES, check_stages
 from fastai_ext.models.catalogue import Entry, normalisation_of
-from fastai_ext.models.decoder import block, halving_block
+from fastai_ext.models.decoder import block
 from fastai_ext.models.layers import leaves, other_leaves
+from fastai_ext.models.network import HasSwitches
 from fastai_ext.models.resampling import without_padding
-from fastai_ext.models.switches import HasSwitches
 
 __all__ = ["STEM_CHANNELS", "TransformerBackbone"]
 
@@ -65,7 +65,7 @@ class TransformerBackbone(HasSwitches):
         self.patch, width = to_2tuple(tokens["reduction"]), tokens["num_chs"]
         self.window = self.body.patch_embed.img_size if entry.is_in(_ONE_SIZE_ONLY) else None
         self.stem = nn.ModuleList(
-            halving_block(*pair) for pair in pairwise((in_channels, *STEM_CHANNELS))
+            block(*pair, 3, stride=2) for pair in pairwise((in_channels, *STEM_CHANNELS))
         )
         self.mix = block(4 * width, sum(STEM_CHANNELS[1:]), 1)[:2]
         self.channels = [*STEM_CHANNELS[1:], width, width]
@@ -82,7 +82,7 @@ class TransformerBackbone(HasSwitches):
 
     def layers_by_depth(self) -> list[list[nn.Module]]:
         """Return the layers of `body`, flat: the embedding's, and then each block's."""
-        blocks = [list(leaves(layer)) for layer in self.body.blocks]
+        blocks = [leaves(layer) for layer in self.body.blocks]
         blocks[-1] += leaves(self.body.norm) if self.normed else []
         return [other_leaves(self.body, blocks), *blocks]
 

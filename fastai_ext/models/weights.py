@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fastai_ext.base.files import PathLike, load_tensors
 from fastai_ext.errors import CheckpointError, MissingFileError, some
-from fastai_ext.models.switches import is_switch
+from fastai_ext.models.network import is_switch
 
 __all__ = [
     "LoadReport",
@@ -145,7 +145,7 @@ def load_model_or_backbone(model: nn.Module, backbone: nn.Module | None, path: P
     found = read_weights(path)
     if backbone is not None and next(iter(backbone.state_dict())) in found:
         model = backbone
-    _load(model, _for_bands(found, model), os.fspath(path), prefix="", strict=False)
+    _load(model, _for_bands(found, model), os.fspath(path))
 
 
 def load_for_other_classes(
@@ -170,7 +170,7 @@ def load_for_other_classes(
                 for weights, row in zip(by_class, rows, strict=True):
                     weights.copy_(weights if row is None else before[row])
                 found[key] = by_class.flatten(0, 1)
-    _load(model, found, origin, prefix="", strict=False)
+    _load(model, found, origin)
 
 
 def _for_bands(found: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
@@ -188,7 +188,7 @@ def _may_be_missing(key: str) -> bool:
 
 
 def _load(
-    model: nn.Module, found: dict[str, Tensor], origin: str, *, prefix: str, strict: bool
+    model: nn.Module, found: dict[str, Tensor], origin: str, prefix: str = "", strict: bool = False
 ) -> LoadReport:
     """Load the state dict `found`, which messages call `origin`."""
     own = model.state_dict()
