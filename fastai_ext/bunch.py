@@ -325,15 +325,11 @@ def segmentation_bunch(
     )
 
     def cropped() -> DataLoader:
-        source = sources["train"]
-        split: CheckedSplit | Tiles = splits["train"]
+        source, train = sources["train"], splits["train"]
+        split: CheckedSplit | Tiles = train
         if tiles:
-            source = split = training_tiles(
-                splits["train"], source, crop, augmentation, ignore_index
-            )
-        portrait = (
-            [rows > columns for rows, columns in split.shapes] if group_by_orientation else None
-        )
+            source = split = training_tiles(train, source, crop, augmentation, ignore_index)
+        portrait = [high > wide for high, wide in split.shapes] if group_by_orientation else None
         sampler = EpochSampler(len(split), seed, portrait, bs, min_batches)
         crops = TrainingPairs(source, augmentation, preprocessing, crop, ignore_index, transform)
         pairs = _Crops(crops, split, card, dataset.root)

@@ -17,10 +17,10 @@ from torch.utils.data import default_collate
 from fastai_ext.base.ops import resize, round2nearest_multiple
 from fastai_ext.base.rng import shared_choice
 from fastai_ext.compat.connections import FollowsLearner
-from fastai_ext.compat.learner_card import card_of, stated_label
 from fastai_ext.data.loading.workers import in_shared_memory, single_thread_in_worker
 from fastai_ext.errors import InputError, some
 from fastai_ext.imaging.preprocessing import Preprocessing, as_array, resize_labels, resize_pixels
+from fastai_ext.inference.learner_card import card_of, stated_label
 
 __all__ = [
     "ScaleJitter",

@@ -24,9 +24,9 @@ from fastai_ext.base.targets import (
 from fastai_ext.callbacks.extra_scores import ExtraScores
 from fastai_ext.callbacks.learner_metrics import LearnerMetrics
 from fastai_ext.compat.connections import running_learner
-from fastai_ext.compat.learner_card import card_of, loss_layers
 from fastai_ext.errors import InputError
 from fastai_ext.imaging.row_chunks import labels_at
+from fastai_ext.inference.learner_card import card_of, loss_layers
 from fastai_ext.loop.fit import Kind, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.order import Order

@@ -8,16 +8,15 @@ loader is at work, the pieces can also ask for it.
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import asdict
-from functools import wraps
+from functools import partial
 from typing import Any
 
 from fastai_ext.base.targets import usual_ignore_index
-from fastai_ext.compat.learner_card import card_of, loss_layers, stated_label, with_submodules
-from fastai_ext.compat.patch import Patch, is_wrapped, replace_everywhere
+from fastai_ext.compat.patch import patch, wrap
+from fastai_ext.inference.learner_card import card_of, loss_layers, stated_label, with_submodules
 from fastai_ext.losses.pixels import SegmentationLoss
 
 __all__ = [
-    "PATCHES",
     "FollowsLearner",
     "connect",
     "loss_layers",
@@ -27,7 +26,6 @@ __all__ = [
 ]
 
 Method = Callable[..., Any]
-_USES = ("fit", "validate", "get_preds", "pred_batch", "predict", "export")
 _LOADERS = ("train_dl", "valid_dl", "fix_dl", "test_dl", "single_dl")
 _learner: ContextVar[Any] = ContextVar("running_learner", default=None)
 _loader: ContextVar[Any] = ContextVar("running_loader", default=None)
@@ -72,85 +70,53 @@ def connect(learn: Any, *, trains: bool = False) -> None:
         vars(model)["trained_input"] = preprocessing and asdict(preprocessing)
 
 
-def _as_running(running: ContextVar[Any], method: Method) -> Method:
-    @wraps(method)
-    def run(owner: Any, *args: Any, **kwargs: Any) -> Any:
-        token = running.set(owner)
-        try:
-            return method(owner, *args, **kwargs)
-        finally:
-            running.reset(token)
-
-    return run
+def _run_as(running: ContextVar[Any], method: Method, owner: Any, /, *args: Any, **kw: Any) -> Any:
+    token = running.set(owner)
+    try:
+        return method(owner, *args, **kw)
+    finally:
+        running.reset(token)
 
 
-def _connecting_before(method: Method, *, trains: bool) -> Method:
-    @wraps(method)
-    def connected(learn: Any, *args: Any, **kwargs: Any) -> Any:
-        connect(learn, trains=trains)
-        return method(learn, *args, **kwargs)
-
-    return _as_running(_learner, connected)
+def _connect_before(trains: bool, method: Method, learn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    connect(learn, trains=trains)
+    return _run_as(_learner, method, learn, *args, **kwargs)
 
 
-def _connecting_after(method: Method, *, trains: bool) -> Method:
-    @wraps(method)
-    def connected(learn: Any, *args: Any, **kwargs: Any) -> Any:
-        result = method(learn, *args, **kwargs)
-        connect(learn, trains=trains)
-        return result
-
-    return connected
+def _connect_after(trains: bool, method: Method, learn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = method(learn, *args, **kwargs)
+    connect(learn, trains=trains)
+    return result
 
 
-def _connect_learners(basic_train: Any) -> None:
-    learner, stock_activation = basic_train.Learner, basic_train._loss_func2activ
-    for name in _USES:
-        setattr(learner, name, _connecting_before(getattr(learner, name), trains=name == "fit"))
-    learner.__post_init__ = _connecting_after(learner.__post_init__, trains=False)
-    learner.load = _connecting_after(learner.load, trains=True)
+@patch("fastai.basic_train")
+def connected_learner(basic_train: Any) -> None:
+    """The pack's losses, collates and metrics can't learn the ignore label from a Learner, nor a
+    Predictor the size and the normalisation.
+    """
+    for name in ("fit", "validate", "get_preds", "pred_batch", "predict", "export"):
+        wrap(basic_train.Learner, name)(partial(_connect_before, name == "fit"))
+    for name in ("__post_init__", "load"):
+        wrap(basic_train.Learner, name)(partial(_connect_after, name == "load"))
 
-    def activation(loss: Any) -> Any:
-        return loss.probabilities if isinstance(loss, SegmentationLoss) else stock_activation(loss)
+    @wrap(basic_train, "_loss_func2activ")
+    def activation(original: Method, loss: Any) -> Any:
+        return loss.probabilities if isinstance(loss, SegmentationLoss) else original(loss)
 
-    replace_everywhere(basic_train, "_loss_func2activ", activation)
 
+@patch("fastai.basic_data")
+def adapter_loaders(basic_data: Any) -> None:
+    """UperNetAdapter takes any batch of one image for validation, and resizes it."""
+    wrap(basic_data.DeviceDataLoader, "proc_batch")(partial(_run_as, _loader))
 
-def _name_loaders(basic_data: Any) -> None:
-    """Let a batch transform find its loader, and mark those for training and `learn.predict`."""
-    bunch, loader = basic_data.DataBunch, basic_data.DeviceDataLoader
-    stock_init, stock_new = bunch.__init__, loader.new
-
-    @wraps(stock_init)
-    def init(data: Any, *args: Any, **kwargs: Any) -> None:
-        stock_init(data, *args, **kwargs)
+    @wrap(basic_data.DataBunch, "__init__")
+    def mark_loaders(original: Method, data: Any, *args: Any, **kwargs: Any) -> None:
+        original(data, *args, **kwargs)
         vars(data.train_dl)["is_for_training"] = True
         vars(data.single_dl)["stands_for"] = data.valid_dl
 
-    @wraps(stock_new)
-    def new(self: Any, **kwargs: Any) -> Any:
-        made = stock_new(self, **kwargs)
-        vars(made)["is_for_training"] = vars(self).get("is_for_training", False)
+    @wrap(basic_data.DeviceDataLoader, "new")
+    def keep_mark(original: Method, loader: Any, **kwargs: Any) -> Any:
+        made = original(loader, **kwargs)
+        vars(made)["is_for_training"] = vars(loader).get("is_for_training", False)
         return made
-
-    bunch.__init__, loader.new = init, new
-    loader.proc_batch = _as_running(_loader, loader.proc_batch)
-
-
-PATCHES = [
-    Patch(
-        "connected_learner",
-        "The pack's losses, collates and metrics can't learn the ignore label from a Learner, nor "
-        "a Predictor the size and the normalisation.",
-        module="fastai.basic_train",
-        needed=lambda basic_train: not is_wrapped(basic_train.Learner.fit),
-        apply=_connect_learners,
-    ),
-    Patch(
-        "adapter_loaders",
-        "UperNetAdapter takes any batch of one image for validation, and resizes it.",
-        module="fastai.basic_data",
-        needed=lambda basic_data: not is_wrapped(basic_data.DeviceDataLoader.proc_batch),
-        apply=_name_loaders,
-    ),
-]

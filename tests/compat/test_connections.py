@@ -14,7 +14,7 @@ from sklearn.metrics import confusion_matrix
 from torch import nn
 
 import fastai_ext as fx
-from fastai_ext.compat.learner_card import LearnerCard, card_of
+from fastai_ext.inference.learner_card import LearnerCard, card_of
 from tests.learners import stock_lists, tiny_learner
 
 OWN_NORMALISATION = {"pretrained_cfg_overlay": {"mean": [0.1] * 3, "std": [0.9] * 3}}

@@ -10,7 +10,6 @@ import numpy as np
 from torch import Tensor, nn
 
 from fastai_ext.base.targets import NO_LABEL, IgnoreIndex
-from fastai_ext.compat.patch import has_method, is_a
 from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.losses.pixels import SegmentationLoss
 
@@ -43,11 +42,12 @@ def card_of(learn: Any) -> LearnerCard:
     unstated = {None} if of_data == NO_LABEL else {None, NO_LABEL}
     of_loss = next((label for label in map(stated_label, layers) if label not in unstated), None)
     of_terms = set(map(stated_label, with_submodules(layers))) - unstated
-    labels = of_loss, of_terms.pop() if len(of_terms) == 1 else None, of_data
+    of_one_term = of_terms.pop() if len(of_terms) == 1 else None  # within a user's own module
+    stated = [label for label in (of_loss, of_one_term, of_data) if label is not None]
     classes = getattr(learn.data, "classes", None)
     return LearnerCard(
         classes=list(map(str, classes)) if isinstance(classes, Collection) else None,
-        ignore_index=next((label for label in labels if label is not None), "auto"),
+        ignore_index=stated[0] if stated else "auto",
         pad_label=of_loss,
         preprocessing=_preprocessing_in(vars(learn.data).get("valid_dl")),
     )
@@ -77,17 +77,17 @@ def with_submodules(layers: list[Any]) -> list[Any]:
 
 def _preprocessing_in(loader: Any) -> Preprocessing | None:
     """Return a `Preprocessing` that does to images what a loader does, if there is one."""
-    if not is_a(loader, "DeviceDataLoader", "PlannedLoader"):
+    if not (hasattr(loader, "dl") and hasattr(loader, "tfms")):
         return None
     dataset, collate = (getattr(loader.dl, name, None) for name in ("dataset", "collate_fn"))
-    lists = vars(dataset) if is_a(dataset, "LabelList") else {}  # fastai's data block
+    lists = vars(dataset) if _is_a(dataset, "LabelList") else {}  # fastai's data block
     if any(_name(getattr(step, "tfm", step)) != "crop_pad" for step in lists.get("tfms") or ()):
         return None
-    found = _UNNORMALISED if is_a(lists.get("x"), "ImageList") else None
+    found = _UNNORMALISED if _is_a(lists.get("x"), "ImageList") else None
     for step in loader.tfms:
         if isinstance(step, Preprocessing):
             found = step
-        elif has_method(step, "preprocessing_in"):  # the adapter, which lies in a higher layer
+        elif hasattr(type(step), "preprocessing_in"):  # the adapter, which lies in a higher layer
             found = step.preprocessing_in(loader)
         elif _name(getattr(step, "func", None)) == "_normalize_batch":
             mean, std = step.keywords["mean"], step.keywords["std"]
@@ -98,6 +98,11 @@ def _preprocessing_in(loader: Any) -> Preprocessing | None:
     if found is None or found.size is not None or size is None:
         return found
     return replace(found, size=int(min(size[-2:]) if isinstance(size, tuple | list) else size))
+
+
+def _is_a(value: Any, name: str) -> bool:
+    """Go by the names of its classes, since this layer doesn't import fastai."""
+    return any(kind.__name__ == name for kind in type(value).__mro__)
 
 
 def _name(function: Any) -> str:
