@@ -117,6 +117,6 @@ def adapter_loaders(basic_data: Any) -> None:
 
     @wrap(basic_data.DeviceDataLoader, "new")
     def keep_mark(original: Method, loader: Any, **kwargs: Any) -> Any:
-        made = original(loader, **kwargs)
+        made: Any = original(loader, **kwargs)
         vars(made)["is_for_training"] = vars(loader).get("is_for_training", False)
         return made
