@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fastai_ext as fx
 from fastai_ext.imaging import row_chunks as bands
-from fastai_ext.inference import windows
 from tests.learners import tiny_learner
 from tests.losses.test_pixels import ORACLES
 
@@ -34,7 +33,6 @@ class LargestTensor(TorchDispatchMode):
 def _narrow_bands():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bands, "SCORES_AT_ONCE", 300)
-        patch.setattr(windows, "_SCORES_AT_ONCE", 300)
         yield
 
 
@@ -44,6 +42,14 @@ def test_the_bands_are_torchs_resized_scores(source, size):
     joined = torch.cat([band for _, band in bands.resized_bands(scores, size)], 2)
     wanted = F.interpolate(scores, size, mode="bilinear")
     torch.testing.assert_close(joined, wanted, atol=1e-4, rtol=0)  # its kernels round differently
+
+
+@given(SIZES, SIZES, st.integers(1, 30))
+def test_strips_are_resized_as_their_whole_is(source, size, strip_rows):
+    scores = torch.randn(1, 2, *source)
+    chunks = bands.resized_strips(scores.split(strip_rows, 2), source[0], size)
+    wanted = F.interpolate(scores, size, mode="bilinear")
+    torch.testing.assert_close(torch.cat([it for _, it in chunks], 2), wanted, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("source", [(5, 6), (10, 12), (23, 17)])

@@ -1,4 +1,4 @@
-"""Write files so that a kill loses nothing, and read saved tensors without running code."""
+"""Write files so that nothing is lost, and read saved tensors without running code."""
 
 import csv
 import errno
@@ -8,18 +8,23 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fastai_ext.errors import FastaiExtError, WriteError, printable
+from fastai_ext.errors import FastaiExtError, InputError, WriteError, printable
 
 __all__ = [
+    "NOT_OURS",
+    "Signature",
     "atomic_write",
+    "claim",
     "encode_csv",
     "load_tensors",
     "remove_leftovers",
+    "write_bytes",
     "write_csv",
     "write_text",
     "writing",
@@ -30,6 +35,7 @@ _PARTIAL = re.compile(r"\.(.+)\.\d+\.partial", re.DOTALL)
 _LONGEST_TAG = 120  # bytes; an encrypted home folder allows names of only 143
 _SECONDS_TO_WRITE = 600
 _WAITS_TO_REPLACE = (0.05, 0.15, 0.4)
+NOT_OURS = "isn't a file of this kind that fastai_ext wrote"
 # The errors with which network file systems refuse a sync or a lock.
 UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
@@ -119,10 +125,59 @@ def remove_leftovers(*paths: Path, shared: bool = False) -> None:
                         leftover.unlink()
 
 
+@dataclass(frozen=True)
+class Signature:
+    """What tells one kind of file that we write from the user's own, by its contents.
+
+    Args:
+        mark: A regular expression that is found in the file's first `reach` bytes, or all for -1.
+        check: For a file with the mark, says why it is the user's even so, such as an edit.
+    """
+
+    mark: bytes
+    check: Callable[[Path], str | None] = lambda path: None
+    reach: int = 4096
+
+    def is_in(self, path: Path) -> bool:
+        """Return whether `path` is a file with the mark."""
+        if not os.path.isfile(path):
+            return False
+        with path.open("rb") as file:
+            return re.search(self.mark, file.read(self.reach), re.DOTALL) is not None
+
+    def objection(self, path: Path) -> str | None:
+        """Say why `path` may not be replaced, or return None if it is new, empty or ours."""
+        if not os.path.lexists(path) or (path.is_file() and not path.stat().st_size):
+            return None
+        if path.is_dir():
+            return "is a folder"
+        return self.check(path) if self.is_in(path) else NOT_OURS
+
+
+def claim(files: Mapping[Path, Signature]) -> None:
+    """Make sure that writing `files` will lose nothing, and clear what a kill left of them.
+
+    Raises:
+        InputError: One holds something of the user's, or a file stands in its folder's place.
+    """
+    for path, signature in files.items():
+        if not (folder := next(filter(os.path.lexists, path.absolute().parents))).is_dir():
+            raise InputError(printable(f"{folder} is no folder. Write to another place."))
+        if finding := signature.objection(path):
+            remedy = "Move it, or write to another place."
+            raise InputError(printable(f"{path} is there already, and {finding}. {remedy}"))
+    remove_leftovers(*files)
+
+
+def write_bytes(path: PathLike, content: bytes) -> None:
+    """Write a file atomically."""
+    with atomic_write(path) as file:
+        file.write(content)
+
+
 def write_text(path: PathLike, text: str) -> None:
     r"""Write UTF-8 text atomically. A surrogate becomes `\udce9`, as JSON spells it."""
-    with atomic_write(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def write_csv(path: PathLike, rows: Iterable[Iterable[object]], *, bom: bool = False) -> None:
@@ -130,9 +185,7 @@ def write_csv(path: PathLike, rows: Iterable[Iterable[object]], *, bom: bool = F
 
     Control characters are spelt out. `bom` marks a file that isn't ASCII as UTF-8, for Excel.
     """
-    content = encode_csv(rows, bom=bom)
-    with atomic_write(path) as file:
-        file.write(content)
+    write_bytes(path, encode_csv(rows, bom=bom))
 
 
 def encode_csv(rows: Iterable[Iterable[object]], *, bom: bool = False) -> bytes:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from fastai_ext.base.progress import track
-from fastai_ext.data.splits import CheckedSplit
-from fastai_ext.errors import InputError, printable
+from fastai_ext.errors import InputError
+from fastai_ext.evaluation.pairs import as_split, each_pair, ignored_in
 from fastai_ext.evaluation.score_names import (
     PER_CLASS,
     Source,
@@ -17,9 +17,11 @@ from fastai_ext.evaluation.score_names import (
     find_columns,
     read_columns,
 )
-from fastai_ext.inference.decision import label_dtype, object_class
-from fastai_ext.inference.inputs import ImageMismatch
-from fastai_ext.inference.predictor import Predictor
+from fastai_ext.imaging.card import ModelCard
+from fastai_ext.inference._transition import takes_old_options
+from fastai_ext.inference.decision import RowScores, object_class
+from fastai_ext.inference.options import AS_TRAINED, PredictOptions
+from fastai_ext.inference.predictor import Predictor, read_scores
 from fastai_ext.metrics.bootstrap import count_groups, miou_interval
 from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE, BoundaryF1
 from fastai_ext.metrics.confusion import ConfusionMatrix
@@ -42,29 +44,27 @@ class Evaluation:
     """A predictor's counts on a split.
 
     Attributes:
+        card: The predictor's, with the rule by which the labels were taken.
         overlaps: `(images, 2, classes)` intersections and unions.
         curve: For two classes, the object's scores at every threshold.
         by_image: Each image's value of some columns.
         split: The split's name. A threshold is tuned on "val" alone.
-        threshold: The predictor's own, at which the labels were taken.
-        threshold_tuned_on: The split on which that was tuned, if it was.
         groups: Each image's patient or video, if the intervals are drawn over those.
     """
 
-    classes: list[str]
+    card: ModelCard
     confusion: ConfusionMatrix
     overlaps: np.ndarray
     boundaries: BoundaryF1
     curve: PrecisionRecallCurve | None
     by_image: dict[str, np.ndarray]
     split: str
-    threshold: float | None
-    threshold_tuned_on: str | None
     groups: list[str] | None
 
-    def image_scores(self) -> np.ndarray:
-        """Return each image's mIoU over the classes in it, or NaN for one without labels."""
-        return self.by_image["miou"]
+    @property
+    def classes(self) -> list[str]:
+        """The name of each class."""
+        return self.card.classes
 
     def image_rows(self) -> Iterator[dict[str, float | None]]:
         """Yield each image's scores by column, with None for those that are 0/0."""
@@ -76,15 +76,9 @@ class Evaluation:
 
     def per_class(self) -> list[dict[str, Any]]:
         """Return each class's scores, with None for those that are 0/0."""
-        counts = self.confusion
-        scores = {
-            "iou": counts.iou,
-            "dice": counts.dice,
-            "precision": counts.precision,
-            "recall": counts.recall,
-            "boundary_f1": self.boundaries.f1,
-        }
-        pixels = counts.matrix.sum(1).tolist()
+        counters = {"cm": self.confusion, "boundaries": self.boundaries}
+        scores = {key: getattr(counters[it.counter], it.attribute) for key, it in PER_CLASS.items()}
+        pixels = self.confusion.matrix.sum(1).tolist()
         return [
             {"id": index, "name": name, "pixels": pixels[index]}
             | {key: _defined(values[index]) for key, values in scores.items()}
@@ -128,8 +122,8 @@ class Evaluation:
             "average_precision": curve and _defined(curve.average_precision),
             "average_precision_error": curve and _defined(curve.average_precision_error),
             "best_threshold": self._tuned(),
-            "threshold": self.threshold,
-            "threshold_tuned_on": self.threshold_tuned_on,
+            "threshold": self.card.decision.threshold,
+            "threshold_tuned_on": self.card.decision.tuned_on,
             "miou": self.confusion.miou,
             "miou_interval": self._interval(slice(None)),
             "pixel_acc": self.confusion.pixel_accuracy,
@@ -152,73 +146,63 @@ def _image_columns(classes: list[str]) -> dict[str, Source]:
     return _IMAGE_MEANS | {name: source for name, source in columns.items() if source.item == found}
 
 
-def _predict(
-    predictor: Predictor, pair: Any, curve: PrecisionRecallCurve | None, options: dict[str, Any]
-) -> np.ndarray:
-    """Return an image's labels. The same pass of the model gives `curve` its probabilities."""
-    image, mask = pair
-    if curve is None:
-        return predictor.predict(image, **options)
-    with predictor._scored(image, **options) as (shape, parts):
-        labels = np.empty(shape, label_dtype(predictor.classes))
-        for rows in parts:
-            labels[rows.span] = rows.labels(predictor.classes, predictor.threshold).cpu().numpy()
-            curve.update(rows.probabilities()[curve.positive], mask[..., rows.span, :])
-    return labels
-
-
+@takes_old_options
 def evaluate(
     predictor: Predictor,
     pairs: Any,
-    ignore_index: int,
+    options: PredictOptions = AS_TRAINED,
     *,
     split: str = "val",
     tolerance: float = DEFAULT_TOLERANCE,
     predicted: Sequence[np.ndarray] | None = None,
-    **options: Any,
 ) -> Evaluation:
-    """Predict every `(image, mask)` of `pairs` once, with the `options` of `Predictor.predict`.
+    """Predict every pair once, and count.
 
-    For more than two classes, `predicted` may hold each image's labels, which are then scored.
+    Args:
+        predictor, options: The model, and how it predicts.
+        pairs: A data set's split, with its own ignore label, or any `(image, mask)` pairs, which
+            get that of the predictor's card.
+        split: Its name.
+        tolerance: That of boundary F1, in pixels.
+        predicted: For more than two classes, each image's labels, if they are known already.
+
+    Raises:
+        InputError: An image doesn't fit the model, or no pixel is labelled.
     """
-    classes, n_classes = predictor.classes, len(predictor.classes)
+    card, n_classes = predictor.card, len(predictor.classes)
+    ignored = ignored_in(pairs := as_split(pairs, card))
+    found, columns = object_class(card.classes), _image_columns(card.classes)
+    curve = None if found is None else PrecisionRecallCurve(found, ignore_index=ignored)
+
+    def labels_of(place: int, image: Tensor, mask: Tensor) -> tuple[np.ndarray, Tensor]:
+        if curve is None:
+            known = predicted[place] if predicted else None
+            return predictor.predict(image, **options.changed()) if known is None else known, mask
+
+        def read(chunk: RowScores) -> Tensor:  # the same pass of the model fills the curve
+            curve.update(chunk.probabilities()[0, curve.positive], mask[..., chunk.rows, :])
+            return chunk.labels(card)
+
+        return read_scores(predictor, [image], options, read)[0], mask
+
     total, overlaps = ConfusionMatrix(n_classes), np.zeros((len(pairs), 2, n_classes), np.int64)
     boundaries = BoundaryF1(n_classes, tolerance=tolerance)
-    found, columns = object_class(classes), _image_columns(classes)
-    curve = None if found is None else PrecisionRecallCurve(found, ignore_index=ignore_index)
     by_image = {column: np.empty(len(pairs)) for column in columns}
-    for index in track(range(len(pairs)), len(pairs), "Evaluating"):
-        pair = pairs[index]
-        try:
-            labels = predicted[index] if predicted else _predict(predictor, pair, curve, options)
-        except ImageMismatch as error:
-            name = pairs.pair_name(index) if isinstance(pairs, CheckedSplit) else f"image {index}"
-            raise ImageMismatch(f"{printable(name)}: {error}") from None
-        own = ConfusionMatrix(n_classes, ignore_index=ignore_index)
-        outlines = BoundaryF1(n_classes, tolerance=tolerance, ignore_index=ignore_index)
-        own.update(labels, pair[1])
-        outlines.update(labels, pair[1])
-        overlaps[index] = own.intersection, own.union
-        for column, score in read_columns(columns, cm=own, boundaries=outlines).items():
-            by_image[column][index] = score
-        total.add(own)
+    for place, (labels, mask) in enumerate(each_pair(pairs, labels_of, "Evaluating")):
+        confusion = ConfusionMatrix(n_classes, ignore_index=ignored)
+        outlines = BoundaryF1(n_classes, tolerance=tolerance, ignore_index=ignored)
+        confusion.update(labels, mask)
+        outlines.update(labels, mask)
+        overlaps[place] = confusion.intersection, confusion.union
+        for column, score in read_columns(columns, cm=confusion, boundaries=outlines).items():
+            by_image[column][place] = score
+        total.add(confusion)
         boundaries.add(outlines)
     if not overlaps.any():
         raise InputError(
             f"The split has {len(pairs)} images and no labelled pixel. Choose another."
         )
-    return Evaluation(
-        classes,
-        total,
-        overlaps,
-        boundaries=boundaries,
-        curve=curve,
-        by_image=by_image,
-        split=split,
-        threshold=predictor.threshold,
-        threshold_tuned_on=predictor.threshold_tuned_on,
-        groups=pairs.groups if isinstance(pairs, CheckedSplit) else None,
-    )
+    return Evaluation(card, total, overlaps, boundaries, curve, by_image, split, pairs.groups)
 
 
 def percent(score: float | None, sign: str = "") -> str:

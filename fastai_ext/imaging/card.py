@@ -1,6 +1,7 @@
 """The model card: all that must be known about a model, besides its weights, to use it rightly."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from fastai_ext.imaging.palette import Palette
 from fastai_ext.imaging.preprocessing import Preprocessing
@@ -33,6 +34,7 @@ class ModelCard:
         preprocessing: How an image becomes the model's input.
         decision: How the model's scores become labels.
         pixel_type: How the training images were stored, such as "uint16", if deeper than a byte.
+        label_options: How its run read the masks, as JSON values, to read others alike.
     """
 
     classes: list[str]
@@ -41,3 +43,4 @@ class ModelCard:
     preprocessing: Preprocessing
     decision: Decision = Decision()
     pixel_type: str | None = None
+    label_options: dict[str, Any] | None = None

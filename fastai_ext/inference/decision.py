@@ -1,9 +1,9 @@
-"""Turn scores into probabilities and labels."""
+"""Turn scores into probabilities and labels, by the rule on a model's card."""
 
+from collections.abc import Sequence
 from numbers import Real
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,18 +11,19 @@ from fastai_ext.base.ops import best_labels
 from fastai_ext.base.tables import plain
 from fastai_ext.data.discover.labels.classes import BACKGROUNDS
 from fastai_ext.errors import InputError
+from fastai_ext.imaging.card import ModelCard
 
-__all__ = ["Rows", "check_threshold", "label_dtype", "labels_of", "object_class"]
+__all__ = ["RowScores", "check_threshold", "label_dtype", "object_class"]
 
 
-def object_class(classes: list[str]) -> int | None:
+def object_class(classes: Sequence[str]) -> int | None:
     """Return which of two classes is the object: the second, unless that is the background."""
     if len(classes) != 2:
         return None
     return 0 if plain(str(classes[1])) in BACKGROUNDS else 1
 
 
-def check_threshold(threshold: float | None, classes: list[str]) -> None:
+def check_threshold(threshold: float | None, classes: Sequence[str]) -> None:
     """Raise an `InputError` unless `threshold` is None, or a probability for two classes."""
     if threshold is None:
         return
@@ -34,30 +35,26 @@ def check_threshold(threshold: float | None, classes: list[str]) -> None:
         raise InputError(f"threshold={threshold!r} must be a probability above 0 and below 1.")
 
 
-def label_dtype(classes: list[str]) -> type[np.integer]:
+def label_dtype(card: ModelCard) -> torch.dtype:
     """Return the type of a predicted mask."""
-    return np.uint8 if len(classes) <= 256 else np.int32
+    return torch.uint8 if len(card.classes) <= 256 else torch.int32
 
 
-def labels_of(probabilities: Tensor, classes: list[str], threshold: float | None) -> Tensor:
-    """Return the best class in `(C,H,W)`, or the object wherever it reaches a `threshold`."""
-    if threshold is None or (found := object_class(classes)) is None:
-        return best_labels(probabilities.unsqueeze(0))[0]
-    return torch.where(probabilities[found] >= threshold, found, 1 - found)
+class RowScores(NamedTuple):
+    """The `(B,C,rows,W)` logits or probabilities of some rows of a batch of images."""
 
-
-class Rows(NamedTuple):
-    """The `(C,rows,W)` scores of a span of an image: logits, or the sum of so many softmaxes."""
-
-    span: slice
+    rows: slice
     scores: Tensor
-    softmaxes: int
+    are_logits: bool
 
     def probabilities(self) -> Tensor:
         """Return scores that sum to 1 at each pixel."""
-        return self.scores / self.softmaxes if self.softmaxes else self.scores.softmax(0)
+        return self.scores.softmax(1) if self.are_logits else self.scores
 
-    def labels(self, classes: list[str], threshold: float | None) -> Tensor:
-        """Return the `(rows,W)` class ids. Only a threshold needs the softmax."""
-        scores = self.scores if threshold is None else self.probabilities()
-        return labels_of(scores, classes, threshold)
+    def labels(self, card: ModelCard) -> Tensor:
+        """Return the `(B,rows,W)` best classes, or the object wherever it reaches a threshold."""
+        threshold, found = card.decision.threshold, object_class(card.classes)
+        if threshold is None or found is None:
+            return best_labels(self.scores).to(label_dtype(card))
+        is_object = self.probabilities()[:, found] >= threshold
+        return (is_object if found else ~is_object).to(label_dtype(card))

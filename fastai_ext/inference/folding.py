@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from fastai_ext.base.ops import is_traced
-from fastai_ext.models import winograd
 
 __all__ = ["FoldedWeights", "can_be_folded"]
 
@@ -101,7 +100,6 @@ class FoldedWeights(TorchFunctionMode):
         self._folded = {id(norm.mean) for norm in self._norms.values()}
         self._prepared: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._packed: dict[int, tuple[torch.Size, Tensor]] = {}
-        self._transformed: dict[int, Tensor] = {}
 
     def is_for(self, model: nn.Module, dtype: torch.dtype) -> bool:
         """Return whether the model still has the weights that these were prepared from."""
@@ -132,12 +130,6 @@ class FoldedWeights(TorchFunctionMode):
             self._prepared[id(kernel)] = weight, None if bias is None else bias.to(self._dtype)
         x = x.to(self._dtype, memory_format=torch.channels_last)
         weight, bias = self._prepared[id(kernel)]
-        if winograd.suits(x, weight, geometry) and 128 <= len(weight) <= 16 * winograd.count_tiles(
-            x
-        ):
-            if id(kernel) not in self._transformed:
-                self._transformed[id(kernel)] = winograd.transform_kernel(weight).contiguous()
-            return winograd.convolve_transformed(x, self._transformed[id(kernel)], bias)
         stride, padding, dilation, groups = geometry
         if isinstance(padding, str) or not self._can_pack(x):
             return F.conv2d(x, weight, bias, *geometry)

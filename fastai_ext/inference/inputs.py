@@ -14,7 +14,7 @@ from fastai_ext.errors import InputError
 from fastai_ext.imaging.decoding import CHANNELS, as_pixels, read_image, read_rgb, rgb_pixels
 from fastai_ext.imaging.preprocessing import DARK, Preprocessing, as_tensor
 
-__all__ = ["ImageLike", "ImageMismatch", "as_image", "scene_fault"]
+__all__ = ["ImageLike", "ImageMismatch", "as_batch", "as_image", "scene_fault"]
 
 ImageLike = PathLike | Image.Image | np.ndarray | Tensor
 _PASS_LEVELS = (
@@ -38,6 +38,11 @@ def scene_fault(shape: Sequence[int], preprocessing: Preprocessing) -> str | Non
         f"was {side}. If those are tiles of such scenes, set size={whole} and window={size}. If it "
         f"is the same kind of view in more pixels, set size={size}."
     )
+
+
+def as_batch(images: Sequence[Tensor]) -> Tensor:
+    """Stack images, and don't copy a single one, which may be huge."""
+    return images[0].unsqueeze(0) if len(images) == 1 else torch.stack([*images])
 
 
 def as_image(image: ImageLike, preprocessing: Preprocessing) -> Tensor:
@@ -93,7 +98,7 @@ def _check_unit_range(image: Tensor, *, is_file: bool, warn: bool) -> None:
         warnings.warn(
             "An image is deeper than a byte, and the predictor has no levels for it, so it is "
             f"taken as 0-1, with integers divided by 65535. {_PASS_LEVELS}",
-            stacklevel=6,
+            stacklevel=5,
         )
 
 
@@ -106,5 +111,5 @@ def _compare_with_levels(image: Tensor, preprocessing: Preprocessing) -> None:
         warnings.warn(
             "An image's values lie outside the levels that the model was trained on, so the "
             "model sees it flat. Give it images of the same depth and units.",
-            stacklevel=6,
+            stacklevel=5,
         )

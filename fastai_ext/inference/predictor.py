@@ -1,59 +1,56 @@
 """A model with everything it needs to turn images into masks."""
 
 import copy
-import os
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import asdict, replace
-from functools import reduce
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Generic, Literal, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastai_ext.base.devices import (
-    DTYPES,
-    Precision,
-    default_device,
-    explained_out_of_memory,
-    precision_on,
-)
-from fastai_ext.base.files import PathLike, atomic_write, remove_leftovers
-from fastai_ext.base.limits import LARGEST_SCALE, LARGEST_SIZE
-from fastai_ext.base.ops import resize
-from fastai_ext.base.targets import class_scores
-from fastai_ext.data.words import sided_classes
-from fastai_ext.errors import CheckpointError, InputError, printable, some
+from fastai_ext.base.devices import Precision, default_device, explained_out_of_memory, precision_on
+from fastai_ext.base.files import PathLike, atomic_write, remove_leftovers, write_bytes
+from fastai_ext.base.targets import ignore_index_for
+from fastai_ext.errors import CheckpointError, InputError, printable
+from fastai_ext.imaging.card import Decision, ModelCard
 from fastai_ext.imaging.palette import Palette, default_palette
-from fastai_ext.imaging.preprocessing import Preprocessing, enlargement_fault
-from fastai_ext.imaging.row_chunks import row_bands
-from fastai_ext.inference.decision import Rows, check_threshold, label_dtype
-from fastai_ext.inference.folding import FoldedWeights, can_be_folded
-from fastai_ext.inference.inputs import ImageLike, ImageMismatch, as_image, scene_fault
-from fastai_ext.inference.onnx.export import write_onnx
-from fastai_ext.inference.onnx.file import OnnxFile, is_onnx
-from fastai_ext.inference.predictor_file import Header, encode_predictor, read_predictor
-from fastai_ext.inference.rebuilding import rebuild
-from fastai_ext.inference.windows import OVERLAP, blended_rows, resized_rows
+from fastai_ext.imaging.preprocessing import Preprocessing
+from fastai_ext.inference.decision import RowScores, check_threshold
+from fastai_ext.inference.header import Header
+from fastai_ext.inference.inputs import ImageLike, as_image
+from fastai_ext.inference.onnx.export import checked_onnx
+from fastai_ext.inference.onnx.file import OnnxScorer, is_onnx
+from fastai_ext.inference.options import PredictOptions
+from fastai_ext.inference.predictor_file import encode_predictor, read_header, read_weights, rebuild
+from fastai_ext.inference.scorer import Scorer, TorchScorer, evaluating, first_weight
 from fastai_ext.models.foreign import as_segmenter, trained_preprocessing
 from fastai_ext.models.weights import load_weights
 
-__all__ = ["Predictor"]
+__all__ = ["Predictor", "read_scores"]
+
+T = TypeVar("T")
 
 
-def _check_options(scales: Sequence[float], window: int | None, overlap: float, size: Any) -> None:
-    if not len(scales) or not all(0 < zoom <= LARGEST_SCALE for zoom in scales):
-        raise InputError(f"scales={list(scales)} must be numbers above 0, up to {LARGEST_SCALE}.")
-    if not 0 <= overlap < 1:
-        raise InputError(f"overlap={overlap} must be at least 0 and below 1.")
-    for name, length in (("window", window), ("size", None if size == "native" else size)):
-        if length is not None and (isinstance(length, str) or not 1 <= length <= LARGEST_SIZE):
-            raise InputError(
-                f"{name}={length} must be a length of 1 pixel or more, up to {LARGEST_SIZE:,}."
-            )
+class _Part(Generic[T]):
+    """An attribute that lies within a predictor's card or scorer. Setting it replaces those."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __get__(self, predictor: Any, owner: type) -> T:
+        return attrgetter(self.path)(predictor) if predictor is not None else self  # type: ignore
+
+    def __set__(self, predictor: Any, value: Any) -> None:
+        path = self.path
+        while "." in path:
+            path, name = path.rsplit(".", 1)
+            value = replace(attrgetter(path)(predictor), **{name: value})
+        setattr(predictor, path, value)
 
 
 class Predictor:
@@ -73,6 +70,8 @@ class Predictor:
             is bf16 where the device has it natively, and else fp32 on a CPU and fp16 on a GPU.
 
     Attributes:
+        card: All that is known of the model besides its weights. The other attributes, and
+            `classes`, `preprocessing`, `palette` and `threshold`, read and replace its fields.
         threshold_tuned_on: The split on which `threshold` was chosen, such as "val", or None.
         label_options: How its run read the masks, as JSON values, for `fastai-ext evaluate`.
         pixel_type: How its run's images were stored, such as "uint16", if deeper than a byte.
@@ -81,13 +80,17 @@ class Predictor:
         InputError: `threshold` is no probability for two classes, or `precision` is unknown.
     """
 
-    # A predictor that an earlier release pickled has none of these.
-    threshold: float | None = None
-    threshold_tuned_on: str | None = None
-    label_options: dict[str, Any] | None = None
-    pixel_type: str | None = None
-    precision: Precision = "fp32"
-    _folded: FoldedWeights | None = None
+    card: ModelCard
+    scorer: Scorer
+    model = _Part[nn.Module]("scorer.model")
+    precision = _Part[Precision]("scorer.precision")
+    classes = _Part[list[str]]("card.classes")
+    palette = _Part[Palette]("card.palette")
+    preprocessing = _Part[Preprocessing]("card.preprocessing")
+    threshold = _Part[float | None]("card.decision.threshold")
+    threshold_tuned_on = _Part[str | None]("card.decision.tuned_on")
+    label_options = _Part[dict[str, Any] | None]("card.label_options")
+    pixel_type = _Part[str | None]("card.pixel_type")
 
     def __init__(
         self,
@@ -99,92 +102,44 @@ class Predictor:
         threshold: float | None = None,
         precision: Precision = "fp32",
     ) -> None:
-        self.model, self.classes, self.threshold = model, list(classes), threshold
-        if len(self.classes) == 1:
-            self.classes, palette = ["background", *classes], palette and [(0, 0, 0), *palette]
-        self.preprocessing = preprocessing or trained_preprocessing(model)
-        self.palette = palette or default_palette(len(self.classes))
-        self.precision = precision
-        check_threshold(threshold, self.classes)
+        if len(names := list(classes)) == 1:
+            names, palette = ["background", *names], palette and [(0, 0, 0), *palette]
+        check_threshold(threshold, names)
+        self.scorer = TorchScorer(model, precision)
+        self.card = ModelCard(
+            classes=names,
+            ignore_index=ignore_index_for(len(names)),
+            palette=palette or default_palette(len(names)),
+            preprocessing=preprocessing or trained_preprocessing(model),
+            decision=Decision(threshold),
+        )
         precision_on(self.device, precision)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_folded"}
+    @classmethod
+    def from_card(cls, model: nn.Module, card: ModelCard, *, precision: Precision = "fp32") -> Self:
+        """Make a predictor that has all its facts from one card.
+
+        Args:
+            model, precision: As in `Predictor`.
+            card: Such as another predictor's `card`.
+        """
+        check_threshold(card.decision.threshold, card.classes)
+        predictor = cls(model, card.classes, preprocessing=card.preprocessing)
+        precision_on(predictor.device, precision)
+        predictor.card, predictor.precision = card, precision
+        return predictor
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "scorer" not in state:  # a release pickled each part as an attribute of its own
+            model, classes = state["model"], state["classes"]
+            Predictor.__init__(self, model, classes, preprocessing=state["preprocessing"])
+        for name, value in state.items():
+            setattr(self, name, value)
 
     @property
     def device(self) -> torch.device:
         """Where the model is."""
-        return next(self.model.parameters(), torch.zeros(())).device
-
-    def _header(self) -> Header:
-        check_threshold(self.threshold, self.classes)
-        return Header(
-            type(self.model).__name__,
-            as_segmenter(self.model).spec,
-            self.classes,
-            self.palette,
-            self.preprocessing,
-            None if self.threshold is None else float(self.threshold),
-            None if self.threshold is None else self.threshold_tuned_on,
-            self.label_options,
-            self.pixel_type,
-            None if self.precision == "fp32" else self.precision,
-        )
-
-    @classmethod
-    def _from_header(cls, model: nn.Module, header: Header) -> Self:
-        predictor = cls(
-            model, header.classes, preprocessing=header.preprocessing, palette=header.palette
-        )
-        predictor.classes, predictor.palette = header.classes, header.palette
-        predictor.threshold, predictor.pixel_type = header.threshold, header.pixel_type
-        predictor.threshold_tuned_on = header.threshold_tuned_on
-        predictor.label_options = header.label_options
-        predictor.precision = header.precision or "fp32"
-        return predictor
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        """Switch to eval mode without gradients, and restore each layer's mode afterwards."""
-        modes = {layer: layer.training for layer in self.model.modules()}
-        self.model.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            for layer, training in modes.items():
-                layer.training = training
-
-    def _fold(self) -> None:
-        """Prepare the weights, unless that is done and they haven't changed since."""
-        segmenter = as_segmenter(self.model)
-        dtype = DTYPES[precision_on(self.device, self.precision)]
-        # A user's own model may take another path through its layers for each image.
-        if segmenter.spec is None or not can_be_folded(self.model):
-            self._folded = None
-        elif self._folded is None or not self._folded.is_for(self.model, dtype):
-            bands = segmenter.spec.in_channels
-            self._folded = FoldedWeights(self.model, segmenter.logits, bands, dtype)
-
-    def _logits(self, image: Tensor, *, coarse: bool = False) -> Tensor:
-        return self._batch_logits(image.unsqueeze(0), coarse=coarse)[0]
-
-    def _batch_logits(self, images: Tensor, *, coarse: bool) -> Tensor:
-        weight = next(self.model.parameters(), torch.zeros(()))
-        batch = self.preprocessing.normalize(images.to(weight.device))
-        with ExitStack() as contexts:
-            if (precision := precision_on(weight.device, self.precision)) != "fp32":
-                contexts.enter_context(torch.autocast(weight.device.type, DTYPES[precision]))
-            if self._folded is not None:
-                contexts.enter_context(self._folded)
-            logits = as_segmenter(self.model).logits(batch.to(weight.dtype), coarse=coarse)
-        logits = class_scores(logits) if len(self.classes) > 1 else logits
-        if logits.ndim != 4 or logits.shape[1] != len(self.classes):
-            raise InputError(
-                f"The model returned the shape {tuple(logits.shape)}; expected "
-                f"(B,{len(self.classes)},h,w) logits. Name one class for each of its channels."
-            )
-        return logits.float()
+        return first_weight(self.model).device
 
     def predict(
         self,
@@ -219,11 +174,9 @@ class Predictor:
                 channel for each class.
             ResourceError: The memory ran out.
         """
-        with self._scored(image, flip, scales, window, overlap, size) as (shape, parts):
-            mask = np.empty(shape, label_dtype(self.classes))
-            for rows in parts:
-                mask[rows.span] = rows.labels(self.classes, self.threshold).cpu().numpy()
-        return mask
+        options = PredictOptions(flip, scales, window, overlap, size)
+        [masks] = read_scores(self, [image], options, lambda chunk: [chunk.labels(self.card)])
+        return masks[0]
 
     def probabilities(
         self,
@@ -240,122 +193,20 @@ class Predictor:
         Args:
             image, flip, scales, window, overlap, size: As in `predict`.
         """
-        with self._scored(image, flip, scales, window, overlap, size) as (shape, parts):
-            result = np.empty((len(self.classes), *shape), np.float32)
-            for rows in parts:
-                result[:, rows.span] = rows.probabilities().cpu().numpy()
-        return result
+        options = PredictOptions(flip, scales, window, overlap, size)
+        [probabilities] = read_scores(self, [image], options, lambda chunk: [chunk.probabilities()])
+        return probabilities[0]
 
-    @contextmanager
-    def _scored(
-        self,
-        image: ImageLike,
-        flip: bool = False,
-        scales: Sequence[float] = (1.0,),
-        window: int | None = None,
-        overlap: float = 0.25,
-        size: int | Literal["native"] | None = None,
-    ) -> Iterator[tuple[Sequence[int], Iterator[Rows]]]:
-        """Give an image's shape and its scores, which come a few rows at a time."""
-        window = self.preprocessing.window if window is None else window
-        _check_options(scales, window, overlap, size)
-        if flip and (sided := sided_classes(self.classes)):
-            raise InputError(f"A mirror would exchange the sides of {some(sided)}. Leave out flip.")
-        photo, preprocessing = as_image(image, self.preprocessing), self.preprocessing
-        if size is not None:
-            preprocessing = replace(preprocessing, size=None if size == "native" else size)
-        elif finding := scene_fault(photo.shape[1:], preprocessing):
-            raise ImageMismatch(finding)
-        elif window is not None and preprocessing.scale_for(*photo.shape[1:]) < 0.5:
-            warnings.warn(
-                f"A large image is shrunk to the model's size, {preprocessing.size}, before the "
-                "window slides. If the model learnt from tiles of it, set size to native.",
-                stacklevel=4,
+    def _header(self) -> Header:
+        if isinstance(self.scorer, OnnxScorer):
+            raise InputError(
+                f"{self.scorer.name} is ONNX, and can't be exported again. Export its run, or a "
+                "safetensors file."
             )
-
-        # The views' scores are added up at the zoom 1, whichever zooms there are.
-        largest = preprocessing.shape_for(photo.shape[1], photo.shape[2], max(*scales, 1))
-        if finding := enlargement_fault(photo.shape[1:], largest, in_windows=window is not None):
-            raise ImageMismatch(f"The image {finding}. Lower size or scales.")
-
-        def advice() -> str:
-            height, width = preprocessing.shape_for(photo.shape[1], photo.shape[2], max(scales))
-            return (
-                f"for one image, which the model sees at {height}x{width}. Set "
-                f"{'a smaller' if window else 'a'} window, or lower size or scales."
-            )
-
-        with explained_out_of_memory(advice), self._evaluating():
-            self._fold()
-            yield photo.shape[1:], self._rows(photo, preprocessing, flip, scales, window, overlap)
-
-    def _takes_batches(self, **options: Any) -> bool:
-        """Return whether `_scored_together` gives what `predict` does with these options."""
-        is_one_view = list(options.get("scales", [1])) == [1] and not options.get("flip")
-        is_as_trained = options.get("window") is None and options.get("size") is None
-        is_ours = type(self) is Predictor  # a subclass may have a `predict` of its own
-        return is_ours and is_one_view and is_as_trained and self.preprocessing.window is None
-
-    def _scored_together(self, images: Sequence[ImageLike]) -> list[Iterator[Rows]]:
-        """Score images of one size in one batch, as `_scored` does without options or a window."""
-        photos = [as_image(image, self.preprocessing) for image in images]
-        shape = photos[0].shape[1:]
-        if finding := enlargement_fault(shape, self.preprocessing.shape_for(*shape)):
-            raise ImageMismatch(f"The image {finding}.")
-        if finding := scene_fault(shape, self.preprocessing):
-            raise ImageMismatch(finding)
-        batch = torch.stack([self.preprocessing.resize(photo) for photo in photos])
-        with self._evaluating():
-            self._fold()
-            logits = self._batch_logits(batch, coarse=batch.shape[2:] == shape)
-
-        def rows_of(scores: Tensor) -> Iterator[Rows]:
-            scores = scores if batch.shape[2:] == shape else resize(scores, batch.shape[2:])
-            yield from (Rows(*part, 0) for part in resized_rows([scores], scores.shape[1], shape))
-
-        return list(map(rows_of, logits))
-
-    def _rows(
-        self,
-        photo: Tensor,
-        preprocessing: Preprocessing,
-        flip: bool,
-        scales: Sequence[float],
-        window: int | None,
-        overlap: float,
-    ) -> Iterator[Rows]:
-        zoomed = [preprocessing.resize(photo, zoom) for zoom in scales]
-        shape = preprocessing.shape_for(*photo.shape[1:])
-        is_one_view = len(zoomed) == 1 and not flip
-
-        def views(rows: slice, columns: slice) -> Iterator[Tensor]:
-            crop_shape = rows.stop - rows.start, columns.stop - columns.start
-            for whole in zoomed:
-                crop = whole[
-                    :,
-                    _scaled(rows, shape[0], whole.shape[1]),
-                    _scaled(columns, shape[1], whole.shape[2]),
-                ]
-                yield resize(self._logits(crop), crop_shape)
-                if flip:
-                    yield resize(self._logits(crop.flip(-1)), crop_shape).flip(-1)
-
-        def score(rows: slice, columns: slice) -> Tensor:
-            if is_one_view:  # logits, just as validation scores them
-                return next(views(rows, columns))
-            return reduce(Tensor.add_, (view.softmax(0) for view in views(rows, columns)))
-
-        strips: Iterable[Tensor]
-        if window is not None:
-            strips, n_rows = blended_rows(score, shape, window, overlap), shape[0]
-        elif is_one_view and shape == photo.shape[1:]:  # coarse logits are enlarged in bands
-            logits = self._logits(zoomed[0], coarse=True)
-            strips, n_rows = [logits], logits.shape[1]
-        else:
-            strips, n_rows = [score(slice(0, shape[0]), slice(0, shape[1]))], shape[0]
-        softmaxes = 0 if is_one_view else len(zoomed) * (2 if flip else 1)
-        for span, scores in resized_rows(strips, n_rows, photo.shape[1:]):
-            yield Rows(span, scores, softmaxes)
+        check_threshold(threshold := self.threshold, self.classes)
+        rule = Decision(float(threshold), self.threshold_tuned_on) if threshold else Decision()
+        card, spec = replace(self.card, decision=rule), as_segmenter(self.model).spec
+        return Header(card, type(self.model).__name__, spec, self.precision)
 
     def save(self, path: PathLike) -> Path:
         """Write the weights, classes, palette, preprocessing and options to one safetensors file.
@@ -401,35 +252,26 @@ class Predictor:
             InputError: The extra is missing, or the model's output isn't logits for its classes.
             OSError: The file can't be written. An earlier one stays whole.
         """
-        header = replace(self._header(), precision=None)
-        model = copy.deepcopy(self.model).cpu().float().eval()
-
-        def probabilities_of(preprocessing: Preprocessing, image: Tensor) -> Tensor:
-            any_size = replace(preprocessing, source_size=None)
-            reference = Predictor(model, self.classes, preprocessing=any_size)
-            return torch.from_numpy(reference.probabilities(image))
-
-        write_onnx(Path(path), model, header, dtype, probabilities_of)
+        header = replace(self._header(), precision="fp32")
+        content = checked_onnx(copy.deepcopy(self.model).cpu().float().eval(), header, dtype)
+        remove_leftovers(Path(path), shared=True)
+        write_bytes(path, content)
         return Path(path)
 
     def _check_file(self, path: Path, model: nn.Module | None) -> None:
         """Load the file, into `model` if given, and compare its logits with the live model's."""
         remedy = "If you changed the UPerNet's layers, subclass it, and pass it to load as model=."
-        weight = next(self.model.parameters(), torch.zeros(()))
         try:
-            loaded = Predictor.load(path, model=model, device=weight.device)
+            loaded = Predictor.load(path, model=model, device=self.device)
         except CheckpointError as error:
             raise CheckpointError(f"The predictor wasn't saved. {error} {remedy}") from None
-        loaded.model.to(weight.dtype)
+        loaded.model.to(first_weight(self.model).dtype)
         size = self.preprocessing.size or 96
-        shape = self.preprocessing.bands, size, size
+        shape = 1, self.preprocessing.bands, size, size
         probe = torch.rand(shape, generator=torch.Generator().manual_seed(0))
         probe = self.preprocessing.unstretch(probe)
-        with self._evaluating():  # both unfolded and in full precision
-            live, saved = (
-                Predictor(it.model, it.classes, preprocessing=it.preprocessing)._logits(probe)
-                for it in (self, loaded)
-            )
+        with evaluating(self.model):  # both unfolded and in full precision
+            live, saved = (TorchScorer(it.model).logits(probe, it.card) for it in (self, loaded))
         if not (live - saved).abs().max() <= 1e-2 * live.abs().max():  # a GPU may round in TF32
             raise CheckpointError(f"The predictor wasn't saved: the file's logits differ. {remedy}")
 
@@ -455,80 +297,61 @@ class Predictor:
                 match `model`, or it needs a `model` and none was given.
             InputError: An ONNX file is given a `model` or a GPU, or onnxruntime is missing.
         """
-        if os.path.isfile(path) and is_onnx(Path(path)):
-            return _OnnxPredictor.open(Path(path), model, device)
-        header, tensors = read_predictor(Path(path))
+        path, name = Path(path), printable(str(path))
+        if is_onnx(path):
+            if model is not None:
+                raise InputError(f"{name} is ONNX, and holds its whole model. Leave out model=.")
+            if torch.device(device or "cpu").type != "cpu":
+                raise InputError(f"{name} is ONNX, and runs on the CPU here. Leave out device.")
+            scorer = OnnxScorer.open(path.read_bytes(), name)
+            predictor = Predictor.from_card(scorer.model, scorer.header.card)
+            predictor.scorer = scorer
+            return predictor
+        header, tensors = read_header(path), read_weights(path)
         if model is not None:
             load_weights(model, tensors)
         elif header.spec is not None:
-            model = rebuild(Path(path), header.spec, tensors)
+            model = rebuild(path, header.spec, tensors)
         else:
-            raise CheckpointError(
-                printable(f"{path} holds a {header.model_name}. Build one, and pass it as model=.")
-            )
-        vars(model)["trained_input"] = asdict(header.preprocessing)
-        return cls._from_header(model.to(device or default_device()).eval(), header)
+            kind = printable(header.model)
+            raise CheckpointError(f"{name} holds a {kind}. Build one, and pass it as model=.")
+        vars(model)["trained_input"] = asdict(header.card.preprocessing)
+        model.to(device or default_device()).eval()
+        return cls.from_card(model, header.card, precision=header.precision)
 
 
-class _OnnxPredictor(Predictor):
-    """Predicts with an ONNX file. Its `model` is an empty stand-in."""
+def read_scores(
+    predictor: Predictor,
+    images: Sequence[ImageLike],
+    options: PredictOptions,
+    read: Callable[[RowScores], Iterable[Tensor]],
+) -> list[np.ndarray]:
+    """Score images of one size in one pass, and keep only what `read` makes of the scores.
 
-    _file: OnnxFile
+    Args:
+        predictor, images, options: As in `Predictor.predict`.
+        read: Turns each chunk of rows into tensors of `(...,rows,W)`.
 
-    @classmethod
-    def open(cls, path: Path, model: nn.Module | None, device: torch.device | str | None) -> Self:
-        name = printable(str(path))
-        if model is not None:
-            raise InputError(f"{name} is ONNX, and holds its whole model. Leave out model=.")
-        if torch.device(device or "cpu").type != "cpu":
-            raise InputError(f"{name} is ONNX, and runs on the CPU here. Leave out device.")
-        file = OnnxFile(path.read_bytes(), name)
-        predictor = cls._from_header(nn.Module(), file.header)
-        predictor._file = file
-        return predictor
+    Returns:
+        Each of those tensors for the whole images, as `(...,H,W)`.
+    """
+    photos = [*map(partial(as_image, preprocessing=predictor.preprocessing), images)]
+    height, width = size = photos[0].shape[1:]
 
-    @contextmanager
-    def _scored(
-        self,
-        image: ImageLike,
-        flip: bool = False,
-        scales: Sequence[float] = (1.0,),
-        window: int | None = None,
-        overlap: float = OVERLAP,
-        size: int | Literal["native"] | None = None,
-    ) -> Iterator[tuple[Sequence[int], Iterator[Rows]]]:
-        own = self._file.header.preprocessing
-        differs = {
-            "precision": self.precision not in ("fp32", "auto"),
-            "flip": flip,
-            "scales": list(scales) != [1],
-            "window": window not in (None, own.window),
-            "overlap": overlap != OVERLAP,
-            "size": size not in (None, own.size or "native"),
-        }
-        if refused := [name for name in differs if differs[name]]:
-            raise InputError(
-                f"{self._file.name} is ONNX, and predicts only as it was exported. Leave out "
-                f"{' and '.join(refused)}, or use the run or a safetensors file."
-            )
-        photo = as_image(image, own)
-        shape = photo.shape[1:]
-        if finding := enlargement_fault(shape, own.shape_for(shape[0], shape[1])):
-            raise ImageMismatch(f"The image {finding}. Crop it.")
-        if size is None and (finding := scene_fault(shape, self.preprocessing)):
-            raise ImageMismatch(f"{finding} Only the run or a safetensors file takes a window.")
-        _, [probabilities] = self._file.run(photo.unsqueeze(0))
-        spans = row_bands(probabilities.unsqueeze(0), shape)
-        yield shape, (Rows(span, probabilities[:, span], 1) for span in spans)
-
-    def _header(self) -> Header:
-        raise InputError(
-            f"{self._file.name} is ONNX, and can't be exported again. Export its run, or a "
-            "safetensors file."
+    def advice() -> str:
+        steps = options.applied_to(predictor.preprocessing)
+        seen = "x".join(map(str, steps.shape_for(height, width, max(options.scales))))
+        return (
+            f"for one image, which the model sees at {seen}. Set "
+            f"{'a smaller' if steps.window else 'a'} window, or lower size or scales."
         )
 
-
-def _scaled(span: slice, length: int, new_length: int) -> slice:
-    """Map a span of an axis onto that axis resized, keeping at least one pixel."""
-    start = min(round(span.start * new_length / length), new_length - 1)
-    return slice(start, max(round(span.stop * new_length / length), start + 1))
+    wholes: list[np.ndarray] = []
+    chunks = predictor.scorer.scores(photos, predictor.card, options)
+    with explained_out_of_memory(advice), closing(chunks):
+        for chunk in chunks:
+            parts = [part.cpu().numpy() for part in read(chunk)]
+            wholes = wholes or [np.empty((*part.shape[:-2], *size), part.dtype) for part in parts]
+            for whole, part in zip(wholes, parts, strict=True):
+                whole[..., chunk.rows, :] = part
+    return wholes

@@ -1,227 +1,68 @@
-"""The predictor's file format: safetensors, with a JSON header."""
+"""A predictor's file: its header, its weights in safetensors, and the model that they rebuild."""
 
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from pathlib import Path, PureWindowsPath
-from typing import Annotated, Any, get_args
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from fastai_ext.base.devices import Precision
-from fastai_ext.base.limits import (
-    LARGEST_HEADER,
-    LARGEST_SIZE,
-    LONGEST_NAME,
-    MOST_BANDS,
-    MOST_CLASSES,
+from fastai_ext.base.files import Signature
+from fastai_ext.base.limits import LARGEST_HEADER, SPARE_TENSORS, SPARE_VALUES, TIMES_THE_FILE
+from fastai_ext.errors import (
+    CheckpointError,
+    FastaiExtError,
+    InputError,
+    MissingFileError,
+    cause_of,
+    printable,
 )
-from fastai_ext.errors import CheckpointError, InputError, MissingFileError, printable
-from fastai_ext.imaging.decoding import PixelType
-from fastai_ext.imaging.palette import Palette
-from fastai_ext.imaging.preprocessing import Preprocessing
-from fastai_ext.inference.decision import check_threshold
-from fastai_ext.models.architectures import ARCHITECTURES
-from fastai_ext.models.catalogue import without_sources
+from fastai_ext.inference.header import METADATA_KEY, Header, decode_header, encode_header
+from fastai_ext.inference.onnx.file import ONNX_FILE, OnnxScorer, is_onnx
+from fastai_ext.models.architectures import build_from_spec
 from fastai_ext.models.spec import ModelSpec
+from fastai_ext.models.weights import load_weights
 
 __all__ = [
-    "METADATA_KEY",
-    "PIXEL_TYPES",
-    "Header",
-    "decode_header",
+    "EXPORTED_FILE",
+    "SAFETENSORS_FILE",
     "encode_predictor",
-    "is_predictor",
-    "read_predictor",
+    "read_header",
+    "read_weights",
+    "rebuild",
 ]
 
-FORMAT = 4  # 2 brought levels, 3 a threshold, and 4 the switches among the weights
-METADATA_KEY = "fastai_ext"
-
-PIXEL_TYPES = get_args(PixelType)
-_OPTIONAL = ("threshold", "threshold_tuned_on", "label_options", "pixel_type", "precision")
-
-_Number = Annotated[float, Field(ge=-1e18, le=1e18)]  # a ratio of two must fit float32
-_PerBand = Annotated[list[_Number], Field(min_length=1, max_length=MOST_BANDS)]
-_Range = Annotated[list[float], Field(min_length=2, max_length=2)]
-_Colour = Annotated[list[Annotated[float, Field(ge=0, le=255)]], Field(min_length=3, max_length=3)]
-
-
-class _StoredPreprocessing(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-    mean: _PerBand
-    std: _PerBand
-    gain: _Number
-    bgr: bool | int
-    size: Annotated[float, Field(ge=1, le=LARGEST_SIZE)] | None
-    window: Annotated[int, Field(ge=1, le=LARGEST_SIZE)] | None = None
-    levels: list[_Range] | None = None
-    rgb_only: bool | int = True
-    source_size: Annotated[int, Field(ge=1)] | None = None
-
-
-class _StoredHeader(BaseModel):
-    """The types and ranges in a header. An architecture's options are checked by building it."""
-
-    model_config = ConfigDict(strict=True)
-
-    model: str
-    classes: Annotated[list[str | float], Field(min_length=1, max_length=MOST_CLASSES)]
-    palette: Annotated[list[_Colour], Field(max_length=MOST_CLASSES)]
-    preprocessing: _StoredPreprocessing
-    threshold: float | None = None
-    threshold_tuned_on: Annotated[str, Field(max_length=LONGEST_NAME)] | None = None
-    label_options: dict[str, Any] | None = None
-    pixel_type: PixelType | None = None
-    precision: Precision | None = None
-
-
-@dataclass(frozen=True)
-class Header:
-    """All that a predictor file holds besides the weights. `model_name` is only for messages."""
-
-    model_name: str
-    spec: ModelSpec | None
-    classes: list[str]
-    palette: Palette
-    preprocessing: Preprocessing
-    threshold: float | None = None
-    threshold_tuned_on: str | None = None
-    label_options: dict[str, Any] | None = None
-    pixel_type: str | None = None
-    precision: Precision | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return JSON values. The spec is under its architecture's name, and no path is kept."""
-        specs: dict[str, Any] = {}
-        if (spec := self.spec) is not None:
-            specs[spec.architecture] = {
-                **without_sources(spec.options),
-                "n_classes": spec.n_classes,
-            }
-            if spec.in_channels != 3:
-                specs[spec.architecture]["in_channels"] = spec.in_channels
-        optional = {key: getattr(self, key) for key in _OPTIONAL}
-        optional["label_options"] = self.label_options and _without_paths(self.label_options)
-        return {
-            "format": FORMAT,
-            "model": self.model_name,
-            **specs,
-            "classes": self.classes,
-            "palette": self.palette,
-            "preprocessing": asdict(self.preprocessing),
-            **{key: value for key, value in optional.items() if value is not None},
-        }
-
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "Header":
-        """Invert `to_dict`. An architecture that isn't in the table gives no spec."""
-        spec = None
-        for architecture in ARCHITECTURES:
-            if stored.get(architecture) is not None:
-                options = dict(stored[architecture])
-                n_classes, bands = options.pop("n_classes"), options.pop("in_channels", 3)
-                spec = ModelSpec(architecture, n_classes, options, bands)
-        settings: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in stored["preprocessing"].items()
-        }
-        settings.setdefault("rgb_only", True)
-        palette = [tuple(colour) for colour in stored["palette"]]
-        optional = {key: stored.get(key) for key in _OPTIONAL}
-        return cls(
-            stored["model"], spec, stored["classes"], palette, Preprocessing(**settings), **optional
-        )
-
-
-def _without_paths(label_options: dict[str, Any]) -> dict[str, Any]:
-    """Keep a folder's name only where it is one within the data set."""
-
-    def is_path(key: str, value: Any) -> bool:
-        path = PureWindowsPath(str(value))  # which reads both kinds of slash
-        is_outside = path.anchor or ".." in path.parts or str(value).startswith("~")
-        return key in ("data.images", "data.masks") and bool(is_outside)
-
-    settings = label_options.get("settings", {}).items()
-    return label_options | {"settings": {key: it for key, it in settings if not is_path(key, it)}}
+SAFETENSORS_FILE = Signature(rb'\A.{8}\{"__metadata__":\{"%s":' % METADATA_KEY.encode())
+EXPORTED_FILE = Signature(SAFETENSORS_FILE.mark + b"|" + ONNX_FILE.mark)
+_REMEDY = "Export the predictor again."
+_FACTORIES = {
+    *(torch.empty, torch.zeros, torch.ones, torch.full, torch.eye),
+    *(torch.rand, torch.randn, torch.arange, torch.linspace),
+}
 
 
 def encode_predictor(header: Header, state: Mapping[str, Tensor]) -> bytes:
-    """Return the contents of a predictor file with the weights `state`."""
+    """Return the contents of a safetensors file with the weights `state`."""
     tensors = {
         key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for key, tensor in state.items()
     }
-    return safetensors.torch.save(tensors, {METADATA_KEY: json.dumps(header.to_dict())})
+    return safetensors.torch.save(tensors, {METADATA_KEY: encode_header(header)})
 
 
-def is_predictor(path: Path) -> bool:
-    """Return whether a file is a saved predictor, or the start of one."""
-    if not os.path.isfile(path):
-        return False
-    with path.open("rb") as file:
-        return file.read(64)[8:].startswith(b'{"__metadata__":{"%s":' % METADATA_KEY.encode())
-
-
-def _header_text(path: Path) -> str:
-    """Read the header alone. safetensors' own reader can't open a name that isn't UTF-8."""
-    with path.open("rb") as file:
-        if (length := int.from_bytes(file.read(8), "little")) > LARGEST_HEADER:
-            raise ValueError(f"it has no header of up to {LARGEST_HEADER:,} bytes")
-        return json.loads(file.read(length))["__metadata__"][METADATA_KEY]
-
-
-def decode_header(text: str, name: str) -> Header:
-    """Check and return the header of the file `name`.
-
-    Raises:
-        CheckpointError: It is of a newer format.
-        LookupError, TypeError, ValueError: It is damaged.
-    """
-    stored = json.loads(text)
-    if not stored["format"] <= FORMAT:
-        raise CheckpointError(
-            f"{name} has predictor format {stored['format']}, and this fastai_ext reads up to "
-            f"format {FORMAT}. Upgrade fastai_ext."
-        )
-    try:
-        _StoredHeader.model_validate(stored)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    header = Header.from_dict(stored)
-    spec, std, bands = header.spec, header.preprocessing.std, header.preprocessing.bands
-    if len(std) != bands or min(map(abs, std)) < 1e-18:
-        raise ValueError("std must have a number other than 0 for each mean")
-    n_classes = len(header.classes)  # two may have one logit
-    if spec and (max(spec.n_classes, min(n_classes, 2)), spec.in_channels) != (n_classes, bands):
-        raise ValueError(
-            f"its model is not for its {len(header.classes)} classes and {bands} bands"
-        )
-    try:
-        check_threshold(header.threshold, header.classes)
-    except InputError:
-        raise ValueError("its threshold is no probability for two classes") from None
-    return header
-
-
-def read_predictor(path: Path) -> tuple[Header, dict[str, Tensor]]:
-    """Return the header and the weights of a predictor file.
-
-    Raises:
-        CheckpointError: The file is missing, damaged or of a newer format.
-    """
+@contextmanager
+def _reading(path: Path) -> Iterator[str]:
+    """Give a file's name for messages, and turn a failure to read it into a `CheckpointError`."""
     name = printable(str(path))
     if not os.path.isfile(path):
         raise MissingFileError(f"There is no predictor at {name}. Check the path.")
     try:
-        header = decode_header(_header_text(path), name)
-        return header, safetensors.torch.load(path.read_bytes())  # a mapped file can't be renamed
+        yield name
     except CheckpointError:
         raise
     except (safetensors.SafetensorError, LookupError, ValueError, TypeError, RuntimeError) as error:
@@ -230,3 +71,92 @@ def read_predictor(path: Path) -> tuple[Header, dict[str, Tensor]]:
             f"{name} is damaged, or is not a predictor ({printable(cause[:300])}). Write one with "
             "Predictor.save or fastai-ext export."
         ) from error
+
+
+def read_header(path: Path) -> Header:
+    """Return the card and the spec in a safetensors or an ONNX file, and build no torch model.
+
+    Raises:
+        CheckpointError: The file is missing, damaged or of a newer format.
+        InputError: It is ONNX, and onnxruntime is missing.
+    """
+    if is_onnx(path):
+        return OnnxScorer.open(path.read_bytes(), str(path)).header
+    # safetensors' own reader can't open a name that isn't UTF-8.
+    with _reading(path) as name, path.open("rb") as file:
+        if (length := int.from_bytes(file.read(8), "little")) > LARGEST_HEADER:
+            raise ValueError(f"it has no header of up to {LARGEST_HEADER:,} bytes")
+        return decode_header(json.loads(file.read(length))["__metadata__"][METADATA_KEY], name)
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """Return the state dict in a safetensors file.
+
+    Raises:
+        CheckpointError: The file is missing or damaged.
+    """
+    with _reading(path):
+        return safetensors.torch.load(path.read_bytes())  # a mapped file can't be renamed
+
+
+class _Budget(TorchFunctionMode):
+    """Sizes each new tensor on the meta device, and raises before one goes past the budget.
+
+    A whole build on that device would run forever for a billion layers, and fails for a model
+    that reads a tensor's values.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.tensors = TIMES_THE_FILE * len(tensors) + SPARE_TENSORS
+        self.values = TIMES_THE_FILE * sum(map(Tensor.numel, tensors.values())) + SPARE_VALUES
+
+    @property
+    def is_spent(self) -> bool:
+        return min(self.tensors, self.values) < 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES:
+            self.tensors -= 1
+            self.values -= func(*args, **kwargs | {"device": "meta"}).numel()
+            if self.is_spent:
+                raise InputError("The model is too large.")
+        return func(*args, **kwargs)
+
+
+def rebuild(path: Path, spec: ModelSpec, tensors: Mapping[str, Tensor]) -> nn.Module:
+    """Return the model of the file `path`, in no more memory than its tensors account for.
+
+    Raises:
+        CheckpointError: `spec` can't be built, or isn't the model that `tensors` belong to.
+    """
+    budget, start = _Budget(tensors), f"The header of {printable(str(path))} describes a model"
+    try:
+        # Loading must not disturb a seeded program.
+        with torch.random.fork_rng(devices=[]), budget:
+            model = build_from_spec(spec)
+    except Exception as error:  # the options reach other libraries, which fail in any way
+        if budget.is_spent:
+            raise CheckpointError(f"{start} far larger than its tensors. {_REMEDY}") from error
+        # Our own errors have their remedy, such as a package to install.
+        cause = error if isinstance(error, FastaiExtError) else f"{cause_of(error)}. {_REMEDY}"
+        raise CheckpointError(f"{start} that can't be built: {printable(str(cause))}") from error
+    try:
+        load_weights(model, tensors)
+    except CheckpointError as error:
+        raise CheckpointError(f"{start} other than that of its tensors. {error}") from error
+    return model
+
+
+# Until the commands have switched.
+is_predictor = SAFETENSORS_FILE.is_in
+
+
+def read_predictor(path: Path) -> tuple[Any, dict[str, Tensor]]:
+    from types import SimpleNamespace
+
+    header = read_header(path)
+    return SimpleNamespace(spec=header.spec, classes=header.card.classes), read_weights(path)

@@ -1,85 +1,113 @@
-"""The files of `audit`: a page of the most suspect pairs, and a row for every pair."""
+"""The files of an audit: a page of the most suspect pairs, and a row for every pair."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastai_ext.base.files import write_csv, write_text
-from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.base.files import Signature, write_csv, write_text
 from fastai_ext.data.splits import CheckedSplit, Split
-from fastai_ext.evaluation.audit import Suspect
-from fastai_ext.evaluation.disputes import dispute, judge
+from fastai_ext.evaluation.audit import Suspect, dispute, score_pixels
+from fastai_ext.evaluation.pairs import ignored_in
+from fastai_ext.inference.options import AS_TRAINED, PredictOptions
 from fastai_ext.inference.predictor import Predictor
-from fastai_ext.report.html import TEMPLATES, gallery_entry, is_page_of
+from fastai_ext.report.html import TEMPLATES, gallery_entry, page_signature
 from fastai_ext.report.pictures import Example, audit_panels
 
-__all__ = ["AUDIT_FILES", "write_audit_page", "write_audit_rows"]
+__all__ = ["AuditRow", "audit_files", "write_audit_files"]
 
-_PAGE, _ROWS = "audit.html", "audit.csv"
 _GENERATOR = "fastai-ext audit"
-_HEADER = "rank,image,suspicion,disputed,label,predicted,area,lead,loss,mask"
 _CHANGES_SHOWN = 3
 
 
-def _is_rows(path: Path) -> bool:
-    """Know the file by its header, so that one with a column of the user's notes isn't ours."""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return file.readline(len(_HEADER) + 1) == f"{_HEADER}\n"
+class AuditRow(NamedTuple):
+    """A pair's row in the table. `label` to `lead` describe its likeliest change, if it has any."""
+
+    rank: int
+    image: str
+    suspicion: float
+    disputed: float
+    label: str | None
+    predicted: str | None
+    area: float | None
+    lead: float | None
+    loss: float
+    mask: str | None
 
 
-# Each name, and whether we wrote such a file.
-AUDIT_FILES: dict[str, Callable[[Path], bool]] = {
-    _PAGE: partial(is_page_of, _GENERATOR),
-    _ROWS: _is_rows,
-}
+def audit_files(folder: Path) -> dict[Path, Signature]:
+    """Return what `write_audit_files` writes, to `claim` before the ranking."""
+    # The whole header, so that a table with a column of the user's notes isn't ours.
+    table = Signature(rb"\A(\xef\xbb\xbf)?%s\r?\n" % ",".join(AuditRow._fields).encode())
+    return {folder / "audit.html": page_signature(_GENERATOR), folder / "audit.csv": table}
 
 
-def write_audit_rows(
-    folder: Path, suspects: Sequence[Suspect], pairs: CheckedSplit, classes: Sequence[str]
-) -> list[dict[str, Any]]:
-    """Write each pair with its likeliest change, and return those rows."""
-    rows = []
-    for rank, (place, suspicion, loss, changes) in enumerate(suspects, 1):
-        likeliest = [(classes[c.label], classes[c.predicted], c.area, c.lead) for c in changes[:1]]
-        values = (
-            *(rank, pairs.pair_name(place), suspicion, sum(change.area for change in changes)),
-            *(likeliest[0] if likeliest else [None] * 4),
-            loss,
-            pairs.pairs[place].mask_source.name if isinstance(pairs, Split) else None,
+def write_audit_files(
+    folder: Path,
+    title: str,
+    predictor: Predictor,
+    pairs: CheckedSplit,
+    suspects: Sequence[Suspect],
+    options: PredictOptions = AS_TRAINED,
+    *,
+    split: str,
+    top: int,
+) -> list[AuditRow]:
+    """Write what `rank_pairs` found in the split `pairs`, and return the table's rows.
+
+    The first `top` suspects are predicted again for the page, with the `options` that ranked them.
+    """
+    classes, palette = predictor.classes, predictor.palette
+
+    def row(rank: int, suspect: Suspect) -> AuditRow:
+        place, suspicion, loss, changes = suspect
+        likeliest: Any = (None,) * 4
+        for label, predicted, area, margin, _ in changes[:1]:
+            likeliest = classes[label], classes[predicted], area, margin
+        mask = pairs.pairs[place].mask_source.name if isinstance(pairs, Split) else None
+        disputed = sum(change.area for change in changes)
+        return AuditRow._make(
+            (rank, pairs.pair_name(place), suspicion, disputed, *likeliest, loss, mask)
         )
-        rows.append(dict(zip(_HEADER.split(","), values, strict=True)))
-    write_csv(folder / _ROWS, [_HEADER.split(","), *(row.values() for row in rows)], bom=True)
+
+    def entry(suspect: Suspect) -> dict[str, Any]:
+        image, mask = pairs[suspect.place]
+        scores = score_pixels(predictor, image, mask, ignored_in(pairs), options)
+        example = Example(pairs.pair_name(suspect.place), image, mask.numpy(), scores.prediction)
+        pictures = audit_panels(example, dispute(example.truth, scores)[0], palette)
+        findings = {"suspicion": suspect.suspicion, "changes": suspect.changes[:_CHANGES_SHOWN]}
+        return gallery_entry(example, pictures.items(), classes, palette) | findings
+
+    page, table = audit_files(folder)
+    rows = [row(*ranked) for ranked in enumerate(suspects, 1)]
+    write_csv(table, [AuditRow._fields, *rows], bom=True)
+    html = TEMPLATES.get_template(page.name).render(
+        title=f"Audit of {title}",
+        generator=_GENERATOR,
+        examples=[entry(suspect) for suspect in suspects[:top] if suspect.changes],
+        classes=classes,
+        images=len(pairs),
+        split=split,
+        table=table.name,
+    )
+    write_text(page, html)
+    return rows
+
+
+# Until the commands have switched.
+AUDIT_FILES = {path.name: it.is_in for path, it in audit_files(Path()).items()}
+_pending: list[Any] = []
+
+
+def write_audit_rows(folder: Path, suspects: Any, pairs: Any, classes: Any) -> list[Any]:
+    _pending[:] = pairs, suspects, rows = pairs, suspects, []
     return rows
 
 
 def write_audit_page(
-    folder: Path,
-    title: str,
-    suspects: Sequence[Suspect],
-    predictor: Predictor,
-    dataset: SegmentationData,
-    split: str,
-    **options: Any,
+    folder: Path, title: str, top: Any, predictor: Any, dataset: Any, split: str, **old: Any
 ) -> None:
-    """Predict `suspects` again with the `options` that ranked them, and write their pictures."""
-    pairs, palette = checked_split(dataset, split), predictor.palette
-
-    def entry(suspect: Suspect) -> dict[str, Any]:
-        image, mask = pairs[suspect.place]
-        verdict = judge(predictor, image, mask.numpy(), dataset.ignore_index, **options)
-        example = Example(pairs.pair_name(suspect.place), image, mask.numpy(), verdict.prediction)
-        pictures = audit_panels(example, dispute(example.truth, verdict)[0], palette)
-        findings = {"suspicion": suspect.suspicion, "changes": suspect.changes[:_CHANGES_SHOWN]}
-        return gallery_entry(example, pictures.items(), predictor.classes, palette) | findings
-
-    page = TEMPLATES.get_template(_PAGE).render(
-        title=f"Audit of {title}",
-        generator=_GENERATOR,
-        examples=[entry(suspect) for suspect in suspects if suspect.changes],
-        classes=predictor.classes,
-        images=len(pairs),
-        split=split,
-        table=_ROWS,
+    (pairs, suspects, rows), options = _pending, PredictOptions(**old)
+    found = write_audit_files(
+        folder, title, predictor, pairs, suspects, options, split=split, top=len(top)
     )
-    write_text(folder / _PAGE, page)
+    rows += map(AuditRow._asdict, found)

@@ -3,19 +3,19 @@
 import base64
 import io
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
 from PIL import Image
 
+from fastai_ext.base.files import Signature
 from fastai_ext.errors import printable
 from fastai_ext.evaluation.scores import percent
 from fastai_ext.imaging.palette import Palette
 from fastai_ext.report.pictures import Example
 
-__all__ = ["TEMPLATES", "data_url", "gallery_entry", "is_page_of"]
+__all__ = ["TEMPLATES", "data_url", "gallery_entry", "page_signature"]
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("fastai_ext.report"),
@@ -56,7 +56,6 @@ def gallery_entry(
     }
 
 
-def is_page_of(generator: str, path: Path) -> bool:
-    """Return whether the command `generator` wrote a file."""
-    with path.open("rb") as file:
-        return f'<meta name="generator" content="{generator}">'.encode() in file.read(512)
+def page_signature(generator: str) -> Signature:
+    """Return what tells the pages of the command `generator`."""
+    return Signature(f'<meta name="generator" content="{generator}">'.encode(), reach=512)

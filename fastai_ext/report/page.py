@@ -61,11 +61,11 @@ def _training(
 
 
 def _threshold_chart(evaluation: Evaluation) -> str | None:
-    curve = evaluation.curve
+    curve, rule = evaluation.curve, evaluation.card.decision
     if curve is None or np.isnan(curve.average_precision):
         return None
-    used = 0.5 if evaluation.threshold is None else evaluation.threshold
-    mark = f", tuned on {evaluation.threshold_tuned_on}" if evaluation.threshold_tuned_on else ""
+    used = 0.5 if rule.threshold is None else rule.threshold
+    mark = f", tuned on {rule.tuned_on}" if rule.tuned_on else ""
     marks = {f"in use: {used}{mark}": used}
     if (best := evaluation.best_threshold) is not None and best != used:
         marks[f"best: {best}, tuned on {evaluation.split}"] = best
@@ -78,7 +78,7 @@ def render_report(
     *,
     evaluation: Evaluation,
     examples: Mapping[str, Sequence[Example]],
-    palette: Palette,
+    palette: Palette | None = None,
     history: Sequence[Mapping[str, Any]] = (),
     rates: Sequence[float] = (),
     best_epoch: int | None = None,
@@ -101,7 +101,7 @@ def render_report(
         data: What was scored, unless it is the run's validation split.
         generator: The command that writes the page, by which it knows its own file.
     """
-    classes, confusion = evaluation.classes, evaluation.confusion
+    classes, palette, confusion = evaluation.classes, evaluation.card.palette, evaluation.confusion
     return TEMPLATES.get_template("page.html").render(
         title=title,
         data=data,

@@ -1,6 +1,5 @@
 """Small pictures of photos, masks and errors."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,9 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fastai_ext.base.files import atomic_write, remove_leftovers
+from fastai_ext.base.files import NOT_OURS, Signature, atomic_write, claim
 from fastai_ext.base.ops import resize
-from fastai_ext.errors import InputError, printable
 from fastai_ext.imaging.palette import Palette, as_picture, overlay, paint
 from fastai_ext.imaging.preprocessing import Preprocessing, as_array, as_tensor, resize_pixels
 
@@ -69,14 +67,16 @@ def _dimmed(photo: np.ndarray) -> np.ndarray:
     return np.dstack([(photo.mean(2) * 0.6).astype(np.uint8)] * 3)
 
 
-def _is_sheet(path: Path) -> bool:
-    """Know a sheet by its size and its white margin, which those of earlier releases have too."""
+def _check_margin(path: Path) -> str | None:
     with suppress(OSError, SyntaxError, Image.DecompressionBombError), Image.open(path) as image:
-        form = image.format, image.mode, image.width, image.height % _CELL
-        if form == ("PNG", "RGB", _CELL * _COLUMNS, 0):
+        if (image.mode, image.width, image.height % _CELL) == ("RGB", _CELL * _COLUMNS, 0):
             pixels = np.asarray(image)
-            return bool(pixels[::_CELL].min() == pixels[:, ::_CELL].min() == 255)
-    return False
+            if pixels[::_CELL].min() == pixels[:, ::_CELL].min() == 255:
+                return None
+    return NOT_OURS
+
+
+_SHEET = Signature(rb"\A\x89PNG", _check_margin)  # the releases' sheets have no other mark
 
 
 def write_overlay_sheet(path: Path, pairs: Any, palette: Palette, *, count: int = 24) -> None:
@@ -85,8 +85,7 @@ def write_overlay_sheet(path: Path, pairs: Any, palette: Palette, *, count: int 
     Raises:
         InputError: `path` holds something other than such a sheet.
     """
-    if os.path.exists(path) and path.stat().st_size and not _is_sheet(path):
-        raise InputError(printable(f"{path} is there already. Remove it, or name another file."))
+    claim({path: _SHEET})
     chosen = np.unique(np.linspace(0, len(pairs) - 1, count).astype(int))
     sheet = Image.new("RGB", (_CELL * _COLUMNS, _CELL * -(-len(chosen) // _COLUMNS)), "white")
     for place, index in enumerate(chosen):
@@ -94,6 +93,5 @@ def write_overlay_sheet(path: Path, pairs: Any, palette: Palette, *, count: int 
         photo, [labels] = _shrunk(image, [mask], _CELL - 2 * _MARGIN)
         corner = place % _COLUMNS * _CELL + _MARGIN, place // _COLUMNS * _CELL + _MARGIN
         sheet.paste(Image.fromarray(overlay(photo, labels, palette)), corner)
-    remove_leftovers(path)
     with atomic_write(path) as file:
         sheet.save(file, "PNG")

@@ -1,40 +1,62 @@
-"""The files of `evaluate --out`: a report, and a row of scores for each image."""
+"""The files that show a model's scores: those of an evaluation, and those of a finished run."""
 
-import csv
-from collections.abc import Callable
-from functools import partial
+import math
+import warnings
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from fastai_ext.base.files import write_csv, write_text
+import numpy as np
+
+from fastai_ext.base.files import Signature, atomic_write, write_csv, write_text
+from fastai_ext.base.limits import LARGEST_HEADER
 from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.evaluation.score_names import PER_CLASS
-from fastai_ext.evaluation.scores import IMAGE_HEADER, Evaluation
+from fastai_ext.evaluation.scores import IMAGE_HEADER, Evaluation, percent
+from fastai_ext.inference.decision import object_class
+from fastai_ext.inference.options import AS_TRAINED, PredictOptions
 from fastai_ext.inference.predictor import Predictor
-from fastai_ext.report.examples import worst_and_best
-from fastai_ext.report.html import is_page_of
+from fastai_ext.metrics.counts import ratio
+from fastai_ext.report.html import page_signature
+from fastai_ext.report.pictures import Example
 
-__all__ = ["SCORE_FILES", "write_score_files"]
+__all__ = ["score_files", "worst_and_best", "write_run_report", "write_score_files"]
 
-_REPORT, _ROWS = "report.html", "image_scores.csv"
+_EXAMPLES = 4
 _GENERATOR = "fastai-ext evaluate"
+# The whole header, so that a table with a column of the user's notes isn't ours.
+_HEADER = rf'{",".join(IMAGE_HEADER)}(,(SCORE/[^,\n]*|"SCORE/([^"]|"")*"))+\r?\n'
+_HEADER = _HEADER.replace("SCORE", f"({'|'.join(PER_CLASS)})")
+_ROWS = Signature(rb"\A(\xef\xbb\xbf)?" + _HEADER.encode(), reach=LARGEST_HEADER)
 
 
-def _is_rows(path: Path) -> bool:
-    """Know the file by its header, so that one with a column of the user's notes isn't ours."""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        if file.read(len(start := ",".join(IMAGE_HEADER) + ",")) != start:
-            return False
-        [rest] = csv.reader([file.readline()])
-    return all(column.startswith(tuple(f"{score}/" for score in PER_CLASS)) for column in rest)
+def score_files(folder: Path) -> dict[Path, Signature]:
+    """Return what `write_score_files` writes, to `claim` before the scoring."""
+    return {folder / "report.html": page_signature(_GENERATOR), folder / "image_scores.csv": _ROWS}
 
 
-# Each name, and whether we wrote such a file.
-SCORE_FILES: dict[str, Callable[[Path], bool]] = {
-    _REPORT: partial(is_page_of, _GENERATOR),
-    _ROWS: _is_rows,
-}
+def worst_and_best(
+    predictor: Predictor,
+    pairs: CheckedSplit,
+    evaluation: Evaluation,
+    options: PredictOptions = AS_TRAINED,
+) -> tuple[list[Example], list[Example]]:
+    """Predict a few images of each kind again, with the `options` that they were scored with."""
+    name, scores = "mIoU", evaluation.by_image["miou"]
+    intersection, union = evaluation.overlaps.swapaxes(0, 1)
+    if (found := object_class(evaluation.classes)) is not None and union[:, found].any():
+        name, scores = f"{evaluation.classes[found]} IoU", ratio(intersection, union)[:, found]
+
+    def example(place: int) -> Example:
+        image, mask = pairs[place]
+        caption = f"{pairs.pair_name(place)} ({name} {percent(scores[place])})"
+        return Example(caption, image, mask.numpy(), predictor.predict(image, **options.changed()))
+
+    wrong = (union - intersection).sum(1)
+    ranked = np.lexsort((-wrong, scores))[: np.count_nonzero(~np.isnan(scores))].tolist()
+    n_worst = min(_EXAMPLES, math.ceil(len(ranked) / 2))
+    worst, best = ranked[:n_worst], ranked[n_worst:][::-1][:_EXAMPLES]
+    return [*map(example, worst)], [*map(example, best)]
 
 
 def write_score_files(
@@ -44,21 +66,52 @@ def write_score_files(
     predictor: Predictor,
     pairs: CheckedSplit,
     evaluation: Evaluation,
-    **options: Any,
+    options: PredictOptions = AS_TRAINED,
+    **old: Any,
 ) -> None:
-    """Write `SCORE_FILES` for `pairs`, which are called `data`, and were scored with `options`."""
+    """Write a report and each image's scores, for `pairs` that are called `data` in the report."""
     from fastai_ext.report.page import render_report  # matplotlib is slow to import
 
-    worst, best = worst_and_best(predictor, pairs, evaluation, **options)
+    options = PredictOptions(**old) if old else options
+    worst, best = worst_and_best(predictor, pairs, evaluation, options)
+    examples = {"Worst images": worst, "Best images": best}
     page = render_report(
-        title,
-        evaluation=evaluation,
-        examples={"Worst images": worst, "Best images": best},
-        palette=predictor.palette,
-        data=data,
-        generator=_GENERATOR,
+        title, evaluation=evaluation, examples=examples, data=data, generator=_GENERATOR
     )
     header = [IMAGE_HEADER[0], *next(evaluation.image_rows())]
     rows = ([pairs.pair_name(i), *row.values()] for i, row in enumerate(evaluation.image_rows()))
-    write_csv(folder / _ROWS, chain([header], rows), bom=True)
-    write_text(folder / _REPORT, page)
+    report, table = score_files(folder)
+    write_csv(table, chain([header], rows), bom=True)
+    write_text(report, page)
+
+
+def write_run_report(
+    folder: Path,
+    title: str,
+    predictor: Predictor,
+    pairs: CheckedSplit,
+    evaluation: Evaluation,
+    options: PredictOptions = AS_TRAINED,
+    **training: Any,
+) -> None:
+    """Write a run's class_scores.csv, predictions.png and report.html.
+
+    `training` is the `history`, `rates`, `best_epoch` and `monitor` of `render_report`.
+    """
+    from fastai_ext.report.page import render_report
+    from fastai_ext.report.plots import plot_predictions
+
+    rows = evaluation.per_class()
+    write_csv(folder / "class_scores.csv", [rows[0], *map(dict.values, rows)], bom=True)
+    worst, best = worst_and_best(predictor, pairs, evaluation, options)
+    figure = plot_predictions(best[:2] + worst[:1], predictor.classes, palette=predictor.palette)
+    with atomic_write(folder / "predictions.png") as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the report has every name as text
+        figure.savefig(file, format="png")
+    examples = {"Worst images": worst, "Best images": best}
+    page = render_report(title, evaluation=evaluation, examples=examples, **training)
+    write_text(folder / "report.html", page)
+
+
+# Until the commands have switched.
+SCORE_FILES = {path.name: it.is_in for path, it in score_files(Path()).items()}

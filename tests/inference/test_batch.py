@@ -7,7 +7,9 @@ import torch
 from PIL import Image, PngImagePlugin
 
 import fastai_ext as fx
-from fastai_ext.inference.batch import plan_outputs, predict_files
+from fastai_ext.inference.batch import predict_files
+from fastai_ext.inference.options import PredictOptions
+from fastai_ext.inference.outputs import plan_outputs
 
 
 @pytest.mark.parametrize(("mode", "names"), [("L", ["a"]), ("RGB", ["a_0000", "a_0001", "a_0002"])])
@@ -24,14 +26,14 @@ def test_grey_channel_files_are_one_image_and_colour_frames_are_not(tmp_path, mo
         assert np.array(Image.open(tmp_path / "out" / "a.png")).tolist() == [[0, 1, 2]]
 
 
-def predict(tmp_path, names, predictor=None, **options):
+def predict(tmp_path, names, predictor=None, overlays=False, batch_size=None, **options):
     """Predict red images of these names and sizes, and return the faults by the images' names."""
     (tmp_path / "in").mkdir(exist_ok=True)
     for name, size in names.items():
         Image.new("RGB", size, "red").save(tmp_path / "in" / name, "PNG")
-    plan = plan_outputs([tmp_path / "in"], tmp_path / "out", 3)
+    plan = plan_outputs([tmp_path / "in"], tmp_path / "out", 3, overlays=overlays)
     predictor = predictor or fx.Predictor(torch.nn.Identity(), ["r", "g", "b"])
-    faults = predict_files(predictor, plan, **options)
+    faults = predict_files(predictor, plan, PredictOptions(**options), batch_size=batch_size)
     return {os.path.basename(fault.file): fault.finding for fault in faults}
 
 
@@ -65,7 +67,7 @@ def test_a_prediction_that_the_user_corrected_is_not_overwritten(tmp_path):
     comment.add_text("Comment", mask.info["Comment"])  # as GIMP keeps it
     mask.putpixel((0, 0), 2)
     mask.save(path, pnginfo=comment)
-    with pytest.raises(fx.InputError, match=r"a\.png was edited"):
+    with pytest.raises(fx.InputError, match=r"a\.png is there already, and was edited"):
         predict(tmp_path, {})
 
 

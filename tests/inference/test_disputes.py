@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import fastai_ext as fx
-from fastai_ext.evaluation.disputes import Verdict, dispute, judge, suspicion
+from fastai_ext.evaluation.audit import PixelScores, dispute, score_pixels, suspicion
+from fastai_ext.inference.options import AS_TRAINED
 
 
 def mask(*boxes):
@@ -16,30 +17,30 @@ def mask(*boxes):
     return labels
 
 
-def changes(truth, prediction, lead=1.0):
-    leads = (lead * ((truth != prediction) & (truth != 255))).astype(np.float32)
-    return dispute(truth, Verdict(prediction, leads, 0.0))[1]
+def changes(truth, prediction, margin=1.0):
+    margins = (margin * ((truth != prediction) & (truth != 255))).astype(np.float32)
+    return dispute(truth, PixelScores(prediction, margins, 0.0))[1]
 
 
-def test_the_lead_and_the_loss_are_those_of_the_softmax():
+def test_the_margin_and_the_loss_are_those_of_the_softmax():
     predictor = fx.Predictor(torch.nn.Conv2d(3, 4, 1), "abcd")
     image, truth = torch.rand(3, 9, 11), torch.randint(4, (9, 11))
     truth[:2] = 255
-    verdict = judge(predictor, image, truth.numpy(), 255)
+    scores = score_pixels(predictor, image, truth, 255, AS_TRAINED)
     logits = predictor.model(predictor.preprocessing.normalize(image)).detach()
     losses = F.cross_entropy(logits[None], truth[None], ignore_index=255, reduction="none")[0, 2:]
-    assert verdict.loss == pytest.approx(losses.mean().item(), 1e-5)
-    lead = logits.softmax(0).amax(0)[2:] - losses.neg().exp()
-    np.testing.assert_allclose(verdict.lead, F.pad(lead, (0, 0, 2, 0)), atol=1e-6)
+    assert scores.loss == pytest.approx(losses.mean().item(), 1e-5)
+    margin = logits.softmax(0).amax(0)[2:] - losses.neg().exp()
+    np.testing.assert_allclose(scores.margin, F.pad(margin, (0, 0, 2, 0)), atol=1e-6)
 
 
 def test_a_missing_object_is_found_with_its_area_even_if_it_is_thin():
-    found = changes(mask(), mask((2, 10, 10, 20, 20), (1, 100, 0, 1, 200)), lead=0.75)
+    found = changes(mask(), mask((2, 10, 10, 20, 20), (1, 100, 0, 1, 200)), margin=0.75)
     assert [change[:4] for change in found] == [(0, 2, 0.01, 0.75), (0, 1, 0.005, 0.75)]
 
 
 @pytest.mark.parametrize(
-    ("truth", "prediction", "lead"),
+    ("truth", "prediction", "margin"),
     [
         (mask((1, 50, 50, 80, 80)), mask((1, 51, 50, 80, 81)), 1),
         (mask(), mask((1, 50, 50, 4, 4)), 1),
@@ -48,12 +49,12 @@ def test_a_missing_object_is_found_with_its_area_even_if_it_is_thin():
     ],
     ids=["an outline", "a speck", "a doubt", "ignored pixels"],
 )
-def test_what_is_no_dispute(truth, prediction, lead):
-    assert changes(truth, prediction, lead) == []
+def test_what_is_no_dispute(truth, prediction, margin):
+    assert changes(truth, prediction, margin) == []
 
 
 def test_a_whole_and_sure_region_outweighs_a_larger_rim_or_doubt():
     whole = suspicion(changes(mask(), mask((1, 0, 0, 30, 30))))
     rim = suspicion(changes(mask((1, 0, 0, 100, 100)), mask((1, 0, 0, 100, 115))))
-    doubt = suspicion(changes(mask(), mask((1, 0, 0, 60, 60)), lead=0.7))
+    doubt = suspicion(changes(mask(), mask((1, 0, 0, 60, 60)), margin=0.7))
     assert whole > max(rim, doubt) >= min(rim, doubt) > 0

@@ -11,18 +11,20 @@ from PIL import Image, ImageDraw
 
 import fastai_ext as fx
 from fastai_ext.cli import main
-from fastai_ext.inference.batch import plan_outputs, predict_files
+from fastai_ext.inference.batch import predict_files
+from fastai_ext.inference.options import PredictOptions
+from fastai_ext.inference.outputs import plan_outputs
 from fastai_ext.inference.polygons import encode_polygons
 from tests.learners import contents
 
 CLASSES = ["sky", "=road", "car"]
 
 
-def predict(images, out, predictor=None, **options):
+def predict(images, out, predictor=None, overlays=False, **options):
     predictor = predictor or fx.Predictor(torch.nn.Identity(), CLASSES)
-    extras = {"confidence": True, "polygons": True}
+    extras = {"overlays": overlays, "confidence": True, "polygons": True, "areas": True}
     plan = plan_outputs([images], out, 3, **extras)
-    return list(predict_files(predictor, plan, areas=out / "areas.csv", **extras, **options))
+    return list(predict_files(predictor, plan, PredictOptions(**options)))
 
 
 def photos(folder, *names):
@@ -111,7 +113,7 @@ def test_corrections_are_trained_on_and_never_overwritten(tmp_path, out):
     assert found["a"][:, 0].tolist() == [2] * 4 + [255] * 5  # this model has no background
     np.testing.assert_array_equal(found["b"], predicted["b"])
     before = contents(out)
-    with pytest.raises(fx.InputError, match=r"a\.json was edited"):
+    with pytest.raises(fx.InputError, match=r"a\.json is there already, and was edited"):
         predict(images, out)
     assert contents(out) == before
 
@@ -121,7 +123,7 @@ def test_a_correction_during_the_prediction_is_kept(tmp_path):
     predict(images, tmp_path)
     plan = plan_outputs([images], tmp_path, 3, polygons=True)
     save_as_labelme_does(tmp_path / "a.json")
-    [fault] = predict_files(fx.Predictor(torch.nn.Identity(), CLASSES), plan, polygons=True)
+    [fault] = predict_files(fx.Predictor(torch.nn.Identity(), CLASSES), plan)
     assert "a.json, which was edited" in fault.finding
 
 
@@ -142,7 +144,7 @@ def test_only_the_masks_are_pseudo_labels_and_no_output_is_an_image(tmp_path):
     predictor = fx.Predictor(torch.nn.Identity(), ["rle", "class", "car"])  # as Kaggle's headings
     for out in (images, tmp_path / "masks"):
         predict(images, out, predictor, overlays=True)
-    assert [*plan_outputs([tmp_path], tmp_path / "out", 3)] == [
+    assert [*plan_outputs([tmp_path], tmp_path / "out", 3).images] == [
         (images / f"{n}.jpg",) for n in "ab"
     ]
     found = masks_in(tmp_path, classes=predictor.classes)
@@ -189,7 +191,7 @@ def test_the_command_counts_areas_past_a_bad_image_and_clears_its_leftovers(tmp_
 def test_the_users_file_stands_in_the_way_only_of_its_own_option(tmp_path, name):
     images, out = photos(tmp_path / "in", "a.jpg"), photos(tmp_path / "out")
     (out / name).write_text("mine")
-    with pytest.raises(fx.InputError, match=f"{name} is no prediction"):
+    with pytest.raises(fx.InputError, match=f"{name} is there already, and isn't"):
         predict(images, out)
     assert os.listdir(out) == [name]
     plan = plan_outputs([images], out, 3)
@@ -200,5 +202,5 @@ def test_an_edited_table_is_kept(tmp_path):
     predict(photos(tmp_path, "a.jpg"), tmp_path)
     with (tmp_path / "areas.csv").open("a") as file:
         file.write("total\n")
-    with pytest.raises(fx.InputError, match=r"areas\.csv was edited"):
+    with pytest.raises(fx.InputError, match=r"areas\.csv is there already, and was edited"):
         predict(tmp_path, tmp_path)

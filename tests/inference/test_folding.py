@@ -9,7 +9,6 @@ from torch import nn
 
 import fastai_ext as fx
 from fastai_ext.inference.folding import FoldedWeights
-from fastai_ext.models import winograd
 from tests.inference.test_predictor import logits, smooth_noise
 from tests.models.test_architectures import ROWS, pickled
 
@@ -102,9 +101,6 @@ def test_bf16_is_close_and_is_saved(predictor, tmp_path):
         fx.Predictor(predictor.model, CLASSES, precision="half")
 
 
-def test_wide_layers_predict_as_they_do_unfolded_at_each_new_size(monkeypatch):
-    monkeypatch.setattr(winograd, "IS_FASTER", True)
-    predictor = fx.Predictor(with_statistics(fx.UPerNet(3, "test_resnet", width=128)), CLASSES)
+def test_prepared_layers_predict_as_they_do_unfolded_at_each_new_size(predictor):
     predictor.predict(smooth_noise(90, 31))
-    assert_as_the_model(predictor, 1e-4)
-    assert predictor._folded._transformed
+    assert_as_the_model(predictor)

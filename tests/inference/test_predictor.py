@@ -7,6 +7,7 @@ from torch import nn
 from torchvision.transforms.functional import normalize
 
 import fastai_ext as fx
+from fastai_ext.imaging import row_chunks
 from fastai_ext.inference import windows
 
 CLASSES = ["a", "b", "c", "d"]
@@ -48,7 +49,7 @@ def test_every_form_of_an_image_gives_its_mask_and_leaves_the_model_training(tmp
 
 @pytest.mark.parametrize("size", [24, 60])
 def test_the_mask_has_the_images_own_size(monkeypatch, size):
-    monkeypatch.setattr(windows, "_SCORES_AT_ONCE", 1000)  # a few rows, as in a huge image
+    monkeypatch.setattr(row_chunks, "SCORES_AT_ONCE", 1000)  # a few rows, as in a huge image
     model, image = nn.Conv2d(3, 4, 3, padding=1), smooth_noise(40, 60)
     mask = fx.Predictor(model, CLASSES, preprocessing=fx.Preprocessing(size=size)).predict(image)
     assert_best_of(mask, logits(model, image, (size, size * 3 // 2)))
@@ -75,9 +76,9 @@ def test_windows_of_a_pixelwise_model_give_the_whole_images_mask(window, overlap
 
 def test_overlapping_windows_fade_into_each_other():
     def score(rows, columns):
-        return torch.full((1, 1, 8), float(columns.start > 0))
+        return torch.full((1, 1, 1, 8), float(columns.start > 0))
 
-    row = next(windows.blended_rows(score, (1, 12), window=8, overlap=0.5))
+    row = next(windows.blended_strips(score, (1, 12), window=8, overlap=0.5))
     assert row.flatten().tolist() == pytest.approx([0] * 4 + [0.2, 0.4, 0.6, 0.8] + [1] * 4)
 
 
@@ -137,7 +138,7 @@ def test_a_deep_pillow_image_is_read_like_its_file(tmp_path):
 
 @pytest.mark.parametrize("flip", [False, True])
 def test_probabilities_are_the_mean_softmax_at_the_images_size(monkeypatch, flip):
-    monkeypatch.setattr(windows, "_SCORES_AT_ONCE", 1000)
+    monkeypatch.setattr(row_chunks, "SCORES_AT_ONCE", 1000)
     model, image = nn.Conv2d(3, 4, 5, padding=2), smooth_noise(20, 30)
     views = [logits(model, image), logits(model, image.flip(2)).flip(2)][: 1 + flip]
     found = fx.Predictor(model, CLASSES).probabilities(image, flip=flip)

@@ -10,24 +10,25 @@ import torch
 from torch import nn
 
 import fastai_ext as fx
-from fastai_ext.inference.predictor_file import encode_predictor, read_predictor
+from fastai_ext.inference.header import encode_header
+from fastai_ext.inference.predictor_file import encode_predictor, read_header, read_weights
 from tests.processes import FIXTURES
 
 
 def test_a_file_of_the_first_release_is_written_again_with_all_that_it_held(tmp_path):
     path = FIXTURES / "release_1" / "predictor.safetensors"
-    header, tensors = read_predictor(path)
+    header, tensors = read_header(path), read_weights(path)
     assert (header.spec.architecture, header.spec.options["width"]) == ("upernet", 8)
     (again := tmp_path / "again").write_bytes(encode_predictor(header, tensors))
-    assert read_predictor(again)[0] == header
-    torch.testing.assert_close(read_predictor(again)[1], tensors, rtol=0, atol=0)
+    assert read_header(again) == header
+    torch.testing.assert_close(read_weights(again), tensors, rtol=0, atol=0)
 
 
 def test_a_header_cannot_name_code_to_build(tmp_path):
     path = fx.Predictor(nn.Conv2d(3, 1, 1), ["a"]).save(tmp_path / "a")
-    header, tensors = read_predictor(path)
-    stored = header.to_dict() | {"custom": {"target": "torch.nn:Identity", "n_classes": 1}}
-    safetensors.torch.save_file(tensors, path, {"fastai_ext": json.dumps(stored)})
+    spec = {"architecture": "torch.nn:Identity", "n_classes": 1}
+    stored = json.loads(encode_header(read_header(path))) | {"spec": spec}
+    safetensors.torch.save_file(read_weights(path), path, {"fastai_ext": json.dumps(stored)})
     with pytest.raises(fx.CheckpointError, match="pass it as model="):
         fx.Predictor.load(path)
 
@@ -46,8 +47,8 @@ def test_newer_foreign_and_pickled_files_are_refused(tmp_path):
 
 @pytest.fixture(scope="module")
 def release():
-    header, tensors = read_predictor(FIXTURES / "release_1" / "predictor.safetensors")
-    return json.dumps(header.to_dict()), tensors
+    path = FIXTURES / "release_1" / "predictor.safetensors"
+    return encode_header(read_header(path)), read_weights(path)
 
 
 def write_with(path, release, changes):
@@ -62,10 +63,14 @@ def write_with(path, release, changes):
 @pytest.mark.parametrize(
     ("keys", "value", "message"),
     [
-        (("upernet", "pyramid_width"), 10**9, "pyramid_width must be from 1 to 4096"),
-        (("upernet", "backbone_options"), {"layers": [10**9, 1, 1, 1]}, "far larger|be built"),
-        (("upernet", "width"), 9, "other than that of its tensors"),
-        (("upernet", "n_classes"), 10**9, "not for its 6 classes"),
+        (("spec", "options", "pyramid_width"), 10**9, "pyramid_width must be from 1 to 4096"),
+        (
+            ("spec", "options", "backbone_options"),
+            {"layers": [10**9, 1, 1, 1]},
+            "far larger|be built",
+        ),
+        (("spec", "options", "width"), 9, "other than that of its tensors"),
+        (("spec", "n_classes"), 10**9, "not for its 6 classes"),
         (("preprocessing", "size"), 10**6, "preprocessing.size"),
         (("preprocessing", "std"), [1, 0, 1], "other than 0"),
     ],
@@ -78,9 +83,11 @@ def test_a_header_that_belies_its_tensors_is_refused(tmp_path, release, keys, va
 def test_a_mangled_header_predicts_or_is_refused(tmp_path, release):
     stored, rng = json.loads(release[0]), random.Random(0)
     places = [(key,) for key in stored] + [("classes", 0), ("palette", 0), ("palette", 0, 0)]
-    places += [(part, key) for part in ("upernet", "preprocessing") for key in stored[part]]
-    places += [("preprocessing", key) for key in ("window", "levels", "rgb_only", "new")]
-    places += [("preprocessing", "mean", 0), ("preprocessing", "std", 0), ("upernet", "new")]
+    places += [
+        (part, key) for part in ("spec", "decision", "preprocessing") for key in stored[part]
+    ]
+    places += [("spec", "options", key) for key in (*stored["spec"]["options"], "new")]
+    places += [("preprocessing", "mean", 0), ("preprocessing", "std", 0), ("preprocessing", "new")]
     values = [None, True, 0, -1, 1.5, 1e39, 10**400, math.nan, "", "\ud800", [], [[]], [1, 2], {}]
     refused = 0
     for keys in places:

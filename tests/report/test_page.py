@@ -26,9 +26,8 @@ def report(n_classes):
         history=HISTORY,
         rates=[1e-3, 1e-4],
         best_epoch=1,
-        evaluation=evaluate(predictor, [(image, mask)], 255),
+        evaluation=evaluate(predictor, [(image, mask)]),
         examples={"Worst images": [Example(MARKUP, image, mask.numpy(), predictor.predict(image))]},
-        palette=predictor.palette,
     )
 
 

@@ -23,14 +23,14 @@ class Place(NamedTuple):
     orientation: int
 
 
-def read_place(path: Path) -> Place | None:
-    """Return where an image lies on the map, or None if it isn't a GeoTIFF.
+def read_place(path: Path) -> Place:
+    """Return where an image lies on the map. Only a GeoTIFF's place has tags.
 
     Raises:
         DataError: The file can't be read.
     """
     if not is_tiff(path):
-        return None
+        return Place([], 1)
     with opened(path) as file:
         page = file.pages.first
         found = [page.tags[code] for code in _TAGS if code in page.tags]
@@ -39,7 +39,7 @@ def read_place(path: Path) -> Place | None:
             for tag in found
             for own in [tag.value]
         ]
-        return Place(tags, orientation_of(page)) if tags else None
+        return Place(tags, orientation_of(page))
 
 
 def encode_geotiff(

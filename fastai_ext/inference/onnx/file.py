@@ -1,26 +1,34 @@
 """Recognise one of our ONNX files, and run it with onnxruntime."""
 
-import json
+import os
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastai_ext.errors import CheckpointError, FastaiExtError, cause_of, printable
-from fastai_ext.inference.predictor_file import METADATA_KEY, Header, decode_header
+from fastai_ext.base.devices import Precision
+from fastai_ext.base.files import Signature
+from fastai_ext.errors import CheckpointError, InputError, cause_of, printable
+from fastai_ext.imaging.card import ModelCard
+from fastai_ext.imaging.decoding import PixelType
+from fastai_ext.imaging.preprocessing import enlargement_fault
+from fastai_ext.imaging.row_chunks import resized_bands
+from fastai_ext.inference.decision import RowScores
+from fastai_ext.inference.header import METADATA_KEY, Header, decode_header
+from fastai_ext.inference.inputs import ImageMismatch, as_batch, scene_fault
+from fastai_ext.inference.options import PredictOptions
 from fastai_ext.models.extras import import_extra
 
-__all__ = ["PRODUCER", "OnnxFile", "is_onnx", "is_our_onnx", "metadata_of", "white_of"]
+__all__ = ["ONNX_FILE", "PRODUCER", "OnnxScorer", "as_stored", "is_onnx", "white_of"]
 
 PRODUCER = "fastai_ext"
+ONNX_FILE = Signature(rb"\A\x08.\x12\x0a" + PRODUCER.encode())  # a version, then the producer
 _OUTPUTS = ["labels", "probabilities"]
-_PIXEL_TYPES = {
-    "tensor(uint8)": "uint8",
-    "tensor(uint16)": "uint16",
-    "tensor(int16)": "int16",
-    "tensor(float)": "float32",
-}
+_PIXEL_TYPES = {f"tensor({name.removesuffix('32')})": name for name in get_args(PixelType)}
 
 
 def white_of(pixel_type: str) -> int:
@@ -28,79 +36,100 @@ def white_of(pixel_type: str) -> int:
     return {"uint8": 255, "float32": 1}.get(pixel_type, 65535)
 
 
-def metadata_of(header: Header) -> dict[str, str]:
-    """Return what other programs need, and the whole header for ours."""
-    entries = {"classes": header.classes, "palette": header.palette, METADATA_KEY: header.to_dict()}
-    return {key: json.dumps(value) for key, value in entries.items()}
-
-
-def is_our_onnx(start: bytes) -> bool:
-    """Return whether a file begins with ONNX's version and then our name as its producer."""
-    return start[:1] == b"\x08" and start[2:].startswith(b"\x12\x0a" + PRODUCER.encode())
+def as_stored(pixels: np.ndarray, pixel_type: str) -> np.ndarray:
+    """Undo `read_image`'s change of units."""
+    if pixels.dtype != pixel_type:
+        pixels = pixels * np.float32(white_of(pixel_type) / white_of(pixels.dtype.name))
+        if pixel_type != "float32":
+            limits = np.iinfo(pixel_type)
+            pixels = np.nan_to_num(np.rint(pixels), nan=limits.min).clip(limits.min, limits.max)
+    return np.ascontiguousarray(pixels, pixel_type)
 
 
 def is_onnx(path: Path) -> bool:
-    """Return whether a file is to be read as ONNX, and not as safetensors."""
-    with path.open("rb") as file:
-        start = file.read(16)
-    return is_our_onnx(start) or (path.suffix.lower() == ".onnx" and start[8:10] != b'{"')
+    """Return whether there is a file that is to be read as ONNX, and not as safetensors."""
+    is_named = path.suffix.lower() == ".onnx" and os.path.isfile(path)
+    return ONNX_FILE.is_in(path) or (is_named and not Signature(rb'\A.{8}\{"').is_in(path))
 
 
-class OnnxFile:
-    """An exported file in a session of onnxruntime, on the CPU.
+@dataclass
+class OnnxScorer:
+    """Scores with an exported file in onnxruntime, on the CPU. Its `model` has no layers."""
 
-    Raises:
-        CheckpointError: `content` is damaged, another program's, or of a newer format.
-        InputError: onnxruntime isn't installed.
-    """
+    name: str
+    session: Any
+    header: Header
+    pixel_type: str
+    model: nn.Module = field(default_factory=nn.Module)
+    precision: Precision = "fp32"
 
-    def __init__(self, content: bytes, name: str) -> None:
-        self.name = printable(name)
-        runtime = import_extra("onnxruntime", "onnx", self.name)
+    @classmethod
+    def open(cls, content: bytes, name: str) -> Self:
+        """Start a session for the contents of the file `name`.
+
+        Raises:
+            CheckpointError: The file is damaged, another program's, or of a newer format.
+            InputError: onnxruntime isn't installed.
+        """
+        runtime = import_extra("onnxruntime", "onnx", name := printable(name))
         options = runtime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = 4  # what it would log is raised too
         try:
-            self._session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
-            self.header, self.pixel_type = self._description()
-        except FastaiExtError:
+            session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
+            metadata = session.get_modelmeta().custom_metadata_map
+            if METADATA_KEY not in metadata:
+                raise ValueError("its metadata has no classes and preprocessing of ours")
+            inputs, outputs = session.get_inputs(), session.get_outputs()
+            if [value.name for value in (*inputs, *outputs)] != ["image", *_OUTPUTS]:
+                raise ValueError("it doesn't turn an image into labels and probabilities")
+            header = decode_header(metadata[METADATA_KEY], name)
+            if outputs[1].shape[1] != len(header.card.classes):
+                raise ValueError(f"its graph is not for its {len(header.card.classes)} classes")
+            return cls(name, session, header, _PIXEL_TYPES[inputs[0].type])
+        except CheckpointError:
             raise
         except Exception as error:  # onnxruntime's errors have no common base
             raise CheckpointError(
-                f"{self.name} is damaged, or is not an ONNX file of fastai_ext "
+                f"{name} is damaged, or is not an ONNX file of fastai_ext "
                 f"({printable(cause_of(error)[:300])}). Write one with fastai-ext export."
             ) from error
 
-    def _description(self) -> tuple[Header, str]:
-        metadata = self._session.get_modelmeta().custom_metadata_map
-        if METADATA_KEY not in metadata:
-            raise ValueError("its metadata has no classes and preprocessing of ours")
-        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
-        if [value.name for value in (*inputs, *outputs)] != ["image", *_OUTPUTS]:
-            raise ValueError("it doesn't turn an image into labels and probabilities")
-        header = decode_header(metadata[METADATA_KEY], self.name)
-        if outputs[1].shape[1] != len(header.classes):
-            raise ValueError(f"its graph is not for its {len(header.classes)} classes")
-        return header, _PIXEL_TYPES[inputs[0].type]
-
-    def _as_stored(self, images: Tensor) -> np.ndarray:
-        """Undo `read_image`'s change of units."""
-        pixels = images.permute(0, 2, 3, 1).numpy()
-        if pixels.dtype != self.pixel_type:
-            pixels = pixels * np.float32(white_of(self.pixel_type) / white_of(pixels.dtype.name))
-            if self.pixel_type != "float32":
-                limits = np.iinfo(self.pixel_type)
-                pixels = np.nan_to_num(np.rint(pixels), nan=limits.min).clip(limits.min, limits.max)
-        return np.ascontiguousarray(pixels, self.pixel_type)
-
-    def run(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def run(self, images: Tensor) -> list[Tensor]:
         """Return the labels and the probabilities for a batch of what `as_image` returns."""
         try:
-            labels, probabilities = self._session.run(_OUTPUTS, {"image": self._as_stored(images)})
+            pixels = as_stored(images.permute(0, 2, 3, 1).numpy(), self.pixel_type)
+            return [*map(torch.from_numpy, self.session.run(_OUTPUTS, {"image": pixels}))]
         except Exception as error:
             height, width = images.shape[2:]
             raise CheckpointError(
                 f"onnxruntime can't run {self.name} on an image of {width}x{height} "
                 f"({printable(cause_of(error)[:400])})."
             ) from error
-        return torch.from_numpy(labels), torch.from_numpy(probabilities)
+
+    def scores(
+        self, images: Sequence[Tensor], card: ModelCard, options: PredictOptions
+    ) -> Generator[RowScores, None, None]:
+        own, asked = self.header.card.preprocessing, options.applied_to(card.preprocessing)
+        differs = dict.fromkeys(options.changed(), True) | {
+            "window": asked.window != own.window,
+            "size": asked.size != own.size,
+            "precision": self.precision not in ("fp32", "auto"),
+        }
+        if refused := [name for name in differs if differs[name]]:
+            raise InputError(
+                f"{self.name} is ONNX, and predicts only as it was exported. Leave out "
+                f"{' and '.join(refused)}, or use the run or a safetensors file."
+            )
+        size = images[0].shape[1:]
+        if finding := enlargement_fault(size, own.shape_for(*size)):
+            raise ImageMismatch(f"The image {finding}. Crop it.")
+        if options.size is None and (finding := scene_fault(size, asked)):
+            raise ImageMismatch(f"{finding} Only the run or a safetensors file takes a window.")
+        _, probabilities = self.run(as_batch(images))
+        for rows, scores in resized_bands(probabilities, size):
+            yield RowScores(rows, scores, are_logits=False)
+
+
+def is_our_onnx(start: bytes) -> bool:  # until the commands have switched
+    return start[:1] == b"\x08" and start[2:].startswith(b"\x12\x0a" + PRODUCER.encode())

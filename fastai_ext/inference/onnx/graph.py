@@ -1,18 +1,22 @@
 """The whole graph, from stored pixels to labels, around a traced network."""
 
+import json
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType, Value
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
+from onnx_ir.tensor_adapters import from_torch_dtype
 from onnxscript import GraphBuilder
 
 from fastai_ext import __version__
+from fastai_ext.imaging.card import ModelCard
 from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.inference.decision import label_dtype, object_class
-from fastai_ext.inference.onnx.file import PRODUCER, metadata_of, white_of
+from fastai_ext.inference.header import METADATA_KEY, Header, encode_header
+from fastai_ext.inference.onnx.file import PRODUCER, white_of
 from fastai_ext.inference.onnx.resampling import Op, blended, resized, scaled, shape_of
 from fastai_ext.inference.onnx.tracing import OPSET
-from fastai_ext.inference.predictor_file import Header
 
 __all__ = ["encode_onnx"]
 
@@ -62,11 +66,12 @@ def _inlined(op: Op, network: ir.Graph, x: Value) -> Value:
     return logits
 
 
-def _labels(op: Op, probabilities: Value, header: Header) -> Value:
-    """Do the work of `labels_of`, for `(B,H,W,C)` probabilities."""
-    if header.threshold is None or (found := object_class(header.classes)) is None:
+def _labels(op: Op, probabilities: Value, card: ModelCard) -> Value:
+    """Do the work of `RowScores.labels`, for `(B,H,W,C)` probabilities."""
+    threshold, found = card.decision.threshold, object_class(card.classes)
+    if threshold is None or found is None:
         return op.ArgMax(probabilities, axis=3, keepdims=0)
-    is_object = op.GreaterOrEqual(op.Gather(probabilities, found, axis=3), header.threshold)
+    is_object = op.GreaterOrEqual(op.Gather(probabilities, found, axis=3), threshold)
     return op.Where(is_object, found, 1 - found)
 
 
@@ -81,7 +86,7 @@ def _number_values(graph: ir.Graph) -> None:
 def encode_onnx(network: ir.Graph, header: Header, pixel_type: str) -> bytes:
     """Return the contents of an ONNX file that predicts with the graph from `trace`."""
     graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="predictor")
-    builder, steps = GraphBuilder(graph), header.preprocessing
+    builder, card, steps = GraphBuilder(graph), header.card, header.card.preprocessing
     op, image_type = builder.op, DataType.from_numpy(np.dtype(pixel_type))
     image = builder.input("image", image_type, ["batch", "height", "width", steps.bands])
 
@@ -93,21 +98,22 @@ def encode_onnx(network: ir.Graph, header: Header, pixel_type: str) -> bytes:
     if steps.size is not None:
         logits = resized(op, logits, op.Shape(image, start=1, end=3))
     by_pixel = op.Softmax(op.Transpose(logits, perm=[0, 2, 3, 1]), axis=3)
-    label_type = DataType.from_numpy(np.dtype(label_dtype(header.classes)))
-    labels = op.Cast(_labels(op, by_pixel, header), to=label_type)
+    label_type = from_torch_dtype(label_dtype(card))
+    labels = op.Cast(_labels(op, by_pixel, card), to=label_type)
     probabilities = op.Transpose(by_pixel, perm=[0, 3, 1, 2])
     labels.dtype, labels.shape = label_type, ir.Shape(["batch", "height", "width"])
     probabilities.dtype = DataType.FLOAT
-    probabilities.shape = ir.Shape(["batch", len(header.classes), "height", "width"])
+    probabilities.shape = ir.Shape(["batch", len(card.classes), "height", "width"])
     builder.add_output(labels, "labels")
     builder.add_output(probabilities, "probabilities")
 
+    for_others = {"classes": json.dumps(card.classes), "palette": json.dumps(card.palette)}
     model = ir.Model(
         graph,
         ir_version=_IR_VERSION,
         producer_name=PRODUCER,
         producer_version=__version__,
-        metadata_props=metadata_of(header),
+        metadata_props=for_others | {METADATA_KEY: encode_header(header)},
     )
     RemoveUnusedNodesPass()(model)
     _number_values(graph)

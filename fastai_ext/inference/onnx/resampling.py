@@ -6,7 +6,8 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir import DataType, Value
 
-from fastai_ext.inference.windows import OVERLAP, window_stride
+from fastai_ext.inference.options import AS_TRAINED
+from fastai_ext.inference.windows import window_stride
 
 __all__ = ["Op", "blended", "resized", "scaled", "shape_of"]
 
@@ -78,8 +79,8 @@ def scaled(op: Op, x: Value, size: float) -> Value:
 def _blended_along(
     op: Op, x: Value, axis: int, window: int, score: Callable[[Op, Value], Value]
 ) -> Value:
-    """Score the windows along one axis in a loop, and blend them as `blended_rows` does."""
-    length, stride = _length(op, x, axis), window_stride(window, OVERLAP)
+    """Score the windows along one axis in a loop, and blend them as `blended_strips` does."""
+    length, stride = _length(op, x, axis), window_stride(window, AS_TRAINED.overlap)
     side = op.Min(length, window)
     last_start = op.Sub(length, side)
     last = op.Div(op.Add(last_start, stride - 1), stride)

@@ -1,0 +1,179 @@
+"""What gives each pixel its scores, and how a torch model does: in views, windows and chunks."""
+
+import warnings
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any, Protocol
+
+import cv2
+import torch
+from torch import Tensor, nn
+
+from fastai_ext.base.devices import DTYPES, Precision, precision_on
+from fastai_ext.base.ops import is_traced, resize
+from fastai_ext.base.targets import class_scores
+from fastai_ext.data.words import sided_classes
+from fastai_ext.errors import InputError, some
+from fastai_ext.imaging.card import ModelCard
+from fastai_ext.imaging.preprocessing import enlargement_fault
+from fastai_ext.imaging.row_chunks import resized_bands, resized_strips, row_bands
+from fastai_ext.inference.decision import RowScores
+from fastai_ext.inference.folding import FoldedWeights, can_be_folded
+from fastai_ext.inference.inputs import ImageMismatch, as_batch, scene_fault
+from fastai_ext.inference.options import PredictOptions
+from fastai_ext.inference.windows import blended_strips
+from fastai_ext.models.foreign import as_segmenter
+
+__all__ = ["Scorer", "TorchScorer", "evaluating", "first_weight"]
+
+
+class Scorer(Protocol):
+    """The part of a `Predictor` that computes. It is a dataclass, so that it can be replaced."""
+
+    model: nn.Module
+    precision: Precision
+
+    def scores(
+        self, images: Sequence[Tensor], card: ModelCard, options: PredictOptions
+    ) -> Generator[RowScores, None, None]:
+        """Yield the scores of images of one size, from `as_image`, at that size and from the top.
+
+        Raises:
+            InputError: An option can't be followed.
+            ImageMismatch: The images' size doesn't suit the model.
+        """
+
+
+def first_weight(model: nn.Module) -> Tensor:
+    """Return a tensor of the device and the type that a model's input must have."""
+    return next(model.parameters(), torch.zeros(()))
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Switch to eval mode without gradients, and restore each layer's mode afterwards."""
+    modes = {layer: layer.training for layer in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
+
+
+@dataclass
+class TorchScorer:
+    """Scores with a torch model, on that model's device."""
+
+    model: nn.Module
+    precision: Precision = "fp32"
+    _folded: FoldedWeights | None = field(default=None, init=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_folded": None}
+
+    def _dtype(self) -> torch.dtype:
+        return DTYPES[precision_on(first_weight(self.model).device, self.precision)]
+
+    def _fold(self) -> None:
+        """Prepare the weights, unless that is done and they haven't changed since."""
+        segmenter, dtype = as_segmenter(self.model), self._dtype()
+        # A user's own model may take another path through its layers for each image.
+        if segmenter.spec is None or not can_be_folded(self.model):
+            self._folded = None
+        elif self._folded is None or not self._folded.is_for(self.model, dtype):
+            bands = segmenter.spec.in_channels
+            self._folded = FoldedWeights(self.model, segmenter.logits, bands, dtype)
+
+    def logits(self, images: Tensor, card: ModelCard, *, coarse: bool = False) -> Tensor:
+        """Normalise `(B,bands,H,W)` images, and return the model's float32 logits."""
+        weight, n_classes = first_weight(self.model), len(card.classes)
+        batch = card.preprocessing.normalize(images.to(weight.device)).to(weight.dtype)
+        with ExitStack() as contexts:
+            if (dtype := self._dtype()) != torch.float32:
+                contexts.enter_context(torch.autocast(weight.device.type, dtype))
+            if self._folded is not None:
+                contexts.enter_context(self._folded)
+            logits = as_segmenter(self.model).logits(batch, coarse=coarse)
+        logits = class_scores(logits) if n_classes > 1 else logits
+        if logits.ndim != 4 or logits.shape[1] != n_classes:
+            raise InputError(
+                f"The model returned the shape {tuple(logits.shape)}; expected "
+                f"(B,{n_classes},h,w) logits. Name one class for each of its channels."
+            )
+        return logits.float()
+
+    def scores(
+        self, images: Sequence[Tensor], card: ModelCard, options: PredictOptions
+    ) -> Generator[RowScores, None, None]:
+        size, steps = images[0].shape[1:], options.applied_to(card.preprocessing)
+        _check_request(size, card, options)
+        shape = steps.shape_for(*size)
+        zooms = [as_batch([steps.resize(it, zoom) for it in images]) for zoom in options.scales]
+        n_views = len(zooms) * (2 if options.flip else 1)
+
+        def views(rows: slice, columns: slice) -> Iterator[Tensor]:
+            crop_shape = rows.stop - rows.start, columns.stop - columns.start
+            for zoomed in zooms:
+                crop = zoomed[..., *map(_scaled, (rows, columns), shape, zoomed.shape[2:])]
+                yield resize(self.logits(crop, card), crop_shape)
+                if options.flip:
+                    yield resize(self.logits(crop.flip(-1), card), crop_shape).flip(-1)
+
+        def score(rows: slice, columns: slice) -> Tensor:
+            if n_views == 1:  # logits, just as validation scores them
+                return next(views(rows, columns))
+            probabilities = (view.softmax(1) for view in views(rows, columns))
+            return reduce(Tensor.add_, probabilities).div_(n_views)
+
+        with evaluating(self.model):
+            self._fold()
+            if steps.window is not None:
+                strips = blended_strips(score, shape, steps.window, options.overlap)
+                chunks = resized_strips(strips, shape[0], size)
+            elif n_views == 1 and shape == size:  # the model's own last resize would hold it all
+                chunks = _resized(self.logits(zooms[0], card, coarse=True), size)
+            else:
+                chunks = _resized(score(slice(0, shape[0]), slice(0, shape[1])), size)
+            for rows, scores in chunks:
+                yield RowScores(rows, scores, are_logits=n_views == 1)
+
+
+def _check_request(size: Sequence[int], card: ModelCard, options: PredictOptions) -> None:
+    """Refuse, or warn of, what would give a poor mask for an image of this size."""
+    (height, width), steps = size, options.applied_to(card.preprocessing)
+    if options.flip and (sided := sided_classes(card.classes)):
+        raise InputError(f"A mirror would exchange the sides of {some(sided)}. Leave out flip.")
+    if options.size is None and (finding := scene_fault(size, steps)):
+        raise ImageMismatch(finding)
+    if options.size is None and steps.window and steps.scale_for(height, width) < 0.5:
+        warnings.warn(
+            f"A large image is shrunk to the model's size, {steps.size}, before the window "
+            "slides. If the model learnt from tiles of it, set size to native.",
+            stacklevel=5,
+        )
+    # The views' scores are added up at the zoom 1, whichever zooms there are.
+    largest = steps.shape_for(height, width, max(*options.scales, 1))
+    if finding := enlargement_fault(size, largest, in_windows=steps.window is not None):
+        raise ImageMismatch(f"The image {finding}. Lower size or scales.")
+
+
+def _scaled(span: slice, length: int, new_length: int) -> slice:
+    """Map a span of an axis onto that axis resized, keeping at least one pixel."""
+    start = min(round(span.start * new_length / length), new_length - 1)
+    return slice(start, max(round(span.stop * new_length / length), start + 1))
+
+
+def _resized(scores: Tensor, size: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
+    """Do as `resized_bands`, which takes four times as long for a single chunk on a CPU."""
+    is_plain = scores.is_cpu and not is_traced(scores) and scores.shape[2:] != size
+    if not is_plain or len(row_bands(scores, size)) > 1:
+        return resized_bands(scores, size)
+    result = scores.new_empty(*scores.shape[:2], *size)
+    planes = (it.contiguous().flatten(0, 1).numpy() for it in (scores, result))
+    for plane, target in zip(*planes, strict=True):
+        cv2.resize(plane, target.shape[::-1], target)
+    return iter([(slice(0, size[0]), result)])
