@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastai_ext.data.masks import FileKey, file_key
-from fastai_ext.data.pair import Pair
+from fastai_ext.data.pair import FileKey, Pair, file_key
 from fastai_ext.data.scan import SampleStats, image_digest, mask_digest, stamp_of
 from fastai_ext.errors import DataError, Fault, printable
 from fastai_ext.imaging.decoding import RawMask

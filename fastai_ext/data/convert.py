@@ -1,5 +1,7 @@
 """Write a data set as plain images, palette masks and classes.txt."""
 
+import csv
+import io
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -11,8 +13,7 @@ from PIL import Image
 from fastai_ext.base.files import write_text, writing
 from fastai_ext.base.progress import track
 from fastai_ext.data.dataset import SegmentationData
-from fastai_ext.data.discover.labels.class_files import read_class_table
-from fastai_ext.data.discover.labels.exact_table import exact_table_text
+from fastai_ext.data.discover.labels.class_files import EXACT_HEADER, read_class_table
 from fastai_ext.data.listing import READABLE_SUFFIXES, is_hidden
 from fastai_ext.data.pair import Pair
 from fastai_ext.data.splits import Split
@@ -135,7 +136,12 @@ def _write_classes(dataset: SegmentationData, path: Path, has_void: bool) -> Non
     write_text(path, "".join(f"{name}\n" for name in names))
     # With two classes, a reader may take 255 for the object.
     if dataset.colours or (has_void and len(names) <= 2) or not _lists_exactly(path, names):
-        write_text(path, exact_table_text(names, _void(dataset), dataset.colours))
+        rows = [[label, name, "class"] for label, name in enumerate(names)]
+        for row, colour in zip(rows, dataset.colours or (), strict=False):
+            row.append(f"#{bytes(colour).hex()}")
+        header, text = EXACT_HEADER.split(",") + ["shown as"] * bool(dataset.colours), io.StringIO()
+        csv.writer(text).writerows([header, *rows, [_void(dataset), "void", "unlabelled"]])
+        write_text(path, text.getvalue())
 
 
 def _lists_exactly(path: Path, names: list[str]) -> bool:

@@ -1,46 +1,50 @@
-"""Open a segmentation data set: find its files, scan them, decide their labels, and split them."""
+"""Open a segmentation data set: find its files, scan them, settle their labels, and split them."""
 
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
 from fastai_ext.base.files import PathLike
 from fastai_ext.base.notebooks import paragraph, swatch, table
+from fastai_ext.data.classes import NO_TABLE
+from fastai_ext.data.discover.arrangement import discover, unreadable_halves
 from fastai_ext.data.discover.labels.class_files import given_classes
 from fastai_ext.data.discover.labels.decide import (
+    check_labels,
     decide_labels,
-    renumbered_classes,
-    reuse_labels,
-    with_options,
+    labels_under,
+    with_class_file,
 )
-from fastai_ext.data.discover.labels.draft import NO_TABLE, Draft, LabelOptions
-from fastai_ext.data.first_release import as_first_released
-from fastai_ext.data.formats import discover
-from fastai_ext.data.formats.layout import Layout, Search, split_name
-from fastai_ext.data.held_out import find_groups, group_doubts, group_pattern, hold_out, parse_fold
+from fastai_ext.data.formats.layout import Layout, split_name
+from fastai_ext.data.formats.readers import read_source
+from fastai_ext.data.held_out import (
+    Groups,
+    find_groups,
+    group_warnings,
+    hold_out,
+    parse_fold,
+    split_by_region,
+)
 from fastai_ext.data.label_scheme import LabelScheme
-from fastai_ext.data.listing import list_files
-from fastai_ext.data.manifest import DataOptions, Decoder, Manifest, Source, file_hash, name_within
+from fastai_ext.data.listing import UNREADABLE_REMEDY, unreadable_faults, unreadable_formats
+from fastai_ext.data.manifest import DataOptions, Decoder, Manifest, file_hash
 from fastai_ext.data.pair import Pair
-from fastai_ext.data.regions import SMALLEST_TO_SPLIT, split_by_region
 from fastai_ext.data.scan import SampleStats, scan_pairs
 from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split  # pickles name Split here
-from fastai_ext.data.unreadable import unreadable_files
 from fastai_ext.errors import DataError, Fault, InputError, printable, some
-from fastai_ext.imaging.decoding import IMAGE_SUFFIXES
 from fastai_ext.imaging.palette import Palette, default_palette
 
 __all__ = [
+    "Known",
     "SegmentationData",
     "Split",
     "checked_split",
-    "is_edited",
-    "labels_under",
+    "existing",
     "open_dataset",
     "open_for_model",
     "open_layout",
@@ -49,6 +53,8 @@ __all__ = [
     "reopen",
     "with_checked_splits",
 ]
+
+_SMALLEST_TO_SPLIT = 512  # pixels along the longer side of a set's only image
 
 
 @dataclass(frozen=True, repr=False)
@@ -219,16 +225,16 @@ def open_for_model(
         labels: What its training masks meant. They hold unless the format numbers its own classes.
         decoder: How the model reads images.
     """
-    layout = discover(root, options)
-    return open_layout(layout, options, None if layout.table else labels, classes, decoder)
+    layout = discover(existing(root), options)
+    if not options.skip_unpaired:
+        layout.faults += unreadable_halves(layout)
+    return open_layout(layout, options, Known(classes, None if layout.table else labels, decoder))
 
 
 def open_manifest(manifest: Manifest, root: PathLike) -> SegmentationData:
     """Open the data set at `root` as its manifest says, with the files that it has by now."""
-    layout = discover(root, manifest.options, manifest.labels.classes)
-    return open_layout(
-        layout, manifest.options, manifest.labels, None, manifest.decoder, manifest.mask_decoder
-    )
+    layout = read_source(manifest.source, existing(root), manifest.options)
+    return open_layout(layout, manifest.options, Known.of(manifest))
 
 
 def reopen(manifest: Manifest, root: PathLike, options: DataOptions) -> SegmentationData:
@@ -236,52 +242,19 @@ def reopen(manifest: Manifest, root: PathLike, options: DataOptions) -> Segmenta
 
     Options of the split change only the split, and an added `ignore_index` or `label_map` entry
     only the values that it names. After any other change, or an edit of the class file, the labels
-    are decided again.
+    are decided again. The files are looked for again only under options that name others.
     """
-    layout = discover(root, options, manifest.labels.classes)
-    labels = labels_under(manifest.labels, manifest.options, options)
-    if name := manifest.labels.class_file:
-        file = options.classes if isinstance(options.classes, Path) else layout.root / name
-        labels = None if labels is None or is_edited(file, manifest.class_file_hash) else labels
-    return open_layout(
-        layout, options, labels, manifest.labels.classes, manifest.decoder, manifest.mask_decoder
+    path, source, then = existing(root), manifest.source, manifest.options
+    labels = labels_under(manifest.labels, then, options)
+    labels = with_class_file(labels, manifest.class_file_hash, source.folder_at(path), options)
+    keeps_files = all(
+        getattr(options, key) == getattr(then, key) for key in ("images", "masks", "mask_suffix")
     )
-
-
-def is_edited(class_file: Path, known_hash: str | None) -> bool:
-    """Return whether a class file has changed, and warn if so. One that is gone hasn't."""
-    if edited := file_hash(class_file) not in (None, known_hash):
-        message = f"{class_file} has changed since the run began, so it is read again."
-        warnings.warn(printable(message), stacklevel=2)
-    return edited
-
-
-def labels_under(labels: LabelScheme, then: DataOptions, now: DataOptions) -> LabelScheme | None:
-    """Return the labels of `then` under the options of `now`, or None if they must be decided.
-
-    Two class files count as the same here, since only their content can tell.
-    """
-    keys = (
-        "classes",
-        "ignore_index",
-        "label_map",
-        "first_label",
-        "threshold",
-        "mask_suffix",
-        "masks",
-    )
-    changed = {key for key in keys if getattr(then, key) != getattr(now, key)}
-    if isinstance(then.classes, Path) and isinstance(now.classes, Path):
-        changed.discard("classes")
-    if not changed:
-        return labels
-    keeps_map = (then.label_map or {}).keys() <= (now.label_map or {}).keys()
-    keeps_void = then.ignore_index in (None, now.ignore_index)
-    if changed - {"ignore_index", "label_map"} or not (keeps_map and keeps_void):
-        return None
-    return with_options(
-        labels, LabelOptions(ignore_index=now.ignore_index, label_map=now.label_map)
-    )
+    if keeps_files and (labels or not source.guessed_classes):
+        layout = read_source(source, path, options)
+    else:
+        layout = discover(path, options)
+    return open_layout(layout, options, Known.of(manifest)._replace(labels=labels))
 
 
 def read_dataset(
@@ -296,169 +269,159 @@ def read_dataset(
     **given: Any,
 ) -> SegmentationData:
     """Open a data set for a run that keeps its labels without a manifest."""
+    from importlib import import_module
+
     options = DataOptions(classes=_file_or_names(classes), **given)
-    begun = stored.classes if stored else run_classes if is_runs_own else None
-    layout = discover(root, options, begun)
     decoder: Decoder = "pillow_rgb" if rgb_only else "auto"
-    labels = stored or (None if layout.table else carried)
-    return open_layout(layout, options, labels, run_classes, decoder, decoder if begun else "auto")
+    if stored or (is_runs_own and run_classes):
+        labels = stored and replace(stored, class_file=None).to_json()
+        early = import_module("fastai_ext.data.migrations").open_early_run
+        data = early(root, options, classes=run_classes, labels=labels, decoder=decoder)
+    else:
+        data = open_for_model(root, options, classes=run_classes, labels=carried, decoder=decoder)
+    if reader := checked_split(data, next(iter(data))).reader:
+        name = reader.class_file and os.path.abspath(data.root / reader.class_file)
+        reader.class_file = stored.class_file if stored else name
+    return data
 
 
-def open_layout(
-    layout: Layout,
-    options: DataOptions,
-    stored: LabelScheme | None,
-    run_classes: list[str] | None,
-    decoder: Decoder,
-    mask_decoder: Decoder = "auto",
-) -> SegmentationData:
-    """Scan a layout's pairs, decide their labels unless those are given, and split them."""
-    root, search, path = layout.root, layout.search, layout.search.root
-    classes, skip_unpaired, val_share, seed = (
-        options.classes,
-        options.skip_unpaired,
-        options.val_share,
-        options.seed,
-    )
-    held_fold = None if options.fold is None else parse_fold(options.fold)
-    pattern = None if options.group is None else group_pattern(options.group)
-    label_options = {key: getattr(options, key) for key in vars(LabelOptions())}
-    if layout.table:
-        layout.table.check_limits()
-    faults, notes = _pairing_faults(layout, skip_unpaired)
-    refused, left_out = unreadable_files(search, layout)
-    faults += refused
-    if layout.applies_threshold:
-        label_options["threshold"] = None
+def existing(root: PathLike) -> Path:
+    """Return the path of a data set, or raise a `DataError` if nothing is there."""
+    if not os.path.exists(path := Path(root).expanduser()):
+        raise DataError([Fault(str(path), "doesn't exist", "Check the path.")])
+    return path
+
+
+class Known(NamedTuple):
+    """What a model or a run knows of the data that is opened for it. See `Manifest`."""
+
+    classes: list[str] | None = None
+    labels: LabelScheme | None = None
+    decoder: Decoder = "auto"
+    mask_decoder: Decoder = "auto"
+    class_file_hash: str | None = None
+    bands: int | None = None
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Known":
+        """Return what a manifest says."""
+        return cls(manifest.labels.classes, *(getattr(manifest, key) for key in cls._fields[1:]))
+
+
+def open_layout(layout: Layout, options: DataOptions, known: Known) -> SegmentationData:
+    """Scan a layout's pairs, decide their labels unless those are known, and split them."""
+    root, faults = layout.root, _faults_of_unpaired(layout, options)
+    (layout.table or NO_TABLE).check_limits()
     try:
-        has_own = layout.ids_are_known and classes is None
-        given = NO_TABLE if stored or has_own else given_classes(root, classes)
+        is_settled = known.labels or (layout.ids_are_known and options.classes is None)
+        given = NO_TABLE if is_settled else given_classes(root, options.classes)
     except DataError as error:
         raise DataError([*error.faults, *faults]) from None
-
     pairs = {name: split.pairs for name, split in layout.splits.items() if split.pairs}
-    if decoder == "pillow_rgb":
+    if known.decoder == "pillow_rgb":
+        mask_too = known.mask_decoder == "pillow_rgb"
         pairs = {
-            name: [as_first_released(pair, mask_too=mask_decoder == decoder) for pair in own]
-            for name, own in pairs.items()
+            name: [pair.through_pillow(mask_too=mask_too) for pair in pairs[name]] for name in pairs
         }
-    facts, damaged = scan_pairs(root, [pair for split in pairs.values() for pair in split])
-    groups, unmatched = (None, []) if pattern is None else find_groups(facts, pattern)
-
-    if stored:
-        reader, unreadable, doubts = reuse_labels(facts, stored)
-        if layout.table and layout.ids_are_known:
-            unreadable += renumbered_classes(layout.table, stored)
+    stats, damaged = scan_pairs(
+        root, [pair for split in pairs.values() for pair in split], known.bands
+    )
+    groups, unmatched = (None, []) if options.group is None else find_groups(stats, options.group)
+    if known.labels:
+        (labels, misread), advice = check_labels(layout, stats, known.labels), list[str]()
+        class_file_hash = known.class_file_hash
     else:
-        draft = Draft(facts, LabelOptions(**label_options), given, layout.table, run_classes)
-        draft.ids_are_known = layout.ids_are_known
-        infer = not (layout.ids_are_known or given.is_exact)
-        reader, unreadable, doubts = decide_labels(draft, infer=infer)
-    if faults := [*faults, *damaged, *unreadable, *unmatched]:
+        labels, misread, advice = decide_labels(layout, stats, options, given, known.classes)
+        class_file_hash = labels.class_file and file_hash(root / labels.class_file)
+    if faults := [*faults, *damaged, *misread, *unmatched]:
         raise DataError(faults)
-    notes += [*layout.notes, *layout.doubts, *left_out]
-    doubts += [*layout.doubts, *left_out]
 
-    needs_val = "train" in pairs and "val" not in pairs and val_share
-    regions: Sequence[Pair] = ()
-    if held_fold:
-        pooled = " of train and val together" * ("val" in pairs)
-        pool = list(dict.fromkeys([*pairs.get("train", ()), *pairs.get("val", ())]))
-        pairs["train"], pairs["val"] = hold_out(pool, held_fold, seed, groups)
-        notes.append(f"Fold {held_fold}{pooled}: {len(pairs['val'])} image(s) are held out.")
-    elif needs_val and not groups and (regions := _regions(pairs["train"], facts, val_share)):
-        facts, damaged = scan_pairs(root, [*facts, *regions])
+    regions = _hold_out(pairs, stats, options, groups, layout.notes)
+    if regions:
+        stats, damaged = scan_pairs(root, [*stats, *regions])
         if damaged:
             raise DataError(damaged)
-        pairs["train"], pairs["val"] = ([region] for region in regions)
-        notes.append(f"There is only one image, so a strip is held out: {regions[1].name}.")
-    elif needs_val:
-        pairs["train"], pairs["val"] = hold_out(pairs["train"], val_share, seed, groups)
-        notes.append(f"There is no validation split: {len(pairs['val'])} image(s) are held out.")
-        if (
-            path.is_dir()
-            and layout.table is None
-            and (unused := _unused_folders(search, root, layout))
-        ):
-            notes.append(f"The images in {some(unused)} are in no split. Is one of them val?")
-            doubts.append(notes[-1])
     if groups:
-        names, warned = dict.fromkeys(groups.values()), group_doubts(pairs, groups)
-        notes += [f"The images are in {len(names)} group(s): {some(names)}.", *warned]
-        doubts += warned
-    for doubt in doubts:
-        warnings.warn(printable(doubt), stacklevel=3)
+        names = dict.fromkeys(groups.values())
+        layout.notes.append(f"The images are in {len(names)} group(s): {some(names)}.")
+        layout.warnings += group_warnings(pairs, groups)
+    for warning in [*advice, *layout.warnings]:
+        warnings.warn(printable(warning), stacklevel=4)
     splits: dict[str, Dataset] = {
         name: Split(
-            {pair: facts[pair] for pair in pairs[name]},
-            reader,
+            {pair: stats[pair] for pair in pairs[name]},
+            labels,
             is_region=bool(regions),
             groups=groups,
         )
         for name in ("train", "val", "test")
         if name in pairs
     }
-    notes = [*reader.notes, *notes]
-    file = (
-        options.classes if isinstance(options.classes, Path) else root / (reader.class_file or "")
-    )
     manifest = Manifest(
-        source=Source(layout.name),
+        source=layout.source,
         options=options,
-        labels=replace(reader, class_file=reader.class_file and name_within(root, file)),
-        class_file_hash=file_hash(file),
-        bands=next((stats.bands for stats in facts.values()), 3),
-        decoder=decoder,
-        mask_decoder=mask_decoder,
+        labels=labels,
+        class_file_hash=class_file_hash,
+        bands=max((sample.bands for sample in stats.values()), default=0),
+        decoder=known.decoder,
+        mask_decoder=known.mask_decoder,
     )
+    notes, name = [*labels.notes, *layout.notes, *layout.warnings], layout.source.name
     return SegmentationData(
-        splits,
-        reader.classes,
-        reader.ignore_index,
-        reader.palette,
-        root,
-        layout.name,
-        notes,
-        manifest,
+        splits, labels.classes, labels.ignore_index, labels.palette, root, name, notes, manifest
     )
 
 
-def _pairing_faults(layout: Layout, skip_unpaired: bool) -> tuple[list[Fault], list[str]]:
-    faults: list[Fault] = []
-    notes = [pairing.note for pairing in layout.splits.values() if pairing.note][:1]
+def _faults_of_unpaired(layout: Layout, options: DataOptions) -> list[Fault]:
+    """Return the faults of the layout's files, and add notes on those that are left out."""
+    faults, may_skip = [], options.skip_unpaired or layout.source.skips_lone_images
     remedy = "Add the mask, set mask_suffix if it is named otherwise, or set skip_unpaired=True."
-    for name, pairing in layout.splits.items():
-        faults += pairing.faults
-        lone = pairing.lone_images
-        unlabelled_test = name == "test" and not pairing.pairs and not pairing.lone_masks
-        skips = (skip_unpaired or layout.lone_images_are_normal) and pairing.pairs
-        if lone and (skips or unlabelled_test):
-            notes.append(f"{len(lone)} {name} image(s) without a mask are left out.")
+    by_words = (split for split in layout.splits.values() if split.rule and split.rule.by_words)
+    for image, mask in [split.pairs[0].files for split in by_words if split.pairs][:1]:
+        layout.notes.append(f"Files are paired as {image.name} is with its mask {mask.name}.")
+    for name, split in layout.splits.items():
+        faults += split.faults
+        is_unlabelled_test = name == "test" and not split.pairs and not split.lone_masks
+        if (lone := split.lone_images) and ((may_skip and split.pairs) or is_unlabelled_test):
+            layout.notes.append(f"{len(lone)} {name} image(s) without a mask are left out.")
         else:
             faults += [Fault(str(image), "has no mask", remedy) for image in lone]
-        if pairing.lone_masks:
-            count, names = len(pairing.lone_masks), some(pairing.lone_masks, 3)
-            notes.append(f"{count} mask(s) have no image, and are left out: {names}.")
-            warnings.warn(notes[-1], stacklevel=4)
-    return faults, notes
+        if lone := split.lone_masks:
+            layout.notes.append(
+                f"{len(lone)} mask(s) have no image, and are left out: {some(lone, 3)}."
+            )
+            warnings.warn(layout.notes[-1], stacklevel=5)  # now, since it may explain a fault
+    if files := layout.unreadable:
+        used = {path for pair in layout.pairs for path in pair.files}
+        faults += unreadable_faults(path for path in files if path in used or not used)
+        layout.warnings.append(
+            f"{len(files)} {unreadable_formats(files)} file(s) can't be read, and are left out: "
+            f"{some(files, 3)}. {UNREADABLE_REMEDY}"
+        )
+    return list(dict.fromkeys([*faults, *layout.faults]))
 
 
-def _unused_folders(search: Search, root: Path, layout: Layout) -> list[Path]:
-    pairs = (pair for split in layout.splits.values() for pair in split.pairs)
-    is_composed = any(not isinstance(pair.mask, Path) for pair in pairs)
-    if is_composed or search.images or search.masks or layout.doubts:
-        return []  # other folders are to be expected, or have been named already
-    used = set()
-    for split in layout.splits.values():
-        paired = (file for pair in split.pairs for file in pair.files)
-        used |= {file.parent for file in (*split.lone_images, *split.lone_masks, *paired)}
-    return sorted({file.parent for file in list_files(root, IMAGE_SUFFIXES)} - used - {root})
-
-
-def _regions(
-    pairs: list[Pair], facts: Mapping[Pair, SampleStats], fraction: float
+def _hold_out(
+    pairs: dict[str, list[Pair]],
+    stats: Mapping[Pair, SampleStats],
+    options: DataOptions,
+    groups: Groups | None,
+    notes: list[str],
 ) -> Sequence[Pair]:
-    """Return the two regions of a single large image, or nothing for any other set."""
-    shape = facts[pairs[0]].height, facts[pairs[0]].width
-    is_one_large = len(pairs) == 1 and max(shape) >= SMALLEST_TO_SPLIT
-    return split_by_region(pairs[0], shape, fraction) if is_one_large else ()
+    """Give `pairs` a validation split as the options say. Return the strips of a cut image."""
+    if options.fold is not None:
+        fold, pooled = parse_fold(options.fold), " of train and val together" * ("val" in pairs)
+        pool = list(dict.fromkeys([*pairs.get("train", ()), *pairs.get("val", ())]))
+        pairs["train"], pairs["val"] = hold_out(pool, fold, options.seed, groups)
+        notes.append(f"Fold {fold}{pooled}: {len(pairs['val'])} image(s) are held out.")
+    elif "train" in pairs and "val" not in pairs and options.val_share:
+        first, *others = pool = pairs["train"]
+        shape = stats[first].height, stats[first].width
+        if not (groups or others) and max(shape) >= _SMALLEST_TO_SPLIT:
+            regions = split_by_region(first, shape, options.val_share)
+            pairs["train"], pairs["val"] = ([region] for region in regions)
+            notes.append(f"There is only one image, so a strip is held out: {regions[1].name}.")
+            return regions
+        pairs["train"], pairs["val"] = hold_out(pool, options.val_share, options.seed, groups)
+        notes.append(f"There is no validation split: {len(pairs['val'])} image(s) are held out.")
+    return ()

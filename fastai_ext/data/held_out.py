@@ -1,24 +1,29 @@
-"""Choose the pairs to validate on: a share or a fold, of single pairs or of whole groups."""
+"""Choose the pairs to validate on: a share or a fold of pairs or of groups, or a strip of one."""
 
 import re
 import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
+
+import numpy as np
 
 from fastai_ext.base.rng import derive_seed
 from fastai_ext.data.pair import Pair
 from fastai_ext.errors import Fault, InputError, printable, some
+from fastai_ext.imaging.decoding import RawMask
 
 __all__ = [
     "Fold",
     "Groups",
     "find_groups",
-    "group_doubts",
     "group_pattern",
+    "group_warnings",
     "hold_out",
     "parse_fold",
+    "split_by_region",
 ]
 
 Groups = Mapping[Pair, str]
@@ -58,12 +63,12 @@ def group_pattern(text: str) -> re.Pattern[str]:
         ) from error
 
 
-def find_groups(pairs: Iterable[Pair], pattern: re.Pattern[str]) -> tuple[Groups, list[Fault]]:
+def find_groups(pairs: Iterable[Pair], text: str) -> tuple[Groups, list[Fault]]:
     """Return each pair's group, and a fault for each name that has none.
 
     The group is what the pattern's parentheses capture, or else all that it matches.
     """
-    groups, faults = {}, []
+    groups, faults, pattern = {}, [], group_pattern(text)
     for pair in pairs:
         match = pattern.search(unicodedata.normalize("NFC", pair.name))
         if group := match and "/".join(filter(None, match.groups() or [match[0]])):
@@ -74,10 +79,10 @@ def find_groups(pairs: Iterable[Pair], pattern: re.Pattern[str]) -> tuple[Groups
     return groups, faults
 
 
-def group_doubts(splits: Mapping[str, Sequence[Pair]], groups: Groups) -> list[str]:
+def group_warnings(splits: Mapping[str, Sequence[Pair]], groups: Groups) -> list[str]:
     """Return a warning for any two splits that share a group, and for groups that join nothing."""
     own = {name: {groups[pair] for pair in pairs} for name, pairs in splits.items()}
-    doubts = [
+    warnings = [
         f"The data's own {one} and {other} splits share {len(shared)} group(s), which inflates "
         f"scores: {some(sorted(shared))}. Move each group into one split"
         + ("." if "test" in (one, other) else ", or set fold to split them anew.")
@@ -85,11 +90,11 @@ def group_doubts(splits: Mapping[str, Sequence[Pair]], groups: Groups) -> list[s
         if (shared := own[one] & own[other])
     ]
     if 1 < len(groups) == len(set(groups.values())):
-        doubts.append(
+        warnings.append(
             f"Each image is a group of its own ({some(groups.values(), 3)}). Make the pattern in "
             "group capture only what a patient's or a video's names share."
         )
-    return doubts
+    return warnings
 
 
 def hold_out(
@@ -140,3 +145,51 @@ def _fold_edges(draws: list[float], folds: int) -> list[int]:
         edge = max(bisect_left(draws, fold / folds), edges[-1] + 1)
         edges.append(min(edge, len(draws) - (folds - fold)))
     return [*edges, len(draws)]
+
+
+@dataclass(frozen=True)
+class _Strip:
+    """Rows or columns `start` to `stop` of a pair."""
+
+    pair: Pair
+    axis: int
+    start: int
+    stop: int
+
+    @property
+    def where(self) -> str:
+        return f"{('rows', 'columns')[self.axis]} {self.start}-{self.stop - 1}"
+
+    def cache_key(self) -> Sequence[object]:
+        return [*self.pair.cache_key(), self.axis, self.start, self.stop]
+
+    def _cut(self, pixels: np.ndarray) -> np.ndarray:
+        span = slice(self.start, self.stop)
+        return np.ascontiguousarray(pixels[:, span] if self.axis else pixels[span])
+
+
+class _ImageStrip(_Strip):
+    def read(self) -> np.ndarray:
+        return self._cut(self.pair.read_image())
+
+
+class _MaskStrip(_Strip):
+    @property
+    def name(self) -> str:
+        return f"{self.pair.mask_source.name} ({self.where})"
+
+    def read(self) -> RawMask:
+        mask = self.pair.mask_source.read()
+        return mask._replace(values=self._cut(mask.values))
+
+
+def split_by_region(pair: Pair, shape: tuple[int, int], fraction: float) -> tuple[Pair, Pair]:
+    """Cut across the longer side, and return the first part and the last `fraction`."""
+    axis = int(shape[1] > shape[0])
+    cut = min(max(round(shape[axis] * (1 - fraction)), 1), shape[axis] - 1)
+
+    def strip(start: int, stop: int) -> Pair:
+        mask, image = _MaskStrip(pair, axis, start, stop), _ImageStrip(pair, axis, start, stop)
+        return Pair(f"{pair.name} {mask.where}", pair.image, mask, image, pair.annotation)
+
+    return strip(0, cut), strip(cut, shape[axis])

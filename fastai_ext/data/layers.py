@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastai_ext.data.masks import file_key
+from fastai_ext.data.pair import file_key
 from fastai_ext.errors import DataError, Fault, some
 from fastai_ext.imaging.decoding import RawMask, read_image, read_mask
 

@@ -2,14 +2,16 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from fastai_ext.errors import Fault
 from fastai_ext.imaging.decoding import ARRAY_SUFFIXES, IMAGE_SUFFIXES, UNREADABLE_FORMATS
 
 __all__ = [
     "PREDICTION_SIGNATURE",
     "READABLE_SUFFIXES",
+    "UNREADABLE_REMEDY",
     "holds_only_runs",
     "is_array",
     "is_hidden",
@@ -18,10 +20,14 @@ __all__ = [
     "list_images",
     "list_unreadable",
     "unreadable_ending",
+    "unreadable_faults",
+    "unreadable_formats",
+    "without_arrays",
 ]
 
 READABLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES
 PREDICTION_SIGNATURE = "predicted by fastai_ext"
+UNREADABLE_REMEDY = "Convert such files to PNG or TIFF, with one file for each slice."
 _PICTURES = (".overlay.jpg", ".confidence.png")  # what `predict` writes beside a mask
 _RUN_FILES = ("run.json", "config.yaml")
 _UNREADABLE = tuple(UNREADABLE_FORMATS)
@@ -37,9 +43,29 @@ def is_array(path: Path) -> bool:
     return path.suffix.lower() in ARRAY_SUFFIXES
 
 
-def unreadable_ending(name: str) -> str | None:
+def without_arrays(files: list[Path]) -> list[Path]:
+    """Leave out the arrays, unless there are no other files."""
+    return [path for path in files if not is_array(path)] or files
+
+
+def unreadable_formats(files: Iterable[Path]) -> str:
+    """Name the formats of DICOM, NIfTI or HEIC files."""
+    return " and ".join(
+        sorted({UNREADABLE_FORMATS[unreadable_ending(path.name)] for path in files})
+    )
+
+
+def unreadable_faults(files: Iterable[Path]) -> list[Fault]:
+    """Return the fault of each such file."""
+    return [
+        Fault(str(path), f"is {unreadable_formats([path])}, which can't be read", UNREADABLE_REMEDY)
+        for path in files
+    ]
+
+
+def unreadable_ending(name: str) -> str:
     """Return the key in `UNREADABLE_FORMATS` that a file's name ends in, if there is one."""
-    return next((ending for ending in _UNREADABLE if name.lower().endswith(ending)), None)
+    return next((ending for ending in _UNREADABLE if name.lower().endswith(ending)), "")
 
 
 def is_prediction(path: Path) -> bool:
@@ -94,20 +120,19 @@ def _without_predictions(parent: str, names: list[str]) -> list[str]:
     ]
 
 
-def _is_picture(path: Path) -> bool:
-    return path.name.endswith(_PICTURES) and is_prediction(path)
-
-
 def list_files(
     folder: Path, suffixes: Collection[str] = READABLE_SUFFIXES, *, predictions: bool = False
 ) -> list[Path]:
     """Return the files with these suffixes at any depth, sorted. Predicted masks on request."""
     found: list[Path] = []
     for parent, names in _walk(folder):
-        own = [name for name in names if os.path.splitext(name)[1].lower() in suffixes]
-        own = own if predictions else _without_predictions(parent, own)
-        paths = map(Path(parent).joinpath, own)
-        found += (path for path in paths if not _is_picture(path))
+        names = [name for name in names if os.path.splitext(name)[1].lower() in suffixes]
+        paths = map(
+            Path(parent).joinpath, names if predictions else _without_predictions(parent, names)
+        )
+        found += (
+            path for path in paths if not (path.name.endswith(_PICTURES) and is_prediction(path))
+        )
     return found
 
 
@@ -127,8 +152,7 @@ def list_images(folder: Path) -> list[Path]:
     Arrays count where there are no other images. DICOM and the like come last, so that decoding
     refuses them by name, unless they have been converted to a file of the same stem.
     """
-    files = list_files(folder)
-    images = [path for path in files if not is_array(path)] or files
+    images = without_arrays(list_files(folder))
     if unreadable := list_unreadable(folder):
         stems = {path.with_suffix("") for path in images}
         images += [path for path in unreadable if path.with_suffix("") not in stems]

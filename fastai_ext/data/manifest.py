@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,7 +13,16 @@ from fastai_ext.data.held_out import group_pattern, parse_fold
 from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.errors import InputError
 
-__all__ = ["DataOptions", "Decoder", "Manifest", "Source", "file_hash", "name_within"]
+__all__ = [
+    "DataOptions",
+    "Decoder",
+    "Layers",
+    "Manifest",
+    "PairingRule",
+    "Source",
+    "file_hash",
+    "name_within",
+]
 
 Decoder = Literal["auto", "pillow_rgb"]  # the latter reads TIFFs as the first release did
 
@@ -55,11 +64,49 @@ class DataOptions:
             group_pattern(self.group)
 
 
-@dataclass(frozen=True)
-class Source:
-    """How a data set's pairs are found."""
+@dataclass(frozen=True, kw_only=True)
+class PairingRule:
+    """How the names of an image and its mask correspond: by a suffix, or else by their words."""
 
-    reader: str
+    image_suffix: str = ""
+    mask_suffix: str = ""
+    by_words: bool = False  # as image_7 and gt_7, which are equal but for the words below
+    image_words: tuple[str, ...] = ()
+    mask_words: tuple[str, ...] = ()
+    marks: tuple[str, ...] = ()  # the words or extensions of masks that lie among their images
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layers:
+    """How an image's several mask files make one mask."""
+
+    in_folders: bool = False  # whether a folder names each layer, and not the file
+    ids: dict[str, int] | None = None  # the value to draw for each name; objects have none
+    blanks: bool = False  # whether an image with no file is all background
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """How a data set's pairs are found. Its paths start at `folder_at` the root."""
+
+    reader: str  # a key of `READERS` or of `FORMATS`
+    name: str  # the layout, in words
+    folder: str = "."  # such as an archive's own folder
+    is_apart: bool = False  # whether a root that is a file lies in a folder beside the images'
+    splits: dict[str, tuple[str, str | None]] = field(default_factory=dict)  # images and masks
+    rules: dict[str, PairingRule] = field(default_factory=dict)  # by the masks' folder
+    layers: Layers | None = None
+    lists: dict[str, str] = field(default_factory=dict)  # each file of pairs or names: its split
+    takes_new_splits: bool = False  # those that are named as the training split is
+    skips_lone_images: bool = False
+    along_rows: bool | None = None  # the direction of run lengths, where the format leaves it open
+    guessed_classes: bool = False  # only guessing gives its class table, and the reader doesn't
+
+    def folder_at(self, root: Path) -> Path:
+        """Return the folder at which the paths start, given the data's folder or file."""
+        if root.is_dir():
+            return root / self.folder if (root / self.folder).is_dir() else root
+        return Path(os.path.normpath(root.parent / "..")) if self.is_apart else root.parent
 
 
 class Manifest(BaseModel):
@@ -83,8 +130,9 @@ class Manifest(BaseModel):
 
 def name_within(root: Path, path: Path) -> str:
     """Return a path relative to `root` if it lies within, or else in full."""
-    full, folder = Path(os.path.abspath(path)), os.path.abspath(root)
-    return (full.relative_to(folder) if full.is_relative_to(folder) else full).as_posix()
+    if not path.is_relative_to(root):
+        path, root = Path(os.path.abspath(path)), Path(os.path.abspath(root))
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
 
 def file_hash(path: Path) -> str | None:

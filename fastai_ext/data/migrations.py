@@ -1,16 +1,21 @@
 """Derive the manifest of a run that stored none, by reading its data as that run did."""
 
+import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fastai_ext.base.files import PathLike
-from fastai_ext.data.dataset import SegmentationData, is_edited, labels_under, open_layout
+from fastai_ext.data.dataset import Known, SegmentationData, existing, open_layout
+from fastai_ext.data.discover.arrangement import discover, find_annotations
+from fastai_ext.data.discover.folders import one_mask_each, with_name_lists
 from fastai_ext.data.discover.labels.class_files import find_class_file
-from fastai_ext.data.formats import discover
+from fastai_ext.data.discover.labels.decide import labels_under, with_class_file
+from fastai_ext.data.formats.layout import Layout
 from fastai_ext.data.label_scheme import LabelScheme
-from fastai_ext.data.manifest import DataOptions, Decoder, name_within
-from fastai_ext.errors import CheckpointError
+from fastai_ext.data.manifest import DataOptions, Decoder
+from fastai_ext.errors import CheckpointError, DataError
 
 __all__ = ["open_early_run"]
 
@@ -44,12 +49,45 @@ def open_early_run(
             f"The labels in the run's run.json are damaged ({error}). Restore the file, or "
             'delete its "labels" entry to have them decided from the data again.'
         ) from None
-    layout = discover(root, options, stored.classes if stored else classes)
-    if stored and stored.class_file:  # it was stored in full, and may have moved with the data
-        file, found = Path(stored.class_file), find_class_file(layout.root)
-        file = found if found and found.name == file.name and not options.classes else file
-        file = options.classes if isinstance(options.classes, Path) else file
-        stored = replace(stored, class_file=name_within(layout.root, file))
-        stored = None if is_edited(file, labels.get("class_file_hash")) else stored
+    path, classes = existing(root), stored.classes if stored else classes
+    layout = _layout_then(path, options, classes)
+    if stored and stored.value_names and not layout.table:  # masks came to its annotations later
+        layout = find_annotations(path, options) or layout
+    if stored and stored.class_file:  # it was named in full, and may have moved with the data
+        found = find_class_file(layout.root)
+        is_same = found and found.name == Path(stored.class_file).name and not options.classes
+        stored = replace(
+            stored, class_file=os.path.abspath(found if found and is_same else stored.class_file)
+        )
+    known_hash = labels and labels.get("class_file_hash")
     stored = stored and labels_under(stored, began_with or options, options)
-    return open_layout(layout, options, stored, classes, decoder, mask_decoder=decoder)
+    stored = with_class_file(stored, known_hash, layout.root, options)
+    return open_layout(layout, options, Known(classes, stored, decoder, decoder, known_hash))
+
+
+def _layout_then(path: Path, options: DataOptions, classes: list[str] | None) -> Layout:
+    """Find the run's files. It may have begun on one mask for each image, where there are more."""
+    try:
+        layout = discover(path, options)
+    except DataError as error:
+        if plain := _one_mask_each(path, options, f"A new one has {error}"):
+            return plain
+        raise
+    if classes and layout.source.layers and layout.table and layout.table.names != classes:
+        return _one_mask_each(path, options, "There are more.") or layout
+    return layout
+
+
+def _one_mask_each(path: Path, options: DataOptions, remark: str) -> Layout | None:
+    """Return the pairs in the folders of the usual names, if they are sound."""
+
+    def guess(root: Path, options: DataOptions) -> Layout:
+        layout = with_name_lists(one_mask_each(root, options))
+        return replace(layout, warnings=[f"The run goes on with one mask for each image. {remark}"])
+
+    if path.is_dir() and options.images is None and options.masks is None:
+        with suppress(DataError):  # then the run didn't begin so
+            layout = discover(path, options, [guess])
+            if layout.pairs and not any(split.faults for split in layout.splits.values()):
+                return layout
+    return None

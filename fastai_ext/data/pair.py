@@ -1,15 +1,65 @@
-"""An image with its mask."""
+"""An image with its mask, and where the pixels of each come from."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from fastai_ext.data.masks import MaskFile, MaskSource, file_key
-from fastai_ext.imaging.decoding import read_image
+from fastai_ext.imaging.decoding import RawMask, pillow, read_image, read_mask, read_rgb
 
-__all__ = ["ImageSource", "Pair"]
+__all__ = ["FileKey", "ImageSource", "MaskFile", "MaskSource", "Pair", "file_key"]
+
+
+class MaskSource(Protocol):
+    """One mask, decoded or drawn when it is needed. It must be hashable and picklable."""
+
+    @property
+    def name(self) -> str:
+        """What an error calls this mask."""
+
+    def read(self) -> RawMask:
+        """Return the stored values, or raise a `DataError`."""
+
+    def cache_key(self) -> Sequence[object]:
+        """Return plain values that change whenever `read` would return something else."""
+
+
+@dataclass(frozen=True)
+class MaskFile:
+    """A mask that is an image file."""
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    def read(self) -> RawMask:
+        return read_mask(self.path)
+
+    def cache_key(self) -> Sequence[object]:
+        return file_key(self.path)
+
+
+class FileKey(NamedTuple):
+    """What identifies a file's content. The change time also shows an edit that kept the date."""
+
+    path: str
+    size: int = -1
+    modified: int = 0
+    changed: int = 0
+
+
+def file_key(path: Path) -> FileKey:
+    """Identify a file's present content."""
+    try:
+        stat = os.stat(path)
+    except OSError:  # a broken link, which decoding will report
+        return FileKey(str(path))
+    return FileKey(os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 class ImageSource(Protocol):
@@ -20,6 +70,25 @@ class ImageSource(Protocol):
 
     def cache_key(self) -> Sequence[object]:
         """Return plain values that change whenever `read` would return something else."""
+
+
+@dataclass(frozen=True)
+class _PillowImage:
+    path: Path
+
+    def read(self) -> np.ndarray:
+        return read_rgb(self.path)
+
+    def cache_key(self) -> Sequence[object]:
+        return [*file_key(self.path), "pillow"]
+
+
+class _PillowMask(MaskFile):
+    def read(self) -> RawMask:
+        return pillow.read_mask(self.path)
+
+    def cache_key(self) -> Sequence[object]:
+        return [*file_key(self.path), "pillow"]
 
 
 class Pair(NamedTuple):
@@ -39,6 +108,15 @@ class Pair(NamedTuple):
         """Identify the present content of the image and the mask."""
         image = file_key(self.image) if self.image_source is None else self.image_source.cache_key()
         return [*image, *self.mask_source.cache_key()]
+
+    def through_pillow(self, *, mask_too: bool) -> "Pair":
+        """Return a pair whose TIFFs Pillow decodes, which inverts a mask that is white at zero."""
+        pair, tiffs = self, (".tif", ".tiff")
+        if self.image_source is None and self.image.suffix.lower() in tiffs:
+            pair = pair._replace(image_source=_PillowImage(self.image))
+        if mask_too and isinstance(self.mask, Path) and self.mask.suffix.lower() in tiffs:
+            pair = pair._replace(mask=_PillowMask(self.mask))
+        return pair
 
     @property
     def mask_source(self) -> MaskSource:

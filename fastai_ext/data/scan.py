@@ -157,19 +157,25 @@ def _examine_all(pairs: list[Pair]) -> Iterator[tuple[SampleStats | None, list[F
             yield from pool.map(_examine, pairs[start : start + _PAIRS_IN_FLIGHT])
 
 
-def _band_faults(facts: dict[Pair, SampleStats]) -> list[Fault]:
-    """Name the images whose number of bands isn't the commonest."""
+def _band_faults(facts: dict[Pair, SampleStats], bands: int | None) -> list[Fault]:
+    """Name the images whose number of bands isn't `bands`, or else the commonest."""
     counts = Counter(own.bands for own in facts.values())
-    usual = max(counts, key=counts.__getitem__, default=CHANNELS)
+    usual = bands or max(counts, key=counts.__getitem__, default=CHANNELS)
     remedy = "Save every image with the same bands. A grey image counts as three."
     return [
-        Fault(str(pair.image), f"has {own.bands} bands, where others have {usual}", remedy)
+        Fault(
+            str(pair.image),
+            f"has {own.bands} bands, where others {'had' if bands else 'have'} {usual}",
+            remedy,
+        )
         for pair, own in facts.items()
         if own.bands != usual
     ]
 
 
-def scan_pairs(root: Path, pairs: Sequence[Pair]) -> tuple[dict[Pair, SampleStats], list[Fault]]:
+def scan_pairs(
+    root: Path, pairs: Sequence[Pair], bands: int | None = None
+) -> tuple[dict[Pair, SampleStats], list[Fault]]:
     """Return the facts of the sound pairs, and the faults of the others."""
     name = hashlib.blake2b(os.fsencode(root.resolve()), digest_size=12).hexdigest()
     cache = cache_folder() / f"scan-{_VERSION}-{name}.json"
@@ -190,4 +196,4 @@ def scan_pairs(root: Path, pairs: Sequence[Pair]) -> tuple[dict[Pair, SampleStat
             message = f"The scan can't be remembered ({error}). Point XDG_CACHE_HOME elsewhere."
             warnings.warn(message, stacklevel=2)
     sound = {pair: known[key] for pair, key in keys.items() if key in known}
-    return sound, faults + _band_faults(sound)
+    return sound, faults + _band_faults(sound, bands)

@@ -8,6 +8,7 @@ __all__ = [
     "says_images",
     "says_labels",
     "says_other",
+    "shared_ending",
     "sided_classes",
     "words_in",
 ]
@@ -27,6 +28,13 @@ _OTHER = re.compile(
 def words_in(name: str) -> list[str]:
     """Return a name's runs of letters and its runs of digits, in lower case."""
     return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def shared_ending(names: Iterable[str]) -> str:
+    """Return the last word, such as `_sat`, if all the names end in it."""
+    matches = (re.search(r"[_.-][^\W\d_]\w*?$", name) for name in names)
+    endings = {re.sub(r".*(?=[_.-])", "", match[0]) if match else "" for match in matches}
+    return endings.pop() if len(endings) == 1 else ""
 
 
 def sided_classes(classes: Iterable[object], *, vertical: bool = False) -> list[str]:

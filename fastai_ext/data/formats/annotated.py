@@ -6,17 +6,17 @@ import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastai_ext.base.limits import MOST_CLASSES
-from fastai_ext.data.discover.labels.classes import ClassTable, background_of
-from fastai_ext.data.discover.pairing import Pairing
+from fastai_ext.data.classes import ClassTable, background_of
 from fastai_ext.data.formats.image_finder import ImageFinder
-from fastai_ext.data.formats.layout import Layout
+from fastai_ext.data.formats.layout import Layout, Pairing
+from fastai_ext.data.manifest import Source
 from fastai_ext.data.pair import ImageSource, Pair
 from fastai_ext.data.rasterize.drawing import Size
 from fastai_ext.data.rasterize.index import DrawnMask, ShapeIndex
@@ -25,8 +25,8 @@ from fastai_ext.errors import DataError, Fault, some
 __all__ = [
     "IGNORED",
     "Annotations",
+    "ImageAnnotation",
     "Shape",
-    "Sheet",
     "by_name",
     "class_name",
     "class_table",
@@ -38,7 +38,7 @@ _BACKGROUND = re.compile(r"(?i)_*background_*")
 
 
 class Shape(NamedTuple):
-    """A class's name, and what `shapes.drawing` needs to draw it."""
+    """A class's name, and what `rasterize.drawing` needs to draw it."""
 
     label: str
     kind: str
@@ -47,7 +47,7 @@ class Shape(NamedTuple):
     is_box: bool = False
 
 
-class Sheet(NamedTuple):
+class ImageAnnotation(NamedTuple):
     """What a file says of one image. `shapes` is None if nobody has annotated it."""
 
     file: Path
@@ -76,7 +76,7 @@ def stated_size(height: Any, width: Any) -> Size | None:
 def by_name(names: Iterable[str]) -> list[str]:
     """Sort names, with 2 before 10."""
     return sorted(
-        names, key=lambda name: (re.sub(r"\d+", lambda own: own[0].zfill(20), name), name)
+        names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name)
     )
 
 
@@ -116,80 +116,105 @@ def class_table(
 class Annotations:
     """All that a reader has found in a data set's files."""
 
-    format: str
+    source: Source
     finder: ImageFinder
-    by_area: bool = False  # whether the smaller of two shapes is on top, and not the later one
-    lists_images: bool = True  # whether an image that the files don't name is no part of the set
     declared: list[str] = field(default_factory=list)
     exact: dict[str, str] = field(default_factory=dict)  # the classes of the model that drew them
-    sheets: list[Sheet] = field(default_factory=list)
+    images: list[ImageAnnotation] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)  # the shapes with no area, by kind
 
-    def layout(self, files: Sequence[Path]) -> Layout:
+    def add(
+        self,
+        file: Path,
+        name: str,
+        split: str | None,
+        shapes: list[Shape] | None,
+        size: Size | None = None,
+    ) -> None:
+        """Look for the image that a file calls `name`, and note what the file says of it."""
+        image = self.finder.find(name, file, split)
+        self.images.append(ImageAnnotation(file, name, image, split, shapes, size))
+
+    def layout(
+        self, files: Sequence[Path], *, by_area: bool = False, lists_images: bool = True
+    ) -> Layout:
         """Pack the shapes, and pair them with their images.
+
+        Args:
+            files: The files that were read.
+            by_area: The smaller of two shapes is on top, and not the later one.
+            lists_images: An image that the files don't name is no part of the set.
 
         Raises:
             DataError: `files` hold no outline, or none of their images is there.
         """
         self._check(files)
-        used = {shape.label for sheet in self.sheets for shape in sheet.shapes or ()}
-        title = f"the {self.format} files' classes"
+        used = {shape.label for annotation in self.images for shape in annotation.shapes or ()}
+        title = f"the {self.source.name} files' classes"
         table, values = class_table(self.declared, used, title, self.exact)
         # What nobody drew on is the background. Of a model that has none, it is unlabelled.
         blank = background_of(self.exact) if self.exact else 0
-        ground = [(values[IGNORED] if blank is None else blank, "everything", None, 0)] * (
-            blank != 0
-        )
-        index = ShapeIndex(np.uint8 if values[IGNORED] == 255 else np.int32, by_area=self.by_area)
+        ground = [] if blank == 0 else [(blank or values[IGNORED], "everything", None, 0)]
+        index = ShapeIndex(np.uint8 if values[IGNORED] == 255 else np.int32, by_area=by_area)
         splits: dict[str, Pairing] = {}
-        for split, sheets in self._by_split().items():
+        for split, annotations in self._by_split().items():
             pairing = splits[split] = Pairing()
             # A split with no shape at all is unlabelled, as a challenge's test images are.
-            is_labelled = any(sheet.shapes for sheet in sheets)
-            seen: dict[Path, Sheet] = {}
-            for sheet in sheets:
-                file, name, image, _, shapes, size, source = sheet
+            is_labelled = any(annotation.shapes for annotation in annotations)
+            seen: dict[Path, ImageAnnotation] = {}
+            for annotation in annotations:
+                file, name, image, _, shapes, size, embedded = annotation
                 if image is None:
                     pairing.lone_masks += [Path(name)] if shapes is not None and is_labelled else []
                 elif shapes is None or not is_labelled:
                     pairing.lone_images.append(image)
-                elif (first := seen.setdefault(image, sheet)) is not sheet:
+                elif (first := seen.setdefault(image, annotation)) is not annotation:
                     finding = f"annotates {image}, as {first.file} has done already"
                     remedy = 'Keep one, or choose the files with masks=, as in masks="*_v2.json".'
                     pairing.faults.append(Fault(str(file), finding, remedy))
                 else:
-                    drawn = [(values[own.label], *own[1:4]) for own in shapes]
+                    drawn = [(values[shape.label], *shape[1:4]) for shape in shapes]
                     place = index.add(size, [*ground, *drawn])
-                    mask = DrawnMask(index, place, file, image, source)
-                    pair = Pair(self.finder.pair_name(image), image, mask, source, file)
+                    mask = DrawnMask(index, place, file, image, embedded)
+                    pair = Pair(self.finder.pair_name(image), image, mask, embedded, file)
                     pairing.pairs.append(pair)
             pairing.pairs = _named_apart(pairing.pairs)
-        for image in self.finder.beside({sheet.image for sheet in self.sheets if sheet.image}):
+        for image in self.unnamed_images():
             split = self.finder.split_of(image) or "train"
-            if split in splits or not self.lists_images:
+            if split in splits or not lists_images:
                 splits.setdefault(split, Pairing()).lone_images.append(image)
-        return Layout(self.format, splits, table, True, lone_images_are_normal=self.lists_images)
+        source = replace(self.source, skips_lone_images=lists_images)
+        return Layout(source, self.finder.root, splits, table, ids_are_known=True)
 
-    def _by_split(self) -> dict[str, list[Sheet]]:
+    def unnamed_images(self) -> list[Path]:
+        """Return the images that no file names, in the folders of those that one does."""
+        return self.finder.beside(
+            {annotation.image for annotation in self.images if annotation.image}
+        )
+
+    def _by_split(self) -> dict[str, list[ImageAnnotation]]:
         splits = defaultdict(list)
-        for sheet in self.sheets:
-            by_folder = sheet.image and self.finder.split_of(sheet.image)
-            splits[sheet.split or by_folder or "train"].append(sheet)
+        for annotation in self.images:
+            by_folder = annotation.image and self.finder.split_of(annotation.image)
+            splits[annotation.split or by_folder or "train"].append(annotation)
         return splits
 
     def _check(self, files: Sequence[Path]) -> None:
-        culprit, drawn = some(files, 3), [sheet for sheet in self.sheets if sheet.shapes]
+        culprit, drawn = (
+            some(files, 3),
+            [annotation for annotation in self.images if annotation.shapes],
+        )
         kinds = Counter(
             "outline" if not shape.is_box else "ignored" if shape.label == IGNORED else "box"
-            for sheet in drawn
-            for shape in sheet.shapes or ()
+            for annotation in drawn
+            for shape in annotation.shapes or ()
         )
         if not kinds["outline"]:
             finding = "has only bounding boxes" if kinds else "has no shape with an area"
             remedy = "Segmentation needs polygons or masks. Draw those, or export with them."
             raise DataError([Fault(culprit, finding, remedy)])
-        if not any(sheet.image for sheet in drawn):
-            finding = f"names images that aren't there: {some((own.name for own in drawn), 3)}"
+        if not any(annotation.image for annotation in drawn):
+            finding = f"names images that aren't there: {some((each.name for each in drawn), 3)}"
             remedy = f"Put them under {self.finder.root}, or name their folder with images=."
             raise DataError([Fault(culprit, finding, remedy)])
         if kinds["ignored"]:

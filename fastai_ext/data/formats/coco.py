@@ -8,14 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastai_ext.base.tables import read_text
-from fastai_ext.data.formats.annotated import (
-    IGNORED,
-    Annotations,
-    Shape,
-    Sheet,
-    class_name,
-    stated_size,
-)
+from fastai_ext.data.formats.annotated import IGNORED, Annotations, Shape, class_name, stated_size
 from fastai_ext.data.formats.image_finder import ImageFinder
 from fastai_ext.data.formats.layout import Layout
 from fastai_ext.data.rasterize.drawing import box_corners, floats, integers
@@ -37,13 +30,12 @@ def knows(path: Path, sample: str) -> bool:
     return by_name or bool(has_lists and has_records and not sample.startswith("["))
 
 
-def read(files: Sequence[Path], finder: ImageFinder) -> Layout:
+def read(files: Sequence[Path], found: Annotations) -> Layout:
     """Read the files. Their classes are matched by name, since each may number its own."""
-    found, files = Annotations("COCO", finder, by_area=True), _chosen(files, finder)
-    for path in files:
+    for path in (files := _chosen(files, found.finder)):
         with reading(path):
             _read_file(path, found)
-    return found.layout(files)
+    return found.layout(files, by_area=True)
 
 
 def _chosen(files: Sequence[Path], finder: ImageFinder) -> list[Path]:
@@ -95,10 +87,7 @@ def _read_file(path: Path, found: Annotations) -> None:
     for image in content["images"]:
         name = image.get("file_name") or image["coco_url"]  # LVIS gives only the latter
         size = stated_size(image.get("height"), image.get("width"))
-        own = shapes[str(image["id"])] if notes else None
-        found.sheets.append(
-            Sheet(path, name, found.finder.find(name, path, split), split, own, size)
-        )
+        found.add(path, name, split, shapes[str(image["id"])] if notes else None, size)
 
 
 def _categories(categories: list[dict[str, Any]], notes: list[dict[str, Any]]) -> dict[str, str]:

@@ -6,8 +6,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from fastai_ext.base.tables import read_text
-from fastai_ext.data.formats.annotated import Annotations, Shape, Sheet, class_name, stated_size
-from fastai_ext.data.formats.image_finder import ImageFinder, split_in
+from fastai_ext.data.formats.annotated import (
+    Annotations,
+    Shape,
+    class_name,
+    stated_size,
+)
+from fastai_ext.data.formats.image_finder import split_in
 from fastai_ext.data.formats.layout import Layout
 from fastai_ext.data.rasterize.drawing import box_corners, ellipse_corners, floats, integers
 from fastai_ext.data.rasterize.index import reading
@@ -24,9 +29,8 @@ def knows(path: Path, sample: str) -> bool:
     return path.suffix.lower() == ".xml" and start is not None
 
 
-def read(files: Sequence[Path], finder: ImageFinder) -> Layout:
+def read(files: Sequence[Path], found: Annotations) -> Layout:
     """Read the files. An image's split is its subset, or else its file's or its folder's."""
-    found = Annotations("CVAT", finder)
     for path in files:
         with reading(path):
             _read_file(path, found)
@@ -53,8 +57,7 @@ def _read_file(path: Path, found: Annotations) -> None:
                     shapes.append(_shape(element.tag, element.attrib))
         split = split_in(image.get("subset", "")) or found.finder.split_named_by(path)
         size = stated_size(image.get("height"), image.get("width"))
-        file = found.finder.find(name, path, split)
-        found.sheets.append(Sheet(path, name, file, split, shapes, size))
+        found.add(path, name, split, shapes, size)
 
 
 def _shape(tag: str, fields: dict[str, str]) -> Shape:

@@ -1,115 +1,255 @@
-"""Folders of images and of masks: images/train with masks/train, train/images, and the like."""
+"""Folders of images and of masks, with one mask for an image, or one for each class or object."""
 
-from collections.abc import Iterator
+import os
+import re
+from collections import defaultdict
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from fastai_ext.data.discover.pairing import Pairing
-from fastai_ext.data.formats import lists
-from fastai_ext.data.formats.folder_choice import check_rivals, named_folders, own_folders
-from fastai_ext.data.formats.layout import Layout, Search, split_folders, split_name, subfolders
-from fastai_ext.data.formats.several_masks import SplitFolders, pair_splits
-from fastai_ext.data.formats.split_lists import split_by_lists
-from fastai_ext.data.listing import READABLE_SUFFIXES, is_array, list_files
-from fastai_ext.errors import DataError, Fault
-
-__all__ = ["pair_folders", "read"]
-
-_IMAGE_FOLDERS = (
-    *("images", "image", "imgs", "img", "img_dir"),
-    *("jpegimages", "photos", "701_stillsraw_full"),
+from fastai_ext.base.tables import plain
+from fastai_ext.data.formats.layout import (
+    Layout,
+    Pairing,
+    other_splits,
+    split_folders,
+    split_name,
+    split_word,
+    subfolders,
 )
-_MASK_FOLDERS = (
-    *("masks", "mask", "labels", "label", "annotations", "annotation", "annot", "ann", "ann_dir"),
-    *("gt", "ground_truth", "segmentations", "seg", "targets", "labeledapproved_full"),
+from fastai_ext.data.formats.lists import split_by_lists
+from fastai_ext.data.formats.pairing import (
+    Folders,
+    Named,
+    Pairer,
+    by_name,
+    files_to_pair,
+    pair_folders,
+    pair_names,
+    pair_splits,
 )
-_EXPECTED = (
-    "Arrange it as images/train, images/val, masks/train and masks/val, "
-    "name your own folders with images= and masks=, or list the pairs in train.txt and val.txt."
-)
+from fastai_ext.data.layers import ClassLayers, ObjectLayers
+from fastai_ext.data.listing import list_images, without_arrays
+from fastai_ext.data.manifest import DataOptions, Layers, PairingRule, Source, name_within
+from fastai_ext.data.pair import MaskSource, Pair
+from fastai_ext.data.words import shared_ending
+from fastai_ext.errors import DataError, Fault, some
+
+__all__ = [
+    "COUNT",
+    "Layer",
+    "Layered",
+    "composed",
+    "layer_key",
+    "layers_by_folder",
+    "layers_by_name",
+    "layers_per_image",
+    "read",
+    "read_per_image",
+]
+
+_MARK = r"(?:class|mask|label|seg|segmentation|gt|object|obj|instance|inst)"
+_MARKS = re.compile(rf"(?i)^[\W_]*(?:{_MARK}(?![^\W\d_])[\W_]*)*|(?:[\W_]+{_MARK})*[\W_]*$")
+COUNT = re.compile(r"[\W_]*\d+$")  # in x_car_2, the number counts the cars
 
 
-def read(search: Search) -> Layout:
-    """Read the folders. A single one is split by the names in train.txt and val.txt, if any."""
-    layout = _find(search)
-    texts = sorted(search.root.glob("*.txt"))
-    names = {split: path for path in texts if (split := split_name(path.stem))}
-    if layout.splits.keys() == {"train"} and {"train", "val"} <= names.keys():
-        layout.name += ", split by lists"
-        layout.splits = split_by_lists(layout.splits["train"], names)
-    return layout
+class Layer(NamedTuple):
+    """One of an image's masks, with its folder's name or what its own adds to the image's."""
+
+    tag: str
+    path: Path
+
+    @property
+    def label(self) -> str:
+        """The tag without words such as `mask`: a class's name, a number, or nothing."""
+        return _MARKS.sub("", self.tag)
 
 
-def pair_folders(search: Search) -> dict[str, Pairing]:
-    """Return the pairs in each split's folders of the usual names, or raise if there are none."""
-    folders = list(_folders_by_split(search.root))
-    return _not_empty(search, pair_splits(search, folders, compose=False)).splits
+@dataclass
+class Layered:
+    """A split's images, and the masks of each, both by the image's name."""
+
+    folder: Path
+    images: Named
+    layers: dict[str, list[Layer]] = field(default_factory=lambda: defaultdict(list))
+    lone_masks: list[Path] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
 
 
-def _find(search: Search) -> Layout:
-    """Try the folders that the user named, the usual names, any list, and then any names."""
-    if search.images is not None or search.masks is not None:
-        return _not_empty(search, pair_splits(search, named_folders(search)))
-    folders = list(_folders_by_split(search.root))
-    layout = pair_splits(search, folders)
-    has_pairs = any(pairing.pairs for pairing in layout.splits.values())
-    is_guess = any(pairing.note for pairing in layout.splits.values())
-    if (is_guess or not has_pairs) and (listed := lists.read_any(search)):
-        return listed
-    if has_pairs:
-        layout.doubts += check_rivals(search, folders, layout)
-    elif own := own_folders(search):
-        layout, (_, images, masks) = pair_splits(search, own), own[0]
-        layout.notes.append(f"The images are in {images}, and their masks in {masks}.")
-    return _not_empty(search, layout)
+def read(source: Source, root: Path, options: DataOptions) -> Layout:
+    """Read the source's folders, and those of any split that has been added."""
+    names, usual = source.splits, next(iter(source.rules.values()), PairingRule())
+    if source.takes_new_splits and "train" in names:
+        images, masks = (other_splits(root, name or "") for name in names["train"])
+        names = {split: (name, masks.get(split)) for split, name in images.items()} | names
+    folders = {
+        split: (root / images, root / masks if masks else None)
+        for split, (images, masks) in names.items()
+    }
 
+    def pair(images: Path, masks: Path) -> Pairing:
+        rule = source.rules.get(name_within(root, masks), usual)
+        return pair_folders(images, masks, partial(pair_names, rule, images == masks))
 
-def _not_empty(search: Search, layout: Layout) -> Layout:
-    if not any(pairing.pairs or pairing.lone_masks for pairing in layout.splits.values()):
-        raise DataError([Fault(str(search.root), "holds no images with masks", _EXPECTED)])
-    return layout
-
-
-def _folders_by_split(root: Path) -> Iterator[SplitFolders]:
-    """Yield each split's folder of images, and its folder of masks if it has one."""
-    images, masks = _first_named(root, _IMAGE_FOLDERS), _first_named(root, _MASK_FOLDERS)
-    if images and masks:
-        image_splits, mask_splits = split_folders(images), split_folders(masks)
-        # As in masks/road/train, the classes may come before the splits.
-        by_class = (
-            image_splits and not mask_splits and any(map(split_folders, subfolders(masks).values()))
+    layout = Layout(source, root, pair_splits(folders, pair))
+    if layers := source.layers:
+        found = (
+            layers_by_folder(folders, pair, options)
+            if layers.in_folders
+            else layers_by_name(folders, layout.splits)
         )
-        for name, folder in image_splits.items():
-            yield name, folder, masks if by_class else mask_splits.get(name)
-        if not image_splits:
-            yield "train", images, masks
-        return
-
-    siblings = subfolders(root)
-    splits = {_split_in(name, ("", *_IMAGE_FOLDERS)): path for name, path in siblings.items()}
-    masks_beside = {_split_in(name, _MASK_FOLDERS): path for name, path in siblings.items()}
-    for split, folder in splits.items():
-        if split is not None:
-            inner = _first_named(folder, _IMAGE_FOLDERS)
-            own_masks = _first_named(folder, _MASK_FOLDERS) if inner else None
-            yield split, inner or folder, own_masks or masks_beside.get(split) or inner or folder
-    has_own_images = sum(path.suffix.lower() in READABLE_SUFFIXES for path in root.iterdir()) > 1
-    if not any(splits) and (images or has_own_images or not siblings):
-        yield "train", images or root, images or root
+        layout = composed(layout, found, layers, options)
+    return split_by_lists(layout)
 
 
-def _first_named(folder: Path, names: tuple[str, ...]) -> Path | None:
-    present = subfolders(folder)
-    arrays = None
-    # "labels" may hold another tool's text files or arrays, beside the real masks.
-    for path in (present[name] for name in names if name in present):
-        if files := list_files(path, predictions=True):
-            if not all(map(is_array, files)):
-                return path
-            arrays = arrays or path
-    return arrays
+def read_per_image(source: Source, root: Path, options: DataOptions) -> Layout:
+    """Read a folder for each image, as in the 2018 Data Science Bowl."""
+    found = layers_per_image(root, options)
+    return composed(Layout(source, root, {}), found, source.layers or Layers(), options)
 
 
-def _split_in(folder_name: str, words: tuple[str, ...]) -> str | None:
-    """Return the split of a folder such as train_images or labels-val, given its other word."""
-    names = (folder_name.replace(word, "").strip("_-") for word in words if word in folder_name)
-    return next(filter(None, map(split_name, names)), None)
+def layers_by_name(folders: Folders, pairings: Mapping[str, Pairing]) -> dict[str, Layered]:
+    """Find masks that are named after their image: x_road.png, x_mask_1.png or x/road.png."""
+    return {
+        split: _by_name(images, masks, pairings[split])
+        for split, (images, masks) in folders.items()
+        if masks
+    }
+
+
+def _owner(name: str, stems: Container[str], *, whole: bool = True) -> str | None:
+    """Return the longest stem that a name begins with, up to a separator or perhaps its end."""
+    cuts = [match.start() for match in re.finditer(r"[\W_]", name)] + [len(name)] * whole
+    return next((name[:cut] for cut in reversed(cuts) if name[:cut] in stems), None)
+
+
+def _by_name(image_folder: Path, mask_folder: Path, pairing: Pairing) -> Layered:
+    image_files, mask_files = map(without_arrays, files_to_pair(image_folder, mask_folder))
+    images, masks = by_name(image_folder, image_files), by_name(mask_folder, mask_files)
+    if image_folder == mask_folder:
+        paired = set() if pairing.faults else {pair.name for pair in pairing.pairs}
+        masks = {
+            name: masks[name]
+            for name in masks
+            if name not in paired and _owner(name, images, whole=False)
+        }
+        images = {name: files for name, files in images.items() if name not in masks}
+    ending = "" if any(_owner(name, images) for name in masks) else shared_ending(images)
+    stems, found = (
+        {name.removesuffix(ending): name for name in images},
+        Layered(mask_folder, images),
+    )
+    for name, files in masks.items():
+        if (stem := _owner(name, stems)) is None:
+            found.lone_masks += files
+        else:
+            found.layers[stems[stem]] += [Layer(name[len(stem) :], path) for path in files]
+    return found
+
+
+def layers_by_folder(folders: Folders, pair: Pairer, options: DataOptions) -> dict[str, Layered]:
+    """Find masks in a folder for each class: masks/train/road, or masks/road/train."""
+    splits = {}
+    for split, (images, masks) in folders.items():
+        if masks is None:
+            continue
+        files = without_arrays(files_to_pair(images, masks)[0])
+        found = splits[split] = Layered(masks, by_name(images, files))
+        for folder in subfolders(masks).values() if masks != images and masks.is_dir() else ():
+            if inner := (split_folders(folder) or {split: folder}).get(split):
+                pairing = pair(images, inner)
+                several = _by_name(images, inner, pairing)
+                if options.mask_suffix is not None or not several.layers:
+                    single = {pair.name: [Layer("", pair.files[1])] for pair in pairing.pairs}
+                    several = Layered(inner, {}, single, pairing.lone_masks, pairing.faults)
+                for name, layers in several.layers.items():
+                    found.layers[name] += [Layer(folder.name, layer.path) for layer in layers]
+                found.lone_masks += several.lone_masks
+                found.faults += several.faults
+    return splits
+
+
+def layers_per_image(root: Path, options: DataOptions) -> dict[str, Layered]:
+    """Find ID/images with ID/masks, in `root` or its splits, unless an ID has several images."""
+    images = (options.images.lower(),) if options.images else ("images", "image")
+    masks = (options.masks.lower(),) if options.masks else ("masks", "mask", "labels")
+    splits = ((split_word(name)[0], path) for name, path in subfolders(root).items())
+    parents = [(split, path) for split, path in splits if split and not _inner(path, images)]
+    found: dict[str, Layered] = {}
+    for split, parent in [] if _inner(root, images) else parents or [("train", root)]:
+        for folder in subfolders(parent).values():
+            if (inner := _inner(folder, images)) is None:
+                continue
+            if len(files := list_images(inner)) != 1 or split_name(folder.name):
+                return {}
+            layered = found.setdefault(split, Layered(parent, {}))
+            if (first := layered.images.setdefault(folder.name, files)) != files:
+                finding = f"has the same name as {first[0].parents[1]}"
+                raise DataError([Fault(str(folder), finding, "Remove or rename one of the two.")])
+            if inner := _inner(folder, masks):
+                layered.layers[folder.name] = [
+                    Layer(f"/{path.stem.removeprefix(files[0].stem)}", path)
+                    for path in list_images(inner)
+                    if path.stem.endswith(options.mask_suffix or "")
+                ]
+    return found
+
+
+def _inner(folder: Path, names: tuple[str, ...]) -> Path | None:
+    present = subfolders(folder) if os.access(folder, os.R_OK) else {}  # such as lost+found
+    return next((present[name] for name in names if name in present), None)
+
+
+def layer_key(name: str) -> str:
+    """Return the key in `Layers.ids` of a class's name or number."""
+    return f"#{int(name)}" if name.isdecimal() else plain(name)
+
+
+def composed(
+    layout: Layout, found: Mapping[str, Layered], how: Layers, options: DataOptions
+) -> Layout:
+    """Return the layout with each image's layers made into one mask."""
+    splits, empty, ids = dict(layout.splits), [], how.ids or {}
+
+    def key(layer: Layer) -> str:
+        whole = layer_key(layer.label)
+        return whole if whole in ids or how.in_folders else layer_key(COUNT.sub("", layer.label))
+
+    def mask(image: Path, layers: list[Layer]) -> Path | MaskSource:
+        files = tuple(layer.path for layer in layers)
+        if how.ids is None:
+            return files[0] if len(files) == 1 else ObjectLayers(image, files)
+        return ClassLayers(
+            image, files, tuple(ids[key(layer)] for layer in layers), options.threshold
+        )
+
+    for split, layered in found.items():
+        unknown = {
+            layer.label
+            for layers in layered.layers.values()
+            for layer in layers
+            if key(layer) not in ids
+        }
+        if how.ids is not None and unknown:
+            listed = (layout.table and layout.table.file) or "the list of classes"
+            finding = f"has masks of {some(sorted(unknown))}, which {listed} doesn't have"
+            raise DataError(
+                [Fault(str(layered.folder), finding, "Add those classes, or rename the masks.")]
+            )
+        pairing = splits[split] = Pairing(lone_masks=layered.lone_masks, faults=layered.faults)
+        for name, files in layered.images.items():
+            image, layers = pairing.only(files), layered.layers.get(name)
+            if layers is None and not (how.blanks and layered.layers and not options.skip_unpaired):
+                pairing.lone_images.append(image)
+            else:
+                pairing.pairs.append(Pair(name, image, mask(image, layers or [])))
+                empty += [image] * (layers is None)
+    note = "Where the masks of two classes overlap, the smaller one wins."
+    note = "Where an image has several masks, they are united." if how.ids is None else note
+    warning = (
+        f"{len(empty)} image(s) have no mask of any class, and count as background: "
+        f"{some(empty, 3)}. To leave them out, set skip_unpaired=True."
+    )
+    return replace(layout, splits=splits, notes=[note], warnings=[warning] * bool(empty))

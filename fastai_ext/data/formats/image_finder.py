@@ -11,8 +11,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from fastai_ext.base.tables import name_spellings
-from fastai_ext.data.discover.pairing import list_images
 from fastai_ext.data.formats.layout import split_name
+from fastai_ext.data.listing import list_images
 from fastai_ext.errors import DataError, Fault
 
 __all__ = ["ImageFinder", "split_in"]

@@ -4,6 +4,7 @@ import csv
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -11,12 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from fastai_ext.base.tables import plain, read_rows
-from fastai_ext.data.formats.annotated import Annotations, Shape, Sheet, by_name, class_name
-from fastai_ext.data.formats.image_finder import ImageFinder
+from fastai_ext.data.formats.annotated import (
+    Annotations,
+    ImageAnnotation,
+    Shape,
+    by_name,
+    class_name,
+)
 from fastai_ext.data.formats.layout import Layout
 from fastai_ext.data.rasterize.drawing import integers
-from fastai_ext.data.rasterize.index import reading
-from fastai_ext.data.rasterize.pictures import upright_size
+from fastai_ext.data.rasterize.index import reading, upright_size
 from fastai_ext.errors import some
 
 __all__ = ["knows", "read"]
@@ -59,32 +64,35 @@ def knows(path: Path, sample: str) -> bool:
     return columns is not None and (columns.runs in _SURE_RUNS or has_runs)
 
 
-def read(files: Sequence[Path], finder: ImageFinder) -> Layout:
+def read(files: Sequence[Path], found: Annotations) -> Layout:
     """Read the tables. Without a column of classes, every row is of the class "object"."""
-    found = Annotations("Kaggle", finder, lists_images=False)
     has_empty_rows, labels = False, set[str]()
     for path in files:
-        split, shapes = finder.split_named_by(path), dict[str, list[Shape]]()
+        shapes: dict[str, list[Shape]] = {}
         with reading(path):
             for name, label, runs in _rows(path):
-                own = shapes.setdefault(name, [])
+                drawn = shapes.setdefault(name, [])
                 labels.update([label] if label else [])
-                own += [Shape(label or "object", "column runs", runs)] if runs else []
+                drawn += [Shape(label or "object", "column runs", runs)] if runs else []
                 has_empty_rows |= not runs
-            for name, own in shapes.items():
-                found.sheets.append(Sheet(path, name, finder.find(name, path, split), split, own))
-    if _go_along_rows(found.sheets):
+        for name, drawn in shapes.items():
+            found.add(path, name, found.finder.split_named_by(path), drawn)
+    if found.source.along_rows is None:  # the first reading settles it
+        found.source = replace(found.source, along_rows=_go_along_rows(found.images))
+    if found.source.along_rows:
         message = "its runs are read along the rows, since down the columns they form no shapes"
         warnings.warn(f"{files[0]}: {message}.", stacklevel=2)
-        for own in (sheet.shapes or [] for sheet in found.sheets):
-            own[:] = [shape._replace(kind="row runs") for shape in own]
-    unlisted = finder.beside({sheet.image for sheet in found.sheets if sheet.image})
+        for drawn in (annotation.shapes or [] for annotation in found.images):
+            drawn[:] = [shape._replace(kind="row runs") for shape in drawn]
+    unlisted = found.unnamed_images()
     if unlisted and not has_empty_rows:  # then the table has no other way to say "nothing here"
         message = f"{len(unlisted)} image(s) have no row, and are taken to show only background"
         warnings.warn(f"{files[0]}: {message}.", stacklevel=2)
-        found.sheets += [Sheet(files[0], image.name, image, None, []) for image in unlisted]
+        found.images += [
+            ImageAnnotation(files[0], image.name, image, None, []) for image in unlisted
+        ]
     found.declared = by_name(labels)
-    return found.layout(files)
+    return found.layout(files, lists_images=False)
 
 
 def _rows(path: Path) -> Iterator[tuple[str, str | None, bytes]]:
@@ -130,15 +138,19 @@ def _shared_pixels(runs: bytes, shift: int) -> float:
     return float((shifted[1::2] - shifted[::2]).sum())
 
 
-def _go_along_rows(sheets: list[Sheet]) -> bool:
+def _go_along_rows(annotations: list[ImageAnnotation]) -> bool:
     """Return whether the runs go along the rows, as in a few competitions.
 
     A shape covers much the same pixels in one line as in the next, if the line's length is right.
     """
     votes = 0
-    drawn = ((sheet.image, sheet.shapes) for sheet in sheets if sheet.image and sheet.shapes)
+    drawn = (
+        (annotation.image, annotation.shapes)
+        for annotation in annotations
+        if annotation.image and annotation.shapes
+    )
     for image, shapes in islice(drawn, 100):
         height, width = upright_size(image)
         for shape in shapes[:20]:
             votes += np.sign(_shared_pixels(shape.data, width) - _shared_pixels(shape.data, height))
-    return votes > 0
+    return bool(votes > 0)

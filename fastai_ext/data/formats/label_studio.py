@@ -15,12 +15,11 @@ from fastai_ext.base.tables import read_text
 from fastai_ext.data.formats.annotated import (
     IGNORED,
     Annotations,
+    ImageAnnotation,
     Shape,
-    Sheet,
     class_name,
     stated_size,
 )
-from fastai_ext.data.formats.image_finder import ImageFinder
 from fastai_ext.data.formats.layout import Layout
 from fastai_ext.data.rasterize.drawing import Size, box_corners, ellipse_corners, floats
 from fastai_ext.data.rasterize.index import reading
@@ -39,9 +38,8 @@ def knows(path: Path, sample: str) -> bool:
     return is_list and re.search(keys, sample) is not None
 
 
-def read(files: Sequence[Path], finder: ImageFinder) -> Layout:
+def read(files: Sequence[Path], found: Annotations) -> Layout:
     """Read the tasks. One that was skipped, or has only predictions, is not annotated."""
-    found = Annotations("Label Studio", finder)
     for path in files:
         with reading(path):
             tasks = json.loads(read_text(path))
@@ -51,7 +49,7 @@ def read(files: Sequence[Path], finder: ImageFinder) -> Layout:
                 warnings.warn(message, stacklevel=2)
             for task in tasks:
                 with reading(path, f"task {task.get('id')}"):
-                    found.sheets.append(_sheet(path, task, found))
+                    found.images.append(_annotation(path, task, found))
     return found.layout(files)
 
 
@@ -76,13 +74,13 @@ def _image_name(data: _Record) -> str:
     return paths.get("image") or images[0]
 
 
-def _sheet(path: Path, task: _Record, found: Annotations) -> Sheet:
+def _annotation(path: Path, task: _Record, found: Annotations) -> ImageAnnotation:
     finder, name = found.finder, _image_name(task.get("data", task))
     split = finder.split_named_by(path)
     uploaded = re.sub(r"^(.*/)?[0-9a-f]{8}-", "", name)  # the server puts that before a name
     image = finder.find(name, path, split) or finder.find(uploaded, path, split)
     if not (notes := _finished(task)):
-        return Sheet(path, name, image, split, None)
+        return ImageAnnotation(path, name, image, split, None)
     note = max(
         reversed(notes),
         key=lambda own: (bool(own.get("ground_truth")), own.get("updated_at") or ""),
@@ -97,7 +95,7 @@ def _sheet(path: Path, task: _Record, found: Annotations) -> Sheet:
             found.skipped[result.get("type", "keypoint")] += 1
     if len(sizes) > 1:
         raise ValueError("its shapes are drawn on images of different sizes")
-    return Sheet(path, name, image, split, shapes, min(sizes, default=None))
+    return ImageAnnotation(path, name, image, split, shapes, min(sizes, default=None))
 
 
 def _regions(results: list[_Record]) -> Iterator[tuple[_Record, str]]:

@@ -1,4 +1,4 @@
-"""LabelMe's JSON file for each image."""
+"""LabelMe's JSON file for each image, and the folders of img.png and label.png made from them."""
 
 import base64
 import io
@@ -7,7 +7,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -15,17 +15,27 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from fastai_ext.base.tables import read_text
-from fastai_ext.data.formats.annotated import Annotations, Shape, Sheet, class_name, stated_size
+from fastai_ext.data.formats.annotated import (
+    IGNORED,
+    Annotations,
+    ImageAnnotation,
+    Shape,
+    class_name,
+    class_table,
+    stated_size,
+)
 from fastai_ext.data.formats.image_finder import ImageFinder
-from fastai_ext.data.formats.layout import Layout
-from fastai_ext.data.masks import file_key
+from fastai_ext.data.formats.layout import Layout, Pairing
+from fastai_ext.data.pair import Pair, file_key
 from fastai_ext.data.predicted import has_signature
 from fastai_ext.data.rasterize.drawing import floats
 from fastai_ext.data.rasterize.index import reading
-from fastai_ext.imaging.decoding import rgb_pixels
+from fastai_ext.errors import DataError, Fault
+from fastai_ext.imaging.decoding import RawMask, read_mask, rgb_pixels
 
-__all__ = ["knows", "read"]
+__all__ = ["NAMES_FILE", "is_converted", "knows", "knows_converted", "read", "read_converted"]
 
+NAMES_FILE = "label_names.txt"
 _NO_AREA = ("point", "points", "line", "linestrip")
 
 
@@ -52,20 +62,19 @@ def knows(path: Path, sample: str) -> bool:
     return path.suffix.lower() == ".json" and all(re.search(key, sample) for key in keys)
 
 
-def read(files: Sequence[Path], finder: ImageFinder) -> Layout:
+def read(files: Sequence[Path], found: Annotations) -> Layout:
     """Read the files. An image without one may be empty or not yet done, so it is unpaired."""
-    found = Annotations("LabelMe", finder, lists_images=False)
     classes, all_predicted = {}, True
     for path in files:
         with reading(path):
             content = json.loads(read_text(path))
             if is_predicted := has_signature(ascii(content.get("comment")).encode()):
                 classes.update({class_name(name): str(name) for name in content["classes"]})
-            found.sheets.append(_sheet(path, content, found, is_predicted))
+            found.images.append(_annotation(path, content, found, is_predicted))
             all_predicted &= is_predicted
     if all_predicted:  # beside the user's own files, their numbering holds
         found.exact = classes
-    return found.layout(files)
+    return found.layout(files, lists_images=False)
 
 
 def _image_outside(path: Path, name: str, finder: ImageFinder) -> Path | None:
@@ -77,7 +86,9 @@ def _image_outside(path: Path, name: str, finder: ImageFinder) -> Path | None:
     return None if image.is_relative_to(os.path.realpath(finder.root)) else image
 
 
-def _sheet(path: Path, content: Any, found: Annotations, is_predicted: bool) -> Sheet:
+def _annotation(
+    path: Path, content: Any, found: Annotations, is_predicted: bool
+) -> ImageAnnotation:
     shapes = []
     for shape in content["shapes"]:
         kind = shape.get("shape_type") or "polygon"
@@ -98,7 +109,7 @@ def _sheet(path: Path, content: Any, found: Annotations, is_predicted: bool) -> 
         image, source = path, EmbeddedImage(path)
     image = image or finder.find(name, path, split) or finder.find(path.stem, path, split)
     size = stated_size(content.get("imageHeight"), content.get("imageWidth"))
-    return Sheet(path, name, image, split, shapes, size, source)
+    return ImageAnnotation(path, name, image, split, shapes, size, source)
 
 
 def _drawing(kind: str, shape: dict[str, Any]) -> tuple[str, Any]:
@@ -113,3 +124,56 @@ def _drawing(kind: str, shape: dict[str, Any]) -> tuple[str, Any]:
     if kind == "mask":
         return "picture", (int(points[0][1]), int(points[0][0]), base64.b64decode(shape["mask"]))
     raise ValueError(f"the shape_type {kind!r} is unknown")
+
+
+@dataclass(frozen=True)
+class RenumberedMask:
+    """A mask that numbers only its own classes. `values` has the set's number for each."""
+
+    path: Path
+    values: tuple[int, ...]
+    dtype: type
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    def read(self) -> RawMask:
+        mask = read_mask(self.path)
+        if mask.kind == "colour" or mask.values.min() < 0 or mask.values.max() >= len(self.values):
+            finding = f"has values that the {len(self.values)} line(s) of {NAMES_FILE} don't name"
+            raise DataError([Fault(self.name, finding, "Convert its JSON file again.")])
+        return RawMask(np.array(self.values, self.dtype)[mask.values], "grey")
+
+    def cache_key(self) -> Sequence[object]:
+        return [*file_key(self.path), *self.values]
+
+
+def is_converted(mask: Path) -> bool:
+    """Return whether a mask is one whose numbers hold only for its own folder."""
+    return mask.name == "label.png" and mask.with_name(NAMES_FILE).is_file()
+
+
+def knows_converted(path: Path, sample: str) -> bool:
+    """Return whether a file is the list of names in a converted folder."""
+    return path.name == NAMES_FILE and path.with_name("label.png").exists()
+
+
+def read_converted(files: Sequence[Path], found: Annotations) -> Layout:
+    """Read the folders of these lists of names, and number their classes alike."""
+    names = {
+        path: [class_name(line.strip() or "background") for line in read_text(path).splitlines()]
+        for path in files
+    }
+    table, values = class_table([], set().union(*names.values()), f"the names in {NAMES_FILE}")
+    dtype = np.uint8 if values[IGNORED] == 255 else np.int32
+    splits, finder = dict[str, Pairing](), found.finder
+    for path, labels in names.items():
+        pairing = splits.setdefault(finder.split_of(path.parent) or "train", Pairing())
+        image, numbers = path.with_name("img.png"), tuple(values[label] for label in labels)
+        name = finder.pair_name(image).removesuffix("/img").removesuffix("_json")
+        pairing.pairs.append(
+            Pair(name, image, RenumberedMask(path.with_name("label.png"), numbers, dtype))
+        )
+    source = replace(found.source, name="LabelMe's converted folders")
+    return Layout(source, finder.root, splits, table, ids_are_known=True)

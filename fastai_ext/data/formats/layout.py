@@ -1,19 +1,27 @@
-"""What a reader is given and what it returns, and the names of splits."""
+"""What a reader returns, and the names of splits and their folders."""
 
+import glob
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fastai_ext.base.files import PathLike
-from fastai_ext.data.discover.labels.classes import ClassTable
-from fastai_ext.data.discover.pairing import Pairing
+from fastai_ext.data.classes import ClassTable
 from fastai_ext.data.listing import holds_only_runs, is_hidden
+from fastai_ext.data.manifest import PairingRule, Source
+from fastai_ext.data.pair import Pair
 from fastai_ext.data.words import words_in
 from fastai_ext.errors import DataError, Fault
 
-__all__ = ["Layout", "Search", "split_folders", "split_name", "split_word", "subfolders"]
+__all__ = [
+    "Layout",
+    "Pairing",
+    "other_splits",
+    "split_folders",
+    "split_name",
+    "split_word",
+    "subfolders",
+]
 
 _SPLITS = {
     "train": ("train", "training", "trn"),
@@ -22,43 +30,43 @@ _SPLITS = {
 }
 
 
-@dataclass(frozen=True)
-class Search:
-    """The folder in which to look, and what the user has said about its files."""
+@dataclass
+class Pairing:
+    """The pairs that were found in a split, and the files that were left over."""
 
-    root: Path
-    mask_suffix: str | None = None
-    images: str | None = None  # the name of the folder, within the set or within each split
-    masks: str | None = None
-    classes: PathLike | Sequence[str] | None = None
-    threshold: int | None = None
-    skip_unpaired: bool = False
-    run_classes: list[str] | None = None  # set if a run has begun on this very data
+    pairs: list[Pair] = field(default_factory=list)
+    lone_images: list[Path] = field(default_factory=list)
+    lone_masks: list[Path] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    rule: PairingRule | None = None  # how the names in two folders were matched
+    has_spare_files: bool = False  # whether the masks' folder has files that are in no pair
 
-    def names_other_folders(self, images: str, masks: str) -> bool:
-        """Return whether the user has named other folders than these, which are in lower case."""
-        named = ((self.images, images), (self.masks, masks))
-        return any(own is not None and Path(own.lower()) != Path(usual) for own, usual in named)
+    def only(self, files: list[Path]) -> Path:
+        """Return the first of the files of one name, and note a fault if there is another."""
+        if len(files) > 1:
+            finding = f"has the same name as {files[1].name}"
+            self.faults.append(Fault(str(files[0]), finding, "Remove or rename one of the two."))
+        return files[0]
 
 
 @dataclass
 class Layout:
-    """The pairs of each split, and what the reader knows about their labels."""
+    """The pairs of each split, and what is known about their labels."""
 
-    name: str
-    splits: dict[str, Pairing] = field(default_factory=dict)
+    source: Source  # reading it gives these pairs again
+    root: Path
+    splits: dict[str, Pairing]
     table: ClassTable | None = None  # the format's own classes
     ids_are_known: bool = False  # the masks hold exactly that table's ids, so nothing is inferred
-    lone_images_are_normal: bool = False
-    applies_threshold: bool = False  # to each file of a composed mask, so the rules must not
-    notes: list[str] = field(default_factory=list)  # what the reader decided
-    doubts: list[str] = field(default_factory=list)  # notes that the user is also warned of
-    root: Path = Path()
-    search: Search = Search(Path())
+    notes: list[str] = field(default_factory=list)  # what was decided
+    warnings: list[str] = field(default_factory=list)  # notes that the user is also warned of
+    faults: list[Fault] = field(default_factory=list)
+    unreadable: list[Path] = field(default_factory=list)  # DICOM, NIfTI and HEIC files
 
-    def __post_init__(self) -> None:
-        if self.ids_are_known and self.table is None:
-            raise ValueError(f"The {self.name} reader sets ids_are_known, so it must give a table.")
+    @property
+    def pairs(self) -> list[Pair]:
+        """The pairs of all splits."""
+        return [pair for pairing in self.splits.values() for pair in pairing.pairs]
 
 
 def split_name(name: str) -> str | None:
@@ -73,6 +81,16 @@ def split_word(name: str) -> tuple[str | None, str]:
     splits = set(filter(None, map(split_name, words)))
     others = "_".join(word for word in words if not split_name(word))
     return splits.pop() if len(splits) == 1 else None, others
+
+
+def other_splits(root: Path, name: str) -> dict[str, str]:
+    """Return the paths in `root` that are named as one for training is, but for another split."""
+    if not (match := re.fullmatch("(?is)(.*)(?:training|train|trn)(.*)", name)):
+        return {}
+    head, tail = match.groups()
+    paths = sorted(glob.glob(f"{glob.escape(head)}*{glob.escape(tail)}", root_dir=root))
+    splits = {split_name(path[len(head) : len(path) - len(tail)]): path for path in paths}
+    return {split: path for split, path in splits.items() if split and split != "train"}
 
 
 def split_folders(folder: Path) -> dict[str, Path]:

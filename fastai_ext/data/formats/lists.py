@@ -1,92 +1,78 @@
-"""Text files that list an image and its mask on each line."""
+"""Text files that list an image and its mask on each line, or only the names in a split."""
 
 import os
 import re
+from collections.abc import Container
+from dataclasses import replace
 from pathlib import Path
 
 from fastai_ext.base.tables import Row, name_spellings, read_rows
-from fastai_ext.data.discover.pairing import Pairing
-from fastai_ext.data.formats.layout import Layout, Search, split_name, split_word
-from fastai_ext.data.listing import READABLE_SUFFIXES, is_hidden, unreadable_ending
+from fastai_ext.data.formats.layout import Layout, Pairing, other_splits, split_name
+from fastai_ext.data.listing import READABLE_SUFFIXES, unreadable_ending
+from fastai_ext.data.manifest import DataOptions, Source
 from fastai_ext.data.pair import Pair
-from fastai_ext.errors import DataError, Fault, some
+from fastai_ext.errors import Fault
 from fastai_ext.imaging.decoding import IMAGE_SUFFIXES
 
-__all__ = ["read", "read_any", "read_file"]
+__all__ = ["SUFFIXES", "is_image_name", "lists_of", "read", "read_list", "split_by_lists"]
 
-_NAME = "lists of pairs"
-_SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
+SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
 _MASK_WORD = re.compile("mask|label|^gt|truth|ann|seg|target", re.IGNORECASE)
 _IMAGE_WORD = re.compile("im|photo|input|rgb|file|path", re.IGNORECASE)
 
 
-def read(search: Search) -> Layout | None:
-    """Read train.txt, val.txt and test.txt, or pairs.csv, if the folder has such lists."""
-    if search.images is not None or search.masks is not None:
-        return None
+def read(source: Source, root: Path, options: DataOptions) -> Layout:
+    """Read the lists of pairs."""
     splits: dict[str, Pairing] = {}
-    for path in sorted(search.root.iterdir()):
-        if _split_listed_in(path) or path.stem.lower() == "pairs":
-            splits |= _read_list(path)
-    # A column of arrays may hold anything, so such a list waits until the folders have been tried.
-    pairs = (pair for split in splits.values() for pair in split.pairs)
-    has_images = any(
-        {file.suffix.lower() for file in pair.files} <= IMAGE_SUFFIXES for pair in pairs
-    )
-    return Layout(_NAME, splits) if has_images else None
+    for path, split in lists_of(source, root).items():
+        splits |= read_list(path, split)
+    return Layout(source, root, splits)
 
 
-def read_any(search: Search) -> Layout | None:
-    """Read the folder's lists of pairs, whatever they are called."""
-    splits: dict[str, Pairing] = {}
-    paths = []
-    for path in sorted(search.root.iterdir()):
-        if is_hidden(path.name) or not _starts_with_pairs(path):
-            continue
-        own = _read_list(path, split_word(path.stem)[0])
-        if any(split.pairs for split in own.values()):
-            paths.append(path.name)
-            if own.keys() & splits.keys():
-                finding = f"has several lists of pairs: {some(paths)}"
-                remedy = "Pass one in place of the folder, or put train and val in their names."
-                raise DataError([Fault(str(search.root), finding, remedy)])
-            splits |= own
-    return (
-        Layout(_NAME, splits, notes=[f"The pairs are those in {some(paths)}."]) if paths else None
-    )
+def lists_of(source: Source, root: Path) -> dict[Path, str]:
+    """Return the source's lists that are there, and those of new splits, each with its split."""
+    lists = dict(source.lists)
+    for name in source.lists if source.takes_new_splits else ():
+        new = other_splits(root, name).items()
+        lists |= {path: split for split, path in new if split not in source.lists.values()}
+    return {root / name: split for name, split in lists.items() if (root / name).is_file()}
 
 
-def _starts_with_pairs(path: Path) -> bool:
-    """Return whether an early line names two files, so that other tables needn't be read."""
-    if path.suffix.lower() not in _SUFFIXES or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(4096).replace(b"\0", b"").decode("latin-1")  # endings are ASCII
-    lines = (re.split(r"[\s,;|\"]", line) for line in start.splitlines())
-    return any(sum(map(_is_image_name, words)) > 1 for words in lines)
+def split_by_lists(layout: Layout) -> Layout:
+    """Divide the one split by the source's lists of names, if it has one for training."""
+    lists = lists_of(layout.source, layout.root)
+    if "train" not in lists.values():
+        return layout
+    everything, splits = layout.splits["train"], {}
+    pairs = {pair.name: pair for pair in everything.pairs}
+    remedy = "Restore the files, or take the name off the list."
+    for path, split in lists.items():
+        pairing = splits[split] = Pairing()
+        for name in (_listed_name(row.text, pairs) for row in read_rows(path)):
+            if name in pairs:
+                pairing.pairs.append(pairs[name])
+            elif split != "test":  # VOC doesn't publish its test masks
+                pairing.faults.append(Fault(str(path), f"lists {name}, which has no pair", remedy))
+    splits["train"].faults += everything.faults
+    return replace(layout, splits=splits)
 
 
-def read_file(path: Path) -> Layout:
-    """Read the one list that the user has named."""
-    if not (splits := _read_list(path)):
-        raise DataError([Fault(str(path), "lists no pairs", "Pass the data set's folder.")])
-    return Layout(_NAME, splits)
+def _listed_name(line: str, known: Container[str]) -> str:
+    """Return the pair that a line names: by its stem, its file's name, or its first word."""
+    first = next(iter(line.split()), line)
+    forms = line, os.path.splitext(line)[0], os.path.splitext(os.path.basename(line))[0]
+    spellings = (name for form in (*forms, first) for name in name_spellings(form))
+    return next((name for name in spellings if name in known), first)
 
 
-def _split_listed_in(path: Path) -> str | None:
-    return split_name(path.stem.lower().removesuffix("_pairs").removesuffix("_list"))
-
-
-def _read_list(path: Path, default: str | None = None) -> dict[str, Pairing]:
-    if path.suffix.lower() not in _SUFFIXES:
-        return {}
+def read_list(path: Path, default: str) -> dict[str, Pairing]:
+    """Return a list's pairs by their split, which is `default` unless a column names it."""
     rows = [row if len(row.cells) > 1 else _split_at_spaces(row) for row in read_rows(path)]
     mask_first = False
-    while rows and not any(map(_is_image_name, rows[0].cells)):  # a title or a header
+    while rows and not any(map(is_image_name, rows[0].cells)):  # a title or a header
         mask_first = _has_mask_first(rows.pop(0).cells)
 
     splits: dict[str, Pairing] = {}
-    default = default or _split_listed_in(path) or "train"
     column = next((i for row in rows for i, cell in enumerate(row.cells) if split_name(cell)), None)
     for number, line, cells in rows:
         names = [cell.replace("\\", "/") for cell in _file_cells(cells)]
@@ -114,14 +100,15 @@ def _split_at_spaces(row: Row) -> Row:
     return row._replace(cells=[quoted or bare for quoted, bare in words])
 
 
-def _is_image_name(cell: str) -> bool:
+def is_image_name(cell: str) -> bool:
+    """Return whether a text ends as an image file's name does."""
     return os.path.splitext(cell)[1].lower() in READABLE_SUFFIXES or bool(unreadable_ending(cell))
 
 
 def _file_cells(cells: list[str]) -> list[str]:
     """Return the cells that name files. Beside two images, an array or a DICOM is a remark."""
     ordinary = [cell for cell in cells if os.path.splitext(cell)[1].lower() in IMAGE_SUFFIXES]
-    return ordinary if len(ordinary) > 1 else list(filter(_is_image_name, cells))
+    return ordinary if len(ordinary) > 1 else list(filter(is_image_name, cells))
 
 
 def _has_mask_first(header: list[str]) -> bool:

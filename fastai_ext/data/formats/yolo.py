@@ -11,10 +11,16 @@ import numpy as np
 import yaml
 
 from fastai_ext.base.tables import read_text
-from fastai_ext.data.discover.pairing import list_images
-from fastai_ext.data.formats.annotated import IGNORED, Annotations, Shape, Sheet, class_name
+from fastai_ext.data.formats.annotated import (
+    IGNORED,
+    Annotations,
+    ImageAnnotation,
+    Shape,
+    class_name,
+)
 from fastai_ext.data.formats.image_finder import ImageFinder, split_in
 from fastai_ext.data.formats.layout import Layout, split_name
+from fastai_ext.data.listing import list_images
 from fastai_ext.data.rasterize.drawing import box_corners, floats
 from fastai_ext.data.rasterize.index import reading
 from fastai_ext.errors import DataError, Fault, some
@@ -28,13 +34,12 @@ def knows(path: Path, sample: str) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") and all(re.search(key, sample) for key in keys)
 
 
-def read(files: Sequence[Path], finder: ImageFinder) -> Layout:
+def read(files: Sequence[Path], found: Annotations) -> Layout:
     """Read the splits of a data.yaml. An image with no text file shows only background."""
     path, *others = files
     if others:
         finding = f"and {some(others)} each describe a set"
         raise DataError([Fault(str(path), finding, "Pass one of these files as the data set.")])
-    found = Annotations("YOLO", finder, by_area=True)
     with reading(path):
         try:
             # As text, so that the classes "no" and "010" keep their names.
@@ -49,9 +54,9 @@ def read(files: Sequence[Path], finder: ImageFinder) -> Layout:
         for key, entries in content.items():
             if (split := split_name(key)) and entries not in ("", "null", "~", "None"):
                 for entry in entries if isinstance(entries, list) else [entries]:
-                    images = _images(path, content.get("path", ""), entry, split, finder)
-                    found.sheets += _sheets(images, split, names)
-    return found.layout(files)
+                    images = _images(path, content.get("path", ""), entry, split, found.finder)
+                    found.images += _annotations(images, split, names)
+    return found.layout(files, by_area=True)
 
 
 def _names(content: dict[str, Any]) -> dict[int, str]:
@@ -104,8 +109,8 @@ def _label_file(image: Path) -> Path:
     return twin if found and twin.is_file() else beside
 
 
-def _sheets(images: list[Path], split: str, names: dict[int, str]) -> list[Sheet]:
-    sheets = []
+def _annotations(images: list[Path], split: str, names: dict[int, str]) -> list[ImageAnnotation]:
+    annotations = []
     for image in images:
         shapes, file = [], _label_file(image)
         if file.is_file():
@@ -113,8 +118,8 @@ def _sheets(images: list[Path], split: str, names: dict[int, str]) -> list[Sheet
                 if words := line.split():
                     with reading(file, f"line {number}"):
                         shapes.append(_shape(words, names))
-        sheets.append(Sheet(file, image.name, image, split, shapes))
-    return sheets
+        annotations.append(ImageAnnotation(file, image.name, image, split, shapes))
+    return annotations
 
 
 def _shape(words: list[str], names: dict[int, str]) -> Shape:

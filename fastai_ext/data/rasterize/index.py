@@ -4,23 +4,27 @@ import hashlib
 import pickle
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
+from fastai_ext.base.limits import MOST_PIXELS
 from fastai_ext.data.pair import ImageSource
 from fastai_ext.data.rasterize.drawing import Size, draw
-from fastai_ext.data.rasterize.pictures import upright_size
 from fastai_ext.errors import DataError, Fault
-from fastai_ext.imaging.decoding import RawMask
+from fastai_ext.imaging.decoding import RawMask, read_image
 
-__all__ = ["DrawnMask", "ShapeIndex", "reading"]
+__all__ = ["DrawnMask", "ShapeIndex", "reading", "upright_size"]
 
 _VERSION = 1  # raise it when any shape is drawn otherwise, so that old scans aren't used
+_HEADERS = {
+    **dict.fromkeys((".jpg", ".jpeg"), JpegImagePlugin.JpegImageFile),
+    ".png": PngImagePlugin.PngImageFile,
+}
 # What Python raises where a file's content hasn't the form that its format promises.
 _MALFORMED = (
     *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError),
@@ -41,6 +45,23 @@ def reading(culprit: object, place: str = "") -> Iterator[None]:
         raise DataError(
             [Fault(str(culprit), finding, "Correct it, or export it again.")]
         ) from error
+
+
+def upright_size(path: Path, source: ImageSource | None = None) -> Size:
+    """Return the height and width of an image as it is read: from its header, if that is enough.
+
+    Raises:
+        DataError: The image can't be read.
+    """
+    if source is None and (header := _HEADERS.get(path.suffix.lower())):
+        # After a failure the decoder reads the file by its content, or says what is wrong.
+        with suppress(OSError, SyntaxError, ValueError), header(path) as image:
+            # A PNG's own getexif would decode its pixels.
+            turn = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+            if image.width * image.height <= MOST_PIXELS:
+                return image.size if turn in (5, 6, 7, 8) else (image.height, image.width)
+    height, width = (read_image(path) if source is None else source.read()).shape[:2]
+    return height, width
 
 
 class ShapeIndex:

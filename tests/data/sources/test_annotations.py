@@ -12,10 +12,9 @@ from PIL import Image
 from pycocotools.mask import encode
 
 from fastai_ext import DataError, open_dataset
-from fastai_ext.data.dataset import read_dataset
-from fastai_ext.data.discover.labels.stored import labels_from_json, labels_to_json
-from fastai_ext.data.formats import find_layout
-from fastai_ext.data.formats.layout import Search
+from fastai_ext.data.dataset import open_manifest
+from fastai_ext.data.discover.arrangement import discover
+from fastai_ext.data.manifest import DataOptions
 from tests.data.annotated import (
     HEIGHT,
     SIZE,
@@ -204,13 +203,11 @@ def test_given_classes_are_matched_by_name(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"classes": ["x", "y"]}, {"label_map": {2: 1}}])
 @pytest.mark.parametrize("names", [{1: "dog", 2: "cat"}, {1: "fox", 2: "dog"}])
 def test_a_run_refuses_values_whose_meaning_has_changed(tmp_path, options, names):
-    reader = opened(tmp_path, {"a.jpg": None, "x.json": ONE_CAT}, **options)["train"].reader
-    usual = {"classes": None, "mask_suffix": None, "skip_unpaired": False, "val_share": 0}
-    usual |= options | {"stored": labels_from_json(json.loads(json.dumps(labels_to_json(reader))))}
-    assert read_dataset(tmp_path, **usual).classes == reader.classes
+    data = opened(tmp_path, {"a.jpg": None, "x.json": ONE_CAT}, **options)
+    assert open_manifest(data.manifest, tmp_path).classes == data.classes
     write(tmp_path, {"x.json": coco({"a.jpg": [(1, polygon(*CAT))]}, names)})
     with pytest.raises(DataError, match="where the run has 'cat'"):
-        read_dataset(tmp_path, **usual)
+        open_manifest(data.manifest, tmp_path)
 
 
 def test_two_folders_of_the_same_names_need_the_option(tmp_path):
@@ -430,7 +427,7 @@ def test_damaged_files_give_only_data_errors(tmp_path, name):
             text = content if isinstance(content, str) else json.dumps(content)
             write(tmp_path, SETS[name] | {file: mangled(text, rng)})
             try:
-                for split in find_layout(Search(tmp_path))[1].splits.values():
+                for split in discover(tmp_path, DataOptions()).splits.values():
                     assert all(pair.mask_source.read().values.shape == SIZE for pair in split.pairs)
             except DataError:
                 refused += 1

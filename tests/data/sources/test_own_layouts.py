@@ -8,9 +8,11 @@ from PIL import Image
 
 import fastai_ext as fx
 from fastai_ext.base.files import atomic_write
-from fastai_ext.data.discover.pairing import pair_files
+from fastai_ext.data.dataset import open_for_model, open_manifest
+from fastai_ext.data.discover.pairing import guess_pairs
 from fastai_ext.data.listing import list_images
-from fastai_ext.experiment.datasets import open_data
+from fastai_ext.data.manifest import DataOptions
+from fastai_ext.data.migrations import open_early_run
 from fastai_ext.inference.batch import _encode_mask
 from tests.data.sources.test_readers import write
 
@@ -111,11 +113,12 @@ def test_rival_images_and_a_wrong_name(tmp_path):
 def test_a_run_that_has_begun_keeps_its_folder(tmp_path):
     files = each("mask/{n}.png", VIEW) | each("1st_manual/{n}.png", LABELS)
     write(tmp_path, files | each("images/{n}.png", PHOTOS) | CLASSES)
-    config, classes = fx.load_config(None, [f"data.path={tmp_path}"]), ["paper", "ink"]
-    with pytest.warns(UserWarning, match="those in mask, not 1st_manual"):
-        assert labels_of(open_data(config, run_classes=classes))["val"][0] == VIEW[1]
+    classes = ["paper", "ink"]
+    with pytest.warns(UserWarning, match="(?s)goes on with one mask.*mask, 1st_manual"):
+        dataset = open_early_run(tmp_path, DataOptions(), classes=classes, labels=None)
+    assert labels_of(open_manifest(dataset.manifest, tmp_path))["val"][0] == VIEW[1]
     with pytest.raises(fx.DataError, match="1st_manual"):
-        open_data(config, run_classes=classes, root=tmp_path)
+        open_for_model(tmp_path, DataOptions(), classes=classes)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +184,7 @@ def test_labelmes_export_in_vocs_form(tmp_path):
 )
 def test_arrays_are_paired(tmp_path, image, mask):
     write(tmp_path, {image: "", mask: ""})
-    [pair] = pair_files(tmp_path / "a", (tmp_path / mask).parent).pairs
+    [pair] = guess_pairs(tmp_path / "a", (tmp_path / mask).parent).pairs
     assert pair.files == [tmp_path / image, tmp_path / mask]
 
 

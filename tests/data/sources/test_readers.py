@@ -5,10 +5,10 @@ import pytest
 from PIL import Image
 
 import fastai_ext as fx
-from fastai_ext.data import formats as sources
-from fastai_ext.data.discover.labels.classes import ClassTable
-from fastai_ext.data.discover.pairing import Pairing
-from fastai_ext.data.formats.layout import Layout
+from fastai_ext.data.classes import ClassTable
+from fastai_ext.data.discover import arrangement
+from fastai_ext.data.formats.layout import Layout, Pairing
+from fastai_ext.data.manifest import Source
 from fastai_ext.data.pair import Pair
 from fastai_ext.imaging.decoding import RawMask
 from tests.data.cases import full_palette, with_palette
@@ -245,12 +245,18 @@ class Drawn:
 
 
 def test_a_new_reader_brings_its_own_masks_and_ids(tmp_path, monkeypatch):
-    def read(search):
-        pair = Pair("a", search.root / "a.png", Drawn("the shapes of a", row))
+    def guess(root, options):
+        pair = Pair("a", root / "a.png", Drawn("the shapes of a", row))
         table = ClassTable.from_names(["paper", "ink"], "the shapes' classes")
-        return Layout("shapes", {"train": Pairing([pair])}, table, ids_are_known=True)
+        return Layout(
+            Source(reader="shapes", name="shapes"),
+            root,
+            {"train": Pairing([pair])},
+            table,
+            ids_are_known=True,
+        )
 
-    monkeypatch.setattr(sources, "READERS", [read, *sources.READERS])
+    monkeypatch.setattr(arrangement, "GUESSES", [guess, *arrangement.GUESSES])
     write(tmp_path, {"a.png": None, "labels.txt": "not\nthese\nnames"})
     row = (0, 1, 1)
     dataset = fx.open_dataset(tmp_path, val_share=0)

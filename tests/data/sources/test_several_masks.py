@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import fastai_ext as fx
-from fastai_ext.data.dataset import read_dataset
-from fastai_ext.experiment.datasets import open_data
+from fastai_ext.data.dataset import open_manifest
+from fastai_ext.data.manifest import DataOptions
+from fastai_ext.data.migrations import open_early_run
 from tests.data.sources.test_readers import write
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -163,17 +164,19 @@ def test_a_class_that_the_list_lacks_is_named(tmp_path):
 
 def test_a_new_class_does_not_shift_a_runs_labels(tmp_path):
     write(tmp_path, PHOTOS | layers("masks/{name}/{stem}.png"))
-    stored = fx.open_dataset(tmp_path)["train"].reader
-    options = {"classes": None, "mask_suffix": None, "skip_unpaired": False, "val_share": 0}
-    assert rows(read_dataset(tmp_path, stored=stored, **options)) == TRUTH
+    manifest = fx.open_dataset(tmp_path).manifest
+    assert rows(open_manifest(manifest, tmp_path)) == TRUTH
     (tmp_path / "masks/car").rename(tmp_path / "masks/van")
+    with pytest.raises(fx.DataError, match="has masks of van, which the list of classes"):
+        open_manifest(manifest, tmp_path)
     with pytest.raises(fx.DataError, match="has 'road' where the run has 'car'"):
-        read_dataset(tmp_path, stored=stored, **options)
+        open_early_run(tmp_path, DataOptions(), classes=None, labels=manifest.labels.to_json())
 
 
 def test_a_run_that_began_on_one_class_goes_on(tmp_path):
     write(tmp_path, PHOTOS | layers("masks/{stem}_{name}.png"))
-    config = fx.load_config(None, [f"data.path={tmp_path}"])
     with pytest.warns(UserWarning, match="goes on with one mask|inferred"):
-        dataset = open_data(config, run_classes=["class 0", "class 1"])
+        dataset = open_early_run(
+            tmp_path, DataOptions(), classes=["class 0", "class 1"], labels=None
+        )
     assert sum(np.sum(dataset[split].class_pixels()[1]) for split in dataset) == 9

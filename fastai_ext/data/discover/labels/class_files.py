@@ -1,26 +1,25 @@
 """Read a class file: names, and perhaps ids and colours."""
 
 import csv
+import io
 import json
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import dropwhile, islice
+from itertools import dropwhile, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from fastai_ext.base.files import PathLike
 from fastai_ext.base.limits import LARGEST_CLASS_FILE, MOST_CLASSES
 from fastai_ext.base.tables import Row, plain, read_rows, read_text
-from fastai_ext.data.discover.labels.classes import SPARE_IDS, VOID_NAMES, ClassTable, Colour
-from fastai_ext.data.discover.labels.draft import NO_TABLE
-from fastai_ext.data.discover.labels.exact_table import read_exact_table
+from fastai_ext.data.classes import NO_TABLE, SPARE_IDS, VOID_NAMES, ClassTable, Colour
 from fastai_ext.errors import DataError, Fault, InputError
 
-__all__ = ["find_class_file", "given_classes", "read_class_table"]
+__all__ = ["EXACT_HEADER", "find_class_file", "given_classes", "read_class_table"]
 
+EXACT_HEADER = "id,name,role"
+_EXACT_FORM = "Write rows such as 0,sky,class and 255,void,unlabelled."
 _FILE_STEMS = (
     *("classdict", "classes", "classnames", "labelmap", "labelcolors", "labelcolours"),
     *("labelclassdict", "classdictseg", "codes", "labels", "objectinfo150", "id2label"),
@@ -63,10 +62,10 @@ def find_class_file(root: Path) -> Path | None:
     return min(files, key=lambda path: _FILE_STEMS.index(plain(path.stem)), default=None)
 
 
-def given_classes(root: Path, classes: PathLike | Sequence[str] | None) -> ClassTable:
+def given_classes(root: Path, classes: Path | list[str] | None) -> ClassTable:
     """Return the table of the option `classes`, of the class file in `root`, or else `NO_TABLE`."""
-    if isinstance(classes, str | os.PathLike):
-        table = read_class_table(Path(classes))
+    if isinstance(classes, Path):
+        table = read_class_table(classes)
     elif classes is not None:
         if not classes:
             raise InputError("classes is empty. Name them, or leave it out.")
@@ -94,7 +93,7 @@ def read_class_table(path: Path) -> ClassTable:
     is_json = path.suffix.lower() == ".json"
     try:
         _check_length(path, is_json=is_json)
-        if not is_json and (exact := read_exact_table(path)):
+        if not is_json and (exact := _exact_table(path)):
             return exact
         readings = [_json_entries(path)] if is_json else _readings(read_rows(path))
         table, *others = (_table(entries, path) for entries in readings)
@@ -103,6 +102,39 @@ def read_class_table(path: Path) -> ClassTable:
     except (ValueError, RecursionError, csv.Error) as error:
         raise DataError([Fault(str(path), str(error), _FORMS)]) from error
     return replace(table, alternative=others[0] if others else None)
+
+
+def _exact_table(path: Path) -> ClassTable | None:
+    """Read a table of id, name and role, which leaves nothing to guess, if the file is one."""
+    table = ClassTable([], {}, {}, str(path), path, is_exact=True)
+    records = _exact_records(path)
+    if not any(plain(record["role"]) == "class" for record in records):  # a user's own column
+        return None
+    try:
+        for record in records:
+            value, role = int(record["id"].removesuffix(".0")), plain(record["role"])
+            if role not in ("class", "unlabelled", "unlabeled") or value in table.ids:
+                raise ValueError(f"{record['name']!r} has another role, or an earlier row's id")
+            label = table.ids[value] = len(table.names) if role == "class" else None
+            if label is not None:
+                table.names.append(record["name"])
+            if colour := record.get("shownas"):
+                red, green, blue = bytes.fromhex(colour.removeprefix("#"))
+                table.colours[red, green, blue] = label
+    except ValueError as error:
+        raise DataError([Fault(str(path), f"has a wrong row ({error})", _EXACT_FORM)]) from error
+    return table
+
+
+def _exact_records(path: Path) -> list[dict[str, str]]:
+    """Return the rows under the header: to the letter, unless a spreadsheet has saved them anew."""
+    rows, text = [row.cells for row in read_rows(path)], read_text(path)
+    if text.startswith((f"{EXACT_HEADER}\r", f"{EXACT_HEADER}\n", f"{EXACT_HEADER},shown as")):
+        rows = [row for row in csv.reader(io.StringIO(text, newline="")) if "".join(row).strip()]
+    for place, row in enumerate(rows[:10]):
+        if set(header := [plain(cell) for cell in row]) >= set(EXACT_HEADER.split(",")):
+            return [dict(zip_longest(header, own, fillvalue="")) for own in rows[place + 1 :]]
+    return []
 
 
 def _json_entries(path: Path) -> list[_Entry]:

@@ -1,97 +1,129 @@
 """Settle what the masks mean, once for a whole data set: by the rules, or as a run stored it."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
 
-from fastai_ext.data.discover.labels.checks import mask_faults
-from fastai_ext.data.discover.labels.classes import ClassTable
-from fastai_ext.data.discover.labels.draft import Draft, LabelOptions
-from fastai_ext.data.discover.labels.encodings import kinds_read_by_colour
-from fastai_ext.data.discover.labels.rules import RULES, ids_from_options
-from fastai_ext.data.label_scheme import LabelScheme
+from fastai_ext.data.classes import ClassTable
+from fastai_ext.data.discover.labels.rules import (
+    RULES,
+    Draft,
+    ids_from_options,
+    kinds_read_by_colour,
+)
+from fastai_ext.data.formats.layout import Layout
+from fastai_ext.data.label_scheme import LabelScheme, mask_faults
+from fastai_ext.data.manifest import DataOptions, file_hash, name_within
 from fastai_ext.data.pair import Pair
 from fastai_ext.data.scan import SampleStats
-from fastai_ext.errors import Fault, some
-from fastai_ext.imaging.palette import Palette
+from fastai_ext.errors import Fault, printable, some
 
-__all__ = ["Decision", "decide_labels", "renumbered_classes", "reuse_labels", "with_options"]
+__all__ = ["check_labels", "decide_labels", "labels_under", "with_class_file", "with_options"]
 
 _STORED_REMEDY = (
     "A run keeps the meaning that its labels had when it began. Correct the mask, or begin a new "
     "run. To score it, you can also say what the value means, with ignore_index or label_map."
 )
+_LABEL_OPTIONS = (
+    "classes",
+    "ignore_index",
+    "label_map",
+    "first_label",
+    "threshold",
+    "mask_suffix",
+    "masks",
+)
 
 
-class Decision(NamedTuple):
-    """The reader for a data set's masks, those that it can't read, and what to warn of."""
-
-    reader: LabelScheme
-    faults: list[Fault]
-    warnings: list[str]
-
-
-def decide_labels(draft: Draft, *, infer: bool = True) -> Decision:
-    """Apply the rules in their order. `infer=False` skips those that guess from the masks."""
-    notes, own = [], draft.layout_table if draft.ids_are_known else None
+def decide_labels(
+    layout: Layout,
+    stats: Mapping[Pair, SampleStats],
+    options: DataOptions,
+    given: ClassTable,
+    model_classes: list[str] | None,
+) -> tuple[LabelScheme, list[Fault], list[str]]:
+    """Apply the rules in their order. Return the labels, the masks' faults, and the warnings."""
+    if layout.source.layers and layout.source.layers.ids is not None:
+        options = replace(options, threshold=None)  # it applies to each file of such a mask
+    draft = Draft(stats, options, given, layout.table, model_classes, layout.ids_are_known)
+    notes, may_infer = [], not (layout.ids_are_known or given.is_exact)
     for rule in RULES:
-        if not draft.is_final and (infer or not rule.infers) and (note := rule.apply(draft)):
+        if not draft.is_final and (may_infer or not rule.infers) and (note := rule.apply(draft)):
             notes.append(note)
-    table, void = draft.table, draft.options.ignore_index
+    table, void = draft.table, options.ignore_index
     table.check_limits()
-    if void is None or 0 <= void < len(table.names) or draft.options.threshold is not None:
+    if void is None or 0 <= void < len(table.names) or options.threshold is not None:
         void = 255 if len(table.names) <= 255 else -100
-    reader = LabelScheme(
+    colours, classes = {label: rgb for rgb, label in table.colours.items()}, range(len(table.names))
+    labels = LabelScheme(
         classes=table.names,
         ids=draft.ids,
         colours=draft.colours,
         by_colour=draft.by_colour,
-        threshold=draft.options.threshold,
+        threshold=options.threshold,
         ignore_index=void,
         notes=[note.text for note in notes],
-        kinds=frozenset(mask.kind for mask in draft.facts.values()),
-        palette=_palette(draft),
-        class_file=os.path.abspath(table.file) if table.file else None,
+        kinds=frozenset(mask.kind for mask in stats.values()),
+        palette=[colours[label] for label in classes] if colours.keys() >= set(classes) else None,
+        class_file=name_within(layout.root, table.file) if table.file else None,
         palette_ids=draft.palette_ids,
-        value_names=_value_names(own) if own else None,
+        value_names=_value_names(layout) or None,
     )
-    faults = draft.faults or mask_faults(draft.facts, reader, table.source)
-    return Decision(reader, faults, [" ".join(note) for note in notes if note.advice])
+    faults = draft.faults or mask_faults(stats, labels, table.source)
+    return labels, faults, [" ".join(note) for note in notes if note.advice]
 
 
-def reuse_labels(facts: Mapping[Pair, SampleStats], stored: LabelScheme) -> Decision:
-    """Check the masks against the meaning that a run stored."""
-    # The run knows nothing of a kind of mask that it never met, such as its first palette.
-    new = {mask.kind for mask in facts.values()} - stored.kinds
+def check_labels(
+    layout: Layout, stats: Mapping[Pair, SampleStats], stored: LabelScheme
+) -> tuple[LabelScheme, list[Fault]]:
+    """Return stored labels, and the faults of the masks and the annotations that don't fit them."""
+    # They say nothing of a kind of mask that is new, such as the first palette.
+    new = {mask.kind for mask in stats.values()} - stored.kinds
     undecided = new | ({"grey palette"} if "palette" in new else set())
-    by_colour = kinds_read_by_colour(facts.values(), set(stored.ids), set(stored.colours))
-    reader = replace(
-        stored,
-        by_colour=(stored.by_colour - undecided) | (by_colour & undecided),
-        kinds=stored.kinds | new,
-    )
-    return Decision(reader, mask_faults(facts, reader, "the run's labels", _STORED_REMEDY), [])
+    by_colour = kinds_read_by_colour(stats.values(), set(stored.ids), set(stored.colours))
+    by_colour = (stored.by_colour - undecided) | (by_colour & undecided)
+    labels = replace(stored, by_colour=by_colour, kinds=stored.kinds | new)
+    faults = mask_faults(stats, labels, "the run's labels", _STORED_REMEDY)
+    remedy = "Restore the classes that the run began with, or begin a new run."
+    for value, name in _value_names(layout).items() if stored.threshold is None else ():
+        if layout.table and (then := (stored.value_names or {}).get(value, name)) != name:
+            faults.append(
+                Fault(layout.table.source, f"has {name!r} where the run has {then!r}", remedy)
+            )
+    return labels, faults
 
 
-def _value_names(table: ClassTable) -> dict[int, str]:
+def _value_names(layout: Layout) -> dict[int, str]:
+    """Return what a format's files call each stored value, if they name it."""
+    if not (layout.ids_are_known and (table := layout.table)):
+        return {}
     return {value: table.names[label] for value, label in table.ids.items() if label is not None}
 
 
-def renumbered_classes(table: ClassTable, stored: LabelScheme) -> list[Fault]:
-    """Find the values that a format's files called otherwise when the run began."""
-    if stored.threshold is not None:
-        return []
-    remedy = "Restore the classes that the run began with, or begin a new run."
-    then = stored.value_names or {}
-    return [
-        Fault(table.source, f"has {name!r} where the run has {then[value]!r}", remedy)
-        for value, name in _value_names(table).items()
-        if then.get(value, name) != name
-    ]
+def labels_under(labels: LabelScheme, then: DataOptions, now: DataOptions) -> LabelScheme | None:
+    """Return the labels of `then` under the options of `now`, or None if they must be decided.
+
+    An `ignore_index` or a `label_map` entry that is added changes only the value that it names.
+    """
+    changed = {key for key in _LABEL_OPTIONS if getattr(then, key) != getattr(now, key)}
+    old, new = then.classes, now.classes
+    if (
+        isinstance(old, Path)
+        and isinstance(new, Path)
+        and (old.name == new.name or os.path.exists(new))
+    ):
+        changed.discard("classes")  # it may have moved, which `with_class_file` tells by its bytes
+    if not changed:
+        return labels
+    keeps_map = (then.label_map or {}).keys() <= (now.label_map or {}).keys()
+    keeps_void = then.ignore_index in (None, now.ignore_index)
+    is_added = changed <= {"ignore_index", "label_map"} and keeps_map and keeps_void
+    return with_options(labels, now) if is_added else None
 
 
-def with_options(stored: LabelScheme, options: LabelOptions) -> LabelScheme | None:
+def with_options(stored: LabelScheme, options: DataOptions) -> LabelScheme | None:
     """Apply `label_map` and `ignore_index` over a run's labels, or return None if it has no ids."""
     if stored.threshold is not None or stored.kinds <= stored.by_colour:
         return None
@@ -102,8 +134,18 @@ def with_options(stored: LabelScheme, options: LabelOptions) -> LabelScheme | No
     return replace(stored, ids=draft.ids, notes=[*stored.notes, note]) if changed else stored
 
 
-def _palette(draft: Draft) -> Palette | None:
-    """Return the class table's colours, if it has one for every class."""
-    colours = {label: rgb for rgb, label in draft.table.colours.items()}
-    labels = range(len(draft.table.names))
-    return [colours[label] for label in labels] if colours.keys() >= set(labels) else None
+def with_class_file(
+    labels: LabelScheme | None, known_hash: str | None, folder: Path, options: DataOptions
+) -> LabelScheme | None:
+    """Follow the labels' class file to where it is now. Return None if it has been edited."""
+    if labels is None or labels.class_file is None:
+        return labels
+    named = options.classes
+    file = (
+        named if isinstance(named, Path) and os.path.exists(named) else folder / labels.class_file
+    )
+    if file_hash(file) in (None, known_hash):  # the labels hold all that a lost file said
+        return replace(labels, class_file=name_within(folder, file))
+    message = f"{file} has changed since the run began, so it is read again."
+    warnings.warn(printable(message), stacklevel=2)
+    return None

@@ -1,22 +1,62 @@
 """The rules that give stored values their meaning. Each returns a note when it acts."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fastai_ext.base.limits import MOST_CLASSES
 from fastai_ext.base.tables import plain
-from fastai_ext.data.discover.labels.classes import BACKGROUNDS, SPARE_IDS, ClassTable
-from fastai_ext.data.discover.labels.draft import NO_TABLE, Draft, LabelOptions, Note
-from fastai_ext.data.discover.labels.encodings import kinds_read_by_colour
-from fastai_ext.data.samples import has_soft_edges
+from fastai_ext.data.classes import BACKGROUNDS, NO_TABLE, SPARE_IDS, ClassTable
+from fastai_ext.data.discover.pixels import has_soft_edges
+from fastai_ext.data.label_scheme import ids_in
+from fastai_ext.data.manifest import DataOptions
+from fastai_ext.data.pair import Pair
+from fastai_ext.data.scan import SampleStats
 from fastai_ext.errors import Fault, InputError, some
-from fastai_ext.imaging.decoding import WHITES, pack, unpack
+from fastai_ext.imaging.decoding import GREY, WHITES, pack, unpack
 
-__all__ = ["RULES", "Rule"]
+__all__ = ["RULES", "Draft", "ids_from_options", "kinds_read_by_colour"]
 
 _FEW_LEVELS = 8  # soft edges with no more than these leave gaps that `infer_classes` refuses
 _INSTANCES = " If they are the ids of objects, set threshold=1."
+
+
+class Note(NamedTuple):
+    """What a rule did. With `advice`, the user is also warned."""
+
+    text: str
+    advice: str = ""
+
+
+@dataclass
+class Draft:
+    """What the rules read and change. It ends as a `LabelScheme`."""
+
+    facts: Mapping[Pair, SampleStats]
+    options: DataOptions
+    table: ClassTable  # at first the user's, or NO_TABLE
+    layout_table: ClassTable | None
+    model_classes: list[str] | None = None  # those of the model that the data is opened for
+    ids_are_known: bool = False  # whether the masks hold exactly the ids of `layout_table`
+    palette_ids: bool = False
+    ids: dict[int, int | None] = field(default_factory=dict)
+    colours: dict[int, int | None] = field(default_factory=dict)
+    by_colour: frozenset[str] = frozenset()
+    faults: list[Fault] = field(default_factory=list)
+    is_final: bool = False  # set by a rule after which no other applies
+
+    def ids_by_mask(self) -> dict[Pair, list[int]]:
+        """Return the stored ids of each mask that isn't read by colour, and isn't lossy."""
+        coloured = self.by_colour | {"colour"}
+        return {
+            pair: ids_in(mask, self.by_colour)
+            for pair, mask in self.facts.items()
+            if mask.kind not in coloured and not mask.lossy
+        }
+
+    def stored_ids(self) -> set[int]:
+        """Return every id that one of those masks holds."""
+        return set().union(*self.ids_by_mask().values())
 
 
 class Rule(NamedTuple):
@@ -27,12 +67,12 @@ class Rule(NamedTuple):
 
 
 def ambiguous_class_file(draft: Draft) -> Note | None:
-    """Where a class file can be read in two ways, take a run's own, or the first that fits."""
+    """Where a class file can be read in two ways, take the model's, or the first that fits."""
     likely, other, options = draft.table, draft.table.alternative, draft.options
     if other is None:
         return None
     for table in (likely, other):
-        if draft.run_classes in (table.names, ["background", *table.names]):
+        if draft.model_classes in (table.names, ["background", *table.names]):
             draft.table = table
             return None
     stored = draft.stored_ids() - SPARE_IDS - {options.ignore_index}
@@ -135,6 +175,38 @@ def threshold(draft: Draft) -> Note | None:
     return Note(f"Levels from {level} up are {draft.table.names[bright]!r}.")
 
 
+def kinds_read_by_colour(
+    masks: Collection[SampleStats], ids: set[int], colours: set[int]
+) -> frozenset[str]:
+    """Return the kinds of mask whose colours count, given the class table's ids and colours."""
+    palettes = [mask for mask in masks if mask.kind == "palette"]
+    shown = {colour for mask in palettes for colour in mask.colours}
+    greys = {value for mask in masks if mask.kind == "grey" for value in mask.values}
+    kinds = {"colour"} if colours else set()
+    # Black is in most tables and palettes alike, so it is no evidence that they belong together.
+    inks = shown - {0}
+    if shown and (shown <= colours or 2 * len(inks & colours) > len(inks)):
+        kinds.add("palette")
+    elif shown and all(colour % GREY == 0 for colour in shown):
+        # A GIF or an optimised PNG of a grey mask: its levels are the ids, if they can be.
+        levels = {colour // GREY for colour in shown} - {255}
+        indices = {value for mask in palettes for value in mask.values}
+        valid = ids or set(range(2 * len(levels) + 2))
+        if (
+            (levels <= valid and levels != {0})
+            or not indices - {255} <= valid
+            or (levels == {0} and len(indices) <= 2)
+        ):
+            kinds.add("grey palette")
+    # A colour mask that shows only black or grey looks like a grey one.
+    in_colour = any(mask.kind in kinds for mask in masks)
+    if colours and ids and (in_colour or not greys <= ids):
+        coloured = {value for value in greys if value * GREY in colours}
+        if coloured == greys or (in_colour and not greys - {255} <= ids):
+            kinds.add("grey")
+    return frozenset(kinds)
+
+
 def read_by_colour(draft: Draft) -> Note | None:
     """Decide for each kind of mask whether its numbers count, or its colours."""
     table, masks = draft.table, draft.facts.values()
@@ -152,7 +224,7 @@ def read_by_colour(draft: Draft) -> Note | None:
 
 def soft_edges(draft: Draft) -> Note | None:
     """With no table, refuse the levels of blurred outlines, which would pass for many classes."""
-    if draft.table is not NO_TABLE or draft.options.label_map or len(draft.run_classes or ()) > 2:
+    if draft.table is not NO_TABLE or draft.options.label_map or len(draft.model_classes or ()) > 2:
         return None
     ids = draft.ids_by_mask()
     rich = [pair for pair, own in ids.items() if len(own) > _FEW_LEVELS]
@@ -210,7 +282,9 @@ def one_colour_on_black(draft: Draft) -> Note | None:
 
 def white_beside_ones(draft: Draft) -> Note | None:
     """Where some masks hold 0 and 1 and others 0 and 255, only 1-bit files are unambiguous."""
-    if len(draft.table.names) != 2 or draft.options != LabelOptions() or 255 in draft.table.ids:
+    options = draft.options
+    has_options = options.label_map or options.first_label or options.ignore_index is not None
+    if len(draft.table.names) != 2 or has_options or 255 in draft.table.ids:
         return None
     ids = draft.ids_by_mask()
     with_ones = [own for own in ids.values() if 1 in own]
@@ -218,7 +292,7 @@ def white_beside_ones(draft: Draft) -> Note | None:
     if not (whites and with_ones) or any(255 in own for own in with_ones):
         return None
     if all(draft.facts[pair].bilevel for pair in whites):
-        draft.options = LabelOptions(label_map={255: 1})
+        draft.options = replace(options, label_map={255: 1})
         return Note("White in the 1-bit masks is the id 1 of the others.")
     finding = "has 0 and white, where others have 0 and 1, and none has both"
     remedy = "If white is the object, set label_map={255: 1}. If not, set ignore_index=255."
@@ -312,7 +386,7 @@ RULES = [
 ]
 
 
-def _refuse_id_options(options: LabelOptions, culprit: str, n_classes: int | None) -> None:
+def _refuse_id_options(options: DataOptions, culprit: str, n_classes: int | None) -> None:
     void = options.ignore_index
     unused = {
         "label_map": options.label_map,

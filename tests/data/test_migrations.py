@@ -3,8 +3,9 @@ import pytest
 import tifffile
 from PIL import Image
 
-import fastai_ext as fx
-from fastai_ext.experiment.datasets import open_data
+from fastai_ext.data.dataset import open_manifest
+from fastai_ext.data.manifest import DataOptions
+from fastai_ext.data.migrations import open_early_run
 
 
 @pytest.mark.parametrize("is_old", [False, True])
@@ -15,9 +16,9 @@ def test_a_run_of_the_first_release_keeps_the_pixels_that_pillow_gave_it(tmp_pat
     (tmp_path / "classes.txt").write_text("paper\nink")
     tifffile.imwrite(tmp_path / "images/a.tif", pixels, extratags=[(42113, "s", 0, "65535", True)])
     tifffile.imwrite(tmp_path / "masks/a.tif", mask)
-    settings = [f"data.path={tmp_path}", f"model.in_channels={'rgb' if is_old else 'auto'}"]
-    data = open_data(fx.load_config(None, settings), run_classes=["paper", "ink"], val_share=0)
-    image, labels = data["train"][0]
+    options, decoder = DataOptions(val_share=0), "pillow_rgb" if is_old else "auto"
+    data = open_early_run(tmp_path, options, classes=["paper", "ink"], labels=None, decoder=decoder)
+    image, labels = open_manifest(data.manifest, tmp_path)["train"][0]
     shown = np.array(Image.open(tmp_path / "masks/a.tif"))
     assert (shown != mask).all()
     np.testing.assert_array_equal(labels, shown if is_old else mask)
