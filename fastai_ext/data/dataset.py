@@ -228,7 +228,8 @@ def open_for_model(
     layout = discover(existing(root), options)
     if not options.skip_unpaired:
         layout.faults += unreadable_halves(layout)
-    return open_layout(layout, options, Known(classes, None if layout.table else labels, decoder))
+    labels = replace(labels, class_file=None) if labels and not layout.table else None
+    return open_layout(layout, options, Known(classes, labels, decoder))
 
 
 def open_manifest(manifest: Manifest, root: PathLike) -> SegmentationData:

@@ -78,7 +78,7 @@ def test_a_later_list_is_found_but_no_split_that_was_passed_over(tmp_path):
 
 def test_what_would_be_guessed_otherwise_by_now_changes_nothing(tmp_path):
     manifest = stored(write(tmp_path, PAIR | CLASSES))
-    write(tmp_path, {"masks/a_2.png": [255, 255, 255], "labels/a.png": [255, 0, 0]})
+    write(tmp_path, {"labels/a.png": [255, 0, 0]})
     assert rows(open_manifest(manifest, tmp_path)) == {"train": [[0, 1, 0]]}
     (tmp_path / "masks").rename(tmp_path / "gt")
     with pytest.raises(fx.DataError, match=r"no pairs where the run found them \(.*images, masks"):
@@ -101,16 +101,16 @@ def test_masks_that_are_added_to_annotations_do_not_replace_them(tmp_path):
 
 def test_options_change_only_what_they_name(tmp_path):
     manifest = stored(write(tmp_path, PAIR | CLASSES))
-    write(tmp_path, {"images/b.png": None, "masks/b.png": [255, 1, 0]})  # 255 now looks unlabelled
+    write(tmp_path, {"images/b.png": None, "masks/b.png": [255, 7, 0]})
 
     def under(**changes):
         return rows(reopen(manifest, tmp_path, replace(manifest.options, **changes)))
 
-    with pytest.raises(fx.DataError, match=r"(?s)b.png: has the value 1.*label_map"):
+    with pytest.raises(fx.DataError, match=r"(?s)b.png: has the value 7.*label_map"):
         under()
-    assert under(label_map={1: 0}) == {"train": [[0, 1, 0], [1, 0, 0]]}
-    assert sorted(under(ignore_index=1, fold="1/2").values()) == [[[0, 1, 0]], [[1, 255, 0]]]
-    assert under(classes=["a", "b"]) == {"train": [[0, 255, 0], [255, 1, 0]]}
+    assert under(label_map={7: 0}) == {"train": [[0, 1, 0], [1, 0, 0]]}
+    assert sorted(under(ignore_index=7, fold="1/2").values()) == [[[0, 1, 0]], [[1, 255, 0]]]
+    assert under(classes=list("abcdefgh")) == {"train": [[0, 255, 0], [255, 7, 0]]}
 
 
 def test_a_class_file_may_move_or_go_but_an_edit_is_read(tmp_path):

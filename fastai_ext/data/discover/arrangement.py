@@ -11,7 +11,7 @@ from fastai_ext.data.discover.lists import named_list, usual_lists
 from fastai_ext.data.discover.public_sets import PUBLIC_SETS
 from fastai_ext.data.discover.several_masks import folder_per_image
 from fastai_ext.data.formats.labelme import is_converted
-from fastai_ext.data.formats.layout import Layout, other_splits, subfolders
+from fastai_ext.data.formats.layout import TRAINING, Layout, other_splits, subfolders
 from fastai_ext.data.formats.readers import (
     ENDINGS,
     annotation_files,
@@ -153,7 +153,7 @@ def _for_later_files(layout: Layout, options: DataOptions, folder: str) -> Sourc
     source = layout.source
     names = {*source.lists, *(name for both in source.splits.values() for name in both if name)}
     others = {path for name in names for path in other_splits(layout.root, name).values()}
-    takes_new = others <= names and "train" not in f"{options.images} {options.masks}".lower()
+    takes_new = others <= names and not TRAINING.match(f"{options.images} {options.masks}")
     # Where a split has no pair yet, its masks are looked for as those of a new one are.
     splits = {
         name: both

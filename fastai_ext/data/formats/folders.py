@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from fastai_ext.base.tables import plain
 from fastai_ext.data.formats.layout import (
+    TRAINING,
     Layout,
     Pairing,
     other_splits,
@@ -82,8 +83,10 @@ def read(source: Source, root: Path, options: DataOptions) -> Layout:
     """Read the source's folders, and those of any split that has been added."""
     names, usual = source.splits, next(iter(source.rules.values()), PairingRule())
     if source.takes_new_splits and "train" in names:
-        images, masks = (other_splits(root, name or "") for name in names["train"])
-        names = {split: (name, masks.get(split)) for split, name in images.items()} | names
+        images, masks = (name or "" for name in names["train"])
+        shared = None if TRAINING.match(masks) else masks  # as by masks/road/train
+        new, new_masks = other_splits(root, images), other_splits(root, masks)
+        names = {split: (new[split], new_masks.get(split, shared)) for split in new} | names
     folders = {
         split: (root / images, root / masks if masks else None)
         for split, (images, masks) in names.items()

@@ -14,6 +14,7 @@ from fastai_ext.data.words import words_in
 from fastai_ext.errors import DataError, Fault
 
 __all__ = [
+    "TRAINING",
     "Layout",
     "Pairing",
     "other_splits",
@@ -23,6 +24,7 @@ __all__ = [
     "subfolders",
 ]
 
+TRAINING = re.compile("(?is)(.*)(?:training|train|trn)(.*)")  # a path that names that split
 _SPLITS = {
     "train": ("train", "training", "trn"),
     "val": ("val", "valid", "validation", "validate", "dev", "eval", "evaluation"),
@@ -85,7 +87,7 @@ def split_word(name: str) -> tuple[str | None, str]:
 
 def other_splits(root: Path, name: str) -> dict[str, str]:
     """Return the paths in `root` that are named as one for training is, but for another split."""
-    if not (match := re.fullmatch("(?is)(.*)(?:training|train|trn)(.*)", name)):
+    if not (match := TRAINING.fullmatch(name)):
         return {}
     head, tail = match.groups()
     paths = sorted(glob.glob(f"{glob.escape(head)}*{glob.escape(tail)}", root_dir=root))
