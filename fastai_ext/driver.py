@@ -1,13 +1,17 @@
 """Train, log and checkpoint with one call."""
 
+import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from fastai.basic_train import Learner
 from fastai.callback import Callback
+from fastai.callbacks import MixedPrecision
+from fastai.torch_core import batch_to_half, get_model, model2half
 
 from fastai_ext.base.devices import Precision, precision_on, why_no_precision
 from fastai_ext.base.files import PathLike
@@ -21,14 +25,19 @@ from fastai_ext.callbacks.schedule import ScheduleLR, ValidateEvery
 from fastai_ext.callbacks.stopping import EarlyStopping, FiniteLossGuard
 from fastai_ext.checkpoints.policy import Keep
 from fastai_ext.errors import InputError
-from fastai_ext.loop.monitor import Mode
+from fastai_ext.loop.acceleration import accelerated
+from fastai_ext.loop.failures import explained_failures
+from fastai_ext.loop.fit import Fit, Kind, current_fit
+from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.history import Mode
+from fastai_ext.loop.loader import seed_batches
+from fastai_ext.loop.optimizer import OptimizerStep
+from fastai_ext.loop.order import Order
+from fastai_ext.models.catalogue import Kind as BackboneKind
+from fastai_ext.models.defaults import defaults_for, group_rates
+from fastai_ext.models.foreign import as_segmenter
 from fastai_ext.schedules import Flat, OneCycle
-from fastai_ext.training.acceleration import accelerated
-from fastai_ext.training.default_rates import default_rates
-from fastai_ext.training.failures import explained_failures
 from fastai_ext.training.result import FitResult
-from fastai_ext.training.stock_callbacks import stock_callbacks_suspended
-from fastai_ext.training.supervisor import Supervisor
 
 __all__ = ["FitResult", "fit_and_log"]
 
@@ -116,26 +125,18 @@ def fit_and_log(
         ResourceError: Memory ran out, or a data worker died.
         RankError: Another process failed or was lost.
     """
-    rates = default_rates(learn) if lr is None else lr
+    rates = _default_rates(learn) if lr is None else lr
     _check_arguments(learn, epochs, rates, wd)
-    precision = precision_on(device := torch.device(learn.data.device), precision)
-    if finding := why_no_precision(device, precision):
-        warnings.warn(
-            f"precision is {precision}, but {finding}, so training may be slow. Set it to auto; a "
-            "run may change it as it resumes.",
-            stacklevel=2,
-        )
+    precision, clip = _precision_and_clip(learn, precision, clip)
     if schedule is None:
         schedule = Flat() if no_one_cycle else OneCycle(pct_start=pct_start)
+
     own: list[Callback] = []
     with (
         explained_failures(learn) as batch_sizes,
-        stock_callbacks_suspended(learn, own) as stock_fp16,
+        _in_place_of_stock_callbacks(learn, own),
         accelerated(learn, channels_last=channels_last, compile=compile),
     ):
-        if stock_fp16 is not None:
-            precision = "fp16" if precision == "fp32" else precision
-            clip = stock_fp16.clip if clip is None else clip
         checkpointer = Checkpointer(
             learn,
             monitor,
@@ -147,47 +148,50 @@ def fit_and_log(
             load=load,
             checkpoint_every=checkpoint_every,
         )
-        own += [
-            DistributedTraining(
-                learn, sync_bn=sync_bn, find_unused_parameters=find_unused_parameters
-            ),
-            Supervisor(learn, checkpointer, seed, batch_sizes, has_default_rates=lr is None),
-            FiniteLossGuard(),
-            checkpointer,
-            RunLogger(learn, save, tensorboard=tensorboard),
-        ]
-        if schedule != Flat():  # which leaves the rate to a user's own scheduler
-            own.append(ScheduleLR(learn, schedule))
-        if accumulate != 1:
-            own.append(GradientAccumulation(learn, accumulate))
-        if clip is not None:
-            own.append(GradientNormClipping(learn, clip))
-        if patience is not None:
-            own.append(EarlyStopping(learn, monitor, patience=patience, mode=mode))
-        if validate_every != 1:
-            own.append(ValidateEvery(validate_every))
-        if precision != "fp32":
-            own.append(Autocast(learn, precision))
-        if ema is not None:
-            own.append(AveragedWeights(learn, ema))
+        checkpointer._has_default_rates = lr is None
+        own += [checkpointer, _Supervisor(checkpointer, seed), FiniteLossGuard(), batch_sizes]
+        own += filter(
+            None,
+            [
+                DistributedTraining(
+                    learn, sync_bn=sync_bn, find_unused_parameters=find_unused_parameters
+                ),
+                RunLogger(learn, save, tensorboard=tensorboard),
+                schedule != Flat() and ScheduleLR(learn, schedule),  # or a user's own sets the rate
+                accumulate != 1 and GradientAccumulation(learn, accumulate),
+                clip is not None and GradientNormClipping(learn, clip),
+                precision != "fp32" and Autocast(learn, precision),
+                ema is not None and AveragedWeights(learn, ema),
+                validate_every != 1 and ValidateEvery(validate_every),
+                patience is not None
+                and EarlyStopping(learn, monitor, patience=patience, mode=mode),
+            ],
+        )
         given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
         learn.fit(epochs, rates, wd=wd, callbacks=[*given, *own])
+    return _result_of(checkpointer)
 
-    files, history = checkpointer.files, checkpointer.history
-    if checkpointer.best_epoch is None:
-        warnings.warn(f"{monitor} never had a value, so there is no best model.", stacklevel=2)
-    return FitResult(
-        history=[dict(zip(history.columns, row, strict=True)) for row in history.rows],
-        best_epoch=checkpointer.best_epoch,
-        best_score=checkpointer.best_score,
-        best_path=files.best,
-        csv_path=files.csv,
-        log_path=files.log,
-        checkpoint_paths=[files.checkpoints[epoch] for epoch in sorted(files.checkpoints)],
-        monitor=checkpointer.watched.name,
-        mode=checkpointer.watched.mode,
-        rate_factors=checkpointer.rate_factors,
+
+def _default_rates(learn: Learner) -> list[float]:
+    """Return a rate for each layer group: the head's for the last, and less for the backbone."""
+    segmenter = as_segmenter(get_model(learn.model))
+    if (usual := segmenter.defaults) is None:
+        usual = defaults_for(BackboneKind.CONVOLUTIONAL, pretrained=False)
+        return group_rates(len(learn.layer_groups), usual.lr, usual.backbone_lr_factor, 1)
+    *groups, _ = segmenter.layer_groups()
+    *rates, head = group_rates(
+        len(groups) + 1, usual.lr, usual.backbone_lr_factor, usual.layer_decay
     )
+    rate_of = {
+        weight: rate
+        for group, rate in zip(groups, rates, strict=True)
+        for weight in group.parameters()
+    }
+    # The Learner may be split otherwise. A group with any of the backbone gets the backbone's rate.
+    return [
+        max((rate_of[weight] for weight in group.parameters() if weight in rate_of), default=head)
+        for group in learn.layer_groups
+    ]
 
 
 def _check_arguments(learn: Learner, epochs: int, lr: Any, wd: float | None) -> None:
@@ -210,3 +214,98 @@ def _check_arguments(learn: Learner, epochs: int, lr: Any, wd: float | None) -> 
             f"The batch size {learn.data.train_dl.batch_size} leaves no whole batch in "
             f"{len(learn.data.train_dl.dataset)} training samples. Lower it."
         )
+
+
+def _stock_fp16(learn: Learner) -> MixedPrecision | None:
+    return next((other for other in learn.callbacks if isinstance(other, MixedPrecision)), None)
+
+
+def _precision_and_clip(
+    learn: Learner, asked: Precision, clip: float | None
+) -> tuple[Any, float | None]:
+    """Settle "auto", and take over what `learn.to_fp16()` was given."""
+    precision = precision_on(device := torch.device(learn.data.device), asked)
+    if finding := why_no_precision(device, precision):
+        warnings.warn(
+            f"precision is {precision}, but {finding}, so training may be slow. Set it to auto; a "
+            "run may change it as it resumes.",
+            stacklevel=3,
+        )
+    if stock := _stock_fp16(learn):
+        return "fp16" if precision == "fp32" else precision, stock.clip if clip is None else clip
+    return precision, clip
+
+
+@contextmanager
+def _in_float32(learn: Learner) -> Iterator[None]:
+    learn.data.remove_tfm(batch_to_half)
+    learn.model.float()
+    if wrapper := vars(learn).get("opt"):
+        own = set(learn.model.parameters())
+        if all(own.issuperset(group["params"]) for group in wrapper.opt.param_groups):
+            wrapper.opt.state.clear()  # it may be in half precision
+        else:  # an earlier fit left it stepping fastai's copies of the weights
+            learn.opt = wrapper.new(learn.layer_groups)
+    try:
+        yield
+    finally:
+        learn.data.add_tfm(batch_to_half)
+        model2half(learn.model)
+
+
+@contextmanager
+def _in_place_of_stock_callbacks(learn: Learner, own: list[Callback]) -> Iterator[None]:
+    """Suspend `to_distributed` and `to_fp16`. Afterwards, take `own` off the Learner."""
+    stock = sys.modules.get("fastai.distributed")
+    distributing = (stock.DistributedTrainer, stock.DistributedRecorder) if stock else ()
+    suspended, is_halved = (MixedPrecision, *distributing), _stock_fp16(learn) is not None
+    before = dict(vars(learn))
+    learn.callbacks = [other for other in learn.callbacks if not isinstance(other, suspended)]
+    try:
+        with _in_float32(learn) if is_halved else nullcontext():
+            yield
+    except BaseException:
+        learn.loss_func = before["loss_func"]  # a fit that is refused as it starts keeps mixup's
+        raise
+    finally:
+        learn.callbacks = before["callbacks"]
+        for name, value in list(vars(learn).items()):  # a LearnerCallback sets itself as one
+            if any(value is callback for callback in own):
+                delattr(learn, name)
+                if name in before:
+                    setattr(learn, name, before[name])
+
+
+class _Supervisor(FitCallback):
+    """Load weights early, seed the batches, and step the optimizer."""
+
+    _order = Order.SUPERVISOR
+
+    def __init__(self, checkpointer: Checkpointer, seed: int | None) -> None:
+        self.checkpointer, self.seed = checkpointer, None if seed is None else int(seed)
+
+    def _join(self, fit: Fit) -> None:
+        fit.requested_seed, fit.step = self.seed, OptimizerStep(fit.learn)
+        if fit.kind is Kind.FIT:  # before other callbacks open files or copy the model
+            fit.at("train_begin", Order.HEADER, self.checkpointer.prepare)
+
+    def on_train_begin(self, **kwargs: Any) -> None:
+        seed_batches(current_fit())
+
+
+def _result_of(checkpointer: Checkpointer) -> FitResult:
+    files, history, watched = checkpointer.files, checkpointer.history, checkpointer.watched
+    if checkpointer.best_epoch is None:
+        warnings.warn(f"{watched.name} never had a value, so there is no best model.", stacklevel=3)
+    return FitResult(
+        history=[dict(zip(history.columns, row, strict=True)) for row in history.rows],
+        best_epoch=checkpointer.best_epoch,
+        best_score=checkpointer.best_score,
+        best_path=files.best,
+        csv_path=files.csv,
+        log_path=files.log,
+        checkpoint_paths=[files.checkpoints[epoch] for epoch in sorted(files.checkpoints)],
+        monitor=watched.name,
+        mode=watched.mode,
+        rate_factors=checkpointer.rate_factors,
+    )

@@ -5,12 +5,10 @@ from typing import Any
 from fastai.callback import Callback
 
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.state_ids import stateless
 
 __all__ = ["AddTargetClbk"]
 
 
-@stateless
 class AddTargetClbk(Callback):
     """Pass the target to the model in training only, for a `forward(img, gt=None)`.
 

@@ -11,16 +11,13 @@ from torch import Tensor
 from fastai_ext.callbacks.rivals import refuse_to_fp16
 from fastai_ext.errors import InputError
 from fastai_ext.loop.average import WeightAverage
-from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Fit, Kind, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.state_ids import stateless
 
 __all__ = ["AveragedWeights"]
 
 
-@stateless  # a checkpoint keeps `Fit.average`, once for all ranks
 class AveragedWeights(FitCallback, LearnerCallback):
     """Keep an exponential moving average (EMA) of the weights, and validate that.
 
@@ -54,36 +51,35 @@ class AveragedWeights(FitCallback, LearnerCallback):
         if (fit := current_fit()).average is not None:
             raise InputError("The fit averages its weights twice. Use ema or one AveragedWeights.")
         fit.average = average = WeightAverage(get_model(self.learn.model), self.decay)
-        _Updates(fit, average, torch.device(self.learn.data.device))
-        fit.on(Event.VALIDATION_STARTING, average.apply)
-        fit.on(Event.EPOCH_FINISHING, average.apply)  # where there was no validation
-        fit.on(Event.EPOCH_FINISHED, average.restore)
-        fit.on(Event.COMPLETED, average.apply_for_good)
-        fit.on_end(average.restore)
-
-    def on_train_end(self, **kwargs: Any) -> None:
-        if (average := current_fit().average) is not None:
-            average.restore()  # now, or it would undo a callback's loading of its best model
+        _update_after_steps(fit, average)
+        fit.register("average", average, shared=True)
+        fit.at("validation_begin", Order.FIRST, average.apply)
+        fit.at("epoch_end", Order.FIRST, average.apply)  # where there was no validation
+        fit.at("epoch_end", Order.RANKS, average.restore)
+        # First, or it would undo a callback's loading of its best model.
+        fit.at("train_end", Order.FIRST, lambda: average.finish(keep=fit.error is None))
 
 
-class _Updates:
-    """Updates an average after each optimizer step that the gradient scaler didn't skip."""
+def _update_after_steps(fit: Fit, average: WeightAverage) -> None:
+    """Update `average` after each optimizer step that the gradient scaler didn't skip."""
+    before: Tensor | None = None
 
-    def __init__(self, fit: Fit, average: WeightAverage, device: torch.device) -> None:
-        self.fit, self.average, self.device = fit, average, device
-        self._scale_before: Tensor | None = None
-        fit.on(Event.BATCH_STARTED, self._prepare)
-        fit.on(Event.STEP_TAKEN, self._update)
+    def scale() -> Tensor | None:
+        if fit.step is None or fit.step.scaler is None:
+            return None
+        one = torch.ones((), device=fit.learn.data.device)
+        return fit.step.scaler.scale(one)  # its `get_scale` would wait for the GPU
 
-    def _scale(self) -> Tensor | None:
-        scaler = self.fit.scaler  # its `get_scale` would wait for the GPU
-        return None if scaler is None else scaler.scale(torch.ones((), device=self.device))
+    def prepare() -> None:
+        nonlocal before
+        if fit.state["train"]:
+            average.track()
+            before = scale()
 
-    def _prepare(self) -> None:
-        if self.fit.batch.train:
-            self.average.track()
-            self._scale_before = self._scale()
+    def update() -> None:
+        if fit.has_stepped:
+            now = scale()  # an overflow lowers it
+            average.update(None if before is None or now is None else now >= before)
 
-    def _update(self) -> None:
-        before, now = self._scale_before, self._scale()  # an overflow lowers the scale
-        self.average.update(None if before is None or now is None else now >= before)
+    fit.at("batch_begin", Order.LAST, prepare)
+    fit.at("step_end", Order.LAST, update)

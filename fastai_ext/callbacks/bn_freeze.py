@@ -10,10 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastai_ext.compat.connections import running_learner
 from fastai_ext.errors import InputError
-from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Fit, current_kind
 from fastai_ext.loop.handler import FitCallback
-from fastai_ext.loop.state_ids import stateless
+from fastai_ext.loop.order import Order
 
 __all__ = ["BnFreeze"]
 
@@ -29,7 +28,6 @@ def _weights_of_frozen_groups(groups: list[nn.Module], model: nn.Module) -> set[
     return frozen
 
 
-@stateless
 class BnFreeze(FitCallback):
     """Keep the running statistics of the frozen batch norms.
 
@@ -62,7 +60,9 @@ class BnFreeze(FitCallback):
             if isinstance(layer, _BatchNorm)
             and (
                 self.all_layers
-                or all(not it.requires_grad or it in frozen for it in layer.parameters())
+                or all(
+                    not weight.requires_grad or weight in frozen for weight in layer.parameters()
+                )
             )
         ]
 
@@ -84,8 +84,8 @@ class BnFreeze(FitCallback):
             for layer in norms:
                 layer.training = False
 
-        fit.on(Event.EPOCH_STARTED, find)
-        fit.on(Event.BATCH_STARTED, hold)
+        fit.at("epoch_begin", Order.LAST, find)
+        fit.at("batch_begin", Order.LAST, hold)
 
     def on_epoch_begin(self, **kwargs: Any) -> None:
         for layer in self._frozen_norms():  # fastai has just called model.train()

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,36 +14,29 @@ from fastai.torch_core import get_model
 from fastai_ext.base.distributed import exchange, leads_group, on_main
 from fastai_ext.base.files import PathLike
 from fastai_ext.callbacks.rivals import refuse_other_writers, refuse_to_fp16
-from fastai_ext.checkpoints.data_summary import DataSummary
+from fastai_ext.callbacks.schedule import ScheduleLR
+from fastai_ext.checkpoints.format import Checkpoint
 from fastai_ext.checkpoints.policy import Keep, checkpoint_interval, kept_epochs
-from fastai_ext.checkpoints.resume import check_can_continue
-from fastai_ext.checkpoints.start import Start, find_start, tidy_files
-from fastai_ext.checkpoints.state import Best, RunState, WithinEpoch
+from fastai_ext.checkpoints.state import Best, PartStates, RunState, Setup, WithinEpoch
 from fastai_ext.checkpoints.store import RunFiles
 from fastai_ext.checkpoints.table import rows_before
 from fastai_ext.compat.connections import connect
 from fastai_ext.errors import CheckpointError, InputError, MissingFileError
-from fastai_ext.loop.events import Event
+from fastai_ext.loop.data_check import check_data, summarise
 from fastai_ext.loop.fit import Fit, Kind, Position, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
-from fastai_ext.loop.monitor import Mode, Monitor
+from fastai_ext.loop.history import Mode, Monitor, say
+from fastai_ext.loop.loader import PlannedLoader, seed_batches
+from fastai_ext.loop.optimizer import restore_optimizer
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.planned_loader import PlannedLoader, RestOfEpoch
-from fastai_ext.loop.seeding import resume_seed, seed_batches
-from fastai_ext.loop.state_ids import stateless
+from fastai_ext.loop.parts import register_callbacks
+from fastai_ext.loop.resume import asks_for_more, check_can_continue, continue_rates, describe_setup
+from fastai_ext.loop.saver import Saver
 from fastai_ext.models.weights import load_weights, read_weights
-from fastai_ext.training import learner_state
-from fastai_ext.training.data_check import check_data, summarise
-from fastai_ext.training.fit_setup import describe_setup, trainable_norms
-from fastai_ext.training.interruption import explained_interruption
-from fastai_ext.training.rates import asks_for_more, continue_rates, rebuilt_factors
-from fastai_ext.training.save_moments import SaveMoments
-from fastai_ext.training.saver import Saver
 
 __all__ = ["CheckedStart", "Checkpointer"]
 
 
-@stateless
 class Checkpointer(FitCallback, LearnerCallback):
     """Write `<save>_<epoch>.pth` after each epoch, and keep the best by `monitor` as `<save>.pth`.
 
@@ -67,6 +61,9 @@ class Checkpointer(FitCallback, LearnerCallback):
     """
 
     _order = Order.CHECKPOINT
+    _has_default_rates = False  # so a run that goes on keeps its own
+    _is_prepared = False
+    _saver: Any = None  # during a fit
 
     def __init__(
         self,
@@ -89,15 +86,13 @@ class Checkpointer(FitCallback, LearnerCallback):
         self.checkpoint_every = checkpoint_every
         self.best_epoch: int | None = None
         self.best_score: float | None = None
-        self._start: Start | None = None
-        self._is_prepared = False
-        self.exclude += ["files", "history", "watched", "_settings", "_saver", "_start"]
-        self.exclude += ["_is_prepared", "rate_factors", "_moments"]
+        self.exclude += ["files", "history", "watched", "rate_factors", "_is_prepared", "_saver"]
 
     def _join(self, fit: Fit) -> None:
         if fit.kind is Kind.FIT:
             folder = self.learn.path / self.learn.model_dir
             refuse_other_writers(fit, self, folder, self.save, SaveModelCallback)
+            register_callbacks(fit)  # while they hold only what they were made with
 
     def prepare(self) -> None:
         """Check the arguments against the fit, and take the weights of `load` if it is there."""
@@ -107,7 +102,7 @@ class Checkpointer(FitCallback, LearnerCallback):
             raise InputError(
                 f"start_epoch={self.start_epoch} must be from 0 to epochs={fit.epochs}."
             )
-        self.history = fit.history
+        self.history, self.rate_factors = fit.history, fit.rates.factors
         self.watched = Monitor(self.monitor, self.mode, self.history, self.learn)
         if (path := self._load_path()) and on_main(path.is_file):  # a resumed run can do without
             self._load_weights(on_main(lambda: read_weights(path)), path)
@@ -118,115 +113,50 @@ class Checkpointer(FitCallback, LearnerCallback):
             return None
         if not self._is_prepared:
             self.prepare()
-        if interval := checkpoint_interval(self.checkpoint_every):
-            seed_batches(fit, self.learn)
-        self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
-        self._settings = describe_setup(self.learn, fit, self.watched)
-        self.best_epoch = self.best_score = None
-        start, data = self._begin(fit)
-        self._start = start
-        self._saver = saver = Saver(fit, self.learn, self.files, self._settings, self.keep)
-        saver.data = data
-        fit.on_end(self._release)
-        if within := start.run and start.run.within_epoch:
-            seed_batches(fit, self.learn)
-        saver.saved = Position(start.epoch, within.batch if within else 0)
-        self._take_over_results(start)
-        on_main(lambda: tidy_files(self.files, start, self._load_path()))
 
-        fit.checkpointed_runs.add(self.save)
-        self.rate_factors = fit.rate_factors
-        fit.on(Event.STEP_TAKEN, lambda: fit.rate_factors.append(fit.rate_factor))
-        termination = fit.enter(explained_interruption(saver.advice))
-        self._moments = SaveMoments(fit, self.learn, interval, termination, saver)
-        self._plan_epochs(fit, start)
-        if within and not start.epoch:
-            self.jump_to_epoch(0)  # fastai calls it only for later epochs
-        return {"epoch": start.epoch} if start.epoch else None
-
-    def _release(self) -> None:
-        """Let go of the fit, and of every copy of the weights."""
-        self._start = None
-        for name in ("_saver", "_moments"):
-            self.__dict__.pop(name, None)
-
-    def _plan_epochs(self, fit: Fit, start: Start) -> None:
-        """Decide the rates of the epochs that are left, if any are, and say so."""
-        run, n_epochs = start.run, fit.epochs
-        lengthens = bool(self.resume and run and asks_for_more(fit, run))
-        if run:
-            continue_rates(fit, run, self._settings, lengthens=lengthens)
-        else:
-            adopted = [row[0] for row in self.history.rows]
-            fit.rate_factors[:] = rebuilt_factors(fit, adopted, self._settings.steps, n_epochs)
-        if run and lengthens:
-            print(f"Lengthening {self.save!r} from {run.epochs} to {n_epochs} epochs.")
-        if start.epoch >= n_epochs or (self.resume and run and run.stopped and not lengthens):
-            print(f"The run {self.save!r} is finished, after {start.epoch} epoch(s).")
-            if start.epoch < n_epochs:
-                more = "ask for more epochs, or " if run and run.epochs else ""
-                print(
-                    f"A callback ended it. To go on, {more}swap resume for "
-                    f"start_epoch={start.epoch}."
-                )
-            fit.skip_all_epochs()
-        elif any(saved := self._saver.saved):
-            batch = f", batch {saved.batch}" if saved.batch else ""
-            print(f"Continuing {self.save!r} at epoch {start.epoch}{batch}.")
-
-    def _begin(self, fit: Fit) -> tuple[Start, DataSummary | None]:
-        """Find where to start, and refuse what is wrong, without touching a file."""
+        # Find where to start, and refuse what is wrong, without changing a file.
+        self.files = files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
         if leads_group():
-            fit.enter(self.files.claimed())
-        load = self._load_path()
-        start = on_main(
-            lambda: find_start(
-                self.files, resume=self.resume, start_epoch=self.start_epoch, can_load=bool(load)
-            )
-        )
-        earlier = start.run.data if start.run else None
-        data = None if fit.is_data_checked else on_main(lambda: summarise(self.learn.data, earlier))
-        if start.run and start.path:
-            if data is not None:
-                check_data(start.path, start.run, data, resume=self.resume, epochs=fit.epochs)
-            self._keep_direction(start.run)
-            self._keep_rates(fit, start.run)
-            check_can_continue(
-                start.path,
-                start.run,
-                self._settings,
-                lengthened=not self.resume or asks_for_more(fit, start.run),
-                trainable_norms=trainable_norms(self.learn),
-            )
-        if start.checkpoint is not None:
-            self._load_weights(start.checkpoint.raw_weights, start.path)
-        elif load:
-            if not on_main(load.is_file):
-                raise MissingFileError(
-                    f"There are no weights at {load}. Check the name given to load."
-                )
-            self.learn.opt.opt.state.clear()  # its momentum belongs to other weights
-        return start, data
+            fit.enter(files.claimed())
+        load, interval = self._load_path(), checkpoint_interval(self.checkpoint_every)
+        find = partial(files.find_start, resume=self.resume, start_epoch=self.start_epoch)
+        epoch, start = on_main(lambda: find(can_load=bool(load)))
+        run = start.run if start else None
+        within = run.within_epoch if run else None
+        if interval or within:
+            seed_batches(fit)
+        setup, data = describe_setup(fit, self.watched), None
+        if fit.find(CheckedStart) is None:
+            data = on_main(lambda: summarise(self.learn.data, run.data if run else None))
+        if start and run:
+            check_data(start.path, run, data, resume=self.resume, epochs=fit.epochs)
+            setup = self._accept(fit, start.path, run, setup)
+        self._take_weights(start, load)
+        best = self._take_results(epoch, start)
 
-    def _keep_rates(self, fit: Fit, run: RunState) -> None:
-        """Give a fit that names no rate the run's own, whatever has become of the defaults."""
-        if fit.has_default_rates and len(run.setup.lr) == len(self._settings.lr):
-            self.learn.opt.lr = run.setup.lr
-            self._settings = replace(self._settings, lr=run.setup.lr)
-            if fit.scheduler is not None:
-                fit.scheduler.begin_at(run.setup.lr)
+        if folder := on_main(lambda: files.make_way(epoch, start, load)):
+            say(f"Earlier files of {files.name!r} were moved to {folder}")
+        saver = Saver(fit, files, setup, data, self.keep, interval)
+        saver.best, saver.saved = best, Position(epoch, within.batch if within else 0)
+        fit.set(self, "_saver", saver)
+        self._plan_epochs(fit, start, run)
+        return {"epoch": epoch} if epoch else None
 
-    def _keep_direction(self, run: RunState) -> None:
-        """Keep the direction that chose the run's best model, if "auto" now gives the other."""
-        watched, before = self.watched, run.setup
-        if self.mode == "auto" and before.monitor == watched.name and before.mode != watched.mode:
+    def _accept(self, fit: Fit, path: Path, run: RunState, now: Setup) -> Setup:
+        """Refuse other settings than the run's. Those that were left open become the run's."""
+        before = run.setup
+        if self._has_default_rates and len(before.lr) == len(now.lr):
+            now = replace(now, lr=before.lr)
+        if self.mode == "auto" and before.monitor == now.monitor and before.mode != now.mode:
             warnings.warn(
-                f"The run began with mode={before.mode!r} for {watched.name}, and goes on so. For "
-                f"{watched.mode!r}, start a run under another name, with load.",
+                f"The run began with mode={before.mode!r} for {now.monitor}, and goes on so. For "
+                f"{now.mode!r}, start a run under another name, with load.",
                 stacklevel=2,
             )
-            watched.mode = before.mode
-            self._settings = replace(self._settings, mode=before.mode)
+            self.watched.mode, now = before.mode, replace(now, mode=before.mode)
+        lengthened = not self.resume or asks_for_more(fit, run)
+        check_can_continue(path, run, self.learn, now, lengthened=lengthened)
+        return now
 
     def _load_path(self) -> Path | None:
         if (load := self.load) is None:
@@ -234,88 +164,106 @@ class Checkpointer(FitCallback, LearnerCallback):
         named = self.learn.path / self.learn.model_dir / f"{load}.pth"
         return Path(load) if Path(load).is_file() and not named.exists() else named
 
-    def _load_weights(self, state: Mapping[str, Any], path: Path | None) -> None:
+    def _load_weights(self, state: Mapping[str, Any], path: Path) -> None:
         try:
             load_weights(get_model(self.learn.model), state)
         except CheckpointError as error:
             raise CheckpointError(f"Can't start from {path}. {error}") from None
         connect(self.learn, trains=True)  # the weights say which normalisation they had
 
-    def _take_over_results(self, start: Start) -> None:
+    def _take_weights(self, start: Checkpoint | None, load: Path | None) -> None:
+        if start:
+            self._load_weights(start.raw_weights, start.path)
+        elif load:  # `prepare` has read it
+            if not on_main(load.is_file):
+                raise MissingFileError(
+                    f"There are no weights at {load}. Check the name given to load."
+                )
+            self.learn.opt.opt.state.clear()  # its momentum belongs to other weights
+
+    def _take_results(self, epoch: int, start: Checkpoint | None) -> Best | None:
         """Take the rows and the best model so far from the checkpoint, or else from the files."""
-        if start.checkpoint and start.run:
-            self.history.rows[:], best = start.run.rows, start.run.best
-            best = best and best._replace(weights=start.checkpoint.best_weights)
+        history = self.history
+        if start and start.run:
+            history.rows[:], best = start.run.rows, start.run.best
+            best = best and best._replace(weights=start.best_weights)
         else:
-            csv, columns = self.files.csv, self.history.columns
-            self.history.rows[:] = on_main(lambda: rows_before(csv, columns, start.epoch))
+            history.rows[:] = on_main(lambda: rows_before(self.files.csv, history.columns, epoch))
             best = on_main(self._best_in_files)
-        if best:
-            self._saver.best, self.best_epoch, self.best_score = best, best.epoch, best.score
+        self.best_epoch, self.best_score = best[:2] if best else (None, None)
+        return best
 
     def _best_in_files(self) -> Best | None:
-        best = None
-        for row in self.history.rows if self.files.best.exists() else ():
-            value = self.watched.value(row)
-            if value is not None and self.watched.improves(value, best.score if best else None):
-                best = Best(row[0], value, None)
+        row = self.watched.best_row(self.history.rows)
+        if row is None or not self.files.best.exists():
+            return None
         try:
-            return best and best._replace(weights=read_weights(self.files.best))
+            return Best(row[0], row[self.watched.index], read_weights(self.files.best))
         except CheckpointError as error:
             raise CheckpointError(
                 f"{error} Or move it away, to choose a new best model."
             ) from error
 
-    def jump_to_epoch(self, epoch: int) -> None:
-        # fastai calls this after the other callbacks' jumps, which would disturb restored state.
-        start, self._start = self._start, None
-        if start is None or start.checkpoint is None:
-            return
-        if start.run and start.run.within_epoch:
-            self._start = start  # for `on_epoch_begin`
-        self._load_weights(start.checkpoint.raw_weights, start.path)
-        if (optimizer := start.checkpoint.optimizer) is None:
-            return
-        if start.run is None:  # fastai's own file, whose rates aren't this fit's
-            rates = self.learn.opt._lr
-            learner_state.restore_optimizer(self.learn, optimizer, None)
-            self.learn.opt.lr = rates
-        else:
-            learner_state.restore_optimizer(self.learn, optimizer, start.run.gradients)
-            self._restore(current_fit(), start.run)
+    def _plan_epochs(self, fit: Fit, start: Checkpoint | None, run: RunState | None) -> None:
+        """Say which epochs are left, and have the state restored before the first of them."""
+        epoch, batch = self._saver.saved
+        lengthens = bool(self.resume and run and asks_for_more(fit, run))
+        if run and lengthens:
+            say(f"Lengthening {self.save!r} from {run.epochs} to {fit.epochs} epochs.")
+        if epoch >= fit.epochs or (self.resume and run and run.stopped and not lengthens):
+            say(f"The run {self.save!r} is finished, after {epoch} epoch(s).")
+            if epoch < fit.epochs:
+                more = "ask for more epochs, or " if run and run.epochs else ""
+                say(f"A callback ended it. To go on, {more}swap resume for start_epoch={epoch}.")
+            fit.skip_all_epochs()
+        elif epoch or batch:
+            say(f"Continuing {self.save!r} at epoch {epoch}{f', batch {batch}' if batch else ''}.")
+        if run is None:
+            epochs = (row[0] for row in self.history.rows)
+            fit.rates.assume(epochs, self._saver.setup.steps, fit.epochs)
+        if start:  # after the callbacks' `jump_to_epoch`, which would disturb restored state
+            restore = partial(self._resume_run, fit, start, lengthens=lengthens)
+            fit.at("train_ready", Order.CHECKPOINT, restore, once=True)
 
-    def _restore(self, fit: Fit, run: RunState) -> None:
-        fit.restore(run.iteration, run.smoother)
-        if fit.scheduler is not None:  # the restored rates are no other callback's change
-            fit.scheduler.begin_at(self._settings.lr)
-        resume_seed(fit, run.seed)
-        if fit.average and run.average:
-            fit.average.load_state_dict(run.average)
-        self._saver.progress.restore_before_epoch(run)
+    def _restore(self, fit: Fit, start: Checkpoint, ranks: list[PartStates]) -> None:
+        self._load_weights(start.raw_weights, start.path)
+        if start.optimizer is not None:
+            restore_optimizer(
+                self.learn, start.optimizer, start.run.gradients if start.run else None
+            )
+        if start.run:
+            if scheduler := fit.find(ScheduleLR):  # the restored rates are no callback's change
+                scheduler.begin_at(self._saver.setup.lr)
+            self._saver.restore_own(ranks)
+
+    def _resume_run(self, fit: Fit, start: Checkpoint, *, lengthens: bool) -> None:
+        if (run := start.run) is None:
+            self._restore(fit, start, [])
+            return
+        self._saver.restore_shared(run)
+        continue_rates(fit, run, self._saver.setup, lengthens=lengthens)
+        # A resumed epoch calls `on_epoch_begin` again, for its effects on the model and the data.
+        # So the parts first get the state with which they began it, and then the later one.
+        within = run.within_epoch
+        self._restore(fit, start, within.at_start if within else run.ranks)
+        if within:
+            resume = partial(self._resume_epoch, fit, start, run.ranks, within)
+            fit.at("epoch_begin", Order.CHECKPOINT, resume, once=True)
         if leads_group():
             self.files.prune(self.keep)  # a kill may have come before it
 
-    def on_epoch_begin(self, **state: Any) -> None:
-        if current_kind(state) is not Kind.FIT:
-            return
-        self._moments.start_epoch()
-        start, self._start = self._start, None
-        if start and start.checkpoint and start.run and start.run.within_epoch:
-            # The other callbacks' `on_epoch_begin` may have changed them a second time.
-            self._load_weights(start.checkpoint.raw_weights, start.path)
-            optimizer = start.checkpoint.optimizer or {}
-            learner_state.restore_optimizer(self.learn, optimizer, start.run.gradients)
-            self._resume_epoch(current_fit(), start.run, start.run.within_epoch)
-
-    def _resume_epoch(self, fit: Fit, run: RunState, within: WithinEpoch) -> None:
+    def _resume_epoch(
+        self, fit: Fit, start: Checkpoint, ranks: list[PartStates], within: WithinEpoch
+    ) -> None:
         if not isinstance(loader := self.learn.data.train_dl, PlannedLoader):
             raise CheckpointError(
-                f"{self.files.within_epoch} was saved within an epoch, and the batches of this "
-                "train_dl can't be skipped. Delete that file, to train the epoch from its start."
+                f"{start.path} was saved within an epoch, and the batches of this train_dl can't "
+                "be skipped. Delete that file, to train the epoch from its start."
             )
-        self._saver.progress.restore_within_epoch(run, within)
-        fit.resume_epoch(batch := within.batch_among(len(loader), fit.batches_per_step))
-        fit.on_end(RestOfEpoch(self.learn.data, batch).withdraw)
+        self._restore(fit, start, ranks)
+        batch = within.batch_among(len(loader), fit.batches_per_step)
+        fit.state["num_batch"] = batch
+        loader.skip_to(batch)
 
     def on_epoch_end(self, epoch: int, stop_training: bool, **state: Any) -> None:
         if current_kind(state) is not Kind.FIT:
@@ -325,10 +273,8 @@ class Checkpointer(FitCallback, LearnerCallback):
         self._saver.save_epoch(score if is_best else None, stopped=bool(stop_training))
         if is_best:
             self.best_epoch, self.best_score = epoch, score
-        self._moments.finish_epoch()
 
 
-@stateless
 class CheckedStart(FitCallback):
     """For a caller that has compared the data with the run's, so that `Checkpointer` needn't.
 
@@ -340,9 +286,6 @@ class CheckedStart(FitCallback):
 
     def __init__(self, on_accepted: Callable[[], None] | None = None) -> None:
         self.on_accepted = on_accepted
-
-    def _join(self, fit: Fit) -> None:
-        fit.is_data_checked = True
 
     def on_train_begin(self, **kwargs: Any) -> None:
         if self.on_accepted is not None and current_kind(kwargs) is Kind.FIT:

@@ -10,17 +10,14 @@ from fastai.torch_core import add_metrics
 from fastai_ext.base.distributed import all_reduce_sum
 from fastai_ext.callbacks.learner_metrics import LearnerMetrics
 from fastai_ext.errors import InputError
-from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Fit, current_fit, current_kind
-from fastai_ext.loop.state_ids import counts_training_in, stateless
+from fastai_ext.loop.order import Order
 
 __all__ = ["DataTime", "ImagesPerSecond"]
 
 _COLUMNS = {"min": "data_time", "s": "data_time_s"}
 
 
-@stateless
-@counts_training_in("seconds")
 class DataTime(LearnerMetrics):
     """Add a column: how long an epoch waited for its training and validation batches.
 
@@ -32,6 +29,7 @@ class DataTime(LearnerMetrics):
     """
 
     higher_is_better = False
+    _epoch_sums = ("seconds",)
 
     def __init__(self, learn: Learner, *, unit: Literal["min", "s"] = "min") -> None:
         if unit not in _COLUMNS:
@@ -45,8 +43,9 @@ class DataTime(LearnerMetrics):
     def on_train_begin(self, **kwargs: Any) -> None:
         super().on_train_begin(**kwargs)
         fit = current_fit()
-        fit.on(Event.BATCH_REQUESTED, self._start)
-        fit.on(Event.BATCH_LOADED, self._stop)
+        fit.at("epoch_begin", Order.LAST, self._start)
+        fit.at("batch_end", Order.LAST, self._start)
+        fit.at("batch_begin", Order.FIRST, self._stop)
 
     def _start(self) -> None:
         self._since = perf_counter()
@@ -58,8 +57,6 @@ class DataTime(LearnerMetrics):
         return add_metrics(last_metrics, self.seconds / (60 if self.unit == "min" else 1))
 
 
-@stateless
-@counts_training_in("images", "seconds", "rate")
 class ImagesPerSecond(LearnerMetrics):
     """Add `images_per_s`: the speed of an epoch's training, over all ranks, waiting included.
 
@@ -68,12 +65,13 @@ class ImagesPerSecond(LearnerMetrics):
     """
 
     higher_is_better = True
+    _epoch_sums = ("images", "seconds", "rate")
 
     def __init__(self, learn: Learner) -> None:
         super().__init__(learn, "images_per_s")
 
     def _join(self, fit: Fit) -> None:
-        fit.on(Event.EPOCH_RESUMED, self._start_clock)
+        fit.at("epoch_begin", Order.LAST, self._start_clock)  # once a resumed epoch has its sums
 
     def _start_clock(self) -> None:
         self._start = perf_counter() - self.seconds

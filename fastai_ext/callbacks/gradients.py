@@ -1,6 +1,9 @@
 """Callbacks that accumulate and clip gradients."""
 
+from collections import deque
+from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import islice
 from typing import Any
 
 import torch
@@ -17,9 +20,7 @@ from fastai_ext.callbacks.rivals import refuse_a_second, refuse_to_fp16
 from fastai_ext.errors import InputError
 from fastai_ext.loop.fit import Fit, Kind, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
-from fastai_ext.loop.look_ahead import LookAhead
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.state_ids import counts_training_in, stateless
 from fastai_ext.losses.pixels import SegmentationLoss, WeightedSum, labelled_weight
 
 __all__ = ["GradientAccumulation", "GradientNormClipping"]
@@ -43,7 +44,63 @@ def _denominator(loss_func: Any, target: Any) -> Tensor | None:
     return torch.full((), len(labels), dtype=torch.float32, device=labels.device)
 
 
-@stateless
+class _LookAhead:
+    """Read a step's batches ahead, and scale the gradient of each of a sum's `terms` in each.
+
+    Cross-entropy weighs a batch by its labelled pixels, and Dice by its samples. One backward pass
+    mixes their gradients for good, so each term's total over the step must be known beforehand.
+    This stands in for `train_dl` while the loop takes its length and its iterator.
+    """
+
+    def __init__(self, fit: Fit, terms: list[SegmentationLoss]) -> None:
+        self.fit, self.learn, self.terms = fit, fit.learn, terms
+        self._scales: deque[Tensor] = deque()
+        fit.at("epoch_begin", Order.LAST, self._stand_in)
+        fit.at("batch_begin", Order.LAST, self._set_scales)
+        fit.at("backward_end", Order.LAST, self._clear_scales)
+        fit.on_end(self._clear_scales)
+        fit.on_end(self._withdraw)
+
+    def _stand_in(self) -> None:
+        self._scales.clear()
+        self._loader, self.learn.data.train_dl = self.learn.data.train_dl, self
+
+    def _withdraw(self) -> None:
+        if self.learn.data.train_dl is self:
+            self.learn.data.train_dl = self._loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._withdraw()
+        batches = iter(self._loader)
+        while step := list(islice(batches, self.fit.batches_per_step)):
+            self._scales.extend(self._scales_for([first_el(target) for _, target in step]))
+            yield from step
+
+    def _scales_for(self, targets: list[Tensor]) -> Tensor:
+        """Return each batch's fraction of each term's total, over its fraction of the samples."""
+        losses = [SegmentationLoss(), *self.terms]  # the base class counts samples
+        sizes = torch.stack(
+            [torch.stack([loss.denominator(target) for loss in losses]) for target in targets]
+        )
+        totals = sizes.sum(0)
+        if isinstance(self.learn.model, DistributedDataParallel):
+            torch.distributed.all_reduce(totals)
+        fractions = sizes / totals.clamp(min=1e-12)
+        return fractions[:, 1:] / fractions[:, :1]
+
+    def _set_scales(self) -> None:
+        if self.fit.state["train"]:
+            for term, scale in zip(self.terms, self._scales.popleft(), strict=True):
+                term.gradient_scale = scale
+
+    def _clear_scales(self) -> None:
+        for term in self.terms:
+            term.gradient_scale = None
+
+
 class GradientAccumulation(FitCallback, LearnerCallback):
     """Step once in `n_batches`, with the gradient that they would give as one batch.
 
@@ -67,15 +124,13 @@ class GradientAccumulation(FitCallback, LearnerCallback):
         self._unsynced = ExitStack()
         self.exclude += ["_unsynced", "_total"]
 
-    def _join(self, fit: Fit) -> None:
-        fit.accumulation = fit.accumulation or self
-
     def on_train_begin(self, **kwargs: Any) -> None:
         refuse_to_fp16(self)
         refuse_a_second(self, "batches in a step", AccumulateScheduler, remedy="for accumulate=")
-        loss = getattr(self.learn.loss_func, "func", self.learn.loss_func)
-        if current_kind(kwargs).trains and isinstance(loss, WeightedSum):
-            LookAhead(current_fit(), self.learn, loss._terms(), self.n_batches).subscribe()
+        fit, loss = current_fit(), getattr(self.learn.loss_func, "func", self.learn.loss_func)
+        fit.batches_per_step = self.n_batches
+        if fit.kind.trains and isinstance(loss, WeightedSum):
+            _LookAhead(fit, loss._terms())
 
     def on_epoch_begin(self, **kwargs: Any) -> None:
         # Gradients are left over if the last epoch was stopped between two steps.
@@ -111,8 +166,6 @@ class GradientAccumulation(FitCallback, LearnerCallback):
         return None
 
 
-@stateless
-@counts_training_in("_sum", "_count", "_names", "_norms")
 class GradientNormClipping(LearnerMetrics):
     """Clip the gradients to the total norm `max_norm`, and add the column `grad_norm`.
 
@@ -124,6 +177,7 @@ class GradientNormClipping(LearnerMetrics):
     """
 
     higher_is_better = False
+    _epoch_sums = ("_sum", "_count", "_names", "_norms")
 
     def __init__(self, learn: Learner, max_norm: float) -> None:
         if not max_norm > 0:

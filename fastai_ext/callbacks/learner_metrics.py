@@ -8,18 +8,16 @@ from fastai.basic_train import Learner, LearnerCallback
 from fastai.core import camel2snake
 
 from fastai_ext.errors import InputError
-from fastai_ext.loop.columns import add_columns, added_columns, state_directions
 from fastai_ext.loop.fit import Kind, current_kind
 from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.history import added_columns
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.state_ids import stateless
 
 __all__ = ["LearnerMetrics"]
 
 Hook = Callable[..., Any]
 
 
-@stateless
 class LearnerMetrics(FitCallback, LearnerCallback):
     """The base class of callbacks that add columns to every epoch's row.
 
@@ -57,7 +55,8 @@ class LearnerMetrics(FitCallback, LearnerCallback):
         if trains and stated is not None:
             if not isinstance(stated, Mapping):
                 stated = dict.fromkeys(self.metric_names, stated)
-            state_directions(self.learn.recorder, stated)
+            # On the Recorder, where fastai's trackers can find it too.
+            vars(self.learn.recorder).setdefault("higher_is_better", {}).update(stated)
         # The Recorder starts its header from this very list, after the names of `metrics=`.
         names = kwargs.get("metrics_names", [])
         if any(metric is self for metric in kwargs.get("metrics") or ()):
@@ -65,8 +64,10 @@ class LearnerMetrics(FitCallback, LearnerCallback):
             names[index : index + 1] = self.metric_names
             self._values_before = 1 + index
         elif trains:
-            self._values_before = 1 + len(names) + len(added_columns(self.learn.recorder))
-            add_columns(self.learn.recorder, self.metric_names)
+            added = added_columns(self.learn.recorder)
+            self._values_before = 1 + len(names) + len(added)
+            # `add_metric_names` would change a list that belongs to another callback.
+            self.learn.recorder._added_met_names = [*added, *self.metric_names]
         else:
             self._values_before = 0
 

@@ -1,6 +1,5 @@
 """Mixed precision through torch's autocast."""
 
-from collections.abc import Callable
 from copy import copy
 from dataclasses import fields, is_dataclass
 from types import SimpleNamespace
@@ -9,33 +8,20 @@ from typing import Any, Literal
 import torch
 from fastai.basic_train import Learner, LearnerCallback
 from fastai.torch_core import get_model
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from fastai_ext.callbacks.rivals import refuse_a_second, refuse_to_fp16
 from fastai_ext.errors import InputError
+from fastai_ext.loop.acceleration import replace_forward
 from fastai_ext.loop.fit import current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.optimizer import OptimizerStep
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.state_ids import saved_as
-from fastai_ext.loop.step import take_over_step
 
-__all__ = ["Autocast", "replace_forward"]
+__all__ = ["Autocast"]
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def replace_forward(model: nn.Module, forward: Callable[..., Any]) -> Callable[[], None]:
-    """Replace one module's `forward` in place, and return a function that puts it back."""
-    own = vars(model).get("forward")
-    vars(model)["forward"] = forward
-
-    def undo() -> None:
-        del vars(model)["forward"]
-        if own is not None:
-            vars(model)["forward"] = own
-
-    return undo
 
 
 def _in_float32(output: Any) -> Any:
@@ -52,7 +38,6 @@ def _in_float32(output: Any) -> Any:
     return widened
 
 
-@saved_as("Autocast")
 class Autocast(FitCallback, LearnerCallback):
     """Run the forward pass in "bf16" or "fp16". Weights, outputs and the loss stay in float32.
 
@@ -77,11 +62,8 @@ class Autocast(FitCallback, LearnerCallback):
         refuse_to_fp16(self)
         refuse_a_second(self, "precision", remedy="for precision=")
         if self.precision == "fp16" and current_kind(kwargs).trains:
-            fit = current_fit()
-            fit.scaler = self.scaler = torch.amp.GradScaler(
-                torch.device(self.learn.data.device).type
-            )
-            take_over_step(fit, self.learn)
+            self.scaler = torch.amp.GradScaler(torch.device(self.learn.data.device).type)
+            current_fit().step = OptimizerStep(self.learn, self.scaler)
 
     def on_batch_begin(self, **kwargs: Any) -> None:
         model = get_model(self.learn.model)

@@ -2,14 +2,12 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from fastai.basic_train import Learner, LearnerCallback
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastai_ext.base.devices import local_device
@@ -24,11 +22,10 @@ from fastai_ext.base.progress import ProgressBarCtx
 from fastai_ext.errors import InputError
 from fastai_ext.loop.fit import Fit, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.loader import seed_batches
+from fastai_ext.loop.optimizer import settle_optimizer
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.placement import move_learner
 from fastai_ext.loop.rank_sync import RankSync
-from fastai_ext.loop.seeding import seed_batches
-from fastai_ext.loop.state_ids import stateless
 
 __all__ = ["DistributedTraining"]
 
@@ -56,7 +53,28 @@ def _no_buffer_sync() -> dict[str, Any]:
     return {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
 
 
-@stateless
+def _quieten_other_ranks(fit: Fit) -> None:
+    if fit.recorder is not None and not leads_group():
+        fit.recorder.silent = True
+    fit.on_end(setup_for_distributed(leads_group()))
+    fit.enter(ProgressBarCtx(show=leads_group()))
+    fit.enter(warnings.catch_warnings())
+    # A 1x1 kernel is the same in either memory layout, whatever its strides say.
+    warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*, 1, 1\], str")
+
+
+def _move(learn: Learner, device: torch.device) -> None:
+    """Put the model, the loss, the optimizer's state and the coming batches on `device`."""
+    learn.model.to(device)
+    for loss in (learn.loss_func, getattr(learn.loss_func, "func", None)):
+        if isinstance(loss, nn.Module):
+            loss.to(device)
+    for holder in (learn.data, *learn.data.dls, learn.data.valid_dl):
+        if holder is not None:
+            holder.device = device
+    settle_optimizer(learn)
+
+
 class DistributedTraining(FitCallback, LearnerCallback):
     """Under torchrun, split each fit among the processes, with exact metrics. Alone, do nothing.
 
@@ -94,33 +112,12 @@ class DistributedTraining(FitCallback, LearnerCallback):
         if group_size() == 1:
             return
         fit.is_distributed = True
-        fit.enter(self._quiet_unless_main(fit))
-        fit.enter(self._moved_to(device))
+        _quieten_other_ranks(fit)
+        fit.on_end(_move, self.learn, self.learn.data.device)
+        _move(self.learn, device)
         self._wrap_model(fit, device)
-        RankSync(fit, self.learn).subscribe()
-        seed_batches(fit, self.learn)
-
-    @contextmanager
-    def _quiet_unless_main(self, fit: Fit) -> Iterator[None]:
-        if fit.recorder is not None and not leads_group():
-            fit.recorder.silent = True
-        undo = setup_for_distributed(leads_group())
-        try:
-            with ProgressBarCtx(show=leads_group()), warnings.catch_warnings():
-                # A 1x1 kernel is the same in either memory layout, whatever its strides say.
-                warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*, 1, 1\], str")
-                yield
-        finally:
-            undo()
-
-    @contextmanager
-    def _moved_to(self, device: torch.device) -> Iterator[None]:
-        original = self.learn.data.device
-        move_learner(self.learn, device)
-        try:
-            yield
-        finally:
-            move_learner(self.learn, original)
+        RankSync(fit)
+        seed_batches(fit)
 
     def _wrap_model(self, fit: Fit, device: torch.device) -> None:
         model = self.learn.model

@@ -16,14 +16,14 @@ from torch import Tensor
 from fastai_ext.base.devices import Precision, precision_on
 from fastai_ext.callbacks.gradients import GradientAccumulation, GradientNormClipping
 from fastai_ext.callbacks.precision import Autocast
-from fastai_ext.callbacks.schedule import ScheduleLR
 from fastai_ext.errors import InputError
+from fastai_ext.loop.acceleration import accelerated
+from fastai_ext.loop.failures import explained_failures
 from fastai_ext.loop.fit import Fit, current_fit
 from fastai_ext.loop.handler import FitCallback
-from fastai_ext.loop.seeding import seed_batches
-from fastai_ext.loop.step import take_over_step
-from fastai_ext.training.acceleration import accelerated
-from fastai_ext.training.failures import explained_failures
+from fastai_ext.loop.loader import seed_batches
+from fastai_ext.loop.optimizer import OptimizerStep
+from fastai_ext.loop.order import Order
 
 __all__ = ["RateSearch", "sweep_rates"]
 
@@ -81,37 +81,33 @@ class RateSearch:
         return figure
 
 
-class _SweepRates(ScheduleLR):
-    def _acts_in(self, fit: Fit) -> bool:
-        return fit.kind.trains
-
-
 class _Sweep(FitCallback, LRFinder):
     """Note each step's loss. As an `LRFinder`, it tells the other callbacks that this is no fit."""
 
-    def __init__(self, learn: Learner, rates: Sequence[float], seed: int | None) -> None:
+    def __init__(
+        self, learn: Learner, rates: Sequence[float], lr: Sequence[float], seed: int | None
+    ) -> None:
         super(LRFinder, self).__init__(learn)
-        self.rates, self.seed = rates, seed
+        self.rates, self.ratios, self.seed = rates, [rate / lr[-1] for rate in lr], seed
         self.step_losses: list[float] = []
         self._batch_losses: list[float] = []
 
     def _join(self, fit: Fit) -> None:
-        fit.requested_seed = self.seed
+        fit.requested_seed, fit.step = self.seed, OptimizerStep(self.learn)
+        fit.at("batch_begin", Order.LAST, self._set_rates)
 
-    def rate(self, step: int, total: int) -> float:
-        return self.rates[step]
+    def _set_rates(self) -> None:
+        self.learn.opt.lr = [ratio * self.rates[len(self.step_losses)] for ratio in self.ratios]
 
     def on_train_begin(self, **kwargs: Any) -> dict[str, bool]:
-        seed_batches(current_fit(), self.learn)
-        take_over_step(current_fit(), self.learn)
+        seed_batches(current_fit())
         return {"skip_validate": True}
 
     def on_backward_begin(self, last_loss: Tensor, **kwargs: Any) -> None:
         self._batch_losses.append(last_loss.item())
 
-    def on_batch_end(self, num_batch: int, **kwargs: Any) -> dict[str, bool] | None:
-        done = num_batch + 1
-        if done % current_fit().batches_per_step and done < len(self.learn.data.train_dl):
+    def on_batch_end(self, **kwargs: Any) -> dict[str, bool] | None:
+        if not current_fit().has_stepped:
             return None
         loss, losses = float(np.mean(self._batch_losses)), self.step_losses
         self._batch_losses.clear()
@@ -146,8 +142,8 @@ def sweep_rates(
     The layer groups keep the ratios of `lr`. The other options are those of `fit_and_log`.
     """
     rates = np.geomspace(_LOWEST, _HIGHEST, steps).tolist()
-    sweep = _Sweep(learn, rates, seed)
-    callbacks: list[Callback] = [sweep, _SweepRates(learn, sweep.rate)]
+    sweep = _Sweep(learn, rates, lr, seed)
+    callbacks: list[Callback] = [sweep]
     if accumulate != 1:
         callbacks.append(GradientAccumulation(learn, accumulate))
     if clip is not None:
@@ -156,8 +152,11 @@ def sweep_rates(
         callbacks.append(Autocast(learn, precision))
     epochs = math.ceil(steps / math.ceil(len(learn.data.train_dl) / accumulate))
     learn.callback_fns = [partial(Recorder, silent=True)]  # the rows would say nothing
-    with explained_failures(learn), accelerated(learn, channels_last=channels_last, compile=False):
-        learn.fit(epochs, [rate / lr[-1] for rate in lr], callbacks=callbacks)
+    with (
+        explained_failures(learn) as sizes,
+        accelerated(learn, channels_last=channels_last, compile=False),
+    ):
+        learn.fit(epochs, lr, callbacks=[*callbacks, sizes])
     if not sweep.step_losses:
         raise InputError("The very first loss is NaN or infinite. Check the loss and the model.")
     return RateSearch(rates[: len(sweep.step_losses)], sweep.step_losses, lr[-1])

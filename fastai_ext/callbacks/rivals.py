@@ -15,7 +15,8 @@ __all__ = ["refuse_a_second", "refuse_other_writers", "refuse_to_fp16"]
 def _rivals(fit: Fit, callback: LearnerCallback, *stock: type) -> list[Any]:
     """Return the fit's other callbacks of this one's kind, or of fastai's own for the same job."""
     own = next(kind for kind in type(callback).__mro__ if kind.__module__.startswith("fastai_ext."))
-    return [it for it in fit.callbacks if it is not callback and isinstance(it, (own, *stock))]
+    others = [other for other in fit.callbacks if other is not callback]
+    return [other for other in others if isinstance(other, (own, *stock))]
 
 
 def refuse_a_second(callback: LearnerCallback, job: str, *stock: type, remedy: str) -> None:
@@ -34,7 +35,7 @@ def refuse_other_writers(
     """Refuse a callback that writes the files of the run `save` in `folder` too."""
     for rival in _rivals(fit, callback, stock):
         name = next(vars(rival)[key] for key in ("save", "name", "filename") if key in vars(rival))
-        paths = {str((folder / it).resolve()).casefold() for it in (name, save)}  # as on a Mac
+        paths = {str((folder / file).resolve()).casefold() for file in (name, save)}  # as on a Mac
         if len(paths) == 1:
             raise InputError(
                 f"{type(rival).__name__} and the run's {type(callback).__name__} both write "

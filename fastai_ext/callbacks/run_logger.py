@@ -13,14 +13,15 @@ from fastai.callbacks import CSVLogger
 
 from fastai_ext.base.distributed import group_size, leads_group
 from fastai_ext.base.files import write_csv
+from fastai_ext.callbacks.checkpointer import Checkpointer
 from fastai_ext.callbacks.rivals import refuse_other_writers
 from fastai_ext.checkpoints.store import RunFiles
 from fastai_ext.checkpoints.table import holds_only
 from fastai_ext.errors import CheckpointError, InputError, printable
 from fastai_ext.loop.fit import Fit, Kind, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.history import say
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.state_ids import stateless
 
 __all__ = ["RunLogger"]
 
@@ -35,7 +36,6 @@ def _summary_writer() -> Any:
     return SummaryWriter
 
 
-@stateless
 class RunLogger(FitCallback, LearnerCallback):
     """Keep `<save>.csv` and `<save>.log` in `learn.path`, and events in `<save>.tensorboard`.
 
@@ -69,9 +69,11 @@ class RunLogger(FitCallback, LearnerCallback):
         fit.set(self, "_writes", True)
         self.files = RunFiles(self.learn.path, self.learn.model_dir, self.save)
         self._history, self._owns_csv = fit.history, False
-        is_tidy = self.save in fit.checkpointed_runs  # a Checkpointer has seen to the old files
+        is_tidy = any(  # a Checkpointer has seen to the old files
+            isinstance(other, Checkpointer) and other.save == self.save for other in fit.callbacks
+        )
         if not is_tidy and (folder := self.files.set_aside([self.files.csv])):
-            print(printable(f"The earlier {self.files.csv.name} was moved to {folder}"))
+            say(f"The earlier {self.files.csv.name} was moved to {folder}")
         fit.enter(self._logged_run(epoch, n_epochs))
         if self.tensorboard:
             self._events = fit.enter(_summary_writer()(self.files.tensorboard, purge_step=epoch))

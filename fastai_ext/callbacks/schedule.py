@@ -9,19 +9,15 @@ from fastai.callback import Callback
 from fastai.callbacks import GeneralScheduler, OneCycleScheduler
 
 from fastai_ext.callbacks.rivals import refuse_a_second
-from fastai_ext.checkpoints.lengthening import rate_factor
 from fastai_ext.errors import InputError
-from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Fit, Kind, current_fit
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.state_ids import saved_as, stateless
 from fastai_ext.schedules import Schedule
 
 __all__ = ["ScheduleLR", "ValidateEvery"]
 
 
-@saved_as("ScheduleLR")
 class ScheduleLR(FitCallback, LearnerCallback):
     """Set the learning rates before every step, as a fraction of those that `fit` was given.
 
@@ -39,15 +35,6 @@ class ScheduleLR(FitCallback, LearnerCallback):
     def __init__(self, learn: Learner, schedule: Callable[[int, int], float]) -> None:
         super().__init__(learn)
         self.schedule = schedule
-
-    def _join(self, fit: Fit) -> None:
-        fit.scheduler = fit.scheduler or self
-        if self._acts_in(fit):
-            fit.on(Event.BATCH_STARTED, lambda: self._note_rates() if fit.batch.train else None)
-            fit.on_end(lambda: self.__dict__.pop("_optimizer", None))
-
-    def _acts_in(self, fit: Fit) -> bool:
-        return fit.kind is Kind.FIT  # `lr_find` sets the rates itself
 
     def _note_rates(self) -> None:
         self._optimizer, self._rates = self.learn.opt.opt, self._rates_now()
@@ -87,29 +74,34 @@ class ScheduleLR(FitCallback, LearnerCallback):
         self.peaks, self._rates = state["peaks"], state.get("rates", self._rates)
 
     def on_train_begin(self, **kwargs: Any) -> None:
-        if self._acts_in(current_fit()):
-            stock, remedy = (OneCycleScheduler, GeneralScheduler), "unless no_one_cycle=True"
-            refuse_a_second(self, "learning rate", *stock, remedy=remedy)
-            self.begin_at(self.learn.opt._lr)
-            self.batches_per_step = current_fit().batches_per_step
+        if (fit := current_fit()).kind is not Kind.FIT:  # `lr_find` sets the rates itself
+            return
+        stock, remedy = (OneCycleScheduler, GeneralScheduler), "unless no_one_cycle=True"
+        refuse_a_second(self, "learning rate", *stock, remedy=remedy)
+        fit.rates.schedule = self.schedule
+        self.begin_at(self.learn.opt._lr)
+        fit.at(
+            "batch_begin", Order.LAST, lambda: self._note_rates() if fit.state["train"] else None
+        )
+        fit.on_end(delattr, self, "_optimizer")
 
     def on_batch_begin(self, train: bool, **kwargs: Any) -> None:
-        if not (train and self._acts_in(fit := current_fit())):
+        if not train or (fit := current_fit()).kind is not Kind.FIT:
             return
         self._follow_changes(fit)
         epoch, batch = fit.position
-        per_epoch = math.ceil(len(self.learn.data.train_dl) / self.batches_per_step)
-        step, total = epoch * per_epoch + batch // self.batches_per_step, fit.epochs * per_epoch
-        factor = rate_factor(self.schedule, fit.lengthening, step, total)
+        per_epoch = math.ceil(len(self.learn.data.train_dl) / fit.batches_per_step)
+        step, total = epoch * per_epoch + batch // fit.batches_per_step, fit.epochs * per_epoch
+        fit.rates.schedule = self.schedule  # a callback may have replaced it
+        factor = fit.rates.at(step, total)
         self.learn.opt.lr = [peak * factor for peak in self.peaks]
-        fit.rate_factor = float(factor)
+        fit.rates.factor = float(factor)
         if isinstance(self.schedule, Schedule):  # a user's plain function has no momentum
             momentum = self.schedule.momentum(step, total)
             if momentum is not None:
                 self.learn.opt.mom = momentum
 
 
-@stateless
 class ValidateEvery(Callback):
     """Validate only after every `n_epochs` epochs, and after the last."""
 

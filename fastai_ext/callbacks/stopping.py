@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from fastai.basic_train import Learner, LearnerCallback
 from fastai.callback import Callback
 from torch import Tensor, nn
@@ -13,14 +14,12 @@ from fastai_ext.compat.connections import loss_layers, running_learner
 from fastai_ext.errors import InputError, NonFiniteError
 from fastai_ext.loop.fit import current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
-from fastai_ext.loop.monitor import Mode, Monitor
+from fastai_ext.loop.history import Mode, Monitor, say
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.state_ids import stateless
 
 __all__ = ["EarlyStopping", "FiniteLossGuard"]
 
 
-@stateless
 class EarlyStopping(FitCallback, LearnerCallback):
     """End the fit once a column has stopped improving.
 
@@ -48,30 +47,26 @@ class EarlyStopping(FitCallback, LearnerCallback):
             raise InputError(f"patience must be 1 epoch or more, not {patience}.")
         super().__init__(learn)
         self.monitor, self.patience, self.min_delta, self.mode = monitor, patience, min_delta, mode
-        self.exclude += ["_history", "_watched"]
+        self.exclude.append("_watched")
 
     def on_train_begin(self, **kwargs: Any) -> None:
         if current_kind(kwargs).trains:
-            self._history = current_fit().history
-            self._watched = Monitor(self.monitor, self.mode, self._history, self.learn)
+            self._watched = Monitor(self.monitor, self.mode, current_fit().history, self.learn)
 
     def on_epoch_end(self, **kwargs: Any) -> dict[str, bool] | None:
         if not current_kind(kwargs).trains:
             return None
-        best, waited = None, 0  # read from the history, so a resumed run needs no more state
-        first = current_fit().patience_from
-        for value in (self._watched.value(row) for row in self._history.rows if row[0] >= first):
-            if self._watched.improves(value, best, self.min_delta):
-                best, waited = value, 0
-            elif value is not None:
-                waited += 1
+        history, watched = current_fit().history, self._watched  # so resuming needs no more state
+        scored = [row for row in history.rows if watched.value(row) is not None]
+        rows = [row for row in scored if row[0] >= history.patience_from]
+        best = watched.best_row(rows, self.min_delta)
+        waited = sum(row[0] > best[0] for row in rows) if best else 0
         if waited < self.patience:
             return None
-        print(f"Stopping early: {self._watched.name} hasn't improved for {waited} epoch(s).")
+        say(f"Stopping early: {watched.name} hasn't improved for {waited} epoch(s).")
         return {"stop_training": True}
 
 
-@stateless
 class FiniteLossGuard(Callback):
     """Raise on a loss that is NaN, infinite or meaningless. Only BCE adds a wait for a GPU."""
 
@@ -106,7 +101,7 @@ class FiniteLossGuard(Callback):
             "fastai_ext.CrossEntropyLoss: torch's gives NaN for it."
         )
         for part in ("target", "input"):
-            tensors = [it for it in tree_leaves(state[f"last_{part}"]) if isinstance(it, Tensor)]
+            tensors = filter(torch.is_tensor, tree_leaves(state[f"last_{part}"]))
             if not all(tensor.isfinite().all() for tensor in tensors):
                 remedy = (
                     f"The batch's {part} holds a NaN or an infinity. Remove that sample, or "

@@ -6,7 +6,7 @@ from typing import Any
 from fastai.basic_train import Learner, LearnerCallback
 
 from fastai_ext.base.distributed import leads_group
-from fastai_ext.loop.state_ids import stateless
+from fastai_ext.loop.history import say
 
 __all__ = ["TimeLeft", "duration"]
 
@@ -20,7 +20,6 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-@stateless
 class TimeLeft(LearnerCallback):
     """Print once, within the first epoch, how long the remaining batches will take to train."""
 
@@ -41,5 +40,5 @@ class TimeLeft(LearnerCallback):
         if seconds >= _TIMED_SECONDS or num_batch + 1 == batches:
             left = (n_epochs - epoch) * batches - num_batch - 1
             estimate = duration(left * seconds / self._timed)
-            print(f"Time left: about {estimate} for {left:,} batches, plus validation.", flush=True)
+            say(f"Time left: about {estimate} for {left:,} batches, plus validation.")
             self._is_told = True

@@ -8,6 +8,8 @@ images were prepared.
 
 import io
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +48,7 @@ class Origin(NamedTuple):
 class Checkpoint(NamedTuple):
     """A checkpoint's content. A best model has no `run`, and one of `learn.save` no `origin`."""
 
+    path: Path
     weights: Weights  # those that `learn.load` opens
     optimizer: dict[str, Any] | None = None
     run: RunState | None = None
@@ -64,15 +67,16 @@ class Checkpoint(NamedTuple):
         return self.run.best.weights or self.weights
 
 
-def serialise_best(weights: Weights, run: RunState, epoch: int) -> memoryview:
+def serialise_best(weights: Weights, origin: Origin, run: RunState) -> memoryview:
     """Return the bytes of a best model."""
-    about = {"format": FORMAT, "name": run.name, "epoch": epoch, "input": run.input}
+    about = {"format": FORMAT, **origin._asdict(), "input": run.input}
     return _bytes_of({"model": weights, "opt": {_KEY: about}})
 
 
 def serialise(weights: Weights, optimizer: dict[str, Any], run: RunState) -> memoryview:
     """Return the bytes of a checkpoint to resume from."""
-    return _bytes_of({"model": weights, "opt": optimizer | {_KEY: run.to_dict()}})
+    state = run.to_dict() | {"format": FORMAT}
+    return _bytes_of({"model": weights, "opt": optimizer | {_KEY: state}})
 
 
 def _bytes_of(content: dict[str, Any]) -> memoryview:
@@ -81,26 +85,20 @@ def _bytes_of(content: dict[str, Any]) -> memoryview:
     return buffer.getbuffer()
 
 
-def _damaged(path: Path, error: Exception) -> DamagedError:
-    reason = str(error).partition("\n")[0][:80]
-    return DamagedError(printable(f"{path} is damaged ({type(error).__name__}: {reason})"))
-
-
-def _load(path: Path, **options: Any) -> Any:
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        if not options.get("mmap") and zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:  # torch doesn't look at the checksums
-                if member := archive.testzip():
-                    raise ValueError(f"{member} fails its checksum")
-        return load_tensors(path, map_location="cpu", **options)
-    except MemoryError:
+        yield
+    except (MemoryError, CheckpointError):
         raise
     except PermissionError as error:
         raise CheckpointError(
             f"Can't read {path} ({error.strerror}). Make it readable, or move it away."
         ) from error
     except Exception as error:  # a damaged file can fail anywhere in its parser
-        raise _damaged(path, error) from error
+        reason = str(error).partition("\n")[0][:80]
+        message = f"{path} is damaged ({type(error).__name__}: {reason})"
+        raise DamagedError(printable(message)) from error
 
 
 def _optimizer_in(content: Any) -> dict[str, Any] | None:
@@ -110,10 +108,9 @@ def _optimizer_in(content: Any) -> dict[str, Any] | None:
 
 def _stored_run(path: Path) -> Any:
     """Return the run's state as it is stored, without reading the file's tensors."""
-    try:
-        return (_optimizer_in(_load(path, mmap=True)) or {}).get(_KEY)
-    except DamagedError:
-        return None
+    with suppress(DamagedError), _reading(path):
+        return (_optimizer_in(load_tensors(path, map_location="cpu", mmap=True)) or {}).get(_KEY)
+    return None
 
 
 def read_monitor(path: Path) -> str | None:
@@ -134,20 +131,21 @@ def read_origin(path: Path) -> Origin | None:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Read a whole checkpoint, of any format so far, and refuse one from a newer release."""
-    content = _load(path)
-    try:
-        return _as_checkpoint(path, content)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:  # whole, but not ours
-        raise _damaged(path, error) from error
+    with _reading(path):
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:  # torch doesn't look at the checksums
+                if member := archive.testzip():
+                    raise ValueError(f"{member} fails its checksum")
+        return _as_checkpoint(path, load_tensors(path, map_location="cpu"))
 
 
 def _as_checkpoint(path: Path, content: Any) -> Checkpoint:
     if not isinstance(content, dict):
         raise TypeError(f"it holds a {type(content).__name__}")
     if (optimizer := _optimizer_in(content)) is None:
-        return Checkpoint(content)
+        return Checkpoint(path, content)
     if (run := optimizer.pop(_KEY, None)) is None:
-        return Checkpoint(content.get("model", content), optimizer)
+        return Checkpoint(path, content.get("model", content), optimizer)
     if run["format"] > FORMAT:
         raise CheckpointError(
             f"{path} has checkpoint format {run['format']}, and this fastai_ext reads up to "
@@ -155,5 +153,5 @@ def _as_checkpoint(path: Path, content: Any) -> Checkpoint:
         )
     origin = Origin(run["name"], run["epoch"])
     if not optimizer:
-        return Checkpoint(content["model"], origin=origin)
-    return Checkpoint(content["model"], optimizer, RunState.from_dict(run), origin)
+        return Checkpoint(path, content["model"], origin=origin)
+    return Checkpoint(path, content["model"], optimizer, RunState.from_dict(migrate(run)), origin)

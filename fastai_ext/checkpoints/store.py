@@ -1,7 +1,8 @@
-"""The files of one run: where they are, which are its own, and its lock."""
+"""The files of one run: where they are, which are its own, its lock, and where it goes on."""
 
 import glob
 import itertools
+import math
 import os
 import re
 import shutil
@@ -11,13 +12,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import torch
 from filelock import FileLock, Timeout
 
 from fastai_ext.base.files import UNSUPPORTED, atomic_write, remove_leftovers
-from fastai_ext.checkpoints.format import read_origin
+from fastai_ext.checkpoints.format import (
+    Checkpoint,
+    DamagedError,
+    Origin,
+    read_checkpoint,
+    read_origin,
+    serialise_best,
+)
 from fastai_ext.checkpoints.policy import Keep, kept_epochs
-from fastai_ext.checkpoints.state import RunState
-from fastai_ext.errors import CheckpointError, InputError, some
+from fastai_ext.checkpoints.state import RunState, Weights
+from fastai_ext.errors import CheckpointError, InputError, MissingFileError, printable, some
 
 __all__ = ["RunFiles", "run_lock"]
 
@@ -51,6 +60,12 @@ def run_lock(path: Path, what: str) -> Iterator[None]:
         lock.release()
 
 
+def _are_equal(one: Weights, other: Weights) -> bool:
+    return one.keys() == other.keys() and all(
+        torch.equal(one[key], value) for key, value in other.items() if torch.is_tensor(value)
+    )
+
+
 class RunFiles:
     """The run `save`, with its logs in `folder` and its checkpoints in `model_dir`.
 
@@ -69,8 +84,7 @@ class RunFiles:
         self.previous = self.csv.with_name(f"{self.name}.previous")
         self.checkpoints: dict[int, Path] = {}
 
-    def usual_path(self, epoch: int) -> Path:
-        """Return `<save>_<epoch>.pth`."""
+    def _usual_path(self, epoch: int) -> Path:
         return self.best.with_name(f"{self.name}_{epoch}.pth")
 
     def _spare_path(self, name: str, epoch: int) -> Path:
@@ -124,13 +138,113 @@ class RunFiles:
         # Damaged, or written by fastai's own callback: judge it by the files around it.
         return (self.csv.exists() or self.best.exists()) and not self._is_another_run(path.stem)
 
+    def _newest(self, *, or_best: bool) -> Checkpoint | None:
+        """Read the newest whole checkpoint. The run's best model is the last resort."""
+        paths = {float(epoch): path for epoch, path in self.checkpoints.items()}
+        if self.within_epoch.exists():
+            origin = read_origin(self.within_epoch)
+            paths[origin.epoch - 0.5 if origin else math.inf] = self.within_epoch
+        if paths and self.best.exists():
+            paths[-math.inf] = self.best
+        for _, path in sorted(paths.items(), reverse=True):
+            try:
+                checkpoint = read_checkpoint(path)
+            except DamagedError as error:
+                warnings.warn(f"{error}. Falling back to what was saved before it.", stacklevel=2)
+                continue
+            if checkpoint.run or (or_best and self._wrote(checkpoint)):
+                return checkpoint
+        return None
+
+    def _wrote(self, checkpoint: Checkpoint | None) -> bool:
+        return bool(checkpoint and checkpoint.origin and checkpoint.origin.name == self.name)
+
     def saved_state(self) -> RunState | None:
         """Return the state from which the run would go on, if a checkpoint is whole."""
-        from fastai_ext.checkpoints.start import find_start
-
         with self.claimed(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* is damaged")  # the fit says so itself
-            return find_start(self, resume=True, start_epoch=0, can_load=False).run
+            checkpoint = self._newest(or_best=False)
+        return checkpoint.run if checkpoint else None
+
+    def find_start(
+        self, *, resume: bool, start_epoch: int, can_load: bool
+    ) -> tuple[int, Checkpoint | None]:
+        """Return the first epoch that has work left, and the checkpoint to go on from, if any.
+
+        That is the newest whole one for `resume`, or else the one before `start_epoch`.
+        """
+        newest = self._newest(or_best=not start_epoch) if resume else None
+        if newest and newest.run:
+            return newest.run.next_epoch, newest
+        if newest and newest.origin:
+            warnings.warn(
+                f"Only the best model is whole, so the run goes on from epoch {newest.origin.epoch}"
+                " with a new optimizer, and isn't bit-identical to an unbroken one.",
+                stacklevel=2,
+            )
+            return newest.origin.epoch + 1, newest
+        if path := self.checkpoints.get(start_epoch - 1):
+            try:
+                return start_epoch, read_checkpoint(path)
+            except DamagedError as error:
+                raise DamagedError(
+                    f"{error}. Pass resume=True in place of start_epoch, to go on from the newest "
+                    "whole checkpoint."
+                ) from error
+        if start_epoch and not can_load:
+            raise MissingFileError(
+                f"start_epoch={start_epoch} needs {self._usual_path(start_epoch - 1)}, which isn't "
+                f"there. The saved epochs are: {some(sorted(self.checkpoints), 10) or 'none'}. "
+                "Choose one of those, or name the weights to start from with load."
+            )
+        return start_epoch, None
+
+    def make_way(self, epoch: int, start: Checkpoint | None, load: Path | None) -> Path | None:
+        """Set aside what a run from `epoch` would overwrite, and return where it went."""
+        later = [path for number, path in sorted(self.checkpoints.items()) if number >= epoch]
+        if self.within_epoch.exists() and not (start and start.path == self.within_epoch):
+            origin = read_origin(self.within_epoch)
+            if start and start.run and origin and origin.name == self.name and origin.epoch < epoch:
+                self.within_epoch.unlink()  # a kill came just after its epoch's own save
+            else:
+                later.append(self.within_epoch)
+        # Until an epoch is saved, the same command needs its starting weights where they are.
+        needs_best = not epoch and load is not None and load.resolve() == self.best.resolve()
+        if start and start.run:
+            return self._agree_with(start, start.run, later, needs_best=needs_best)
+        if epoch:
+            return self.set_aside(later, [self.best, self.csv])
+        moved = [*later, self.best, self.csv]
+        if any(path.exists() for path in moved):  # a log alone is of an attempt that saved nothing
+            moved += [self.log, self.tensorboard]
+        copied = [self.best] if needs_best else []
+        return self.set_aside([path for path in moved if path not in copied], copied)
+
+    def _agree_with(
+        self, start: Checkpoint, run: RunState, later: list[Path], *, needs_best: bool
+    ) -> Path | None:
+        """Set the `later` checkpoints aside, and make the best model that of `start`."""
+        present, wanted = None, start.best_weights
+        with suppress(DamagedError):  # or missing
+            present = read_checkpoint(self.best)
+        is_right = needs_best or (present and wanted and _are_equal(present.weights, wanted))
+        copied = [self.best, self.csv] if later else []
+        if self.best.exists() and not is_right and not self._wrote(present):
+            fault = "is damaged" if present is None else "isn't this run's best model"
+            remedy = "" if wanted is None else ", and rebuilt from the checkpoint"
+            message = f"{self.best} {fault}. It is moved aside{remedy}."
+            warnings.warn(printable(message), stacklevel=2)
+            later, copied = [*later, self.best], copied[1:]
+        folder = self.set_aside(later, copied)
+        if not is_right and wanted and run.best:
+            self.write_best(wanted, run.best.epoch, run)
+        elif not is_right:
+            self.best.unlink(missing_ok=True)  # of a later epoch, and copied aside with it
+        return folder
+
+    def write_best(self, weights: Weights, epoch: int, run: RunState) -> None:
+        """Replace the best model."""
+        self.write(self.best, serialise_best(weights, Origin(self.name, epoch), run))
 
     def write(self, path: Path, content: bytes | memoryview) -> None:
         """Write a file of the run, whole or not at all."""
@@ -145,11 +259,11 @@ class RunFiles:
 
     def add_checkpoint(self, epoch: int, content: memoryview) -> None:
         """Write an epoch's checkpoint."""
-        path = self.usual_path(epoch)
+        path = self._usual_path(epoch)
         if path.exists() or self._is_another_run(path.stem):
             path = self._spare_path(self.name, epoch)
             warnings.warn(
-                f"{self.usual_path(epoch)} is another run's, so epoch {epoch} is in {path}.",
+                f"{self._usual_path(epoch)} is another run's, so epoch {epoch} is in {path}.",
                 stacklevel=2,
             )
         self.write(path, content)

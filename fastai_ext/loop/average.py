@@ -97,10 +97,11 @@ class WeightAverage:
         finally:
             self.restore()
 
-    def apply_for_good(self) -> None:
-        """Put the average into the model, and forget the raw weights."""
-        self._put(list(self._averages.values()))
-        self._raw = None
+    def finish(self, *, keep: bool) -> None:
+        """Leave the average in the model for good, or else the raw weights."""
+        self.restore()
+        if keep:
+            self._put(list(self._averages.values()))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the number of steps and the averages, on the CPU and in the plain layout."""

@@ -1,30 +1,41 @@
 """One pass of fastai's loop, as the pack's callbacks see it."""
 
-import math
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from bisect import insort
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
-from fastai.basic_train import Recorder
+from fastai.basic_train import Learner, LearnerCallback, Recorder
 from fastai.callback import Callback, CallbackHandler
 from fastai.callbacks import LRFinder
-from torch.amp import GradScaler
 
-from fastai_ext.checkpoints.lengthening import Lengthening
-from fastai_ext.checkpoints.table import distinct_columns
 from fastai_ext.errors import InputError
 from fastai_ext.loop.average import WeightAverage
-from fastai_ext.loop.events import Event
 from fastai_ext.loop.history import History
+from fastai_ext.loop.optimizer import OptimizerStep
+from fastai_ext.loop.order import Order
+from fastai_ext.loop.rates import Rates
 
-__all__ = ["Batch", "Fit", "Kind", "Position", "Request", "current_fit", "current_kind"]
+__all__ = ["Fit", "Hook", "Kind", "Part", "Position", "current_fit", "current_kind"]
 
 T = TypeVar("T")
+Hook = Literal[
+    "train_begin",
+    "train_ready",  # ours: after every `on_train_begin` and `jump_to_epoch`
+    "epoch_begin",
+    "batch_begin",
+    "backward_end",
+    "step_end",
+    "batch_end",
+    "validation_begin",  # ours: before its loader is iterated
+    "epoch_end",
+    "train_end",
+]
 
 
 class Kind(Enum):
@@ -40,12 +51,13 @@ class Kind(Enum):
         """Whether the optimizer steps."""
         return self in (Kind.FIT, Kind.RATE_SEARCH)
 
-
-class Request(Enum):
-    """What one rank may want after a step, and all must then do."""
-
-    SAVE = auto()
-    END = auto()
+    @classmethod
+    def of_start(cls, pbar: Any, callbacks: Iterable[Callback] = ()) -> "Kind":
+        """Return what is beginning. fastai doesn't say, but only training has a progress bar."""
+        if pbar is None:
+            return cls.VALIDATION
+        is_search = any(isinstance(callback, LRFinder) for callback in callbacks)
+        return cls.RATE_SEARCH if is_search else cls.FIT
 
 
 class Position(NamedTuple):
@@ -55,64 +67,47 @@ class Position(NamedTuple):
     batch: int
 
 
-class Batch(NamedTuple):
-    """The batch that the loop is working on."""
+class Part(Protocol):
+    """Something whose state a checkpoint keeps, as tensors and plain values."""
 
-    input: Any
-    target: Any
-    train: bool
+    def state_dict(self) -> Any:
+        """Return the state. `Fit.in_epoch` tells whether an epoch's sums belong in it."""
 
-
-class Accumulation(Protocol):
-    """Whatever decides how many batches make an optimizer step."""
-
-    n_batches: int
+    def load_state_dict(self, state: Any, /) -> None:
+        """Restore what `state_dict` returned."""
 
 
-class Scheduler(Protocol):
-    """Whatever sets the learning rates."""
-
-    schedule: Callable[[int, int], float]
-
-    def begin_at(self, peaks: Sequence[float]) -> None:
-        """Take these as the rates that the fit was given."""
+class _Action(NamedTuple):
+    order: int
+    run: Callable[[], Any]
+    once: bool
 
 
 class Fit:
-    """What callbacks share during one fit, rate search, validation or prediction.
-
-    Callbacks don't look for each other. One declares a fact here, and another reads it.
-    """
+    """What callbacks share during one fit, rate search, validation or prediction."""
 
     def __init__(self, handler: CallbackHandler, kind: Kind) -> None:
         # The handler owns the fit. A cycle would keep its last batch on the GPU after it.
         self._handler = weakref.ref(handler)
         self.kind = kind
         self.recorder: Recorder | None = self.find(Recorder)
-        self.in_epoch = self.in_validation = False
-        self.error: BaseException | None = None
-
-        self.accumulation: Accumulation | None = None
-        self.scheduler: Scheduler | None = None
-        self.lengthening: Lengthening | None = None
-        self.rate_factor = 1.0  # the schedule's, in this batch
-        self.rate_factors: list[float] = []  # at each step so far, where a run is saved
-        self.patience_from = 0  # the first epoch that counts for early stopping
-        self.has_default_rates = False  # so a run that goes on keeps its own
-        self.is_data_checked = False  # against the run's, by more than a few samples
-        self.requested_seed: int | None = None
-        self.seed: int | None = None  # None unless the batches are seeded
-        self.scaler: GradScaler | None = None
-        self.average: WeightAverage | None = None
-        self.steps_optimizer = False  # in place of fastai
-        self.took_own_step = False  # in this batch
-        self.is_distributed = False
-        self.has_empty_shard = False  # so this rank skips a validation that the others do
-        self.requests: set[Request] = set()  # of all ranks, from `Event.BATCH_FINISHED` on
-        self.checkpointed_runs: set[str] = set()
-
-        self._subscribers: dict[Event, list[Callable[[], None]]] = defaultdict(list)
+        self.parts: dict[str, Part] = {}
+        self.shared_parts: dict[str, Part] = {}
+        self._actions: dict[str, list[_Action]] = defaultdict(list)
         self._cleanup = ExitStack()
+
+        # The handler keeps these up to date.
+        self.in_epoch = False
+        self.has_stepped = False  # in this training batch, from `on_step_end` on
+        self.error: BaseException | None = None  # in `on_train_end`; Ctrl-C counts
+
+        # One callback sets each of these, and others read it.
+        self.batches_per_step = 1
+        self.requested_seed: int | None = None
+        self.step: OptimizerStep | None = None  # in place of fastai's
+        self.average: WeightAverage | None = None
+        self.is_distributed = False
+        self.requests: set[str] = set()  # all ranks get each one's, at `Order.RANKS` of a batch
 
     @property
     def handler(self) -> CallbackHandler:
@@ -120,130 +115,98 @@ class Fit:
         return self._handler()
 
     @property
+    def state(self) -> dict[str, Any]:
+        """The keywords that fastai passes to each hook."""
+        return self.handler.state_dict
+
+    @property
     def callbacks(self) -> list[Callback]:
         """Every callback, in order."""
         return list(self.handler.callbacks)
 
     def find(self, kind: type[T]) -> T | None:
-        """Return the first of fastai's own callbacks of `kind`, which can't declare themselves."""
+        """Return the first callback of `kind`."""
         return next((callback for callback in self.callbacks if isinstance(callback, kind)), None)
+
+    @property
+    def learn(self) -> Learner:
+        """The Learner."""
+        return (self.recorder or self.find(LearnerCallback)).learn  # type: ignore[union-attr]
 
     @property
     def epochs(self) -> int:
         """The total number of epochs, those of earlier starts included."""
-        return self.handler.state_dict["n_epochs"]
+        return self.state["n_epochs"]
 
     @property
     def position(self) -> Position:
         """How far training has come."""
-        return Position(self.handler.state_dict["epoch"], self.handler.state_dict["num_batch"])
+        return Position(self.state["epoch"], self.state["num_batch"])
 
     @property
-    def iteration(self) -> int:
-        """The number of training batches that are done, in all epochs."""
-        return self.handler.state_dict["iteration"]
-
-    @property
-    def batch(self) -> Batch:
-        """The current batch."""
-        state = self.handler.state_dict
-        return Batch(state["last_input"], state["last_target"], state["train"])
-
-    @property
-    def has_stepped(self) -> bool:
-        """Whether this training batch has stepped the optimizer, from `on_step_end` on."""
-        return self.took_own_step or not self.handler.state_dict["skip_step"]
-
-    @property
-    def keeps_gradients(self) -> bool:
-        """Whether a callback carries this batch's gradients over to the next."""
-        return bool(self.handler.state_dict["skip_zero"])
-
-    @property
-    def is_stopping(self) -> bool:
-        """Whether a callback has asked to end the epoch or the fit."""
-        state = self.handler.state_dict
-        return bool(state["stop_epoch"] or state["stop_training"])
-
-    @property
-    def skips_validation(self) -> bool:
-        """Whether a callback has called off this epoch's validation."""
-        return bool(self.handler.state_dict["skip_validate"]) and not self.has_empty_shard
-
-    @property
-    def batches_per_step(self) -> int:
-        """The number of batches in one optimizer step."""
-        return 1 if self.accumulation is None else self.accumulation.n_batches
-
-    def steps_per_epoch(self, loader: Sized) -> int:
-        """Return the number of optimizer steps in an epoch over `loader`."""
-        return math.ceil(len(loader) / self.batches_per_step)
-
-    @property
-    def columns(self) -> list[str]:
-        """The table's header, from `Event.COLUMNS_KNOWN` on. It always ends with "time"."""
-        if self.recorder is None:
-            raise InputError("This callback needs a Recorder. Put it back in learn.callback_fns.")
-        names = self.recorder.names[: -1 if self.recorder.add_time else None]
-        return distinct_columns([*names, "time"])
+    def is_last_batch(self) -> bool:
+        """Whether this training batch is the last of its epoch."""
+        return self.position.batch + 1 == len(self.learn.data.train_dl)
 
     @cached_property
     def history(self) -> History:
-        """The table at full precision. It is kept only once a callback has asked for it."""
-        history = History(self.columns, self.recorder, self.handler.state_dict["metrics"])
-        self.on(Event.EPOCH_STARTING, history.start_clock)
-        self.on(Event.EPOCH_FINISHING, lambda: history.pad(self.handler.state_dict))
-        self.on(Event.ROW_RECORDED, lambda: history.add_row(self.handler.state_dict))
+        """The table at full precision, from `Order.HEADER` on. It is kept only if asked for."""
+        if self.recorder is None:
+            raise InputError("This callback needs a Recorder. Put it back in learn.callback_fns.")
+        history = History(self.recorder, self.state["metrics"])
+        self.register("history", history, shared=True)
+        self.at("epoch_begin", Order.FIRST, history.set_clock)
+        self.at("epoch_end", Order.FIRST, lambda: history.pad(self.state))
+        self.at("epoch_end", Order.ROW, lambda: history.add_row(self.state))
         return history
 
-    @property
-    def smoother_state(self) -> dict[str, Any]:
-        """The state of the running mean behind `train_loss`."""
-        return dict(vars(self.handler.smoothener))
+    @cached_property
+    def rates(self) -> Rates:
+        """The schedule, and its factor at each step so far. They are kept only if asked for."""
+        rates = Rates()
+        self.register("rates", rates, shared=True)
+        self.at("step_end", Order.FIRST, lambda: rates.count_step() if self.has_stepped else None)
+        return rates
 
-    def restore(self, iteration: int, smoother_state: Mapping[str, Any]) -> None:
-        """Continue an earlier start's count of batches, and its `train_loss`."""
-        self.handler.state_dict["iteration"] = iteration
-        vars(self.handler.smoothener).update(smoother_state)
+    def register(self, name: str, part: Part, *, shared: bool = False) -> None:
+        """Have checkpoints keep `part` under `name`, for good. The first part of a name stays.
 
-    def resume_epoch(self, batch: int) -> None:
-        """From `on_epoch_begin`, count so many of the epoch's batches as done."""
-        self.handler.state_dict.update(num_batch=batch, smooth_loss=self.handler.smoothener.smooth)
-        self.emit(Event.EPOCH_RESUMED)
+        Each rank saves its own. A `shared` part is the same on all, and only rank 0's is saved.
+        A callback that has a `state_dict` is registered by itself.
+        """
+        (self.shared_parts if shared else self.parts).setdefault(name, part)
 
-    def stop_epoch(self) -> None:
-        """Leave the loop over the training or validation batches, after this one."""
-        self.handler.state_dict["stop_epoch"] = True
+    def at(self, hook: Hook, order: int, action: Callable[[], Any], *, once: bool = False) -> None:
+        """Call `action` at each `hook`, after the callbacks and earlier actions up to `order`."""
+        insort(self._actions[hook], _Action(order, action, once), key=lambda entry: entry.order)
+
+    def take_actions(self, hook: str) -> deque[_Action]:
+        """Return the actions that are due at `hook`, in order."""
+        due = self._actions[hook]
+        self._actions[hook] = [action for action in due if not action.once]
+        return deque(due)
 
     def skip_all_epochs(self) -> None:
         """From `on_train_begin`, make the loop end before its first epoch."""
-        self.handler.state_dict["pbar"].main_bar.gen = ()
-
-    def on(self, event: Event, action: Callable[[], None]) -> None:
-        """Call `action` at every `event`, after those that subscribed before it."""
-        self._subscribers[event].append(action)
-
-    def emit(self, event: Event) -> None:
-        """Call the subscribers of `event`."""
-        for action in self._subscribers[event]:
-            action()
+        self.state["pbar"].main_bar.gen = ()
 
     def enter(self, context: AbstractContextManager[T]) -> T:
         """Enter a context that lasts until the fit ends, however it ends."""
         return self._cleanup.enter_context(context)
 
-    def on_end(self, action: Callable[[], Any]) -> None:
-        """Call `action` when the fit ends, however it ends."""
-        self._cleanup.callback(action)
+    def on_end(self, action: Callable[..., Any], *args: Any) -> None:
+        """Call `action(*args)` when the fit ends, however it ends."""
+        self._cleanup.callback(action, *args)
 
     def set(self, owner: object, name: str, value: object) -> None:
         """Set an attribute until the fit ends."""
-        self._cleanup.callback(setattr, owner, name, getattr(owner, name))
+        self.on_end(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
     def end(self, error: BaseException | None) -> None:
         """Leave the fit's contexts, last first, and show each the `error` that ended it."""
-        self._subscribers.clear()
+        for references in (self._actions, self.parts, self.shared_parts):
+            references.clear()
         self.error = None  # its traceback holds the batch
         self._cleanup.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
 
@@ -255,14 +218,6 @@ class Fit:
             yield
         finally:
             _current.reset(token)
-
-    @staticmethod
-    def kind_of_start(pbar: Any, callbacks: Iterable[Callback]) -> Kind:
-        """Return what is beginning. fastai doesn't say, but only training has a progress bar."""
-        if pbar is None:
-            return Kind.VALIDATION
-        is_search = any(isinstance(callback, LRFinder) for callback in callbacks)
-        return Kind.RATE_SEARCH if is_search else Kind.FIT
 
 
 # Not a keyword of the hooks: users' subclasses and wrappers don't always pass those on.
@@ -282,4 +237,4 @@ def current_fit() -> Fit:
 def current_kind(keywords: Mapping[str, Any]) -> Kind:
     """Return the current fit's kind, or for a hook that is called by hand, go by its `keywords`."""
     fit = _current.get()
-    return Fit.kind_of_start(keywords.get("pbar", True), ()) if fit is None else fit.kind
+    return Kind.of_start(keywords.get("pbar", True)) if fit is None else fit.kind

@@ -1,25 +1,22 @@
-"""Give each of fastai's `CallbackHandler`s a `Fit`, and emit its events round the hooks.
+"""Give each of fastai's `CallbackHandler`s a `Fit`, and call its actions among the hooks.
 
 fastai tells a callback nothing of the others, skips `on_train_end` when a fit fails to start, and
 reports Ctrl-C as success. A plain `learn.fit` makes its handler out of any callback's reach, so
-the class itself is extended. A fit in which nothing subscribes runs as it would without this.
+the class itself is extended. A fit without actions runs as it would without this.
 """
 
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
-from typing import Any, NamedTuple
+from functools import cache, partialmethod
+from typing import Any
 
 from fastai.callback import Callback, CallbackHandler
 
-from fastai_ext.loop.events import AFTER_ORDER, BEFORE_HOOK, Event
-from fastai_ext.loop.fit import Fit, Kind
+from fastai_ext.loop.fit import Fit, Hook, Kind
+from fastai_ext.loop.order import Order
 
 __all__ = ["FitCallback"]
-
-_ATTRIBUTE = "fastai_ext_fit"
 
 
 class FitCallback(Callback):
@@ -30,28 +27,21 @@ class FitCallback(Callback):
         return super().__new__(cls)
 
     def _join(self, fit: Fit) -> None:
-        """Declare facts and subscribe to events, before any callback's `on_train_begin`."""
-
-
-class _Attached(NamedTuple):
-    fit: Fit
-    earlier_error: BaseException | None  # the one being handled, if the fit is in an `except`
+        """Add actions and register parts, before any callback's `on_train_begin`."""
 
 
 def _attach(handler: CallbackHandler, kind: Kind) -> Fit:
-    fit = Fit(handler, kind)
-    vars(handler)[_ATTRIBUTE] = _Attached(fit, sys.exception())
-    return fit
+    handler.fastai_ext_fit = Fit(handler, kind)
+    handler.fastai_ext_earlier_error = sys.exception()  # if the fit runs in an `except` block
+    return handler.fastai_ext_fit
 
 
-def _attached(handler: CallbackHandler) -> _Attached:
-    if _ATTRIBUTE not in vars(handler):
-        state = handler.state_dict
-        if "pbar" in state:  # it began before the first of our callbacks was made
-            _attach(handler, Fit.kind_of_start(state["pbar"], handler.callbacks))
-        else:
-            _attach(handler, Kind.PREDICTION)
-    return vars(handler)[_ATTRIBUTE]
+def _fit_of(handler: CallbackHandler) -> Fit:
+    if fit := getattr(handler, "fastai_ext_fit", None):
+        return fit
+    if "pbar" in handler.state_dict:  # it began before the first of our callbacks was made
+        return _attach(handler, Kind.of_start(handler.state_dict["pbar"], handler.callbacks))
+    return _attach(handler, Kind.PREDICTION)
 
 
 @contextmanager
@@ -63,80 +53,72 @@ def _ending_on_error(fit: Fit) -> Iterator[None]:
         raise
 
 
+def _call_actions(fit: Fit, hook: Hook) -> None:
+    with fit.as_current():
+        for action in fit.take_actions(hook):
+            action.run()
+
+
 def _begin(
-    stock: Callable[..., None], handler: CallbackHandler, epochs: int, pbar: Any, metrics: Any
+    handler: CallbackHandler, stock: Callable[..., None], epochs: int, pbar: Any, metrics: Any
 ) -> None:
-    fit = _attach(handler, Fit.kind_of_start(pbar, handler.callbacks))
+    fit = _attach(handler, Kind.of_start(pbar, handler.callbacks))
     with fit.as_current(), _ending_on_error(fit):
         for callback in fit.callbacks:
             if isinstance(callback, FitCallback):
                 callback._join(fit)
         stock(handler, epochs, pbar, metrics)
+        _call_actions(fit, "train_ready")
 
 
-def _end(stock: Callable[..., None], handler: CallbackHandler, exception: Any) -> None:
-    fit, earlier_error = _attached(handler)
-    in_flight = sys.exception()  # Ctrl-C too, for which `exception` is False
+def _end(handler: CallbackHandler, stock: Callable[..., None], exception: Any) -> None:
+    fit, in_flight = _fit_of(handler), sys.exception()  # Ctrl-C too, which `exception` misses
+    fit.error = None if in_flight is handler.fastai_ext_earlier_error else in_flight
     with _ending_on_error(fit):
-        if isinstance(exception, Exception):
-            fit.error = exception
-            fit.emit(Event.FAILED)
-        elif in_flight is earlier_error:
-            fit.emit(Event.COMPLETED)
         stock(handler, exception)
-    fit.end(None if in_flight is earlier_error else in_flight)
+    fit.end(fit.error)
 
 
-def _set_loader(stock: Callable[..., None], handler: CallbackHandler, dl: Any) -> None:
+def _set_loader(handler: CallbackHandler, stock: Callable[..., None], dl: Any) -> None:
     """fastai names the training loader before an epoch, and the validation loader within it."""
     stock(handler, dl)
-    if (fit := _attached(handler).fit).in_epoch:
-        fit.in_validation = True
-        with fit.as_current():
-            fit.emit(Event.VALIDATION_STARTING)
+    if (fit := _fit_of(handler)).in_epoch:
+        _call_actions(fit, "validation_begin")
 
 
 def _call_hooks(
     handler: CallbackHandler, cb_name: str, call_mets: bool = True, **kwargs: Any
 ) -> None:
-    """Call the hook `cb_name` of the metrics and the callbacks, with the events round it."""
-    fit = _attached(handler).fit
+    """Call the hook `cb_name` of the metrics and the callbacks, and the fit's actions."""
+    fit, state = _fit_of(handler), handler.state_dict
+    actions = fit.take_actions(cb_name)
+
+    def act_before(order: float) -> None:
+        while actions and actions[0].order < order:
+            actions.popleft().run()
+
+    if cb_name in ("epoch_begin", "epoch_end"):
+        fit.in_epoch = cb_name == "epoch_begin"
     with fit.as_current():
-        if cb_name in ("epoch_begin", "epoch_end"):
-            fit.in_epoch = cb_name == "epoch_begin"
-            if fit.in_validation:
-                fit.in_validation = False
-                fit.emit(Event.VALIDATION_FINISHED)
-        if cb_name in BEFORE_HOOK:
-            fit.emit(BEFORE_HOOK[cb_name])
+        act_before(Order.FIRST + 1)
         if cb_name == "epoch_end":  # a rank that had no batch to validate now has the others' loss
-            call_mets = call_mets or handler.state_dict["last_metrics"][0] is not None
+            call_mets = call_mets or state["last_metrics"][0] is not None
         for metric in handler.metrics if call_mets else ():
             handler._call_and_update(metric, cb_name, **kwargs)
-        waiting = deque(AFTER_ORDER.get(cb_name, ()))
         for callback in handler.callbacks:
-            while waiting and waiting[0][0] < getattr(callback, "_order", 0):  # as fastai sorts
-                fit.emit(waiting.popleft()[1])
+            act_before(getattr(callback, "_order", 0))  # as fastai sorts them
             handler._call_and_update(callback, cb_name, **kwargs)
-        for _, event in waiting:
-            fit.emit(event)
-        if cb_name == "step_end" and fit.has_stepped:
-            fit.emit(Event.STEP_TAKEN)
-
-
-def _wrap(name: str, wrapper: Callable[..., None]) -> None:
-    stock = getattr(CallbackHandler, name)
-
-    @wraps(stock)
-    def method(*args: Any, **kwargs: Any) -> None:
-        wrapper(stock, *args, **kwargs)
-
-    setattr(CallbackHandler, name, method)
+        act_before(Order.LAST + 1)
+    if cb_name == "backward_end":
+        fit.has_stepped = not state["skip_step"]
+        if fit.has_stepped and fit.step is not None:
+            fit.step()
+            state["skip_step"] = True
 
 
 @cache
 def _extend_handler() -> None:
-    _wrap("on_train_begin", _begin)
-    _wrap("on_train_end", _end)
-    _wrap("set_dl", _set_loader)
+    CallbackHandler.on_train_begin = partialmethod(_begin, CallbackHandler.on_train_begin)
+    CallbackHandler.on_train_end = partialmethod(_end, CallbackHandler.on_train_end)
+    CallbackHandler.set_dl = partialmethod(_set_loader, CallbackHandler.set_dl)
     CallbackHandler.__call__ = _call_hooks

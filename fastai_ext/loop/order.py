@@ -6,14 +6,15 @@ __all__ = ["Order"]
 
 
 class Order(IntEnum):
-    """The `_order` of every callback in the pack, and of the events that come among them."""
+    """The `_order` of every callback in the pack, and of the actions that come among them."""
 
+    FIRST = -(10**9)  # before `metrics=` too
     PROCESSES = -100  # moves and wraps the model, before anything holds on to it
     SUPERVISOR = -90  # replaces the loaders, before a schedule counts their batches
     GUARD = -85
     ACCUMULATION = -80  # decides whether this batch steps, before gradients are unscaled
     PRECISION = -70  # unscales gradients, before anything clips them
-    AVERAGE = -60  # gives the raw weights back, before a callback's `on_train_end` loads others
+    AVERAGE = -60
     SCHEDULE = -30  # sets the rate, before the Recorder notes it
     COUNTS = -25  # sums over ranks, before a column reads the counts
     COLUMNS = -15  # after fastai's own column callbacks at -20, and before the Recorder prints
@@ -21,7 +22,7 @@ class Order(IntEnum):
     ROW = -5
     STOPPING = 100
     TARGET = 900  # after the callbacks that expect the plain input
-    STEP = 10_000  # after everything that changes gradients
     RANKS = 10_100  # after everything that may ask to stop
     CHECKPOINT = 10_200
     LOG = 10_300  # only what the checkpoint has committed is logged
+    LAST = 10**9

@@ -1,21 +1,20 @@
 """Give all ranks of a fit the same losses, the same metrics and the same moment to stop."""
 
 import warnings
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from fastai import metrics as stock
-from fastai.basic_train import Learner
 from fastai.callback import AverageMetric, Callback, SmoothenValue
 from fastai.core import first_el
+from fastai.torch_core import get_model
 from torch import Tensor
 
-from fastai_ext.base.distributed import announce_failure, exchange, group_rank
-from fastai_ext.loop.events import Event
+from fastai_ext.base.distributed import announce_failure, exchange, group_rank, leads_group
 from fastai_ext.loop.fit import Fit
 from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.order import Order
 
 __all__ = ["RankSync"]
 
@@ -60,60 +59,68 @@ def _combine_metric(metric: Callback) -> None:
 class RankSync:
     """Synchronise the ranks after each batch and epoch, and raise `RankError` if one failed."""
 
-    def __init__(self, fit: Fit, learn: Learner) -> None:
-        self.fit, self.learn = fit, learn
-
-    def subscribe(self) -> None:
-        """Act from now until the fit ends."""
-        fit = self.fit
+    def __init__(self, fit: Fit) -> None:
+        self.fit, self.learn = fit, fit.learn
         fit.handler.smoothener = _MeanLossSmoother(fit.handler.beta)
         for metric in fit.handler.metrics:
             _prepare_metric(metric)
-        fit.on(Event.EPOCH_STARTING, self._reset)
-        fit.on(Event.EPOCH_RESUMED, self._resume_epoch)
-        fit.on(Event.BATCH_FINISHED, self._finish_batch)
-        fit.on(Event.EPOCH_FINISHING, self._combine_validation)
-        fit.on(Event.EPOCH_FINISHED, lambda: self._share_flags(["stop_training"]))
-        fit.on(Event.FAILED, self._announce_failure)
+        fit.register("buffers", self)
+        fit.at("epoch_begin", Order.LAST, self._start_epoch)
+        fit.at("batch_end", Order.RANKS, self._finish_batch)
+        fit.at("batch_end", Order.LAST, self._finish_training_if_due)
+        fit.at("epoch_end", Order.FIRST, self._combine_validation)
+        fit.at("epoch_end", Order.RANKS, lambda: self._share("stop_training"))
+        fit.at("train_end", Order.FIRST, self._announce_failure)
 
-    def _reset(self) -> None:
-        self._losses: list[tuple[float, int]] = []
-        self._validates = self.fit.has_empty_shard = False
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return the model's buffers, as long as they differ from rank 0's in the checkpoint."""
+        model = get_model(self.learn.model)
+        saved = model.state_dict() if self.fit.in_epoch and not leads_group() else {}
+        return {name: value.detach() for name, value in model.named_buffers() if name in saved}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """Restore the `state` that `state_dict` returned."""
+        for name, value in state.items():
+            get_model(self.learn.model).get_buffer(name).detach().copy_(value)
 
     def _announce_failure(self) -> None:
-        if self.fit.error is not None:  # before any `on_train_end`, which may wait for all ranks
+        if isinstance(self.fit.error, Exception):  # an `on_train_end` may wait for all ranks
             announce_failure(self.fit.error)
 
-    def _share_flags(self, flags: Sequence[str]) -> None:
-        """Set each of fastai's flags on all ranks, if any rank has set it. So too the requests."""
-        state = self.fit.handler.state_dict
-        own = [bool(state[flag]) for flag in flags], self.fit.requests
-        by_rank, requests = zip(*exchange(own), strict=True)
-        self.fit.requests = set().union(*requests)
-        state.update(zip(flags, map(any, zip(*by_rank, strict=True)), strict=True))
+    def _share(self, *flags: str) -> None:
+        """Give all ranks each of fastai's `flags` that any has set, and all their requests."""
+        fit = self.fit
+        raised = {flag for flag in flags if fit.state[flag]}
+        wishes = set().union(*exchange(raised | fit.requests))
+        fit.state.update({flag: flag in wishes for flag in flags})
+        fit.requests = wishes - set(flags)
 
-    def _finish_batch(self) -> None:
-        state, data = self.fit.handler.state_dict, self.learn.data
-        if not state["train"]:
-            self._losses.append((float(state["last_loss"]), len(first_el(state["last_target"]))))
-            return
-        self._share_flags(["stop_epoch", "stop_training", "skip_validate"])
-        if state["stop_epoch"] or self.fit.position.batch + 1 == len(data.train_dl):
+    def _start_epoch(self) -> None:
+        self._losses: list[tuple[float, int]] = []
+        self._validates = False
+        if not len(self.learn.data.train_dl):  # an earlier start left only the validation
+            self._share("skip_validate")
             self._finish_training()
 
-    def _resume_epoch(self) -> None:
-        if self.fit.position.batch == len(self.learn.data.train_dl):
-            self._share_flags(["skip_validate"])
+    def _finish_batch(self) -> None:
+        state = self.fit.state
+        if state["train"]:
+            self._share("stop_epoch", "stop_training", "skip_validate")
+        else:
+            self._losses.append((float(state["last_loss"]), len(first_el(state["last_target"]))))
+
+    def _finish_training_if_due(self) -> None:
+        if self.fit.state["train"] and (self.fit.state["stop_epoch"] or self.fit.is_last_batch):
             self._finish_training()
 
     def _finish_training(self) -> None:
-        state, data = self.fit.handler.state_dict, self.learn.data
+        state, data = self.fit.state, self.learn.data
         averaged = self.fit.average.statistics if self.fit.average else []
         for buffer in (*self.learn.model.buffers(), *averaged):
             dist.broadcast(buffer, 0)  # validate the very model that rank 0 saves
         self._validates = not (state["skip_validate"] or data.empty_val)
         if self._validates and len(data.valid_dl) <= group_rank():
-            state["skip_validate"] = self.fit.has_empty_shard = True  # fastai can't average it
+            state["skip_validate"] = True  # fastai can't average an empty shard
 
     def _combine_validation(self) -> None:
         if not self._validates:
@@ -127,4 +134,4 @@ class RankSync:
         ]
         losses, sizes = (np.array(column, np.float32) for column in zip(*batches, strict=True))
         mean = (losses * sizes).sum() / sizes.sum()
-        self.fit.handler.state_dict.update(last_metrics=[mean], skip_validate=False)
+        self.fit.state.update(last_metrics=[mean], skip_validate=False)

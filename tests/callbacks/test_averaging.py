@@ -116,7 +116,7 @@ def test_frozen_weights_and_other_buffers_are_not_copied(tmp_path):
     learn.model.register_buffer("mask", torch.tensor(-math.inf))
     learn.freeze()
     result = fx.fit_and_log(learn, "valid_loss", epochs=1, ema=0.9)
-    averages = read_checkpoint(result.checkpoint_paths[0]).run.average["averages"]
+    averages = read_checkpoint(result.checkpoint_paths[0]).run.shared["average"]["averages"]
     norm = {"1.weight", "1.bias", "1.running_mean", "1.running_var"}
     assert averages.keys() == {*norm, "4.weight", "4.bias"}
 

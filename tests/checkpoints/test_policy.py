@@ -5,7 +5,7 @@ import pytest
 
 from fastai_ext.checkpoints.format import read_checkpoint
 from fastai_ext.checkpoints.policy import refused
-from fastai_ext.checkpoints.schedule_spec import ScheduleSpec
+from fastai_ext.checkpoints.state import schedule_text
 from tests.processes import FIXTURES
 
 
@@ -28,13 +28,7 @@ def test_each_situation_frees_only_its_own_settings(setup, situation, expected):
     assert [change.now for change in refused(changes.values(), **situation)] == expected
 
 
-def test_an_argument_that_a_schedule_gains_later_is_no_change(setup):
-    later = ScheduleSpec(setup.schedule.name, setup.schedule.arguments | {"restarts": [0.0]})
-    assert refused(setup.changes_to(replace(setup, schedule=later)).values()) == []
-
-
-@pytest.mark.parametrize("high", [0.9, np.float32(0.9), np.array([0.95, 0.9]), [0.95, 0.9]])
-def test_a_schedules_text_and_its_arguments_describe_it_alike(high):
-    spec = ScheduleSpec.from_arguments("OneCycle", {"moms": (high, 0.8), "final_div": 1e20})
-    assert spec == ScheduleSpec.from_text(f"OneCycle(moms={(high, 0.8)!r}, final_div=1e+20)")
-    assert spec.arguments["moms"][-2:] == [0.9, 0.8]
+@pytest.mark.parametrize("high", [0.9, np.float32(0.9), np.array([0.9]), [0.9], "0.9"])
+def test_a_schedule_is_spelt_alike_whatever_the_types_of_its_numbers(high):
+    text = schedule_text("OneCycle", {"moms": (high, 0.8), "final_div": 10**20})
+    assert text == "OneCycle(moms=(0.9, 0.8), final_div=1e+20)"

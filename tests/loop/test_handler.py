@@ -7,48 +7,47 @@ from fastai.basic_train import LearnerCallback
 from fastai.callback import Callback
 
 import fastai_ext as fx
-from fastai_ext.loop.events import Event
 from fastai_ext.loop.fit import Kind, current_fit
 from fastai_ext.loop.handler import FitCallback
-from fastai_ext.loop.state_ids import state_id
+from fastai_ext.loop.order import Order
 from tests.learners import Preempted, assert_same_weights, read_rows, tiny_learner
 from tests.processes import output_of, python
 
 
-class Trace(FitCallback):
-    """Note every event, and the hooks among them."""
-
-    def __init__(self):
-        self.seen = []
-        for hook in ("train_begin", "epoch_begin", "batch_begin", "backward_end", "epoch_end"):
-            setattr(self, f"on_{hook}", lambda hook=hook, **state: self.seen.append(hook))
+class Counts(FitCallback):
+    """A feature as it is added to the pack: an action, and a part for what it has counted."""
 
     def _join(self, fit):
-        for event in Event:
-            fit.on(event, lambda event=event: self.seen.append(event.name))
+        self.seen = []
+        fit.register("counts", self, shared=True)
+        fit.at("batch_end", Order.LAST, lambda: self.seen.append("last"))
+        fit.at("batch_end", Order.FIRST, lambda: self.seen.append("first"))
+        fit.at("validation_begin", 0, lambda: self.seen.append("validation"))
+
+    def on_batch_end(self, **kwargs):
+        self.seen.append("hook")
+
+    def state_dict(self):
+        return self.seen
+
+    def load_state_dict(self, state):
+        self.seen = state
 
 
-@pytest.mark.parametrize("n_val", [4, 0])
-def test_the_events_come_in_order_among_the_hooks(tmp_path, n_val):
-    tiny_learner(tmp_path, n_train=4, n_val=n_val).fit(1, callbacks=[trace := Trace()])
-    batch = "BATCH_LOADED batch_begin BATCH_STARTED {} BATCH_FINISHED BATCH_REQUESTED"
-    validation = f"VALIDATION_STARTING {batch.format('')} VALIDATION_FINISHED" if n_val else ""
-    expected = f"""
-        COLUMNS_KNOWN train_begin EPOCH_STARTING epoch_begin EPOCH_STARTED BATCH_REQUESTED
-        {batch.format("backward_end GRADIENTS_READY STEP_TAKEN")} {validation}
-        EPOCH_FINISHING ROW_RECORDED epoch_end EPOCH_FINISHED COMPLETED"""
-    assert trace.seen == expected.split()
+def test_actions_come_in_order_among_the_hooks_and_a_part_resumes(tmp_path):
+    for epochs in (1, 2):
+        learn, counts = tiny_learner(tmp_path, n_train=4, n_val=4), Counts()
+        fx.fit_and_log(learn, "valid_loss", epochs=epochs, resume=True, callbacks=[counts])
+    assert counts.seen == ["first", "hook", "last", "validation", "first", "hook", "last"] * 2
 
 
 class Watch(FitCallback):
     def __init__(self):
-        self.kinds, self.positions = set(), []
+        self.kinds = set()
 
-    def on_batch_begin(self, last_input, train, **kwargs):
+    def on_batch_begin(self, last_input, **kwargs):
         self.kinds.add(current_fit().kind)
         self.last_input = weakref.ref(last_input)
-        if train:
-            self.positions.append(current_fit().position)
 
 
 @pytest.mark.parametrize(
@@ -67,11 +66,6 @@ def test_a_fit_knows_its_kind(tmp_path, kind, call):
     assert watch.kinds == {kind}
 
 
-def test_a_fit_knows_its_position(tmp_path):
-    tiny_learner(tmp_path, n_train=8).fit(2, callbacks=[watch := Watch()])
-    assert watch.positions == [(0, 0), (0, 1), (1, 0), (1, 1)]
-
-
 def test_the_last_batch_is_freed_without_the_garbage_collector(tmp_path):
     learn, watch = tiny_learner(tmp_path), Watch()
     gc.disable()
@@ -80,21 +74,6 @@ def test_the_last_batch_is_freed_without_the_garbage_collector(tmp_path):
         assert watch.last_input() is None
     finally:
         gc.enable()
-
-
-def test_no_callback_is_added_while_a_fit_runs(tmp_path):
-    class Roll(FitCallback):
-        def _join(self, fit):
-            self.first = fit.callbacks
-
-        def on_train_end(self, **kwargs):
-            self.last = current_fit().callbacks
-
-    learn = tiny_learner(tmp_path, loss_func=fx.WeightedSum((1, fx.DiceLoss())))
-    given = [roll := Roll(), fx.DataTime(learn)]
-    options = {"precision": "fp16", "accumulate": 2, "patience": 1}
-    fx.fit_and_log(learn, "valid_loss", epochs=1, callbacks=given, **options)
-    assert roll.last == roll.first
 
 
 def test_a_wrapper_need_not_pass_on_every_keyword(tmp_path):
@@ -169,14 +148,6 @@ def test_a_callback_can_copy_a_loader_during_a_fit(tmp_path):
     learn = tiny_learner(tmp_path)
     fx.fit_and_log(learn, "valid_loss", epochs=1, callbacks=[copies := Copies(learn)])
     assert copies.sizes == [4, 2]
-
-
-def test_each_public_callback_declares_its_state():
-    public = [getattr(fx, name) for name in fx.__all__]
-    kinds = [kind for kind in public if isinstance(kind, type) and issubclass(kind, Callback)]
-    ids = {kind.__name__: state_id(kind) for kind in kinds if state_id(kind) is not None}
-    assert len(kinds) > 10
-    assert ids == {"Autocast": "Autocast", "ScheduleLR": "ScheduleLR"}
 
 
 def test_without_compat_an_import_alters_nothing_and_the_callbacks_work(tmp_path):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fastai_ext as fx
-from fastai_ext.loop.step import OptimizerStep
+from fastai_ext.loop.optimizer import OptimizerStep
 from tests.learners import assert_same_weights, tiny_learner
 
 TABLE = {1: [0, 2], 2: [0, 1, 2]}
@@ -139,7 +139,7 @@ def test_a_batch_never_talks_to_the_host(tmp_path, task, device, monkeypatch):
             loss.backward()
             for callback in stepping:
                 callback.on_backward_end(skip_step=False)
-            OptimizerStep(learn)(scaler=None)
+            OptimizerStep(learn)()
         handler.on_batch_end(loss)
         return loss
 

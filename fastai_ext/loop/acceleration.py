@@ -12,16 +12,28 @@ from fastai.torch_core import get_model
 from torch import Tensor, nn
 
 from fastai_ext.base.targets import ignore_index_for, logits_in, whole_labels
-from fastai_ext.callbacks.precision import replace_forward
-from fastai_ext.loop.placement import KERNEL_OPTIONS, settle_optimizer
+from fastai_ext.loop.optimizer import KERNEL_OPTIONS, settle_optimizer
 from fastai_ext.losses.batch import check_labels, labels_and_known
 from fastai_ext.losses.pixels import SegmentationLoss
 
-__all__ = ["accelerated"]
+__all__ = ["accelerated", "replace_forward"]
 
 _FUSING_DEVICES = {"cuda"}
 # Fused SGD leaves its momentum unwritten after an overflow, and refuses a late first gradient.
 _FUSIBLE = (torch.optim.Adam, torch.optim.AdamW)
+
+
+def replace_forward(model: nn.Module, forward: Callable[..., Any]) -> Callable[[], None]:
+    """Replace one module's `forward` in place, and return a function that puts it back."""
+    own = vars(model).get("forward")
+    vars(model)["forward"] = forward
+
+    def undo() -> None:
+        del vars(model)["forward"]
+        if own is not None:
+            vars(model)["forward"] = own
+
+    return undo
 
 
 def _create_fused_optimizer(learn: Learner) -> None:
@@ -50,7 +62,7 @@ def _compiled_model(model: nn.Module) -> Callable[..., Any]:
 
 
 def _compiled_loss(loss: SegmentationLoss) -> Callable[..., Tensor]:
-    """Fuse the loss's many passes over the logits. Validation keeps its bands."""
+    """Fuse the loss's many passes over the logits. Validation keeps its row chunks."""
     eager, compiled = loss.forward, torch.compile(loss.forward)
 
     def forward(logits: Tensor, target: Tensor, **options: Any) -> Tensor:

@@ -10,8 +10,8 @@ from tests.learners import (
     saved_weights,
     tiny_learner,
 )
+from tests.loop import ranks
 from tests.processes import free_port, output_of, run_ranks, start_ranks, torchrun
-from tests.training import ranks
 
 
 def assert_one_process_computes_the_same(path, world_size, **options):

@@ -155,7 +155,7 @@ def test_the_best_model_holds_its_weights_and_nothing_else(tmp_path, recwarn):
     for content in (written, torch.load(result.best_path)):
         assert content.keys() == {"model", "opt"}
         assert content["opt"] == {
-            "fastai_ext": {"format": 3, "name": "run", "epoch": 0, "input": None}
+            "fastai_ext": {"format": 4, "name": "run", "epoch": 0, "input": None}
         }
     assert_same_weights(tiny_learner(tmp_path).load("run").model, learn.model)
     assert not [warning for warning in recwarn if "optimizer" in str(warning.message)]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from fastai.basic_train import LearnerCallback
+from fastai.callback import Callback
 from fastai.callbacks import CSVLogger
 from fastai.torch_core import add_metrics
 from fastai.vision import Learner
@@ -17,6 +18,7 @@ from tests.learners import (
     Preempted,
     assert_same_run,
     assert_same_weights,
+    contents,
     first_logit,
     saved_weights,
     tiny_learner,
@@ -102,6 +104,31 @@ def test_references_optimizers_and_counters_of_a_callback_resume(tmp_path):
     assert_same_weights(resumed.extra, whole.extra)
     assert resumed.counts == [{0: 4, 1: 4, 2: 4}] * 2
     assert resumed.custom == {0: 9, 1: 9, 2: 9}
+
+
+class Phases(Callback):
+    """Holds a secret, text that comes back to its first value, and a weight that it trains."""
+
+    def __init__(self, token):
+        self.headers, self.phase, self.seen = {"Authorization": token, "tries": 3}, "idle", []
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.sgd = torch.optim.SGD([self.weight], 1)
+
+    def on_train_begin(self, **kwargs):
+        self.phase = "starting"
+
+    def on_epoch_end(self, **kwargs):
+        self.seen.append(self.phase)
+        self.phase, self.weight.grad = "idle", torch.ones(())
+        self.sgd.step()
+
+
+def test_a_callback_resumes_without_its_secret_in_any_file(tmp_path):
+    run(tiny_learner(tmp_path), Phases("not-a-real-token"), epochs=2)
+    assert not any(b"not-a-real-token" in content for content in contents(tmp_path).values())
+    run(tiny_learner(tmp_path), resumed := Phases("a-newer-one"))
+    assert (resumed.seen, resumed.weight) == (["starting", "idle", "idle"], -3)
+    assert resumed.headers["Authorization"] == "a-newer-one"
 
 
 def test_a_run_that_loads_its_own_name_survives_a_kill_in_its_first_epoch(tmp_path):

@@ -17,8 +17,8 @@ from torch.utils.data import get_worker_info
 
 import fastai_ext as fx
 from tests.learners import Pixels, assert_same_run, read_rows, tiny_learner
+from tests.loop import ranks
 from tests.processes import Child, run_ranks, start_ranks
-from tests.training import ranks
 
 
 def train(path, *callbacks, learn=None, **options):
@@ -143,7 +143,7 @@ def wait_for(path, children):
 
 def with_short_waits(function, *args):
     from fastai_ext.base import distributed
-    from fastai_ext.training import interruption
+    from fastai_ext.loop import interruption
 
     interruption._GRACE_SECONDS = distributed._ANNOUNCE_SECONDS = 1
     function(*args)

@@ -11,7 +11,7 @@ import pytest
 from fastai.callback import Callback
 
 import fastai_ext as fx
-from fastai_ext.training import interruption
+from fastai_ext.loop import interruption
 from tests.learners import assert_same_run, contents, tiny_learner
 from tests.processes import Child
 

@@ -7,15 +7,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from fastai.basic_train import Learner
+from fastai.callback import Callback
 from fastai.core import first_el
 
 from fastai_ext.base.devices import explained_out_of_memory
 from fastai_ext.base.distributed import explained_loss_of_rank
 from fastai_ext.data.loading.workers import shared_memory_error
 from fastai_ext.errors import InputError, ResourceError, cause_of
-from fastai_ext.loop.fit import Batch
+from fastai_ext.loop.order import Order
 
-__all__ = ["BatchSizes", "explained_failures"]
+__all__ = ["explained_failures"]
 
 _GUARD = (
     "On this system each data worker imports the script, so put its work under `if __name__ == "
@@ -27,8 +28,10 @@ def _size_of(batch: Any) -> str:
     return "x".join(map(str, getattr(first_el(batch), "shape", ())[2:]))
 
 
-class BatchSizes:
+class _BatchSizes(Callback):
     """Remembers the sizes of the batch that is being worked on, and not its tensors."""
+
+    _order = Order.FIRST
 
     def __init__(self, learn: Learner) -> None:
         self.learn, self.train, self.masks = learn, True, ""
@@ -36,13 +39,8 @@ class BatchSizes:
         pairs = getattr(learn.data.train_ds, "__dict__", {}).get("pairs")
         self.images = "x".join(map(str, getattr(pairs, "shape", ())))
 
-    def note(self, batch: Batch) -> None:
-        """Remember the sizes of `batch`."""
-        self.train, self.images, self.masks = (
-            batch.train,
-            _size_of(batch.input),
-            _size_of(batch.target),
-        )
+    def on_batch_begin(self, last_input: Any, last_target: Any, train: bool, **kwargs: Any) -> None:
+        self.train, self.images, self.masks = train, _size_of(last_input), _size_of(last_target)
 
     def advice(self) -> str:
         """Say what ran out of memory, and what to lower."""
@@ -63,11 +61,11 @@ class BatchSizes:
 
 
 @contextmanager
-def explained_failures(learn: Learner) -> Iterator[BatchSizes]:
-    """Turn torch's errors into `ResourceError`s. Tell the yielded object of each batch."""
+def explained_failures(learn: Learner) -> Iterator[Callback]:
+    """Turn torch's errors into `ResourceError`s. Pass the yielded callback to the fit."""
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         raise InputError(f"A new process has begun a fit while it imports the script. {_GUARD}")
-    sizes = BatchSizes(learn)
+    sizes = _BatchSizes(learn)
     try:
         with explained_loss_of_rank(), explained_out_of_memory(sizes.advice):
             yield sizes

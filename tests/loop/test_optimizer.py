@@ -10,8 +10,8 @@ from torch import optim
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fastai_ext as fx
-from fastai_ext.loop.placement import settle_optimizer
-from fastai_ext.training import acceleration
+from fastai_ext.loop import acceleration
+from fastai_ext.loop.optimizer import settle_optimizer
 from tests.learners import assert_same_weights, tiny_learner
 
 

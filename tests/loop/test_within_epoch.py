@@ -13,7 +13,7 @@ from fastai.torch_core import add_metrics, get_model
 import fastai_ext as fx
 from fastai_ext.checkpoints.format import read_checkpoint
 from fastai_ext.checkpoints.policy import checkpoint_interval
-from fastai_ext.training import interruption, save_moments
+from fastai_ext.loop import interruption, saver
 from tests.learners import (
     FailAt,
     Pixels,
@@ -132,8 +132,8 @@ def test_times_and_fastais_trackers_go_on_when_only_validation_is_left(tmp_path)
     with pytest.raises(Preempted):
         fit(FailAt(0, "validation"))
     saved = read_checkpoint(tmp_path / "models" / "run.within_epoch.pth").run
-    before, row = saved.ranks[0].callbacks, fit()
-    assert row["time"] > saved.within_epoch.seconds > 0
+    before, row = saved.ranks[0], fit()
+    assert row["time"] > before["progress"]["seconds"] > 0
     assert row["data_time_s"] > before["fastai_ext DataTime 1"]["seconds"] > 0
     assert row["images_per_s"] == 16 / before["fastai_ext ImagesPerSecond 1"]["seconds"]
 
@@ -180,7 +180,7 @@ class Clock(Callback):
 
 
 def test_the_clock_counts_from_the_last_save(tmp_path, monkeypatch):
-    monkeypatch.setattr(save_moments, "time", Clock)
+    monkeypatch.setattr(saver, "time", Clock)
     with pytest.raises(Preempted):
         run(tmp_path, Clock(), FailAt(1, 6), accumulate=1, checkpoint_every="4min")
     assert run(tmp_path, accumulate=1).positions[0] == (1, 4)
@@ -229,7 +229,7 @@ def test_sigterm_saves_the_step_unless_it_is_repeated_or_time_runs_out(
 def on_two_ranks(path):
     """Rank 1 alone gets the signals and has a clock that moves. It has no batch to validate."""
     torch.distributed.init_process_group("gloo")
-    is_second, save_moments.time = fx.get_rank() == 1, Clock
+    is_second, saver.time = fx.get_rank() == 1, Clock
     expected = run(path / "whole", n_train=56, epochs=3)
 
     def attempt(error, *callbacks):

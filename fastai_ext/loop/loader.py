@@ -1,6 +1,10 @@
-"""A loader whose every batch follows from the seed, the epoch and the batch's index."""
+"""Make a fit's batches independent of workers, interruptions and the number of ranks.
+
+Each batch follows from the seed, the epoch and its place in the epoch.
+"""
 
 import signal
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,12 +15,14 @@ import torch
 from fastai.basic_data import DeviceDataLoader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from fastai_ext.base.distributed import group_rank, group_size
-from fastai_ext.base.rng import derive_seed, seeded
+from fastai_ext.base.distributed import group_rank, group_size, on_main
+from fastai_ext.base.rng import derive_seed, draw_seed, seed_everything, seeded
 from fastai_ext.data.loading.workers import LastingLoader, in_shared_memory, stop_workers
-from fastai_ext.errors import ResourceError
+from fastai_ext.errors import InputError, ResourceError
+from fastai_ext.loop.fit import Fit
+from fastai_ext.loop.order import Order
 
-__all__ = ["Pass", "PlannedLoader", "RestOfEpoch", "can_be_planned"]
+__all__ = ["PlannedLoader", "can_be_planned", "seed_batches"]
 
 _WORKER_OPTIONS = (
     *("num_workers", "timeout", "worker_init_fn", "multiprocessing_context"),
@@ -26,7 +32,7 @@ _WORKER_GRACE_SECONDS = 10
 
 
 @dataclass
-class Pass:
+class _Pass:
     """What decides the batches of the next pass over a loader. The fit keeps it up to date."""
 
     seed: int
@@ -93,9 +99,10 @@ class PlannedLoader(_Proxy):
     Validation shards all of them, so every sample counts once, in its usual batch.
     """
 
-    def __init__(self, loader: DeviceDataLoader, next_pass: Pass, *, train: bool) -> None:
+    def __init__(self, loader: DeviceDataLoader, next_pass: _Pass, *, train: bool) -> None:
         self._target, self._pass, self._train = loader, next_pass, train
         self._plans: list[_Plan] = []
+        self._first = 0
         self._built_from: tuple = ()
         self._loader: Any = None
         self._passes: WeakSet[Any] = WeakSet()
@@ -116,7 +123,11 @@ class PlannedLoader(_Proxy):
         return range(group_rank(), n_batches - dropped, group_size())
 
     def __len__(self) -> int:
-        return len(self._shard(len(self._batches())))
+        return len(self._shard(len(self._batches()))) - self._first
+
+    def skip_to(self, batch: int) -> None:
+        """Begin the next pass at `batch`, without fetching the samples of earlier ones."""
+        self._first = batch
 
     def _plan(self, first: int) -> list[_Plan]:
         source, epoch = self._target.dl, self._pass.epoch
@@ -136,11 +147,7 @@ class PlannedLoader(_Proxy):
         return plans
 
     def __iter__(self) -> Iterator[Any]:
-        return self.batches_from(0)
-
-    def batches_from(self, first: int) -> Iterator[Any]:
-        """Begin a pass at its batch `first`. The samples of earlier ones aren't fetched."""
-        source = self._target.dl
+        source, first, self._first = self._target.dl, self._first, 0
         self._plans[:] = self._plan(first)  # in place, for the loader that keeps its workers
         if not source.num_workers:  # as in `one_batch`, which must leave the workers be
             return self._processed(iter(self._build(source, {})))
@@ -178,34 +185,70 @@ class PlannedLoader(_Proxy):
         return self._target
 
 
-class RestOfEpoch:
-    """Replaces `data.train_dl` for the moment in which the loop takes its length and iterator."""
-
-    def __init__(self, data: Any, first: int) -> None:
-        self.data, self.loader, self.first = data, data.train_dl, first
-        data.train_dl = self
-
-    def __len__(self) -> int:
-        return len(self.loader) - self.first
-
-    def __iter__(self) -> Iterator[Any]:
-        self.withdraw()
-        return self.loader.batches_from(self.first)
-
-    def withdraw(self) -> None:
-        """Put the planned loader back."""
-        if self.data.train_dl is self:
-            self.data.train_dl = self.loader
-
-
 def can_be_planned(loader: Any) -> bool:
     """Return whether a user's loader forms its batches from indices, as torch's own does."""
-    is_stock = type(loader).__iter__ is DeviceDataLoader.__iter__
-    if not is_stock or type(loader.dl).__iter__ not in (
-        DataLoader.__iter__,
-        LastingLoader.__iter__,
-    ):
-        return False
-    return loader.dl.batch_sampler is not None and not isinstance(
-        loader.dl.dataset, IterableDataset
+    return (
+        type(loader).__iter__ is DeviceDataLoader.__iter__
+        and type(loader.dl).__iter__ in (DataLoader.__iter__, LastingLoader.__iter__)
+        and loader.dl.batch_sampler is not None
+        and not isinstance(loader.dl.dataset, IterableDataset)
     )
+
+
+def seed_batches(fit: Fit) -> None:
+    """Replace the Learner's loaders with planned ones until the fit ends.
+
+    `fit.requested_seed` also seeds the global generators. Without it, the seed is drawn from torch.
+    """
+    if "batches" in fit.shared_parts:
+        return
+    requested = fit.requested_seed
+    seed = on_main(lambda: draw_seed() if requested is None else requested)
+    if requested is not None or group_size() > 1:
+        seed_everything(derive_seed(seed, group_rank()) if group_rank() else seed)
+    fit.register("batches", _Batches(fit, seed), shared=True)
+    if not len(fit.learn.data.train_dl):
+        raise InputError(
+            f"The training set has fewer batches than the {group_size()} processes. "
+            "Lower the batch size, or start fewer processes."
+        )
+
+
+class _Batches:
+    """Keeps planned loaders in a Learner's data, and tells them which pass they are making."""
+
+    def __init__(self, fit: Fit, seed: int) -> None:
+        self.fit, self.next_pass = fit, _Pass(seed)
+        # Only in the fit's own pass: a callback's `get_preds` or `validate` gets every batch.
+        shard = partial(setattr, self.next_pass, "shards_validation")
+        fit.at("validation_begin", Order.FIRST, partial(shard, True))
+        fit.at("epoch_end", Order.FIRST, partial(shard, False))
+        fit.at("epoch_begin", Order.FIRST, self._plan)  # progressive resizing replaces the loaders
+        self._plan()
+
+    def _plan(self) -> None:
+        data, self.next_pass.epoch = self.fit.learn.data, self.fit.position.epoch
+        for name in ("train_dl",) if data.empty_val else ("train_dl", "valid_dl"):
+            if can_be_planned(loader := getattr(data, name)):
+                setattr(data, name, PlannedLoader(loader, self.next_pass, train=name == "train_dl"))
+                self.fit.on_end(self._release, data, name)
+            elif group_size() > 1 and not isinstance(loader, PlannedLoader):
+                raise InputError(
+                    f"{name} can't be shared among processes. Use torch's DataLoader, with a batch "
+                    "size, on a data set that has indices."
+                )
+
+    @staticmethod
+    def _release(data: Any, name: str) -> None:
+        if isinstance(loader := getattr(data, name), PlannedLoader):  # or the user's new one
+            setattr(data, name, loader.release())
+
+    def state_dict(self) -> dict[str, int]:
+        return {"seed": self.next_pass.seed}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.next_pass.seed = seed = state["seed"]
+        if (requested := self.fit.requested_seed) not in (None, seed):
+            warnings.warn(
+                f"The run goes on with its own seed {seed}, not {requested}.", stacklevel=2
+            )

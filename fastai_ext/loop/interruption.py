@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from functools import cache
 from typing import NoReturn
 
 from fastai_ext.base.distributed import group_rank, group_size, leads_group
+from fastai_ext.loop.history import say
 
 __all__ = ["Termination", "explained_interruption"]
 
@@ -94,7 +94,7 @@ def _deadline_after(numbers: set[int], message: Callable[[], str]) -> Iterator[N
 
     def watch() -> None:
         if number := _outlasts_deadline(reader, numbers):
-            print(message(), file=sys.stderr, flush=True)
+            say(message(), interrupts=True)
             os._exit(128 + number)
 
     watcher = threading.Thread(target=watch, daemon=True)
@@ -118,7 +118,7 @@ def explained_interruption(advice: Callable[[], str]) -> Iterator[Termination]:
 
     def stuck() -> str:
         return (
-            f"\nRank {group_rank()} was told to end, and its step took too long, or another rank "
+            f"Rank {group_rank()} was told to end, and its step took too long, or another rank "
             f"doesn't answer. End the others too. {advice()}"
         )
 
@@ -141,5 +141,5 @@ def explained_interruption(advice: Callable[[], str]) -> Iterator[Termination]:
                 termination.end()
         except (KeyboardInterrupt, _Terminated):
             if leads_group():
-                print(f"\nInterrupted. {advice()}", file=sys.stderr, flush=True)
+                say(f"Interrupted. {advice()}", interrupts=True)
             raise

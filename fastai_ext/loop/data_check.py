@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Iterator
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 from zlib import crc32
 
 import numpy as np
@@ -18,16 +18,46 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
 from fastai_ext.base.rng import seeded
-from fastai_ext.checkpoints.data_summary import DataSummary, SplitSummary, sketch
 from fastai_ext.checkpoints.state import RunState
 from fastai_ext.errors import CheckpointError
-from fastai_ext.loop.planned_loader import can_be_planned
+from fastai_ext.loop.loader import can_be_planned
 from fastai_ext.metrics.counts import to_tensor
 
 __all__ = ["check_data", "summarise"]
 
 _SAMPLES = 16
 _MOST_VALUES = 1 << 25  # so that large images don't delay the start
+_POINTS = 16
+# In standard deviations: another decoder or CPU rounds a little differently.
+_TOLERANCES = np.repeat([0.02, 0.1, 0.02], [1, _POINTS, _POINTS])
+
+_Sample = list[list[float]]  # a sketch of each of its tensors
+
+
+class _Split(TypedDict):
+    length: int
+    keys: list[int]  # that find the samples again
+    samples: list[_Sample]  # empty if they differ each time that they are read
+
+
+class DataSummary(TypedDict):
+    """What a checkpoint keeps of its data: the classes' names, and a few samples of each split."""
+
+    classes: list[str] | None
+    splits: dict[str, _Split]
+
+
+def _sketch(values: torch.Tensor) -> list[float]:
+    """Return an image's spread, a few of its values and a few means, or a checksum of labels."""
+    flat = values.detach().cpu().flatten().float().nan_to_num(0, 0, 0).numpy()
+    if not values.is_floating_point() and values.dtype != torch.uint8:  # labels aren't rounded
+        return [float(crc32(flat.tobytes()))]
+    flat = flat if len(flat) >= _POINTS else np.resize(flat, _POINTS)
+    parts = np.array_split(flat, _POINTS)
+    # An irrational step, so that the points don't line up in one column of an image.
+    points = [part[int(len(part) * (n * 0.618034 % 1))] for n, part in enumerate(parts, 1)]
+    means = [part.mean(dtype=float) for part in parts]
+    return [float(value) for value in (flat.std(), *points, *means)]
 
 
 def _tensors(sample: Any) -> Iterator[Tensor]:
@@ -46,13 +76,13 @@ class _Sketches(IterableDataset):
     def __init__(self, sources: list[Any], indices: list[int], *, twice: bool) -> None:
         self.sources, self.indices, self.twice = sources, indices, twice
 
-    def _read(self, index: int) -> tuple[list[list[float]], int]:
+    def _read(self, index: int) -> tuple[_Sample, int]:
         with seeded(0):  # a random augmentation then repeats itself
             parts = list(_tensors([source[index] for source in self.sources]))
-        return [sketch(part) for part in parts], sum(map(Tensor.numel, parts))
+        return [_sketch(part) for part in parts], sum(map(Tensor.numel, parts))
 
-    def __iter__(self) -> Iterator[list[list[list[float]]]]:
-        found: list[list[list[float]]] = []
+    def __iter__(self) -> Iterator[list[_Sample]]:
+        found: list[_Sample] = []
         total = 0
         for index in self.indices:
             sketches, size = self._read(index)
@@ -82,22 +112,21 @@ def _by_place(length: int, earlier: Collection[int]) -> tuple[list[int], list[in
     return chosen, chosen
 
 
-def _summarise_split(loader: Any, earlier: SplitSummary | None) -> SplitSummary | None:
+def _summarise_split(loader: Any, earlier: _Split | None) -> _Split | None:
     dataset: Any = getattr(getattr(loader, "dl", None), "dataset", None)
-    before = earlier.keys if earlier else []
+    before = earlier["keys"] if earlier else []
     if isinstance(inputs := getattr(dataset, "x", None), ItemList):  # which has no transforms
         are_files = len(inputs) and isinstance(inputs.items[0], Path | str)
         indices, keys = (
             _by_name(inputs.items, before) if are_files else _by_place(len(inputs), before)
         )
         [samples] = _Sketches([inputs, dataset.y], indices, twice=not are_files)
-        return SplitSummary(len(inputs), keys, samples)
+        return _Split(length=len(inputs), keys=keys, samples=samples)
     if not can_be_planned(loader):
         return None
     source = loader.dl
-    if not all(
-        type(it).__module__.startswith("torch.") for it in (source.sampler, source.batch_sampler)
-    ):
+    samplers = source.sampler, source.batch_sampler
+    if not all(type(sampler).__module__.startswith("torch.") for sampler in samplers):
         return None  # its indices may be anything
     every = sorted(map(int, getattr(source.sampler, "indices", ()))) or range(len(dataset))
     places, keys = _by_place(len(every), before)
@@ -113,31 +142,55 @@ def _summarise_split(loader: Any, earlier: SplitSummary | None) -> SplitSummary 
         generator=torch.Generator(),
     )
     [samples] = reader
-    return SplitSummary(len(every), keys, samples)
+    return _Split(length=len(every), keys=keys, samples=samples)
 
 
 def summarise(data: DataBunch, earlier: DataSummary | None) -> DataSummary:
     """Describe the data by a few samples: where it can, by those that `earlier` has."""
-    splits = {}
+    splits, before = {}, earlier["splits"] if earlier else {}
     loaders = {"training": data.train_dl, "validation": None if data.empty_val else data.valid_dl}
     for name, loader in loaders.items():
         own = getattr(loader, "__dict__", {}).get("_target", loader)  # within a planned loader
-        if own is not None and (
-            split := _summarise_split(own, earlier and earlier.splits.get(name))
-        ):
+        if own is not None and (split := _summarise_split(own, before.get(name))):
             splits[name] = split
     classes = getattr(data, "classes", None)
-    return DataSummary(
-        list(map(str, classes)) if isinstance(classes, list | tuple) else None, splits
+    names = list(map(str, classes)) if isinstance(classes, list | tuple) else None
+    return DataSummary(classes=names, splits=splits)
+
+
+def _are_alike(one: _Sample, other: _Sample) -> bool:
+    return list(map(len, one)) == list(map(len, other)) and all(
+        a == b if len(a) == 1 else np.allclose(a, b, rtol=1e-4, atol=_TOLERANCES * a[0])
+        for a, b in zip(one, other, strict=True)
     )
 
 
-def check_data(path: Path, run: RunState, now: DataSummary, *, resume: bool, epochs: int) -> None:
+def _compare(before: DataSummary, now: DataSummary) -> tuple[str | None, bool]:
+    """Return how `now` is other data, if it is, and whether any sample is new, gone or changed."""
+    findings, has_changed = [], False
+    if before["classes"] and now["classes"] and before["classes"] != now["classes"]:
+        findings.append("its classes differ")
+    for name in sorted(before["splits"].keys() & now["splits"].keys()):
+        old, new = before["splits"][name], now["splits"][name]
+        kept = [
+            not new["samples"] or any(_are_alike(sample, other) for other in new["samples"])
+            for sample in old["samples"]
+        ]
+        has_changed |= old["length"] != new["length"] or not all(kept)
+        could_be_kept = len(kept) * min(new["length"] / max(old["length"], 1), 1)
+        if sum(kept) < could_be_kept / 4:
+            findings.append(f"most of its {name} samples or their labels differ")
+    return next(iter(findings), None), has_changed
+
+
+def check_data(
+    path: Path, run: RunState, now: DataSummary | None, *, resume: bool, epochs: int
+) -> None:
     """Refuse other data than the run's, unless `start_epoch` insists, and warn of a change."""
-    if run.data is None:
+    if run.data is None or now is None:
         return
-    finding, more = run.data.why_other(now), ""
-    if not finding and run.next_epoch >= epochs and run.data.has_changed(now):
+    (finding, has_changed), more = _compare(run.data, now), ""
+    if not finding and run.next_epoch >= epochs and has_changed:
         finding, more = "some samples differ, and no epoch is left", "ask for more epochs, or "
     if resume and finding:
         raise CheckpointError(
@@ -145,7 +198,7 @@ def check_data(path: Path, run: RunState, now: DataSummary, *, resume: bool, epo
             f"load={path.stem!r} to begin from its weights. If the split is random, seed it. To "
             f"go on with this data, {more}swap resume for start_epoch={run.next_epoch}."
         )
-    if run.data.has_changed(now):
+    if has_changed:
         warnings.warn(
             f"The data has changed since {path.name} was saved, so the earlier epochs' scores are "
             "of other samples. To train on it from the start, choose another name.",

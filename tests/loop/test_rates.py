@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 import fastai_ext as fx
-from fastai_ext.checkpoints.lengthening import plan_lengthening, rate_factor
+from fastai_ext.loop.rates import Rates
 from tests.checkpoints import format_1
 from tests.learners import FailAt, Preempted, Scripted, assert_same_run, tiny_learner
 from tests.processes import FIXTURES
@@ -93,9 +93,10 @@ def test_fastais_own_cycle_is_not_lengthened(tmp_path):
 @pytest.mark.parametrize("done", [100, 2000, 4000])
 @pytest.mark.parametrize("total", [4100, 8000, 20_000])
 def test_the_rate_neither_jumps_nor_stays_at_zero(schedule, done, total):
-    plan = plan_lengthening(schedule, None, done=done, old_total=4000, total=total)
+    (rates := Rates()).schedule = schedule
+    rates.lengthen(done=done, old_total=4000, total=total)
     old = [schedule(step, 4000) for step in range(done - 1, 4000)]
-    new = [rate_factor(schedule, plan, step, total) for step in range(done, total)]
+    new = [rates.at(step, total) for step in range(done, total)]
     assert 0.0999 < max(new) < max(0.5, *old) + 1e-9
     assert max(abs(after - before) for before, after in pairwise([old[0], *new])) < 0.01
     assert new[-1] == schedule(total - 1, total)
