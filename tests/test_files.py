@@ -7,8 +7,15 @@ import resource
 
 import pytest
 
-from fastai_ext.base.files import atomic_write, remove_leftovers, write_csv, write_text
-from fastai_ext.errors import FastaiExtError
+from fastai_ext.base.files import (
+    Signature,
+    atomic_write,
+    claim,
+    remove_leftovers,
+    write_csv,
+    write_text,
+)
+from fastai_ext.errors import FastaiExtError, InputError
 
 
 def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(tmp_path):
@@ -68,3 +75,20 @@ def test_only_a_files_own_leftovers_are_removed(tmp_path, name):
     assert (tmp_path / partial).exists()
     remove_leftovers(tmp_path / name)
     assert set(os.listdir(tmp_path)) == others
+
+
+def test_only_a_new_or_empty_file_or_one_of_ours_is_claimed(tmp_path):
+    ours = Signature(b"ours", lambda path: "was edited" if b"!" in path.read_bytes() else None)
+    for name, text in {
+        "empty": "",
+        "a": "ours",
+        "b": "mine",
+        "c": "ours!",
+        ".a.1.partial": "",
+    }.items():
+        (tmp_path / name).write_text(text)
+    claim({tmp_path / name: ours for name in ("new/file", "empty", "a")})
+    assert sorted(os.listdir(tmp_path)) == ["a", "b", "c", "empty"]
+    for name, finding in {"b": "isn't", "c": "edited", "": "a folder", "a/b/c": "a is no"}.items():
+        with pytest.raises(InputError, match=finding):
+            claim({tmp_path / name: ours})

@@ -35,7 +35,7 @@ _PARTIAL = re.compile(r"\.(.+)\.\d+\.partial", re.DOTALL)
 _LONGEST_TAG = 120  # bytes; an encrypted home folder allows names of only 143
 _SECONDS_TO_WRITE = 600
 _WAITS_TO_REPLACE = (0.05, 0.15, 0.4)
-NOT_OURS = "isn't a file of this kind that fastai_ext wrote"
+NOT_OURS = "isn't an earlier output of this kind"
 # The errors with which network file systems refuse a sync or a lock.
 UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 

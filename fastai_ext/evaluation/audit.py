@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_ext.evaluation.pairs import as_split, each_pair, ignored_in
+from fastai_ext.evaluation.scores import as_split, each_pair, ignored_in
 from fastai_ext.inference._transition import takes_old_options
 from fastai_ext.inference.decision import RowScores, label_dtype
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions

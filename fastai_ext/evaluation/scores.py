@@ -1,15 +1,17 @@
 """Score a predictor on a data set, at the masks' own resolution."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from fastai_ext.errors import InputError
-from fastai_ext.evaluation.pairs import as_split, each_pair, ignored_in
+from fastai_ext.base.progress import track
+from fastai_ext.base.targets import NO_LABEL
+from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split
+from fastai_ext.errors import InputError, printable
 from fastai_ext.evaluation.score_names import (
     PER_CLASS,
     Source,
@@ -20,6 +22,7 @@ from fastai_ext.evaluation.score_names import (
 from fastai_ext.imaging.card import ModelCard
 from fastai_ext.inference._transition import takes_old_options
 from fastai_ext.inference.decision import RowScores, object_class
+from fastai_ext.inference.inputs import ImageMismatch
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
 from fastai_ext.inference.predictor import Predictor, read_scores
 from fastai_ext.metrics.bootstrap import count_groups, miou_interval
@@ -28,8 +31,17 @@ from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.metrics.counts import ratio
 from fastai_ext.metrics.curve import PrecisionRecallCurve
 
-__all__ = ["IMAGE_HEADER", "Evaluation", "evaluate", "percent"]
+__all__ = [
+    "IMAGE_HEADER",
+    "Evaluation",
+    "as_split",
+    "each_pair",
+    "evaluate",
+    "ignored_in",
+    "percent",
+]
 
+T = TypeVar("T")
 _IMAGE_MEANS = {
     "miou": Source("cm", "miou"),
     "pixel_acc": Source("cm", "pixel_accuracy"),
@@ -144,6 +156,30 @@ def _image_columns(classes: list[str]) -> dict[str, Source]:
     columns = find_columns(PER_CLASS, classes) if len(classes) == 2 else {}
     found = object_class(classes)
     return _IMAGE_MEANS | {name: source for name, source in columns.items() if source.item == found}
+
+
+def as_split(pairs: Any, card: ModelCard) -> CheckedSplit:
+    """Return a data set's split as it is. Any other pairs get the card's ignore label."""
+    if isinstance(pairs, CheckedSplit):
+        return pairs
+    ignored = NO_LABEL if card.ignore_index is None else card.ignore_index
+    return CustomSplit(pairs, len(card.classes), ignored)
+
+
+def ignored_in(pairs: Any) -> int:
+    """Return the label of the pixels that count in no score, in what `as_split` returns."""
+    return (pairs.reader if isinstance(pairs, Split) else pairs).ignore_index
+
+
+def each_pair(
+    pairs: CheckedSplit, work: Callable[[int, Tensor, Tensor], T], title: str
+) -> Iterator[T]:
+    """Yield `work(place, image, mask)` under a progress bar, and name a pair that doesn't fit."""
+    for place in track(range(len(pairs)), len(pairs), title):
+        try:
+            yield work(place, *pairs[place])
+        except ImageMismatch as error:
+            raise ImageMismatch(f"{printable(pairs.pair_name(place))}: {error}") from None
 
 
 @takes_old_options

@@ -4,7 +4,7 @@ import colorsys
 
 import numpy as np
 
-__all__ = ["Palette", "as_bytes", "as_picture", "default_palette", "overlay", "paint"]
+__all__ = ["Palette", "as_picture", "default_palette", "overlay", "paint"]
 
 Palette = list[tuple[int, int, int]]
 _GOLDEN_TURN = 0.618033988749895
@@ -44,9 +44,5 @@ def as_picture(image: np.ndarray) -> np.ndarray:
     low, high = np.percentile(known, [0.5, 99.5]) if len(known) else (0, 1)
     if high == low or (low >= 0 and _DIMMEST_WHITE <= high <= 1):
         low, high = 0, 1
-    return as_bytes((np.nan_to_num(shown, nan=low).clip(low, high) - low) / (high - low))
-
-
-def as_bytes(photo: np.ndarray) -> np.ndarray:
-    """Return a photo as uint8, whether it is that already or floats in 0-1."""
-    return photo if photo.dtype == np.uint8 else np.rint(photo * 255).astype(np.uint8)
+    shown = (np.nan_to_num(shown, nan=low).clip(low, high) - low) / (high - low)
+    return np.rint(shown * 255).astype(np.uint8)

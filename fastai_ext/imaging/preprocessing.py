@@ -122,9 +122,9 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         for name, length in (("size", self.size), ("window", self.window)):
-            if length is not None and length > LARGEST_SIZE:
+            if length is not None and (isinstance(length, str) or not 1 <= length <= LARGEST_SIZE):
                 raise InputError(
-                    f"{name}={length} is over the limit of {LARGEST_SIZE:,} pixels. Lower it."
+                    f"{name}={length} must be a length of 1 pixel or more, up to {LARGEST_SIZE:,}."
                 )
         if self.levels is None:
             return

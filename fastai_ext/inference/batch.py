@@ -19,7 +19,6 @@ from torch import Tensor
 from fastai_ext.base.files import remove_leftovers, write_bytes
 from fastai_ext.base.progress import track
 from fastai_ext.data.formats.nnunet import ChannelFiles
-from fastai_ext.data.predicted import checksum_path
 from fastai_ext.data.scan import count_values
 from fastai_ext.errors import DataError, Fault, cause_of, printable
 from fastai_ext.imaging.decoding import read_image, read_rgb
@@ -148,7 +147,6 @@ def predict_files(
         for writing in track(_started_ahead(writer, write, done, size), len(plan), "Predicting"):
             yield from (Fault(*map(printable, fault)) for fault in writing.result())
     if plan.areas:
-        remove_leftovers(checksum_path(plan.areas))
         write_areas(plan.areas, card.classes, areas)
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError, create_model
 
 from fastai_ext.base.devices import Precision
-from fastai_ext.base.limits import LARGEST_SIZE, LONGEST_NAME, MOST_BANDS, MOST_CLASSES
+from fastai_ext.base.limits import LONGEST_NAME, MOST_BANDS, MOST_CLASSES
 from fastai_ext.base.targets import ignore_index_for
 from fastai_ext.errors import CheckpointError
 from fastai_ext.imaging.card import Decision, ModelCard
@@ -60,8 +60,7 @@ _PREPROCESSING = _stored(
     mean=_PerBand,
     std=_PerBand,
     gain=_Number,
-    size=Annotated[int | float, Field(ge=1, le=LARGEST_SIZE)] | None,
-    window=Annotated[int, Field(ge=1)] | None,
+    size=int | float | None,
     source_size=Annotated[int, Field(ge=1)] | None,
 )
 _CARD = _stored(

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from fastai_ext.base.limits import LARGEST_SCALE, LARGEST_SIZE
+from fastai_ext.base.limits import LARGEST_SCALE
 from fastai_ext.errors import InputError
-from fastai_ext.imaging.preprocessing import Preprocessing
+from fastai_ext.imaging.preprocessing import IMAGENET, Preprocessing
 
 __all__ = ["AS_TRAINED", "PredictOptions"]
 
@@ -31,16 +31,7 @@ class PredictOptions:
             raise InputError(f"scales={[*scales]} must be numbers above 0, up to {LARGEST_SCALE}.")
         if not 0 <= self.overlap < 1:
             raise InputError(f"overlap={self.overlap} must be at least 0 and below 1.")
-        for name, length in self._lengths().items():
-            if length is not None and (isinstance(length, str) or not 1 <= length <= LARGEST_SIZE):
-                raise InputError(
-                    f"{name}={length} must be a length of 1 pixel or more, up to {LARGEST_SIZE:,}."
-                )
-
-    def _lengths(self) -> dict[str, Any]:
-        lengths = {"window": self.window, "size": self.size}
-        given = {name: length for name, length in lengths.items() if length is not None}
-        return given | {"size": None} if self.size == "native" else given
+        self.applied_to(IMAGENET)  # which checks the lengths
 
     def changed(self) -> dict[str, Any]:
         """Return the options that don't have their default, by name."""
@@ -48,7 +39,9 @@ class PredictOptions:
 
     def applied_to(self, preprocessing: Preprocessing) -> Preprocessing:
         """Return a model's preprocessing with the size and the window that these ask for."""
-        return replace(preprocessing, **self._lengths())
+        size = preprocessing.size if self.size is None else self.size
+        window = preprocessing.window if self.window is None else self.window
+        return replace(preprocessing, size=None if size == "native" else size, window=window)
 
 
 AS_TRAINED = PredictOptions()

@@ -11,14 +11,21 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from fastai_ext.base.files import Signature, claim, encode_csv, write_bytes, write_text
+from fastai_ext.base.files import (
+    Signature,
+    claim,
+    encode_csv,
+    remove_leftovers,
+    write_bytes,
+    write_text,
+)
 from fastai_ext.data.formats.nnunet import channel_files
 from fastai_ext.data.listing import PREDICTION_SIGNATURE, is_prediction, list_images
 from fastai_ext.data.predicted import SIGNED, checksum_path, is_untouched, signature_of
 from fastai_ext.errors import DataError, InputError, printable, some
 from fastai_ext.imaging.card import ModelCard
 from fastai_ext.imaging.decoding import read_mask
-from fastai_ext.imaging.decoding.geotiff import encode_geotiff, read_place
+from fastai_ext.imaging.decoding.tiff import encode_geotiff, read_place
 from fastai_ext.imaging.palette import Palette, overlay
 from fastai_ext.inference.polygons import encode_polygons
 
@@ -37,7 +44,7 @@ class Prediction(NamedTuple):
     photo: np.ndarray
     card: ModelCard
     mask: np.ndarray
-    confidence: np.ndarray | None = None
+    confidence: np.ndarray = np.empty(0)
 
 
 class Output(NamedTuple):
@@ -113,7 +120,8 @@ _AREAS = Signature(rb"\A(\xef\xbb\xbf)?image,width,height,", _check_areas)
 
 def write_areas(path: Path, classes: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     """Write each image's path, width, height and pixels of each class, as a table."""
-    claim({path: _AREAS})
+    if finding := _AREAS.objection(path):  # since the plan was made
+        raise InputError(printable(f"{path} {finding}. Move it, and predict again."))
     content = encode_csv([["image", "width", "height", *classes], *rows], bom=True)
     earlier = signature_of(path.read_bytes()) if path.exists() else ""
     # Both signatures hold until the next time, so a kill between the two files loses nothing.
@@ -183,7 +191,10 @@ def plan_outputs(
         remedy = "Write to another place."
         raise InputError(printable(f"{path} is an input, and would be overwritten. {remedy}"))
     table = out / "areas.csv" if areas else None
-    claim(taken | ({table: _AREAS} if table else {}))
+    claim(taken)
+    if table:
+        claim({table: _AREAS})
+        remove_leftovers(checksum_path(table))
     return OutputPlan(images, confidence, table)
 
 

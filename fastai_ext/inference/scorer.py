@@ -1,7 +1,7 @@
 """What gives each pixel its scores, and how a torch model does: in views, windows and chunks."""
 
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
@@ -23,10 +23,9 @@ from fastai_ext.inference.decision import RowScores
 from fastai_ext.inference.folding import FoldedWeights, can_be_folded
 from fastai_ext.inference.inputs import ImageMismatch, as_batch, scene_fault
 from fastai_ext.inference.options import PredictOptions
-from fastai_ext.inference.windows import blended_strips
 from fastai_ext.models.foreign import as_segmenter
 
-__all__ = ["Scorer", "TorchScorer", "evaluating", "first_weight"]
+__all__ = ["Scorer", "TorchScorer", "blended_strips", "evaluating", "first_weight", "window_stride"]
 
 
 class Scorer(Protocol):
@@ -118,7 +117,8 @@ class TorchScorer:
         def views(rows: slice, columns: slice) -> Iterator[Tensor]:
             crop_shape = rows.stop - rows.start, columns.stop - columns.start
             for zoomed in zooms:
-                crop = zoomed[..., *map(_scaled, (rows, columns), shape, zoomed.shape[2:])]
+                top_down, across = map(_scaled, (rows, columns), shape, zoomed.shape[2:])
+                crop = zoomed[..., top_down, across]
                 yield resize(self.logits(crop, card), crop_shape)
                 if options.flip:
                     yield resize(self.logits(crop.flip(-1), card), crop_shape).flip(-1)
@@ -177,3 +177,43 @@ def _resized(scores: Tensor, size: Sequence[int]) -> Iterator[tuple[slice, Tenso
     for plane, target in zip(*planes, strict=True):
         cv2.resize(plane, target.shape[::-1], target)
     return iter([(slice(0, size[0]), result)])
+
+
+def window_stride(window: int, overlap: float) -> int:
+    """Return the pixels from one window to the next."""
+    return max(round(window * (1 - overlap)), 1)
+
+
+def _windows(length: int, window: int, overlap: float) -> list[tuple[slice, Tensor]]:
+    """Return each window's span and tapered weights along one axis. The weights sum to 1."""
+    window = min(window, length)
+    starts = *range(0, length - window, window_stride(window, overlap)), length - window
+    spans = [slice(start, start + window) for start in starts]
+    taper = torch.minimum(torch.arange(1.0, window + 1), torch.arange(float(window), 0, -1))
+    total = torch.zeros(length)
+    for span in spans:
+        total[span] += taper
+    return [(span, taper / total[span]) for span in spans]
+
+
+def blended_strips(
+    score: Callable[[slice, slice], Tensor], shape: tuple[int, int], window: int, overlap: float
+) -> Iterator[Tensor]:
+    """Yield the `(B,C,rows,W)` scores from the top, holding only one row of windows.
+
+    `score(rows, columns)` gives a window's scores. Each result is overwritten by the next.
+    """
+    down, across = (_windows(length, window, overlap) for length in shape)
+    ends = [rows.start for rows, _ in down[1:]] + [shape[0]]
+    strip = torch.empty(0)
+    for (rows, row_weights), end in zip(down, ends, strict=True):
+        for columns, column_weights in across:
+            scores = score(rows, columns)
+            strip = strip if len(strip) else scores.new_zeros(*scores.shape[:3], shape[1])
+            weights = torch.outer(row_weights, column_weights).to(scores)
+            strip[..., columns].addcmul_(scores, weights)
+        finished = end - rows.start
+        yield strip[:, :, :finished]
+        for plane in strip.flatten(0, 1):  # one at a time, so that the move needs no second strip
+            plane[:-finished] = plane[finished:].clone()
+            plane[-finished:] = 0

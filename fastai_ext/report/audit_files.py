@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from fastai_ext.base.files import Signature, write_csv, write_text
 from fastai_ext.data.splits import CheckedSplit, Split
 from fastai_ext.evaluation.audit import Suspect, dispute, score_pixels
-from fastai_ext.evaluation.pairs import ignored_in
+from fastai_ext.evaluation.scores import ignored_in
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
 from fastai_ext.inference.predictor import Predictor
-from fastai_ext.report.html import TEMPLATES, gallery_entry, page_signature
+from fastai_ext.report.page import TEMPLATES, gallery_entry, page_signature
 from fastai_ext.report.pictures import Example, audit_panels
 
 __all__ = ["AuditRow", "audit_files", "write_audit_files"]
@@ -75,7 +75,7 @@ def write_audit_files(
         example = Example(pairs.pair_name(suspect.place), image, mask.numpy(), scores.prediction)
         pictures = audit_panels(example, dispute(example.truth, scores)[0], palette)
         findings = {"suspicion": suspect.suspicion, "changes": suspect.changes[:_CHANGES_SHOWN]}
-        return gallery_entry(example, pictures.items(), classes, palette) | findings
+        return gallery_entry(example, pictures, predictor.card) | findings
 
     page, table = audit_files(folder)
     rows = [row(*ranked) for ranked in enumerate(suspects, 1)]
@@ -99,8 +99,8 @@ _pending: list[Any] = []
 
 
 def write_audit_rows(folder: Path, suspects: Any, pairs: Any, classes: Any) -> list[Any]:
-    _pending[:] = pairs, suspects, rows = pairs, suspects, []
-    return rows
+    _pending[:] = pairs, suspects, []
+    return _pending[2]
 
 
 def write_audit_page(

@@ -1,32 +1,59 @@
-"""The report: one HTML file that needs no network and no scripts."""
+"""Pages that are one HTML file each, and need no network and no scripts. The report is one."""
 
+import base64
 import io
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import matplotlib
+import jinja2
 import numpy as np
-from matplotlib.figure import Figure
+from PIL import Image
 
-from fastai_ext.evaluation.scores import Evaluation
-from fastai_ext.imaging.palette import Palette
-from fastai_ext.report.html import TEMPLATES, data_url, gallery_entry
-from fastai_ext.report.pictures import PANELS, Example, panels
-from fastai_ext.report.plots import plot_class_iou, plot_confusion, plot_history, plot_thresholds
+from fastai_ext.base.files import Signature
+from fastai_ext.errors import printable
+from fastai_ext.evaluation.scores import Evaluation, percent
+from fastai_ext.imaging.card import ModelCard
+from fastai_ext.report.pictures import Example, panels
 
-__all__ = ["render_report"]
+__all__ = ["TEMPLATES", "gallery_entry", "page_signature", "render_report"]
 
 _ERRORS_LISTED = 12
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("fastai_ext.report"),
+    autoescape=True,
+    finalize=lambda value: printable(value) if type(value) is str else value,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+TEMPLATES.filters.update(percent=percent, thousands="{:,}".format)
 
 
-def _figure_url(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
-        # The browser draws the text with its own fonts, so matplotlib's needn't have the letters.
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(buffer, format="svg")
-    return data_url(buffer.getvalue(), "svg+xml")
+def page_signature(generator: str) -> Signature:
+    """Return what tells the pages of the command `generator`."""
+    return Signature(f'<meta name="generator" content="{generator}">'.encode(), reach=512)
+
+
+def _data_url(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _panel_url(title: str, pixels: np.ndarray) -> str:
+    kind = "png" if title in ("truth", "label", "prediction") else "jpeg"
+    Image.fromarray(pixels).save(buffer := io.BytesIO(), kind)
+    return _data_url(buffer.getvalue(), kind)
+
+
+def gallery_entry(
+    example: Example, pictures: Mapping[str, np.ndarray], card: ModelCard
+) -> dict[str, Any]:
+    """Return an example's titled RGB `pictures` and its legend, as example.html takes them."""
+    labels = np.union1d(example.truth, example.prediction).tolist()
+    legend = [(card.classes[i], card.palette[i]) for i in labels if 0 <= i < len(card.classes)]
+    if len(legend) < len(labels):
+        legend.append(("unlabelled", (0, 0, 0)))
+    urls = {title: _panel_url(title, pixels) for title, pixels in pictures.items()}
+    return {"name": example.name, "pictures": urls, "legend": legend}
 
 
 def _commonest_errors(
@@ -42,35 +69,13 @@ def _commonest_errors(
     ]
 
 
-def _gallery_entry(example: Example, classes: Sequence[str], palette: Palette) -> dict[str, Any]:
-    return gallery_entry(
-        example, zip(PANELS, panels(example, palette), strict=True), classes, palette
-    )
-
-
-def _training(
-    history: Sequence[Mapping[str, Any]], rates: Sequence[float], best_epoch: int | None
-) -> dict[str, Any]:
-    return {
-        "best_epoch": best_epoch,
-        "last_epoch": history[-1]["epoch"],
-        "seconds": sum(row["time"] for row in history),
-        "data_seconds": sum(row.get("data_time_s") or 0 for row in history),
-        "curves": _figure_url(plot_history(history, rates=rates)),
-    }
-
-
-def _threshold_chart(evaluation: Evaluation) -> str | None:
-    curve, rule = evaluation.curve, evaluation.card.decision
-    if curve is None or np.isnan(curve.average_precision):
-        return None
+def _threshold_marks(evaluation: Evaluation) -> dict[str, float]:
+    rule = evaluation.card.decision
     used = 0.5 if rule.threshold is None else rule.threshold
-    mark = f", tuned on {rule.tuned_on}" if rule.tuned_on else ""
-    marks = {f"in use: {used}{mark}": used}
+    marks = {f"in use: {used}{f', tuned on {rule.tuned_on}' if rule.tuned_on else ''}": used}
     if (best := evaluation.best_threshold) is not None and best != used:
         marks[f"best: {best}, tuned on {evaluation.split}"] = best
-    # Drawn for another split, the scores by threshold would invite tuning on it.
-    return _figure_url(plot_thresholds(curve, marks, by_threshold=best is not None))
+    return marks
 
 
 def render_report(
@@ -78,7 +83,7 @@ def render_report(
     *,
     evaluation: Evaluation,
     examples: Mapping[str, Sequence[Example]],
-    palette: Palette | None = None,
+    palette: Any = None,  # until the commands have switched
     history: Sequence[Mapping[str, Any]] = (),
     rates: Sequence[float] = (),
     best_epoch: int | None = None,
@@ -92,7 +97,6 @@ def render_report(
         title: The page's title and heading.
         evaluation: The model's counts.
         examples: Each heading, and the images to show under it.
-        palette: The RGB colour of each class.
         history: One row for each epoch, as in `FitResult.history`. Without any, the page says
             nothing of training.
         rates: The learning rate at each step.
@@ -101,20 +105,35 @@ def render_report(
         data: What was scored, unless it is the run's validation split.
         generator: The command that writes the page, by which it knows its own file.
     """
-    classes, palette, confusion = evaluation.classes, evaluation.card.palette, evaluation.confusion
+    from fastai_ext.report import plots  # matplotlib is slow to import
+
+    card, confusion, curve = evaluation.card, evaluation.confusion, evaluation.curve
+    figures = {
+        "iou": plots.plot_class_iou(confusion.iou, card.classes, palette=card.palette),
+        "confusion": plots.plot_confusion(confusion.matrix, card.classes),
+    }
+    if history:
+        figures["history"] = plots.plot_history(history, rates=rates)
+    if curve is not None and not np.isnan(curve.average_precision):
+        # Drawn for another split, the scores by threshold would invite tuning on it.
+        marks, is_tuned = _threshold_marks(evaluation), evaluation.best_threshold is not None
+        figures["thresholds"] = plots.plot_thresholds(curve, marks, by_threshold=is_tuned)
     return TEMPLATES.get_template("page.html").render(
         title=title,
         data=data,
         generator=generator,
         monitor=monitor,
+        history=history,
+        best_epoch=best_epoch,
+        data_seconds=sum(row.get("data_time_s") or 0 for row in history),
         scores=evaluation.as_dict(),
-        training=_training(history, rates, best_epoch) if history else None,
-        threshold_chart=_threshold_chart(evaluation),
-        iou_chart=_figure_url(plot_class_iou(confusion.iou, classes, palette=palette)),
-        confusion_chart=_figure_url(plot_confusion(confusion.matrix, classes)),
-        errors=_commonest_errors(confusion.matrix, classes),
+        charts={
+            name: _data_url(plots.encode_figure(figure, "svg"), "svg+xml")
+            for name, figure in figures.items()
+        },
+        errors=_commonest_errors(confusion.matrix, card.classes),
         galleries={
-            heading: [_gallery_entry(example, classes, palette) for example in shown]
+            heading: [gallery_entry(it, panels(it, card.palette), card) for it in shown]
             for heading, shown in examples.items()
         },
     )

@@ -13,9 +13,8 @@ from fastai_ext.base.ops import resize
 from fastai_ext.imaging.palette import Palette, as_picture, overlay, paint
 from fastai_ext.imaging.preprocessing import Preprocessing, as_array, as_tensor, resize_pixels
 
-__all__ = ["PANELS", "Example", "audit_panels", "panels", "write_overlay_sheet"]
+__all__ = ["Example", "audit_panels", "panels", "write_overlay_sheet"]
 
-PANELS = ("photo", "truth", "prediction", "errors")
 _ERROR_COLOUR = (255, 40, 40)
 _CELL, _COLUMNS, _MARGIN = 320, 4, 4
 
@@ -43,14 +42,15 @@ def _shrunk(
     return as_array(small), labels
 
 
-def panels(example: Example, palette: Palette, longest: int = 400) -> list[np.ndarray]:
-    """Return the four `PANELS` as RGB. Unlabelled pixels are black, and wrong ones red."""
+def panels(example: Example, palette: Palette, longest: int = 400) -> dict[str, np.ndarray]:
+    """Return four RGB pictures by title. Unlabelled pixels are black, and wrong ones red."""
     photo, (truth, prediction) = _shrunk(
         example.image, [example.truth, example.prediction], longest
     )
     errors = _dimmed(photo)
     errors[(truth != prediction) & (truth >= 0) & (truth < len(palette))] = _ERROR_COLOUR
-    return [photo, paint(truth, palette), paint(prediction, palette), errors]
+    painted = {"truth": paint(truth, palette), "prediction": paint(prediction, palette)}
+    return {"photo": photo, **painted, "errors": errors}
 
 
 def audit_panels(example: Example, disputed: np.ndarray, palette: Palette) -> dict[str, np.ndarray]:

@@ -1,8 +1,11 @@
 """Figures of a run. Each is a matplotlib `Figure`: show it in a notebook, or call `.savefig`."""
 
+import io
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -14,9 +17,10 @@ from fastai_ext.evaluation.score_names import PER_CLASS
 from fastai_ext.imaging.palette import Palette, default_palette
 from fastai_ext.metrics.curve import PrecisionRecallCurve
 from fastai_ext.metrics.direction import is_loss
-from fastai_ext.report.pictures import PANELS, Example, panels
+from fastai_ext.report.pictures import Example, panels
 
 __all__ = [
+    "encode_figure",
     "plot_class_iou",
     "plot_confusion",
     "plot_history",
@@ -27,6 +31,15 @@ __all__ = [
 _ROW_INCHES = 0.19
 _SCORES = ("miou", "pixel_acc", "mean_acc")
 _LONGEST_LEGEND = 12
+
+
+def encode_figure(figure: Figure, kind: str) -> bytes:
+    """Return a figure as the contents of a "png" or an "svg" file."""
+    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        # A browser draws the report's text with its own fonts, so ours needn't have the letters.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(buffer := io.BytesIO(), format=kind)
+    return buffer.getvalue()
 
 
 def _literal(name: str, longest: int = 28) -> str:
@@ -201,14 +214,11 @@ def plot_predictions(
     figure = Figure(
         (10, 2.45 * aspect * len(rows) + 0.5 + 0.25 * -(-len(shown) // 6)), layout="constrained"
     )
-    grid = figure.subplots(len(rows), len(PANELS), squeeze=False)
-    for axes, example in zip(grid, rows, strict=True):
-        for ax, picture in zip(axes, panels(example, palette), strict=True):
+    for axes, example in zip(figure.subplots(len(rows), 4, squeeze=False), rows, strict=True):
+        for ax, (title, picture) in zip(axes, panels(example, palette).items(), strict=True):
             ax.imshow(picture)
-            ax.set(xticks=[], yticks=[])
+            ax.set(xticks=[], yticks=[], title=title if example is rows[0] else "")
         axes[0].set_ylabel(_literal(example.name), fontsize=8)
-    for ax, title in zip(grid[0], PANELS, strict=True):
-        ax.set_title(title)
     keys = [Patch(color=np.divide(palette[label], 255), label=str(label)) for label in shown]
     legend = figure.legend(handles=keys, loc="outside lower center", ncols=6, frameon=False)
     for text, label in zip(legend.get_texts(), shown, strict=True):

@@ -1,14 +1,13 @@
 """The files that show a model's scores: those of an evaluation, and those of a finished run."""
 
 import math
-import warnings
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fastai_ext.base.files import Signature, atomic_write, write_csv, write_text
+from fastai_ext.base.files import Signature, write_bytes, write_csv, write_text
 from fastai_ext.base.limits import LARGEST_HEADER
 from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.evaluation.score_names import PER_CLASS
@@ -17,7 +16,7 @@ from fastai_ext.inference.decision import object_class
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.metrics.counts import ratio
-from fastai_ext.report.html import page_signature
+from fastai_ext.report.page import page_signature, render_report
 from fastai_ext.report.pictures import Example
 
 __all__ = ["score_files", "worst_and_best", "write_run_report", "write_score_files"]
@@ -70,8 +69,6 @@ def write_score_files(
     **old: Any,
 ) -> None:
     """Write a report and each image's scores, for `pairs` that are called `data` in the report."""
-    from fastai_ext.report.page import render_report  # matplotlib is slow to import
-
     options = PredictOptions(**old) if old else options
     worst, best = worst_and_best(predictor, pairs, evaluation, options)
     examples = {"Worst images": worst, "Best images": best}
@@ -98,16 +95,13 @@ def write_run_report(
 
     `training` is the `history`, `rates`, `best_epoch` and `monitor` of `render_report`.
     """
-    from fastai_ext.report.page import render_report
-    from fastai_ext.report.plots import plot_predictions
+    from fastai_ext.report.plots import encode_figure, plot_predictions  # slow to import
 
     rows = evaluation.per_class()
     write_csv(folder / "class_scores.csv", [rows[0], *map(dict.values, rows)], bom=True)
     worst, best = worst_and_best(predictor, pairs, evaluation, options)
     figure = plot_predictions(best[:2] + worst[:1], predictor.classes, palette=predictor.palette)
-    with atomic_write(folder / "predictions.png") as file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the report has every name as text
-        figure.savefig(file, format="png")
+    write_bytes(folder / "predictions.png", encode_figure(figure, "png"))
     examples = {"Worst images": worst, "Best images": best}
     page = render_report(title, evaluation=evaluation, examples=examples, **training)
     write_text(folder / "report.html", page)

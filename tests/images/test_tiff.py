@@ -5,7 +5,7 @@ from PIL import Image, ImageOps
 
 from fastai_ext import DataError
 from fastai_ext.imaging.decoding import pack, read_image, read_mask
-from fastai_ext.imaging.decoding.geotiff import encode_geotiff, read_place
+from fastai_ext.imaging.decoding.tiff import encode_geotiff, read_place
 
 RNG = np.random.default_rng(0)
 BANDS = RNG.integers(0, 4096, (20, 24, 5)).astype(np.uint16)

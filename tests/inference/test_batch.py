@@ -95,3 +95,13 @@ def test_batches_give_each_image_its_own_mask_and_spare_a_damaged_one(tmp_path, 
     assert seen == [2, 1, 2, 1]
     found = {path.name: np.array(Image.open(path)) for path in (tmp_path / "out").iterdir()}
     np.testing.assert_equal(found, expected)
+
+
+def test_a_subclass_predicts_in_its_own_way(tmp_path):
+    class Shifted(fx.Predictor):
+        def predict(self, image):
+            return super().predict(image) + 1
+
+    names = dict.fromkeys(["a.png", "b.png"], (2, 1))
+    assert not predict(tmp_path, names, Shifted(torch.nn.Identity(), "rgb"), batch_size=2)
+    assert np.array(Image.open(tmp_path / "out" / "b.png")).tolist() == [[1, 1]]

@@ -1,3 +1,7 @@
+import copy
+import pickle
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +12,7 @@ from torchvision.transforms.functional import normalize
 
 import fastai_ext as fx
 from fastai_ext.imaging import row_chunks
-from fastai_ext.inference import windows
+from fastai_ext.inference.scorer import blended_strips
 
 CLASSES = ["a", "b", "c", "d"]
 
@@ -78,7 +82,7 @@ def test_overlapping_windows_fade_into_each_other():
     def score(rows, columns):
         return torch.full((1, 1, 1, 8), float(columns.start > 0))
 
-    row = next(windows.blended_strips(score, (1, 12), window=8, overlap=0.5))
+    row = next(blended_strips(score, (1, 12), window=8, overlap=0.5))
     assert row.flatten().tolist() == pytest.approx([0] * 4 + [0.2, 0.4, 0.6, 0.8] + [1] * 4)
 
 
@@ -153,3 +157,25 @@ def test_a_threshold_applies_to_the_object(classes, found):
     threshold = likelihood.flatten().sort()[0][100:102].mean().item()
     mask = fx.Predictor(model, classes, threshold=threshold).predict(image)
     np.testing.assert_array_equal(mask == found, likelihood > threshold)
+
+
+def test_attributes_are_those_of_the_card_and_a_copy_has_its_own():
+    first = fx.Predictor(nn.Conv2d(3, 2, 1), ["road", "crack"])
+    second = copy.copy(first)
+    second.threshold, second.precision, second.classes = 0.25, "bf16", ["a", "b"]
+    assert (second.card.decision.threshold, second.card.classes) == (0.25, ["a", "b"])
+    assert (first.threshold, first.precision, first.classes) == (None, "fp32", ["road", "crack"])
+    third = fx.Predictor.from_card(first.model, replace(second.card, pixel_type="uint16"))
+    assert (third.threshold, third.pixel_type) == (0.25, "uint16")
+
+
+@pytest.mark.parametrize("later", [{}, {"threshold": 0.3, "precision": "bf16"}])
+def test_a_predictor_that_a_release_pickled_works(later):
+    model, image = nn.Conv2d(3, 2, 1), noise(9, 9)
+    state = {"classes": ["a", "b"], "palette": [(1, 1, 1), (2, 2, 2)], "model": model, **later}
+    old = object.__new__(fx.Predictor)
+    vars(old).update(state, preprocessing=fx.Preprocessing(size=5))
+    loaded, expected = pickle.loads(pickle.dumps(old)), fx.Predictor(model, "ab", **later)
+    expected.preprocessing = fx.Preprocessing(size=5)
+    assert (loaded.palette, loaded.threshold) == (state["palette"], later.get("threshold"))
+    np.testing.assert_array_equal(loaded.probabilities(image), expected.probabilities(image))

@@ -2,6 +2,7 @@ import json
 import math
 import operator
 import random
+from dataclasses import replace
 from functools import reduce
 
 import pytest
@@ -22,6 +23,22 @@ def test_a_file_of_the_first_release_is_written_again_with_all_that_it_held(tmp_
     (again := tmp_path / "again").write_bytes(encode_predictor(header, tensors))
     assert read_header(again) == header
     torch.testing.assert_close(read_weights(again), tensors, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["threshold.safetensors", "threshold.onnx"])
+def test_an_earlier_format_gives_a_card_and_a_spec(name):
+    header = read_header(FIXTURES / "release_2" / name)
+    card = header.card
+    assert (card.classes, card.ignore_index) == (["road", "crack"], 255)
+    assert (card.decision.threshold, header.spec.n_classes) == (pytest.approx(0.4477, 1e-3), 2)
+
+
+def test_the_whole_card_is_saved(tmp_path):
+    steps = fx.Preprocessing(size=20, window=8, levels=[(0, 0.5)] * 3)
+    predictor = fx.Predictor(nn.Conv2d(3, 2, 1), [0, 1], preprocessing=steps, threshold=0.25)
+    predictor.threshold_tuned_on = "val"
+    predictor.card = replace(predictor.card, ignore_index=7, label_options={"settings": {}})
+    assert read_header(predictor.save(tmp_path / "a")).card == predictor.card
 
 
 def test_a_header_cannot_name_code_to_build(tmp_path):
@@ -71,7 +88,7 @@ def write_with(path, release, changes):
         ),
         (("spec", "options", "width"), 9, "other than that of its tensors"),
         (("spec", "n_classes"), 10**9, "not for its 6 classes"),
-        (("preprocessing", "size"), 10**6, "preprocessing.size"),
+        (("preprocessing", "size"), 10**6, "preprocessing: .*size=1000000"),
         (("preprocessing", "std"), [1, 0, 1], "other than 0"),
     ],
 )

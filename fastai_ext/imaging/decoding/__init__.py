@@ -1,26 +1,24 @@
-"""Decode images and masks, in whatever form they were saved."""
+"""Decode images and masks, in whatever form they were saved. The content chooses the decoder."""
 
-from fastai_ext.imaging.decoding.files import (
-    ARRAY_SUFFIXES,
-    IMAGE_SUFFIXES,
-    PixelType,
-    deep_pixel_type,
-    is_tiff,
-    read_image,
-    read_mask,
-    read_rgb,
-)
+from pathlib import Path
+from types import ModuleType
+from typing import Literal
+
+import numpy as np
+
+from fastai_ext.imaging.decoding import npy, pillow, tiff
 from fastai_ext.imaging.decoding.pillow import rgb_pixels
 from fastai_ext.imaging.decoding.pixels import (
     CHANNELS,
     GREY,
+    UNREADABLE_FORMATS,
     WHITES,
     RawMask,
     as_pixels,
+    first_bytes,
     pack,
     unpack,
 )
-from fastai_ext.imaging.decoding.unreadable import UNREADABLE_FORMATS
 
 __all__ = [
     "ARRAY_SUFFIXES",
@@ -33,7 +31,6 @@ __all__ = [
     "RawMask",
     "as_pixels",
     "deep_pixel_type",
-    "is_tiff",
     "pack",
     "read_image",
     "read_mask",
@@ -41,3 +38,46 @@ __all__ = [
     "rgb_pixels",
     "unpack",
 ]
+
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".avif"}
+    | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2"}
+)
+ARRAY_SUFFIXES = frozenset({".npy"})
+PixelType = Literal["uint8", "uint16", "int16", "float32"]
+
+
+def _decoder(path: Path) -> ModuleType:
+    """Return the module with this file's `read_image`, `read_mask` and `deep_dtype`."""
+    start = first_bytes(path, 4)
+    return tiff if start in tiff.STARTS else npy if start == b"\x93NUM" else pillow
+
+
+def read_image(path: Path) -> np.ndarray:
+    """Return an upright `(H,W,C)` image with all its bands, in the units of `as_pixels`.
+
+    Raises:
+        DataError: The file is damaged, too large, a stack of slices or of an unknown format.
+    """
+    return _decoder(path).read_image(path)
+
+
+def read_rgb(path: Path) -> np.ndarray:
+    """Return an image as the first release read it: a TIFF as Pillow shows it, in three bands."""
+    return (npy if _decoder(path) is npy else pillow).read_image(path)
+
+
+def read_mask(path: Path) -> RawMask:
+    """Return an upright mask as it is stored.
+
+    Raises:
+        DataError: As `read_image`, or the file holds fractions, or a layer for each class.
+    """
+    return _decoder(path).read_mask(path)
+
+
+def deep_pixel_type(path: Path) -> PixelType | None:
+    """Return how an image that is deeper than a byte is stored, or None for wider integers."""
+    if (dtype := _decoder(path).deep_dtype(path)).kind == "f":
+        return "float32"
+    return None if dtype.itemsize > 2 else "int16" if dtype.kind == "i" else "uint16"

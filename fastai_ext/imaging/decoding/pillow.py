@@ -18,13 +18,12 @@ from fastai_ext.imaging.decoding.pixels import (
     check_array,
     pack,
     refusal,
+    unknown_format,
 )
-from fastai_ext.imaging.decoding.unreadable import unknown_format
 
 __all__ = ["deep_dtype", "read_image", "read_mask", "rgb_pixels"]
 
 _END_OF_JPEG = b"\xff\xd9"
-_END_OF_PNG = b"IEND\xaeB`\x82"
 _LOSSY = {"JPEG", "MPO", "AVIF"}
 _DEEP_GREY = {"I", "I;16", "I;16L", "I;16B", "I;16N", "F"}
 _SPREAD = {"L;2": 85, "L;4": 17}  # what Pillow multiplies grey levels of under a byte by
@@ -105,16 +104,6 @@ def _plain_jpeg(path: Path, image: Image.Image) -> np.ndarray | None:
     return cv2.imdecode(np.frombuffer(content, np.uint8), flags)
 
 
-def _plain_png(path: Path, image: ImageFile) -> np.ndarray | None:
-    """Decode the commonest kind of mask with OpenCV: 8-bit grey, whole, and with no metadata."""
-    if image.format != "PNG" or image.info or _stored_layouts(image) != ["L"]:
-        return None
-    content = path.read_bytes()
-    if not content.endswith(_END_OF_PNG) or b"eXIf" in content:  # it may follow the pixels
-        return None
-    return cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
-
-
 def read_image(path: Path) -> np.ndarray:
     """Return an upright `(H,W,3)` RGB photo, in the units of `as_pixels`."""
     with _opened(path) as image:
@@ -150,8 +139,6 @@ def _is_lossy(path: Path, image: Image.Image) -> bool:
 def read_mask(path: Path) -> RawMask:
     """Return an upright mask as it is stored."""
     with _opened(path) as image:
-        if (pixels := _plain_png(path, image)) is not None:
-            return RawMask(pixels, "grey")
         if _has_deep_colour(image):
             has_alpha = image.mode == "RGBA"
             return as_mask(path, _deep_colour(path, with_alpha=has_alpha), has_alpha=has_alpha)

@@ -1,4 +1,4 @@
-"""What every decoder returns: an image's pixels in common units, or a mask's stored values."""
+"""What the decoders share: pixels in common units, a mask's stored values, and refusals."""
 
 from math import prod
 from pathlib import Path
@@ -13,13 +13,16 @@ from fastai_ext.errors import DataError, Fault
 __all__ = [
     "CHANNELS",
     "GREY",
+    "UNREADABLE_FORMATS",
     "WHITES",
     "RawMask",
     "as_mask",
     "as_pixels",
     "check_array",
+    "first_bytes",
     "pack",
     "refusal",
+    "unknown_format",
     "unpack",
 ]
 
@@ -27,6 +30,18 @@ CHANNELS = 3  # of a photo, and of a grey image once it is decoded
 GREY = 0x010101  # times a grey level, it is that level as a packed colour
 WHITES = frozenset({255, 65535})  # in masks of 8 and of 16 bits
 _UNLABELLED = -1
+# Formats that are images to their owners, by their ending. They are refused by name, never skipped.
+UNREADABLE_FORMATS = {
+    **dict.fromkeys((".dcm", ".dicom", ".ima"), "DICOM"),
+    **dict.fromkeys((".nii", ".nii.gz"), "NIfTI"),
+    **dict.fromkeys((".heic", ".heif"), "HEIC"),
+}
+_MARKS = {(128, b"DICM"): "DICOM", (344, b"n+1\0"): "NIfTI", (4, b"ftyphei"): "HEIC"}
+_REMEDIES = {
+    "DICOM": "Save each slice as TIFF or .npy, with pydicom for example.",
+    "NIfTI": "Save each slice as TIFF or .npy, with nibabel for example.",
+    "HEIC": "Convert it to JPEG or PNG, with pillow-heif for example.",
+}
 
 
 class RawMask(NamedTuple):
@@ -59,6 +74,25 @@ def refusal(
 ) -> DataError:
     """Return the error for one faulty file."""
     return DataError([Fault(str(path), finding, remedy)])
+
+
+def first_bytes(path: Path, count: int) -> bytes:
+    """Return the start of a file, by which its format is known, or raise a `DataError`."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(count)
+    except OSError as error:
+        raise refusal(path, f"can't be decoded ({error})") from error
+
+
+def unknown_format(path: Path) -> DataError:
+    """Return the error for a file that no decoder knows, with its format's name if possible."""
+    start = first_bytes(path, 512)
+    names = [name for (offset, mark), name in _MARKS.items() if start.startswith(mark, offset)]
+    names += [name for end, name in UNREADABLE_FORMATS.items() if str(path).lower().endswith(end)]
+    if names:
+        return refusal(path, f"is a {names[0]} file, which isn't read", _REMEDIES[names[0]])
+    return refusal(path, "is not an image that Pillow can read" if start else "is empty")
 
 
 def check_array(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> None:

@@ -1,5 +1,6 @@
-"""Read TIFFs of any depth, layout and compression, through tifffile."""
+"""Read TIFFs of any depth, layout and compression, and write masks with a place on the map."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
@@ -15,19 +16,30 @@ from fastai_ext.imaging.decoding.pixels import (
     as_mask,
     as_pixels,
     check_array,
+    first_bytes,
     pack,
     refusal,
+    unknown_format,
 )
-from fastai_ext.imaging.decoding.unreadable import unknown_format
+from fastai_ext.imaging.palette import Palette
 
-__all__ = ["deep_dtype", "opened", "orientation_of", "read_image", "read_mask", "upright"]
+__all__ = ["STARTS", "deep_dtype", "encode_geotiff", "read_image", "read_mask", "read_place"]
 
+STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WHITE_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 2, 3, 5, 6, 8
 _PREMULTIPLIED_ALPHA = (1,)
 _ALPHAS = (_PREMULTIPLIED_ALPHA, (2,))  # as extra samples
 _OLD_JPEG, _JPEG = 6, 7
 _ORIENTATION, _NO_DATA = 274, 42113
-_PLACE_TAGS = (33922, 34264, 34735)
+_SHORT = 3
+_PLACE_TAGS = (33922, 34264, 34735)  # tie points, a matrix, a coordinate system
+_GEO_TAGS = (
+    33550,
+    *_PLACE_TAGS,
+    34736,
+    34737,
+    50844,
+)  # with the scale, details and a sensor's RPCs
 _MOST_UNMARKED_BANDS = 32
 _ONE_SLICE = (
     "Save each slice as a file of its own. If the pages are bands, mark them as channels: "
@@ -49,7 +61,7 @@ class _Stored(NamedTuple):
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator[Any]:
     """Open a `TiffFile`, and turn any failure to decode it into a `DataError`."""
     import tifffile
 
@@ -62,12 +74,12 @@ def opened(path: Path) -> Iterator[Any]:
         raise refusal(path, f"can't be decoded ({type(error).__name__}: {error})") from error
 
 
-def orientation_of(page: Any) -> int:
+def _orientation_of(page: Any) -> int:
     """Return a page's orientation, as EXIF numbers it."""
     return int(page.tags.valueof(_ORIENTATION, 1))
 
 
-def upright(samples: np.ndarray, orientation: int) -> np.ndarray:
+def _upright(samples: np.ndarray, orientation: int) -> np.ndarray:
     """View `(H,W,...)` samples as their orientation tag asks."""
     turned = samples.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else samples
     rows, columns = (-1 if orientation in flips else 1 for flips in ((3, 4, 7, 8), (2, 3, 6, 7)))
@@ -124,7 +136,7 @@ def _needs_conversion(page: Any) -> bool:
 
 
 def _read(path: Path, remedy_for_stacks: str) -> _Stored | None:
-    with opened(path) as file:
+    with _opened(path) as file:
         image, axes = _main_image(path, file, remedy_for_stacks)
         if _needs_conversion(page := image.keyframe):
             return None
@@ -135,7 +147,7 @@ def _read(path: Path, remedy_for_stacks: str) -> _Stored | None:
         if max(np.add(page.dataoffsets, page.databytecounts)) > file.filehandle.size:
             raise refusal(path, "is cut short")
         samples = np.moveaxis(image.asarray(maxworkers=1), places, (0, 1))
-        samples = upright(samples.reshape(shape), orientation_of(page))
+        samples = _upright(samples.reshape(shape), _orientation_of(page))
         no_data = page.tags.valueof(_NO_DATA)
         return _Stored(
             samples,
@@ -165,7 +177,7 @@ def read_image(path: Path) -> np.ndarray:
 
 def deep_dtype(path: Path) -> np.dtype:
     """Return the type of the samples in a file that is deeper than a byte."""
-    with opened(path) as file:
+    with _opened(path) as file:
         return _main_image(path, file, _ONE_SLICE)[0].dtype
 
 
@@ -180,3 +192,51 @@ def read_mask(path: Path) -> RawMask:
     if has_spare and (samples[..., 3] == samples[0, 0, 3]).all():  # it is only padding
         samples = samples[..., :3]
     return as_mask(path, samples, has_alpha=stored.has_alpha)._replace(lossy=stored.lossy)
+
+
+class Place(NamedTuple):
+    """A GeoTIFF's position, as tifffile's `extratags`, and the orientation of its rows."""
+
+    tags: list[tuple]
+    orientation: int
+
+
+def read_place(path: Path) -> Place:
+    """Return where an image lies on the map. Only a GeoTIFF's place has tags.
+
+    Raises:
+        DataError: The file can't be read.
+    """
+    if first_bytes(path, 4) not in STARTS:
+        return Place([], 1)
+    with _opened(path) as file:
+        page = file.pages.first
+        found = [page.tags[code] for code in _GEO_TAGS if code in page.tags]
+        tags = [
+            (tag.code, tag.dtype, tag.count, own.encode() if isinstance(own, str) else own, True)
+            for tag in found
+            for own in [tag.value]
+        ]
+        return Place(tags, _orientation_of(page))
+
+
+def encode_geotiff(mask: np.ndarray, place: Place, palette: Palette, description: str) -> bytes:
+    """Return a GeoTIFF of upright `(H,W)` ids: with a palette, or 16-bit past 256 classes."""
+    import tifffile
+
+    colours = None
+    if mask.dtype == np.uint8:
+        colours = np.zeros((3, 256), np.uint16)
+        colours[:, : len(palette)] = np.transpose(palette[:256]) * 257
+    # The tags describe the rows as they are stored. Only the quarter turns don't undo themselves.
+    stored = _upright(mask, {6: 8, 8: 6}.get(place.orientation, place.orientation))
+    tifffile.imwrite(
+        buffer := io.BytesIO(),
+        stored.astype(np.uint16) if colours is None else stored,
+        colormap=colours,
+        compression="zlib",
+        description=description,
+        metadata=None,
+        extratags=[*place.tags, (_ORIENTATION, _SHORT, 1, place.orientation, True)],
+    )
+    return buffer.getvalue()

@@ -1,0 +1,22 @@
+from dataclasses import replace
+
+import torch
+
+import fastai_ext as fx
+from fastai_ext.data.splits import CustomSplit
+from fastai_ext.evaluation.scores import evaluate
+
+
+def test_the_ignore_label_is_the_splits_or_else_the_cards():
+    red = torch.eye(3)[0].view(3, 1, 1).expand(3, 1, 4)
+    pairs, predictor = (
+        [(red, torch.tensor([[0, 1, 2, 2]]))],
+        fx.Predictor(torch.nn.Identity(), "rgb"),
+    )
+    predictor.card = replace(predictor.card, ignore_index=2)
+    assert evaluate(predictor, pairs).confusion.matrix[:, 0].tolist() == [1, 1, 0]
+    assert evaluate(predictor, CustomSplit(pairs, 3, 1)).confusion.matrix[:, 0].tolist() == [
+        1,
+        0,
+        2,
+    ]
