@@ -1,6 +1,5 @@
 """Notice the files that change after a data set is opened."""
 
-import hashlib
 import time
 import warnings
 from collections.abc import Iterable, Sequence
@@ -8,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from fastai_ext.data.pair import FileKey, Pair, file_key
+from fastai_ext.data.pair import FileKey, Pair, file_hash, file_key
 from fastai_ext.data.scan import SampleStats, image_digest, mask_digest, stamp_of
 from fastai_ext.errors import DataError, Fault, printable
 from fastai_ext.imaging.decoding import RawMask
 
 __all__ = ["AnnotationWatch", "read_unchanged"]
 
-_CHANGED = "changed after it was checked"
+_CHANGED = "changed after it was checked, and now"
 _REMEDY = (
     "Put the earlier file back, or keep the change. Then run the command again, or in Python "
     "open the data set again."
@@ -40,11 +39,10 @@ def read_unchanged(pair: Pair, facts: SampleStats) -> tuple[np.ndarray, RawMask,
             if now == facts.stamp:  # the file is the same, so the fault is the disk's
                 raise
             if now == stamp or pauses == _MOST_PAUSES:
-                raise DataError([_as_change(fault) for fault in error.faults]) from None
-
-
-def _as_change(fault: Fault) -> Fault:
-    return Fault(fault.file, f"{_CHANGED}, and now {fault.finding}", _REMEDY)
+                raise DataError(
+                    Fault(file, f"{_CHANGED} {finding}", _REMEDY)
+                    for file, finding, _ in error.faults
+                ) from None
 
 
 def _read(pair: Pair, facts: SampleStats, *, compare: bool) -> tuple[np.ndarray, RawMask]:
@@ -77,19 +75,11 @@ def _newest(key: Sequence[object]) -> str | None:
     return max(files, key=lambda file: file.changed).path if files else None
 
 
-def _digest(path: Path) -> bytes | None:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-    except FileNotFoundError:  # that is its state
-        return None
-
-
 class AnnotationWatch:
     """Warns once of each annotation file that changes. Its shapes are in memory, and still hold."""
 
     def __init__(self, files: Iterable[Path]) -> None:
-        self._seen = {path: (hash(file_key(path)[1:]), _digest(path)) for path in files}
+        self._seen = {path: (hash(file_key(path)[1:]), file_hash(path)) for path in files}
 
     def check(self, path: Path | None) -> None:
         """Warn if a file's bytes aren't those that it had at first."""
@@ -99,7 +89,7 @@ class AnnotationWatch:
         if now == earlier:
             return
         self._seen[path] = now, digest
-        if _digest(path) != digest:
+        if file_hash(path) != digest:
             del self._seen[path]
             warnings.warn(
                 f"{printable(str(path))} changed after it was read. Its earlier shapes are used "

@@ -50,7 +50,8 @@ def write_dataset(dataset: SegmentationData, out: Path) -> int:
     splits = {name: split for name, split in dataset.splits.items() if isinstance(split, Split)}
     if len(splits) < len(dataset.splits):
         raise InputError("Only a data set that was opened from files can be converted.")
-    folders = {path.parent for own in splits.values() for pair in own.pairs for path in pair.files}
+    pairs = [pair for split in splits.values() for pair in split.pairs]
+    folders = {path.parent for pair in pairs for path in pair.files}
     check_destination(out, [dataset.root, *folders])  # links and lists may lead out of the root
     stage = out / _STAGE
     if stage.exists():  # a killed conversion's
@@ -68,7 +69,7 @@ def write_dataset(dataset: SegmentationData, out: Path) -> int:
             (stage / f".{name.removesuffix('.txt')}").rename(out / name)
     finally:
         shutil.rmtree(stage)
-    return sum(map(len, splits.values()))
+    return len(pairs)
 
 
 def _void(dataset: SegmentationData) -> int:

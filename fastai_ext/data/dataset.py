@@ -4,6 +4,9 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,8 +35,8 @@ from fastai_ext.data.held_out import (
 )
 from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.data.listing import UNREADABLE_REMEDY, unreadable_faults, unreadable_formats
-from fastai_ext.data.manifest import DataOptions, Decoder, Manifest, file_hash
-from fastai_ext.data.pair import Pair
+from fastai_ext.data.manifest import DataOptions, Decoder, Manifest
+from fastai_ext.data.pair import Pair, file_hash
 from fastai_ext.data.scan import SampleStats, scan_pairs
 from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split  # pickles name Split here
 from fastai_ext.errors import DataError, Fault, InputError, printable, some
@@ -248,10 +251,8 @@ def reopen(manifest: Manifest, root: PathLike, options: DataOptions) -> Segmenta
     path, source, then = existing(root), manifest.source, manifest.options
     labels = labels_under(manifest.labels, then, options)
     labels = with_class_file(labels, manifest.class_file_hash, source.folder_at(path), options)
-    keeps_files = all(
-        getattr(options, key) == getattr(then, key) for key in ("images", "masks", "mask_suffix")
-    )
-    if keeps_files and (labels or not source.guessed_classes):
+    places = attrgetter("images", "masks", "mask_suffix")
+    if places(options) == places(then) and (labels or not source.guessed_classes):
         layout = read_source(source, path, options)
     else:
         layout = discover(path, options)
@@ -320,13 +321,9 @@ def open_layout(layout: Layout, options: DataOptions, known: Known) -> Segmentat
         raise DataError([*error.faults, *faults]) from None
     pairs = {name: split.pairs for name, split in layout.splits.items() if split.pairs}
     if known.decoder == "pillow_rgb":
-        mask_too = known.mask_decoder == "pillow_rgb"
-        pairs = {
-            name: [pair.through_pillow(mask_too=mask_too) for pair in pairs[name]] for name in pairs
-        }
-    stats, damaged = scan_pairs(
-        root, [pair for split in pairs.values() for pair in split], known.bands
-    )
+        decoded = partial(Pair.through_pillow, mask_too=known.mask_decoder == "pillow_rgb")
+        pairs = {name: list(map(decoded, split)) for name, split in pairs.items()}
+    stats, damaged = scan_pairs(root, list(chain(*pairs.values())), known.bands)
     groups, unmatched = (None, []) if options.group is None else find_groups(stats, options.group)
     if known.labels:
         (labels, misread), advice = check_labels(layout, stats, known.labels), list[str]()
@@ -337,8 +334,7 @@ def open_layout(layout: Layout, options: DataOptions, known: Known) -> Segmentat
     if faults := [*faults, *damaged, *misread, *unmatched]:
         raise DataError(faults)
 
-    regions = _hold_out(pairs, stats, options, groups, layout.notes)
-    if regions:
+    if regions := _hold_out(pairs, stats, options, groups, layout.notes):
         stats, damaged = scan_pairs(root, [*stats, *regions])
         if damaged:
             raise DataError(damaged)

@@ -49,9 +49,9 @@ def pixel_type_of(split: CheckedSplit) -> PixelType | None:
 def _coverage(data: Levels, given: Levels) -> float:
     """Return the overlap of two ranges as a fraction of their union, for the best band."""
     return max(
-        (min(own[1], other[1]) - max(own[0], other[0]))
-        / (max(own[1], other[1]) - min(own[0], other[0]))
-        for own, other in zip(data, given, strict=False)
+        (min(one[1], other[1]) - max(one[0], other[0]))
+        / (max(one[1], other[1]) - min(one[0], other[0]))
+        for one, other in zip(data, given, strict=False)
     )
 
 

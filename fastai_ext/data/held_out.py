@@ -81,13 +81,13 @@ def find_groups(pairs: Iterable[Pair], text: str) -> tuple[Groups, list[Fault]]:
 
 def group_warnings(splits: Mapping[str, Sequence[Pair]], groups: Groups) -> list[str]:
     """Return a warning for any two splits that share a group, and for groups that join nothing."""
-    own = {name: {groups[pair] for pair in pairs} for name, pairs in splits.items()}
+    used = {name: {groups[pair] for pair in pairs} for name, pairs in splits.items()}
     warnings = [
         f"The data's own {one} and {other} splits share {len(shared)} group(s), which inflates "
         f"scores: {some(sorted(shared))}. Move each group into one split"
         + ("." if "test" in (one, other) else ", or set fold to split them anew.")
-        for one, other in combinations(own, 2)
-        if (shared := own[one] & own[other])
+        for one, other in combinations(used, 2)
+        if (shared := used[one] & used[other])
     ]
     if 1 < len(groups) == len(set(groups.values())):
         warnings.append(

@@ -40,15 +40,17 @@ def _blank(image: Path) -> RawMask:
 
 
 @dataclass(frozen=True)
-class ObjectLayers:
-    """An image's files of one object each. Where they overlap, the higher value wins."""
-
+class _Layers:
     image: Path
     files: tuple[Path, ...]
 
     @property
     def name(self) -> str:
         return some(self.files, 1) or f"the empty mask of {self.image}"
+
+
+class ObjectLayers(_Layers):
+    """An image's files of one object each. Where they overlap, the higher value wins."""
 
     def read(self) -> RawMask:
         masks = _read_all(self.files)
@@ -69,21 +71,15 @@ class ObjectLayers:
 
 
 @dataclass(frozen=True)
-class ClassLayers:
+class ClassLayers(_Layers):
     """An image's black-and-white files, each with the id of its class.
 
     Where they overlap, the one with fewer pixels wins, so that a part isn't hidden by its whole.
     Pixels to ignore win over all.
     """
 
-    image: Path
-    files: tuple[Path, ...]
     ids: tuple[int, ...]
     threshold: int | None = None
-
-    @property
-    def name(self) -> str:
-        return some(self.files, 1) or f"the empty mask of {self.image}"
 
     def read(self) -> RawMask:
         if not self.files:

@@ -101,8 +101,10 @@ def _walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not is_hidden(name))
-        own = "predictions.png" if is_run else None  # the run was written into the data's folder
-        yield parent, sorted(name for name in files if not is_hidden(name) and name != own)
+        picture = (
+            "predictions.png" if is_run else None
+        )  # the run was written into the data's folder
+        yield parent, sorted(name for name in files if not is_hidden(name) and name != picture)
 
 
 def _without_predictions(parent: str, names: list[str]) -> list[str]:

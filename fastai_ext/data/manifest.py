@@ -1,6 +1,5 @@
 """What was guessed about a data set, stored so that it is never guessed again."""
 
-import hashlib
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,16 +12,7 @@ from fastai_ext.data.held_out import group_pattern, parse_fold
 from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.errors import InputError
 
-__all__ = [
-    "DataOptions",
-    "Decoder",
-    "Layers",
-    "Manifest",
-    "PairingRule",
-    "Source",
-    "file_hash",
-    "name_within",
-]
+__all__ = ["DataOptions", "Decoder", "Layers", "Manifest", "PairingRule", "Source", "name_within"]
 
 Decoder = Literal["auto", "pillow_rgb"]  # the latter reads TIFFs as the first release did
 
@@ -133,8 +123,3 @@ def name_within(root: Path, path: Path) -> str:
     if not path.is_relative_to(root):
         path, root = Path(os.path.abspath(path)), Path(os.path.abspath(root))
     return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
-
-
-def file_hash(path: Path) -> str | None:
-    """Return a hash of a file's bytes, or None if it isn't there."""
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:24] if os.path.isfile(path) else None

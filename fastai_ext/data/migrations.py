@@ -54,11 +54,9 @@ def open_early_run(
     if stored and stored.value_names and not layout.table:  # masks came to its annotations later
         layout = find_annotations(path, options) or layout
     if stored and stored.class_file:  # it was named in full, and may have moved with the data
-        found = find_class_file(layout.root)
-        is_same = found and found.name == Path(stored.class_file).name and not options.classes
-        stored = replace(
-            stored, class_file=os.path.abspath(found if found and is_same else stored.class_file)
-        )
+        file, found = Path(stored.class_file), find_class_file(layout.root)
+        file = found if found and found.name == file.name and not options.classes else file
+        stored = replace(stored, class_file=os.path.abspath(file))
     known_hash = labels and labels.get("class_file_hash")
     stored = stored and labels_under(stored, began_with or options, options)
     stored = with_class_file(stored, known_hash, layout.root, options)

@@ -1,16 +1,17 @@
 """An image with its mask, and where the pixels of each come from."""
 
+import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from fastai_ext.imaging.decoding import RawMask, pillow, read_image, read_mask, read_rgb
 
-__all__ = ["FileKey", "ImageSource", "MaskFile", "MaskSource", "Pair", "file_key"]
+__all__ = ["Decoded", "FileKey", "ImageSource", "MaskSource", "Pair", "file_hash", "file_key"]
 
 
 class MaskSource(Protocol):
@@ -25,23 +26,6 @@ class MaskSource(Protocol):
 
     def cache_key(self) -> Sequence[object]:
         """Return plain values that change whenever `read` would return something else."""
-
-
-@dataclass(frozen=True)
-class MaskFile:
-    """A mask that is an image file."""
-
-    path: Path
-
-    @property
-    def name(self) -> str:
-        return str(self.path)
-
-    def read(self) -> RawMask:
-        return read_mask(self.path)
-
-    def cache_key(self) -> Sequence[object]:
-        return file_key(self.path)
 
 
 class FileKey(NamedTuple):
@@ -62,6 +46,14 @@ def file_key(path: Path) -> FileKey:
     return FileKey(os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
+def file_hash(path: Path) -> str | None:
+    """Return a hash of a file's bytes, or None if it isn't there."""
+    if not os.path.isfile(path):
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+
+
 class ImageSource(Protocol):
     """An image that isn't one whole image file. It must be hashable and picklable."""
 
@@ -73,22 +65,23 @@ class ImageSource(Protocol):
 
 
 @dataclass(frozen=True)
-class _PillowImage:
+class Decoded:
+    """The source of an image or a mask that is one file, which `decode(path, *args)` reads."""
+
     path: Path
+    decode: Callable[..., Any] = read_mask
+    args: tuple[object, ...] = ()
 
-    def read(self) -> np.ndarray:
-        return read_rgb(self.path)
+    @property
+    def name(self) -> str:
+        return str(self.path)
 
-    def cache_key(self) -> Sequence[object]:
-        return [*file_key(self.path), "pillow"]
-
-
-class _PillowMask(MaskFile):
-    def read(self) -> RawMask:
-        return pillow.read_mask(self.path)
+    def read(self) -> Any:
+        return self.decode(self.path, *self.args)
 
     def cache_key(self) -> Sequence[object]:
-        return [*file_key(self.path), "pillow"]
+        how = [] if self.decode is read_mask else [self.decode.__name__, *self.args]
+        return [*file_key(self.path), *how]
 
 
 class Pair(NamedTuple):
@@ -113,15 +106,15 @@ class Pair(NamedTuple):
         """Return a pair whose TIFFs Pillow decodes, which inverts a mask that is white at zero."""
         pair, tiffs = self, (".tif", ".tiff")
         if self.image_source is None and self.image.suffix.lower() in tiffs:
-            pair = pair._replace(image_source=_PillowImage(self.image))
+            pair = pair._replace(image_source=Decoded(self.image, read_rgb))
         if mask_too and isinstance(self.mask, Path) and self.mask.suffix.lower() in tiffs:
-            pair = pair._replace(mask=_PillowMask(self.mask))
+            pair = pair._replace(mask=Decoded(self.mask, pillow.read_mask))
         return pair
 
     @property
     def mask_source(self) -> MaskSource:
         """The mask as something that can be read, whether or not it is a file."""
-        return MaskFile(self.mask) if isinstance(self.mask, Path) else self.mask
+        return Decoded(self.mask) if isinstance(self.mask, Path) else self.mask
 
     @property
     def files(self) -> list[Path]:

@@ -50,25 +50,26 @@ class PartTable:
     """
 
     def __init__(self, parts: Mapping[int, Sequence[int]], *, n_objects: int) -> None:
-        for label, own in parts.items():
+        for label, group in parts.items():
             if (
                 not 0 < label < n_objects
-                or list(own[:1]) != [0]
-                or len(set(own)) != len(own)
-                or min(own) < 0
+                or list(group[:1]) != [0]
+                or len(set(group)) != len(group)
+                or min(group) < 0
             ):
                 raise InputError(
-                    f"Object {label} has the parts {list(own)}. Objects run from 1 to "
+                    f"Object {label} has the parts {list(group)}. Objects run from 1 to "
                     f"{n_objects - 1}, and their distinct part labels start with the background, 0."
                 )
         if not parts:
             raise InputError("The part table is empty. Give at least one object its parts.")
-        self.parts, self.n_objects = {label: list(own) for label, own in parts.items()}, n_objects
+        self.parts = {label: list(group) for label, group in parts.items()}
+        self.n_objects = n_objects
         self.channels: dict[int, slice] = {}
         self.n_channels = 0
-        for label, own in self.parts.items():
-            self.channels[label] = slice(self.n_channels, self.n_channels + len(own))
-            self.n_channels += len(own)
+        for label, group in self.parts.items():
+            self.channels[label] = slice(self.n_channels, self.n_channels + len(group))
+            self.n_channels += len(group)
         self._lookups: dict[torch.device, list[Tensor]] = {}
 
     def __getstate__(self) -> dict[str, object]:
@@ -112,12 +113,12 @@ class PartTable:
         """Return, by object: the first channel, the group's size, and each part label's place."""
         if device in self._lookups:
             return self._lookups[device]
-        n_labels = max([max(own) for own in self.parts.values()]) + 2  # the last is any other
+        n_labels = max([max(group) for group in self.parts.values()]) + 2  # the last is any other
         first, size = [0] * self.n_objects, [1] * self.n_objects
         place = [[0] * n_labels for _ in range(self.n_objects)]
-        for label, own in self.parts.items():
-            first[label], size[label] = self.channels[label].start, len(own)
-            for index, part in enumerate(own):
+        for label, group in self.parts.items():
+            first[label], size[label] = self.channels[label].start, len(group)
+            for index, part in enumerate(group):
                 place[label][part] = index
         lookups = [torch.tensor(table).to(device) for table in (first, size, place)]
         if not torch.compiler.is_compiling():  # a tracer's tensors hold no values
@@ -144,7 +145,7 @@ class PartTable:
         return PartPixels(*(torch.cat(field, -1) for field in fields))
 
     def bands(self, logits: Tensor, objects: Tensor, parts: Tensor) -> Iterator[PartPixels]:
-        """Yield what `pixels` returns, in bands of rows to save memory if no gradient is needed.
+        """Yield what `pixels` returns, in row chunks to save memory if no gradient is needed.
 
         Args:
             logits: The part head's `(B,n_channels,h,w)` output. It is resized to the masks.
@@ -158,7 +159,7 @@ class PartTable:
             )
         objects, parts = (drop_channel_axis(mask).long() for mask in (objects, parts))
         first_of, size_of, place_of = self._lookup(logits.device)
-        n_labels, largest = place_of.shape[1], max([len(own) for own in self.parts.values()])
+        n_labels, largest = place_of.shape[1], max([len(group) for group in self.parts.values()])
         place = place_of.take(objects * n_labels + parts.clamp(0, n_labels - 1))
         # Object 0 has no parts, so it can take the pixels that show none.
         labelled = place.new_zeros(len(place), self.n_objects, dtype=torch.bool)
@@ -168,7 +169,7 @@ class PartTable:
             owners = objects[:, rows].flatten(1)
             first, size = first_of.take(owners), size_of.take(owners)
             channels = (first.unsqueeze(1) + slots).clamp(max=self.n_channels - 1)
-            own = band.flatten(2).gather(1, channels)
-            own = own.masked_fill(slots >= size.unsqueeze(1), -torch.inf)
+            chosen = band.flatten(2).gather(1, channels)
+            chosen = chosen.masked_fill(slots >= size.unsqueeze(1), -torch.inf)
             counted = labelled.gather(1, owners) & (owners > 0)
-            yield PartPixels(own, place[:, rows].flatten(1), first, owners, counted)
+            yield PartPixels(chosen, place[:, rows].flatten(1), first, owners, counted)

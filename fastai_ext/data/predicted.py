@@ -6,14 +6,7 @@ from pathlib import Path
 
 from fastai_ext.data.listing import PREDICTION_SIGNATURE
 
-__all__ = [
-    "SIGNED",
-    "checksum_path",
-    "has_signature",
-    "is_untouched",
-    "sign",
-    "signature_of",
-]
+__all__ = ["SIGNED", "checksum_path", "has_signature", "is_untouched", "sign", "signature_of"]
 
 SIGNED = re.compile(rf"{PREDICTION_SIGNATURE}, crc32 \w{{8}}".encode())
 

@@ -5,11 +5,11 @@ import json
 import os
 import warnings
 import zlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from statistics import mode
+from typing import Any, NamedTuple
 
 import numpy as np
 import platformdirs
@@ -34,7 +34,7 @@ __all__ = [
 ]
 __getattr__ = names_once_in(__name__)
 
-_VERSION = 4  # raise it when decoding or `SampleStats` changes
+_VERSION = 5  # raise it when decoding or `SampleStats` changes
 _MOST_VALUES = 4096  # a mask with more is a photo, and its first values are proof enough
 _PAIRS_IN_FLIGHT = 256
 
@@ -85,29 +85,28 @@ def mask_digest(mask: RawMask, values: list[int]) -> int:
     return zlib.crc32(np.ascontiguousarray(mask.values).data, zlib.crc32(colours))
 
 
-def _examine(pair: Pair) -> tuple[SampleStats | None, list[Fault]]:
+def _examine(pair: Pair) -> SampleStats | list[Fault]:
+    parts: list[Any] = []
     faults = []
-    try:
-        image = pair.read_image()
-    except DataError as error:
-        faults += error.faults
-    try:
-        mask = pair.mask_source.read()
-    except DataError as error:
-        faults += error.faults
+    for read in (pair.read_image, pair.mask_source.read):
+        try:
+            parts.append(read())
+        except DataError as error:
+            faults += error.faults
     if faults:
-        return None, faults
+        return faults
+    image, mask = parts
     height, width = image.shape[:2]
     if mask.values.shape != (height, width):
         finding = f"is {mask.values.shape[1]}x{len(mask.values)}, but its image is {width}x{height}"
-        return None, [
+        return [
             Fault(pair.mask_source.name, finding, "Save each mask at its upright image's size.")
         ]
     values, counts = (part[:_MOST_VALUES] for part in count_values(mask.values))
     counts[-1] += height * width - counts.sum()  # under a threshold, the rest are of its class
     colours = [] if mask.palette is None else mask.palette[values].tolist()
     deep = image.dtype != np.uint8
-    facts = SampleStats(
+    return SampleStats(
         height,
         width,
         deep,
@@ -123,77 +122,62 @@ def _examine(pair: Pair) -> tuple[SampleStats | None, list[Fault]]:
         sketch_bands(image) if deep else [],
         mask_digest(mask, values.tolist()),
     )
-    return facts, []
-
-
-def _key(pair: Pair) -> str:
-    """Identify a pair's present content."""
-    return hashlib.blake2b(repr(pair.cache_key()).encode(), digest_size=12).hexdigest()
-
-
-def _stamp(key: str) -> int:
-    return int(key[:15], 16)  # it fits an int64
 
 
 def stamp_of(pair: Pair) -> int:
     """Return a number that changes when a pair's files are written to, without reading them."""
-    return _stamp(_key(pair))
+    digest = hashlib.blake2b(repr(pair.cache_key()).encode(), digest_size=12).hexdigest()
+    return int(digest[:15], 16)  # it fits an int64
 
 
-def _read_cache(path: Path) -> dict[str, SampleStats]:
+def _read_cache(path: Path) -> dict[int, SampleStats]:
     try:
-        return {key: SampleStats(*facts) for key, facts in json.loads(path.read_bytes()).items()}
+        return {row[-1]: SampleStats(*row) for row in json.loads(path.read_bytes())}
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, LookupError) as error:
         warnings.warn(f"Scanning again, because {path} can't be read ({error}).", stacklevel=2)
         return {}
 
 
-def _examine_all(pairs: list[Pair]) -> Iterator[tuple[SampleStats | None, list[Fault]]]:
+def _examine_all(pairs: list[Pair]) -> Iterator[SampleStats | list[Fault]]:
     # Decoders release the GIL, and threads need no importable main module.
     with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
         for start in range(0, len(pairs), _PAIRS_IN_FLIGHT):
             yield from pool.map(_examine, pairs[start : start + _PAIRS_IN_FLIGHT])
 
 
-def _band_faults(facts: dict[Pair, SampleStats], bands: int | None) -> list[Fault]:
+def _band_faults(stats: dict[Pair, SampleStats], bands: int | None) -> list[Fault]:
     """Name the images whose number of bands isn't `bands`, or else the commonest."""
-    counts = Counter(own.bands for own in facts.values())
-    usual = bands or max(counts, key=counts.__getitem__, default=CHANNELS)
+    usual = bands or mode([sample.bands for sample in stats.values()] or [CHANNELS])
     remedy = "Save every image with the same bands. A grey image counts as three."
+    others = f"the run's have {usual}" if bands else f"others have {usual}"
     return [
-        Fault(
-            str(pair.image),
-            f"has {own.bands} bands, where others {'had' if bands else 'have'} {usual}",
-            remedy,
-        )
-        for pair, own in facts.items()
-        if own.bands != usual
+        Fault(str(pair.image), f"has {sample.bands} bands, where {others}", remedy)
+        for pair, sample in stats.items()
+        if sample.bands != usual
     ]
 
 
 def scan_pairs(
     root: Path, pairs: Sequence[Pair], bands: int | None = None
 ) -> tuple[dict[Pair, SampleStats], list[Fault]]:
-    """Return the facts of the sound pairs, and the faults of the others."""
+    """Return the statistics of the sound pairs, and the faults of the others."""
     name = hashlib.blake2b(os.fsencode(root.resolve()), digest_size=12).hexdigest()
     cache = cache_folder() / f"scan-{_VERSION}-{name}.json"
-    known, keys, faults = _read_cache(cache), {pair: _key(pair) for pair in pairs}, []
-    new = [pair for pair, key in keys.items() if key not in known]
-    results = track(_examine_all(new), len(new), "Checking files")
-    for pair, (facts, own_faults) in zip(new, results, strict=True):
-        faults += own_faults
-        if facts is not None:
-            known[keys[pair]] = facts._replace(stamp=_stamp(keys[pair]))
+    known, stamps, faults = _read_cache(cache), {pair: stamp_of(pair) for pair in pairs}, []
+    new = [pair for pair, stamp in stamps.items() if stamp not in known]
+    for pair, result in zip(new, track(_examine_all(new), len(new), "Checking files"), strict=True):
+        if isinstance(result, SampleStats):
+            known[stamps[pair]] = result._replace(stamp=stamps[pair])
+        else:
+            faults += result
+    sound = {pair: known[stamp] for pair, stamp in stamps.items() if stamp in known}
     if new:
         try:
             remove_leftovers(cache, shared=True)
-            write_text(
-                cache, json.dumps({key: known[key] for key in keys.values() if key in known})
-            )
+            write_text(cache, json.dumps(list(sound.values())))
         except OSError as error:
             message = f"The scan can't be remembered ({error}). Point XDG_CACHE_HOME elsewhere."
             warnings.warn(message, stacklevel=2)
-    sound = {pair: known[key] for pair, key in keys.items() if key in known}
     return sound, faults + _band_faults(sound, bands)

@@ -41,9 +41,9 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
         """Each pair's height and width."""
 
     @property
+    @abstractmethod
     def bands(self) -> int:
         """The number of channels, which is the same in every image."""
-        return len(self[0][0]) if len(self) else CHANNELS
 
     @property
     @abstractmethod
@@ -51,9 +51,9 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
         """The types of each pair's image and mask."""
 
     @property
-    @abstractmethod
     def image_paths(self) -> list[Path]:
         """Each image's file. It is empty if they aren't files."""
+        return []
 
     @property
     def images_are_files(self) -> bool:
@@ -64,9 +64,9 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
         """Return a number, never 0, that changes whenever a cache must read the pair again."""
         return 1
 
-    @abstractmethod
     def pair_name(self, index: int) -> str:
         """Return what a report calls a pair."""
+        return f"image {index}"
 
     @abstractmethod
     def class_pixels(self) -> np.ndarray:
@@ -197,13 +197,6 @@ class CustomSplit(CheckedSplit):
     @property
     def dtypes(self) -> list[tuple[torch.dtype, torch.dtype]]:
         return self._contents.dtypes
-
-    @property
-    def image_paths(self) -> list[Path]:
-        return []
-
-    def pair_name(self, index: int) -> str:
-        return f"image {index}"
 
     def class_pixels(self) -> np.ndarray:
         if counts_own_pixels(self.pairs):

@@ -43,7 +43,7 @@ def sided_classes(classes: Iterable[object], *, vertical: bool = False) -> list[
     words = {str(name): set(words_in(str(name))) for name in classes}
     if not vertical and {"l", "r"} <= set().union(*words.values()):
         sides |= {"l", "r"}
-    return [name for name, own in words.items() if own & sides]
+    return [name for name, used in words.items() if used & sides]
 
 
 def says_annotator(name: str) -> bool:

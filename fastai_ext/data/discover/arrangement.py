@@ -139,10 +139,7 @@ def _unused_folders(layout: Layout, options: DataOptions) -> list[str]:
     is_plain = not layout.table and all(isinstance(pair.mask, Path) for pair in layout.pairs)
     if not (holds_out and is_plain) or options.images or options.masks or layout.warnings:
         return []  # other folders are to be expected, or have been named already
-    files = [file for pair in layout.pairs for file in pair.files]
-    files += (
-        file for split in layout.splits.values() for file in split.lone_images + split.lone_masks
-    )
+    files = [*layout.lone_files, *(file for pair in layout.pairs for file in pair.files)]
     folders = {file.parent for file in list_files(layout.root, IMAGE_SUFFIXES)}
     unused = sorted(folders - {file.parent for file in files} - {layout.root})
     return [f"The images in {some(unused)} are in no split. Is one of them val?"] if unused else []
@@ -165,13 +162,9 @@ def _for_later_files(layout: Layout, options: DataOptions, folder: str) -> Sourc
 
 def unreadable_halves(layout: Layout) -> list[Fault]:
     """Return the faults of the DICOM, NIfTI and HEIC files that would complete a pair."""
-    lone = (split.lone_images + split.lone_masks for split in layout.splits.values())
-    stems = {path.stem for files in lone for path in files} if layout.unreadable else set()
+    stems = {path.stem for path in layout.lone_files} if layout.unreadable else set()
     prefixes = {
         stem[:end] for stem in stems for end in range(len(stem) + 1) if not stem[end:][:1].isalnum()
     }
-    return unreadable_faults(
-        path
-        for path in layout.unreadable
-        if path.name[: -len(unreadable_ending(path.name))] in prefixes
-    )
+    names = {path: path.name[: -len(unreadable_ending(path.name))] for path in layout.unreadable}
+    return unreadable_faults(path for path, name in names.items() if name in prefixes)

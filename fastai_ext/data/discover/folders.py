@@ -57,18 +57,12 @@ def one_mask_each(root: Path, options: DataOptions) -> Layout:
 
 def with_name_lists(layout: Layout) -> Layout:
     """Split a single folder of pairs by the names in train.txt and val.txt, if it has those."""
-    texts = {
-        split: path.name
-        for path in sorted(layout.root.glob("*.txt"))
-        if (split := split_name(path.stem))
-    }
+    texts = {split_name(path.stem): path.name for path in sorted(layout.root.glob("*.txt"))}
     if layout.splits.keys() != {"train"} or not {"train", "val"} <= texts.keys():
         return layout
-    lists, name = (
-        {name: split for split, name in texts.items()},
-        f"{layout.source.name}, split by lists",
-    )
-    return split_by_lists(replace(layout, source=replace(layout.source, name=name, lists=lists)))
+    lists = {name: split for split, name in texts.items() if split}
+    source = replace(layout.source, name=f"{layout.source.name}, split by lists", lists=lists)
+    return split_by_lists(replace(layout, source=source))
 
 
 def _not_empty(layout: Layout) -> Layout:
@@ -145,9 +139,8 @@ def _parts(root: Path) -> dict[str, _Part]:
             parts[others][split] = folder
         else:
             named = ((split_name(name), path) for name, path in subfolders(folder).items())
-            parts[folder.name] |= {split: path for split, path in named if split} or {
-                "train": folder
-            }
+            splits = {split: path for split, path in named if split}
+            parts[folder.name] |= splits or {"train": folder}
     if "." not in parts and _count_files(root):
         parts["."] = {"train": root}
     return {name: part for name, part in parts.items() if part}
@@ -160,9 +153,7 @@ def _named(root: Path, parts: dict[str, _Part], option: str, name: str | None) -
     first, *rest = Path(name).parts or ["."]
     known = {key.lower(): part for key, part in parts.items()}
     part = known.get(first.lower()) or known.get(split_word(first)[1], {})
-    found = {
-        split: path for split, folder in part.items() if (path := folder.joinpath(*rest)).is_dir()
-    }
+    found = {split: path for split in part if (path := part[split].joinpath(*rest)).is_dir()}
     if found and not (rest and (root / name).is_dir()):
         return found
     if (folder := root / name).is_dir():
@@ -188,20 +179,21 @@ def _own_layout(root: Path, options: DataOptions) -> Layout | None:
         layout = folders_layout(root, options, _side_by_side(alone, alone))
     elif chosen := _choose(root, options, parts, {}, {}):
         layout = chosen
-    # Each folder may be a patient or a kind, with the masks beside the images.
-    elif (
-        parts
-        and all(part.keys() == {"train"} and _count_files(part["train"]) for part in parts.values())
-        and look_like_masks(
-            [pair.files[1] for pair in guess_pairs(root, root, options.mask_suffix).pairs]
-        )
-    ):
+    elif _each_has_pairs(root, options, parts):
         layout = folders_layout(root, options, {"train": (root, root)})
     else:
         return None
     images, masks = (name and root / name for name in next(iter(layout.source.splits.values())))
     layout.notes.append(f"The images are in {images}, and their masks in {masks}.")
     return layout if layout.pairs else None
+
+
+def _each_has_pairs(root: Path, options: DataOptions, parts: dict[str, _Part]) -> bool:
+    """Return whether each folder is a patient or a kind, with the masks beside the images."""
+    if any(part.keys() != {"train"} or not _count_files(part["train"]) for part in parts.values()):
+        return False
+    pairs = guess_pairs(root, root, options.mask_suffix).pairs if parts else []
+    return look_like_masks([pair.files[1] for pair in pairs])
 
 
 def _choose(
@@ -219,9 +211,8 @@ def _choose(
     fits: dict[str, dict[str, Layout]] = defaultdict(dict)
     for image, image_part in ({"": images} if images else photos).items():
         for mask, mask_part in ({"": masks} if masks else labels).items():
-            if (
-                layout := folders_layout(root, options, _side_by_side(image_part, mask_part))
-            ).pairs:
+            layout = folders_layout(root, options, _side_by_side(image_part, mask_part))
+            if layout.pairs:
                 fits[image][mask] = layout
     if not fits:
         return None
@@ -246,10 +237,9 @@ def _question(root: Path, option: str, names: list[str]) -> DataError:
 def _check_ambiguous_folders(folders: Folders, layout: Layout) -> list[str]:
     """Raise if another folder is as likely to hold the labels. Return a warning of others."""
     paired = [split for split in folders if layout.splits[split].pairs]
-    images, masks = folders[split := "train" if "train" in paired else paired[0]]
-    labels = {
-        pair.name: pair.mask for pair in layout.splits[split].pairs if isinstance(pair.mask, Path)
-    }
+    split = "train" if "train" in paired else paired[0]
+    (images, masks), pairs = folders[split], layout.splits[split].pairs
+    labels = {pair.name: pair.mask for pair in pairs if isinstance(pair.mask, Path)}
     if masks is None or masks == images or not labels:
         return []
     parts = {name: part[split] for name, part in _parts(layout.root).items() if split in part}

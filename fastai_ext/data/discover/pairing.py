@@ -1,7 +1,7 @@
 """Guess how the names of images and their masks correspond."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,9 +32,8 @@ def paired_layout(
     root: Path, folders: Folders, mask_suffix: str | None, image_suffix: str = ""
 ) -> Layout:
     """Return the layout in which each image of these folders has one mask."""
-    splits = pair_splits(
-        folders, partial(guess_pairs, mask_suffix=mask_suffix, image_suffix=image_suffix)
-    )
+    pair = partial(guess_pairs, mask_suffix=mask_suffix, image_suffix=image_suffix)
+    splits = pair_splits(folders, pair)
     names = {
         split: (name_within(root, images), name_within(root, masks) if masks else None)
         for split, (images, masks) in folders.items()
@@ -72,9 +71,8 @@ def guess_pairs(
         most = max(votes.values(), default=0)
         best = [suffix for suffix, count in votes.items() if count == most] or ["_mask" * together]
         best = best if mask_suffix is None else [given]
-        pairing = pair_names(
-            PairingRule(image_suffix=ending, mask_suffix=best[0]), together, images, masks
-        )
+        by_suffix = PairingRule(image_suffix=ending, mask_suffix=best[0])
+        pairing = pair_names(by_suffix, together, images, masks)
         if len(best) > 1:
             finding = f"has several masks for each image, with the suffixes {sorted(best)}"
             pairing.faults.append(Fault(str(mask_folder), finding, "Choose one with mask_suffix."))
@@ -111,9 +109,14 @@ def _marks(named: Named) -> tuple[str, ...]:
     twins = defaultdict(list)
     for path in (path for files in named.values() if len(files) > 1 for path in files):
         twins[path.suffix.lower()].append(path)
-    return tuple(
-        ending for ending in sorted(twins.keys() - _JPEG) if look_like_masks(twins[ending])
-    )
+    return tuple(sorted(end for end in twins.keys() - _JPEG if look_like_masks(twins[end])))
+
+
+def _words_only_of(names: Collection[str], others: Collection[str]) -> tuple[str, ...]:
+    """Return the words that nearly all of `names` have, and none of `others`."""
+    counts = _word_counts(names)
+    words = filter(str.isalpha, counts.keys() - _word_counts(others).keys())
+    return tuple(sorted(word for word in words if counts[word] > 0.75 * len(names)))
 
 
 def _word_rule(images: Named, masks: Named, suffix: str, together: bool) -> PairingRule | None:
@@ -121,18 +124,9 @@ def _word_rule(images: Named, masks: Named, suffix: str, together: bool) -> Pair
     rule = PairingRule(by_words=True, mask_suffix=suffix, marks=_marks(images) if together else ())
     if together:
         images, masks = divided(images, rule)
-    sides = list(images), [name for name in masks if name.endswith(suffix)]
-    counts = [_word_counts(names) for names in sides]
-    image_words, mask_words = (
-        tuple(
-            sorted(
-                word
-                for word in mine.keys() - theirs.keys()
-                if word.isalpha() and mine[word] > 0.75 * len(names)
-            )
-        )
-        for names, mine, theirs in zip(sides, counts, counts[::-1], strict=True)
-    )
+    masks = {name: files for name, files in masks.items() if name.endswith(suffix)}
+    image_words, mask_words = _words_only_of(images, masks), _words_only_of(masks, images)
     rule = replace(rule, image_words=image_words, mask_words=mask_words)
-    keys = [{key_of(name, rule, is_mask=side is sides[1]) for name in side} for side in sides]
-    return rule if list(map(len, keys)) == list(map(len, sides)) else None
+    image_keys = {key_of(name, rule, is_mask=False) for name in images}
+    mask_keys = {key_of(name, rule, is_mask=True) for name in masks}
+    return rule if (len(image_keys), len(mask_keys)) == (len(images), len(masks)) else None

@@ -176,7 +176,7 @@ class _Evidence:
         layout.source = replace(
             layout.source, name=name, layers=layers, guessed_classes=kind == "classes"
         )
-        return composed(layout, self.found, layers, options)
+        return composed(layout, self.found, options)
 
 
 def _class_table(

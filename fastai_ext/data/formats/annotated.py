@@ -27,9 +27,9 @@ __all__ = [
     "Annotations",
     "ImageAnnotation",
     "Shape",
-    "by_name",
     "class_name",
     "class_table",
+    "in_natural_order",
     "stated_size",
 ]
 
@@ -73,7 +73,7 @@ def stated_size(height: Any, width: Any) -> Size | None:
     return size if min(size) > 0 else None
 
 
-def by_name(names: Iterable[str]) -> list[str]:
+def in_natural_order(names: Iterable[str]) -> list[str]:
     """Sort names, with 2 before 10."""
     return sorted(
         names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name)
@@ -94,7 +94,7 @@ def class_table(
     """
     spelt = exact or {}
     background = background_of(spelt) if exact else 0
-    others = (name for name in by_name(used) if name != "background" or background is None)
+    others = (name for name in in_natural_order(used) if name != "background" or background is None)
     labels = dict.fromkeys([*(spelt or ["background", *declared]), *others])
     names = [name for name in labels if name != IGNORED]
     if len(names) > MOST_CLASSES:
@@ -129,7 +129,7 @@ class Annotations:
         name: str,
         split: str | None,
         shapes: list[Shape] | None,
-        size: Size | None = None,
+        size: Size | None,
     ) -> None:
         """Look for the image that a file calls `name`, and note what the file says of it."""
         image = self.finder.find(name, file, split)
@@ -149,7 +149,7 @@ class Annotations:
             DataError: `files` hold no outline, or none of their images is there.
         """
         self._check(files)
-        used = {shape.label for annotation in self.images for shape in annotation.shapes or ()}
+        used = {shape.label for entry in self.images for shape in entry.shapes or ()}
         title = f"the {self.source.name} files' classes"
         table, values = class_table(self.declared, used, title, self.exact)
         # What nobody drew on is the background. Of a model that has none, it is unlabelled.
@@ -157,18 +157,18 @@ class Annotations:
         ground = [] if blank == 0 else [(blank or values[IGNORED], "everything", None, 0)]
         index = ShapeIndex(np.uint8 if values[IGNORED] == 255 else np.int32, by_area=by_area)
         splits: dict[str, Pairing] = {}
-        for split, annotations in self._by_split().items():
+        for split, entries in self._by_split().items():
             pairing = splits[split] = Pairing()
             # A split with no shape at all is unlabelled, as a challenge's test images are.
-            is_labelled = any(annotation.shapes for annotation in annotations)
+            is_labelled = any(entry.shapes for entry in entries)
             seen: dict[Path, ImageAnnotation] = {}
-            for annotation in annotations:
-                file, name, image, _, shapes, size, embedded = annotation
+            for entry in entries:
+                file, name, image, _, shapes, size, embedded = entry
                 if image is None:
                     pairing.lone_masks += [Path(name)] if shapes is not None and is_labelled else []
                 elif shapes is None or not is_labelled:
                     pairing.lone_images.append(image)
-                elif (first := seen.setdefault(image, annotation)) is not annotation:
+                elif (first := seen.setdefault(image, entry)) is not entry:
                     finding = f"annotates {image}, as {first.file} has done already"
                     remedy = 'Keep one, or choose the files with masks=, as in masks="*_v2.json".'
                     pairing.faults.append(Fault(str(file), finding, remedy))
@@ -188,33 +188,28 @@ class Annotations:
 
     def unnamed_images(self) -> list[Path]:
         """Return the images that no file names, in the folders of those that one does."""
-        return self.finder.beside(
-            {annotation.image for annotation in self.images if annotation.image}
-        )
+        return self.finder.beside({entry.image for entry in self.images if entry.image})
 
     def _by_split(self) -> dict[str, list[ImageAnnotation]]:
         splits = defaultdict(list)
-        for annotation in self.images:
-            by_folder = annotation.image and self.finder.split_of(annotation.image)
-            splits[annotation.split or by_folder or "train"].append(annotation)
+        for entry in self.images:
+            by_folder = entry.image and self.finder.split_of(entry.image)
+            splits[entry.split or by_folder or "train"].append(entry)
         return splits
 
     def _check(self, files: Sequence[Path]) -> None:
-        culprit, drawn = (
-            some(files, 3),
-            [annotation for annotation in self.images if annotation.shapes],
-        )
+        culprit, drawn = some(files, 3), [entry for entry in self.images if entry.shapes]
         kinds = Counter(
             "outline" if not shape.is_box else "ignored" if shape.label == IGNORED else "box"
-            for annotation in drawn
-            for shape in annotation.shapes or ()
+            for entry in drawn
+            for shape in entry.shapes or ()
         )
         if not kinds["outline"]:
             finding = "has only bounding boxes" if kinds else "has no shape with an area"
             remedy = "Segmentation needs polygons or masks. Draw those, or export with them."
             raise DataError([Fault(culprit, finding, remedy)])
-        if not any(annotation.image for annotation in drawn):
-            finding = f"names images that aren't there: {some((each.name for each in drawn), 3)}"
+        if not any(entry.image for entry in drawn):
+            finding = f"names images that aren't there: {some((entry.name for entry in drawn), 3)}"
             remedy = f"Put them under {self.finder.root}, or name their folder with images=."
             raise DataError([Fault(culprit, finding, remedy)])
         if kinds["ignored"]:

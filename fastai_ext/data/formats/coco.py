@@ -93,11 +93,11 @@ def _read_file(path: Path, found: Annotations) -> None:
 def _categories(categories: list[dict[str, Any]], notes: list[dict[str, Any]]) -> dict[str, str]:
     """Return the names by id, without the heading that Roboflow lists as a category."""
     used = {str(note["category_id"]) for note in notes}
-    parents = {own.get("supercategory") for own in categories}
+    parents = {entry.get("supercategory") for entry in categories}
     names: dict[str, str] = {}
-    for own in sorted(categories, key=lambda own: str(own["id"]).zfill(20)):
-        number, name = str(own["id"]), class_name(own["name"])
-        is_heading = own.get("supercategory") == "none" and own["name"] in parents
+    for entry in sorted(categories, key=lambda entry: str(entry["id"]).zfill(20)):
+        number, name = str(entry["id"]), class_name(entry["name"])
+        is_heading = entry.get("supercategory") == "none" and entry["name"] in parents
         if (number in used or not is_heading) and names.setdefault(number, name) != name:
             raise ValueError(f"two categories have the id {number}")
     return names

@@ -6,12 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from fastai_ext.base.tables import read_text
-from fastai_ext.data.formats.annotated import (
-    Annotations,
-    Shape,
-    class_name,
-    stated_size,
-)
+from fastai_ext.data.formats.annotated import Annotations, Shape, class_name, stated_size
 from fastai_ext.data.formats.image_finder import split_in
 from fastai_ext.data.formats.layout import Layout
 from fastai_ext.data.rasterize.drawing import box_corners, ellipse_corners, floats, integers

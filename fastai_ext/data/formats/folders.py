@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -97,20 +98,16 @@ def read(source: Source, root: Path, options: DataOptions) -> Layout:
         return pair_folders(images, masks, partial(pair_names, rule, images == masks))
 
     layout = Layout(source, root, pair_splits(folders, pair))
-    if layers := source.layers:
-        found = (
-            layers_by_folder(folders, pair, options)
-            if layers.in_folders
-            else layers_by_name(folders, layout.splits)
-        )
-        layout = composed(layout, found, layers, options)
+    if source.layers and source.layers.in_folders:
+        layout = composed(layout, layers_by_folder(folders, pair, options), options)
+    elif source.layers:
+        layout = composed(layout, layers_by_name(folders, layout.splits), options)
     return split_by_lists(layout)
 
 
 def read_per_image(source: Source, root: Path, options: DataOptions) -> Layout:
     """Read a folder for each image, as in the 2018 Data Science Bowl."""
-    found = layers_per_image(root, options)
-    return composed(Layout(source, root, {}), found, source.layers or Layers(), options)
+    return composed(Layout(source, root, {}), layers_per_image(root, options), options)
 
 
 def layers_by_name(folders: Folders, pairings: Mapping[str, Pairing]) -> dict[str, Layered]:
@@ -140,10 +137,8 @@ def _by_name(image_folder: Path, mask_folder: Path, pairing: Pairing) -> Layered
         }
         images = {name: files for name, files in images.items() if name not in masks}
     ending = "" if any(_owner(name, images) for name in masks) else shared_ending(images)
-    stems, found = (
-        {name.removesuffix(ending): name for name in images},
-        Layered(mask_folder, images),
-    )
+    stems = {name.removesuffix(ending): name for name in images}
+    found = Layered(mask_folder, images)
     for name, files in masks.items():
         if (stem := _owner(name, stems)) is None:
             found.lone_masks += files
@@ -210,37 +205,31 @@ def layer_key(name: str) -> str:
     return f"#{int(name)}" if name.isdecimal() else plain(name)
 
 
-def composed(
-    layout: Layout, found: Mapping[str, Layered], how: Layers, options: DataOptions
-) -> Layout:
-    """Return the layout with each image's layers made into one mask."""
-    splits, empty, ids = dict(layout.splits), [], how.ids or {}
+def _id_of(label: str, how: Layers) -> int:
+    """Return the value to draw for a label, with or without its count, or -1 if it has none."""
+    ids, uncounted = how.ids or {}, label if how.in_folders else COUNT.sub("", label)
+    return ids.get(layer_key(label), ids.get(layer_key(uncounted), -1))
 
-    def key(layer: Layer) -> str:
-        whole = layer_key(layer.label)
-        return whole if whole in ids or how.in_folders else layer_key(COUNT.sub("", layer.label))
+
+def composed(layout: Layout, found: Mapping[str, Layered], options: DataOptions) -> Layout:
+    """Return the layout with each image's layers made into one mask, as its source says."""
+    splits, empty, how = dict(layout.splits), [], layout.source.layers or Layers()
+    every = (layer for split in found.values() for layer in chain(*split.layers.values()))
+    ids = {label: _id_of(label, how) for label in {layer.label for layer in every}}
+    if how.ids is not None and (unknown := sorted(label for label in ids if ids[label] < 0)):
+        listed = (layout.table and layout.table.file) or "the list of classes"
+        finding = f"has masks of {some(unknown)}, which {listed} doesn't have"
+        folder = next(iter(found.values())).folder
+        raise DataError([Fault(str(folder), finding, "Add those classes, or rename the masks.")])
 
     def mask(image: Path, layers: list[Layer]) -> Path | MaskSource:
         files = tuple(layer.path for layer in layers)
         if how.ids is None:
             return files[0] if len(files) == 1 else ObjectLayers(image, files)
-        return ClassLayers(
-            image, files, tuple(ids[key(layer)] for layer in layers), options.threshold
-        )
+        values = tuple(ids[layer.label] for layer in layers)
+        return ClassLayers(image, files, values, options.threshold)
 
     for split, layered in found.items():
-        unknown = {
-            layer.label
-            for layers in layered.layers.values()
-            for layer in layers
-            if key(layer) not in ids
-        }
-        if how.ids is not None and unknown:
-            listed = (layout.table and layout.table.file) or "the list of classes"
-            finding = f"has masks of {some(sorted(unknown))}, which {listed} doesn't have"
-            raise DataError(
-                [Fault(str(layered.folder), finding, "Add those classes, or rename the masks.")]
-            )
         pairing = splits[split] = Pairing(lone_masks=layered.lone_masks, faults=layered.faults)
         for name, files in layered.images.items():
             image, layers = pairing.only(files), layered.layers.get(name)

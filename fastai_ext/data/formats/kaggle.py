@@ -16,8 +16,8 @@ from fastai_ext.data.formats.annotated import (
     Annotations,
     ImageAnnotation,
     Shape,
-    by_name,
     class_name,
+    in_natural_order,
 )
 from fastai_ext.data.formats.layout import Layout
 from fastai_ext.data.rasterize.drawing import integers
@@ -76,7 +76,7 @@ def read(files: Sequence[Path], found: Annotations) -> Layout:
                 drawn += [Shape(label or "object", "column runs", runs)] if runs else []
                 has_empty_rows |= not runs
         for name, drawn in shapes.items():
-            found.add(path, name, found.finder.split_named_by(path), drawn)
+            found.add(path, name, found.finder.split_named_by(path), drawn, None)
     if found.source.along_rows is None:  # the first reading settles it
         found.source = replace(found.source, along_rows=_go_along_rows(found.images))
     if found.source.along_rows:
@@ -91,7 +91,7 @@ def read(files: Sequence[Path], found: Annotations) -> Layout:
         found.images += [
             ImageAnnotation(files[0], image.name, image, None, []) for image in unlisted
         ]
-    found.declared = by_name(labels)
+    found.declared = in_natural_order(labels)
     return found.layout(files, lists_images=False)
 
 

@@ -56,8 +56,8 @@ def read(files: Sequence[Path], found: Annotations) -> Layout:
 def _finished(task: _Record) -> list[_Record]:
     """Return a task's annotations, in the full export's form."""
     if "data" not in task and "annotation_id" in task:  # JSON-MIN
-        regions = (own for value in task.values() if isinstance(value, list) for own in value)
-        return [{"result": [own | {"value": own} for own in regions if isinstance(own, dict)]}]
+        regions = (item for value in task.values() if isinstance(value, list) for item in value)
+        return [{"result": [item | {"value": item} for item in regions if isinstance(item, dict)]}]
     notes = task.get("annotations") or task.get("completions") or []
     return [note for note in notes if not note.get("was_cancelled")]
 
@@ -68,7 +68,9 @@ def _image_name(data: _Record) -> str:
     paths = {
         key: unquote(address.split("?d=")[-1].split("?")[0]) for key, address in addresses.items()
     }
-    images = [own for own in paths.values() if os.path.splitext(own)[1].lower() in IMAGE_SUFFIXES]
+    images = [
+        path for path in paths.values() if os.path.splitext(path)[1].lower() in IMAGE_SUFFIXES
+    ]
     if "image" not in paths and len(images) != 1:
         raise ValueError(f"it names {len(images)} images, and must name one")
     return paths.get("image") or images[0]
@@ -83,7 +85,7 @@ def _annotation(path: Path, task: _Record, found: Annotations) -> ImageAnnotatio
         return ImageAnnotation(path, name, image, split, None)
     note = max(
         reversed(notes),
-        key=lambda own: (bool(own.get("ground_truth")), own.get("updated_at") or ""),
+        key=lambda note: (bool(note.get("ground_truth")), note.get("updated_at") or ""),
     )
     shapes, sizes = [], set()
     for result, label in _regions(note["result"]):
@@ -104,7 +106,7 @@ def _regions(results: list[_Record]) -> Iterator[tuple[_Record, str]]:
     for number, result in enumerate(results):
         if _GEOMETRY & (value := result.get("value", {})).keys():
             _, labels = regions.setdefault(result.get("id") or (number,), (result, []))
-            labels += [own for key in value if key.endswith("labels") for own in value[key]]
+            labels += [name for key in value if key.endswith("labels") for name in value[key]]
     for result, labels in regions.values():
         if len(set(labels)) > 1:
             raise ValueError(f"a region has the labels {labels}, and must have one")

@@ -7,7 +7,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -16,7 +16,6 @@ from PIL import Image, ImageOps
 
 from fastai_ext.base.tables import read_text
 from fastai_ext.data.formats.annotated import (
-    IGNORED,
     Annotations,
     ImageAnnotation,
     Shape,
@@ -26,7 +25,7 @@ from fastai_ext.data.formats.annotated import (
 )
 from fastai_ext.data.formats.image_finder import ImageFinder
 from fastai_ext.data.formats.layout import Layout, Pairing
-from fastai_ext.data.pair import Pair, file_key
+from fastai_ext.data.pair import Decoded, Pair
 from fastai_ext.data.predicted import has_signature
 from fastai_ext.data.rasterize.drawing import floats
 from fastai_ext.data.rasterize.index import reading
@@ -39,21 +38,12 @@ NAMES_FILE = "label_names.txt"
 _NO_AREA = ("point", "points", "line", "linestrip")
 
 
-@dataclass(frozen=True)
-class EmbeddedImage:
-    """The picture within a LabelMe file."""
-
-    path: Path
-
-    def read(self) -> np.ndarray:
-        with reading(self.path, "imageData"):
-            content = base64.b64decode(json.loads(read_text(self.path))["imageData"])
-            with Image.open(io.BytesIO(content)) as image:
-                ImageOps.exif_transpose(image, in_place=True)
-                return rgb_pixels(image)
-
-    def cache_key(self) -> Sequence[object]:
-        return file_key(self.path)
+def _embedded_image(path: Path) -> np.ndarray:
+    with reading(path, "imageData"):
+        content = base64.b64decode(json.loads(read_text(path))["imageData"])
+        with Image.open(io.BytesIO(content)) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            return rgb_pixels(image)
 
 
 def knows(path: Path, sample: str) -> bool:
@@ -106,7 +96,7 @@ def _annotation(
         image = finder.find(name, path, split)
     image = image or finder.find(path.stem + PureWindowsPath(name).suffix, path, split)
     if image is None and content.get("imageData"):
-        image, source = path, EmbeddedImage(path)
+        image, source = path, Decoded(path, _embedded_image)
     image = image or finder.find(name, path, split) or finder.find(path.stem, path, split)
     size = stated_size(content.get("imageHeight"), content.get("imageWidth"))
     return ImageAnnotation(path, name, image, split, shapes, size, source)
@@ -126,27 +116,15 @@ def _drawing(kind: str, shape: dict[str, Any]) -> tuple[str, Any]:
     raise ValueError(f"the shape_type {kind!r} is unknown")
 
 
-@dataclass(frozen=True)
-class RenumberedMask:
-    """A mask that numbers only its own classes. `values` has the set's number for each."""
-
-    path: Path
-    values: tuple[int, ...]
-    dtype: type
-
-    @property
-    def name(self) -> str:
-        return str(self.path)
-
-    def read(self) -> RawMask:
-        mask = read_mask(self.path)
-        if mask.kind == "colour" or mask.values.min() < 0 or mask.values.max() >= len(self.values):
-            finding = f"has values that the {len(self.values)} line(s) of {NAMES_FILE} don't name"
-            raise DataError([Fault(self.name, finding, "Convert its JSON file again.")])
-        return RawMask(np.array(self.values, self.dtype)[mask.values], "grey")
-
-    def cache_key(self) -> Sequence[object]:
-        return [*file_key(self.path), *self.values]
+def _renumbered(path: Path, *values: int) -> RawMask:
+    """Read a mask that numbers only its own classes. `values` has the set's number for each."""
+    mask = read_mask(path)
+    if mask.kind == "colour" or mask.values.min() < 0 or mask.values.max() >= len(values):
+        finding = f"has values that the {len(values)} line(s) of {NAMES_FILE} don't name"
+        raise DataError([Fault(str(path), finding, "Convert its JSON file again.")])
+    return RawMask(
+        np.array(values, np.uint8 if max(values) < 256 else np.int32)[mask.values], "grey"
+    )
 
 
 def is_converted(mask: Path) -> bool:
@@ -166,14 +144,12 @@ def read_converted(files: Sequence[Path], found: Annotations) -> Layout:
         for path in files
     }
     table, values = class_table([], set().union(*names.values()), f"the names in {NAMES_FILE}")
-    dtype = np.uint8 if values[IGNORED] == 255 else np.int32
     splits, finder = dict[str, Pairing](), found.finder
     for path, labels in names.items():
         pairing = splits.setdefault(finder.split_of(path.parent) or "train", Pairing())
         image, numbers = path.with_name("img.png"), tuple(values[label] for label in labels)
         name = finder.pair_name(image).removesuffix("/img").removesuffix("_json")
-        pairing.pairs.append(
-            Pair(name, image, RenumberedMask(path.with_name("label.png"), numbers, dtype))
-        )
+        mask = Decoded(path.with_name("label.png"), _renumbered, numbers)
+        pairing.pairs.append(Pair(name, image, mask))
     source = replace(found.source, name="LabelMe's converted folders")
     return Layout(source, finder.root, splits, table, ids_are_known=True)

@@ -70,6 +70,13 @@ class Layout:
         """The pairs of all splits."""
         return [pair for pairing in self.splits.values() for pair in pairing.pairs]
 
+    @property
+    def lone_files(self) -> list[Path]:
+        """The images and the masks that are in no pair."""
+        return [
+            file for each in self.splits.values() for file in each.lone_images + each.lone_masks
+        ]
+
 
 def split_name(name: str) -> str | None:
     """Return "train", "val" or "test" for any of their usual names."""

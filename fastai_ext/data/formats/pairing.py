@@ -99,9 +99,8 @@ def pair_names(rule: PairingRule, together: bool, images: Named, masks: Named) -
     pairing = Pairing(rule=rule)
     for name, files in images.items():
         if (key := key_of(name, rule, is_mask=False)) in masks_by_key and key != "/":
-            image, mask = (
-                pairing.only(without_arrays(side)) for side in (files, masks_by_key.pop(key))
-            )
+            image = pairing.only(without_arrays(files))
+            mask = pairing.only(without_arrays(masks_by_key.pop(key)))
             pairing.pairs.append(Pair(name, image, mask))
         else:
             pairing.lone_images += files

@@ -79,7 +79,7 @@ def _located(folder: Path, base: str, entry: str) -> Path | None:
     moved = [folder.joinpath(*end) for end in ends if split_in(*end) == split_in(*parts)]
     # Roboflow writes ../train/images for the folder beside the file.
     places = [*moved[:1], *stated, *moved] if entry.startswith("../") else [*stated, *moved]
-    return next((Path(os.path.normpath(own)) for own in places if os.path.exists(own)), None)
+    return next((Path(os.path.normpath(place)) for place in places if os.path.exists(place)), None)
 
 
 def _images(path: Path, base: str, entry: str, split: str, finder: ImageFinder) -> list[Path]:

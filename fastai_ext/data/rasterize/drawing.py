@@ -1,4 +1,7 @@
-"""Draw shapes, each with the library and the rounding of the tool that made it."""
+"""Draw shapes, each with the library and the rounding of the tool that made it.
+
+Damaged run lengths raise `ValueError` before any pixel is made.
+"""
 
 import io
 import math
@@ -10,13 +13,6 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from fastai_ext.base.limits import LONGEST_OUTLINE
-from fastai_ext.data.rasterize.runs import (
-    alternate,
-    brush_alpha,
-    check_runs,
-    coco_runs,
-    kaggle_runs,
-)
 
 __all__ = ["Size", "box_corners", "draw", "ellipse_corners", "floats", "integers"]
 
@@ -66,6 +62,73 @@ def ellipse_corners(x: float, y: float, rx: float, ry: float, degrees: float) ->
     return _turned(np.column_stack([rx * np.cos(angles), ry * np.sin(angles)]), x, y, degrees)
 
 
+def _check_runs(runs: np.ndarray, area: int) -> None:
+    """Raise unless the runs cover exactly `area` pixels."""
+    if not len(runs) or runs.min() < 0 or runs.max() > area or runs.sum() != area:
+        raise ValueError(f"the run lengths don't add up to {area} pixels")
+
+
+def _alternate(runs: np.ndarray) -> np.ndarray:
+    """Return the flat booleans of runs that are off and on in turn."""
+    return np.repeat(np.arange(len(runs)) % 2 == 1, runs)
+
+
+def _coco_runs(text: bytes) -> np.ndarray:
+    """Return the runs in COCO's string, which pycocotools would read without any check."""
+    codes = np.frombuffer(text, np.uint8).astype(np.int64) - 48
+    if not len(codes) or codes.min() < 0 or codes.max() > 63 or codes[-1] >= 32:
+        raise ValueError("the run lengths aren't in COCO's code")
+    # A number has five bits a letter, lowest first. A sixth bit says that it goes on.
+    lasts = np.flatnonzero(codes < 32)
+    firsts = np.concatenate([[0], lasts[:-1] + 1])
+    letters = lasts - firsts + 1
+    if letters.max() > 6:
+        raise ValueError("a run is too long")
+    places = np.arange(len(codes)) - np.repeat(firsts, letters)
+    runs = np.add.reduceat((codes & 31) << 5 * places, firsts)
+    runs -= (codes[lasts] >> 4) << 5 * letters  # the highest bit is the sign
+    # From the fourth on, a number is the difference from the last run but one.
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs
+
+
+def _kaggle_runs(numbers: np.ndarray, area: int) -> np.ndarray:
+    """Turn pairs of a start, counted from 1, and a length into runs that are off and on."""
+    starts, lengths = numbers.reshape(-1, 2).T
+    edges = np.column_stack([starts - 1, starts - 1 + lengths]).ravel()
+    runs = np.diff(edges, prepend=0, append=area)
+    if runs.min() < 0 or runs.max() > area:
+        raise ValueError(f"the runs must be in order, apart, and within the pixels 1 to {area}")
+    return runs
+
+
+def _brush_alpha(packed: bytes, area: int) -> np.ndarray:
+    """Return the flat alpha channel of Label Studio's brush, a stream of bits over RGBA values."""
+    bits, place = (np.unpackbits(np.frombuffer(packed, np.uint8)) + 48).tobytes(), 0
+
+    def take(width: int) -> int:
+        nonlocal place
+        place += width
+        if place > len(bits):
+            raise ValueError("the brush's run lengths are cut short")
+        return int(bits[place - width : place], 2)
+
+    total, value_width = take(32), take(5) + 1
+    if total != 4 * area or value_width > 8:
+        raise ValueError(f"the brush's run lengths aren't those of {area} pixels")
+    length_widths = [take(4) + 1 for _ in range(4)]
+    values: list[int] = []
+    ends = [0]
+    while (start := ends[-1]) < total:
+        repeats = take(1)
+        end = start + 1 + take(length_widths[take(2)])
+        for stop in [end] if repeats else range(start + 1, end + 1):
+            values.append(take(value_width))
+            ends.append(stop)
+    # Every fourth value is an alpha, so a run holds as many as it passes multiples of four.
+    return np.repeat(np.array(values, np.uint8), np.diff(np.minimum(ends, total) // 4))
+
+
 def _points(packed: bytes, size: Size) -> np.ndarray:
     """Unpack points, refusing those that would make a library allocate without bound."""
     points = np.frombuffer(packed).reshape(-1, 2)
@@ -89,7 +152,7 @@ def _lines(runs: np.ndarray, length: int) -> tuple[int, np.ndarray]:
         return 0, _NOTHING.pixels
     first, lead = divmod(int(runs[0]), length)
     trail = -int(runs.sum()) % length
-    return first, alternate(np.concatenate([[lead], runs[1:], [trail]])).reshape(-1, length)
+    return first, _alternate(np.concatenate([[lead], runs[1:], [trail]])).reshape(-1, length)
 
 
 def _trimmed(left: int, columns: np.ndarray) -> _Patch:
@@ -110,7 +173,7 @@ def _polygons(parts: tuple[bytes, ...], size: Size) -> _Patch:
         return _NOTHING
     encoded: Any = coco.merge(coco.frPyObjects(outlines, *size))
     # Its own decoder would fill a whole image for each polygon.
-    return _trimmed(*_lines(coco_runs(encoded["counts"]), size[0]))
+    return _trimmed(*_lines(_coco_runs(encoded["counts"]), size[0]))
 
 
 def _scaled_polygon(packed: bytes, size: Size) -> _Patch:
@@ -118,17 +181,12 @@ def _scaled_polygon(packed: bytes, size: Size) -> _Patch:
 
 
 def _coco_run_lengths(data: tuple[Size, bytes, bool], size: Size) -> _Patch:
-    from pycocotools import mask as coco
-
-    own_size, counts, is_text = data
-    if own_size != size:
-        raise ValueError(f"the run lengths are for {own_size[1]}x{own_size[0]} pixels")
-    runs = coco_runs(counts) if is_text else np.frombuffer(counts, np.int64)
-    check_runs(runs, math.prod(size))
-    encoded: Any = {"size": list(size), "counts": counts if is_text else runs}
-    if not is_text:
-        encoded = coco.frPyObjects(encoded, *size)
-    return _trimmed(0, coco.decode(encoded).T)
+    stated, counts, is_text = data
+    if stated != size:
+        raise ValueError(f"the run lengths are for {stated[1]}x{stated[0]} pixels")
+    runs = _coco_runs(counts) if is_text else np.frombuffer(counts, np.int64)
+    _check_runs(runs, math.prod(size))
+    return _trimmed(*_lines(runs, size[0]))
 
 
 def _yolo_polygon(packed: bytes, size: Size) -> _Patch:
@@ -171,22 +229,22 @@ def _picture(data: tuple[int, int, bytes], size: Size) -> _Patch:
 def _window_runs(data: tuple[int, int, int, int, bytes], size: Size) -> _Patch:
     top, left, height, width, packed = data
     _check_window(height, width, size)
-    check_runs(runs := np.frombuffer(packed, np.int64), height * width)
-    return _clipped(top, left, alternate(runs).reshape(height, width), size)
+    _check_runs(runs := np.frombuffer(packed, np.int64), height * width)
+    return _clipped(top, left, _alternate(runs).reshape(height, width), size)
 
 
 def _brush(packed: bytes, size: Size) -> _Patch:
-    alpha = brush_alpha(packed, math.prod(size)).reshape(size)
+    alpha = _brush_alpha(packed, math.prod(size)).reshape(size)
     return _Patch(0, 0, alpha > alpha.max() // 2)  # a stroke's rim is soft
 
 
 def _column_runs(packed: bytes, size: Size) -> _Patch:
-    left, columns = _lines(kaggle_runs(np.frombuffer(packed, np.int64), math.prod(size)), size[0])
+    left, columns = _lines(_kaggle_runs(np.frombuffer(packed, np.int64), math.prod(size)), size[0])
     return _Patch(0, left, columns.T)
 
 
 def _row_runs(packed: bytes, size: Size) -> _Patch:
-    top, rows = _lines(kaggle_runs(np.frombuffer(packed, np.int64), math.prod(size)), size[1])
+    top, rows = _lines(_kaggle_runs(np.frombuffer(packed, np.int64), math.prod(size)), size[1])
     return _Patch(top, 0, rows)
 
 
@@ -228,7 +286,7 @@ def draw(
         for value, kind, data, layer in sorted(shapes, key=lambda shape: shape[3])
     )
     if by_area:
-        patches = sorted(patches, key=lambda own: (own[0], -np.count_nonzero(own[2].pixels)))
+        patches = sorted(patches, key=lambda each: (each[0], -np.count_nonzero(each[2].pixels)))
     mask: np.ndarray = np.zeros(size, dtype)
     for _, value, (top, left, pixels) in patches:
         mask[top : top + pixels.shape[0], left : left + pixels.shape[1]][pixels] = value

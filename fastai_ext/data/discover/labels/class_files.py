@@ -133,7 +133,7 @@ def _exact_records(path: Path) -> list[dict[str, str]]:
         rows = [row for row in csv.reader(io.StringIO(text, newline="")) if "".join(row).strip()]
     for place, row in enumerate(rows[:10]):
         if set(header := [plain(cell) for cell in row]) >= set(EXACT_HEADER.split(",")):
-            return [dict(zip_longest(header, own, fillvalue="")) for own in rows[place + 1 :]]
+            return [dict(zip_longest(header, cells, fillvalue="")) for cells in rows[place + 1 :]]
     return []
 
 
@@ -150,7 +150,7 @@ def _json_entries(path: Path) -> list[_Entry]:
     if isinstance(content, list) and all(isinstance(record, dict) for record in content):
         keys = list(content[0])
         cells = [keys, *([str(record.get(key, "")) for key in keys] for record in content)]
-        if entries := _below_header([Row(number, "", own) for number, own in enumerate(cells)]):
+        if entries := _below_header([Row(number, "", row) for number, row in enumerate(cells)]):
             return entries
     raise ValueError("is neither a list of names nor a mapping of names and ids")
 
@@ -196,14 +196,14 @@ def _list_readings(lines: list[str]) -> list[list[_Entry]]:
 def _numbered_readings(words: list[Row], lines: list[str]) -> list[list[_Entry]]:
     """Read lines such as `1 road`: with the number as an id, and then as part of the name."""
     numbers = [[number for cell in row.cells for number in _numbers(cell)] for row in words]
-    body = list(dropwhile(lambda own: not own, numbers))
+    body = list(dropwhile(lambda found: not found, numbers))
     is_marked = all(re.search(r"\s-\s|[:=\t]", row.text) for row in words[-len(body) :])
     has_header = all(
-        any(plain(word) in own for own in _HEADINGS.values()) for word in words[0].cells
+        any(plain(word) in titles for titles in _HEADINGS.values()) for word in words[0].cells
     )
     if is_marked or has_header or max(map(len, body)) > 2:
         return [_table_entries(words) or []]
-    listed, ids = _list_readings(lines)[-1], sorted({own[0] for own in body if len(own) == 1})
+    listed, ids = _list_readings(lines)[-1], sorted({row[0] for row in body if len(row) == 1})
     if len(ids) < len(body):
         return [listed]
     is_counted = ids in (list(range(len(listed))), list(range(1, len(listed) + 1)))

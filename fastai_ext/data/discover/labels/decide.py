@@ -15,8 +15,8 @@ from fastai_ext.data.discover.labels.rules import (
 )
 from fastai_ext.data.formats.layout import Layout
 from fastai_ext.data.label_scheme import LabelScheme, mask_faults
-from fastai_ext.data.manifest import DataOptions, file_hash, name_within
-from fastai_ext.data.pair import Pair
+from fastai_ext.data.manifest import DataOptions, name_within
+from fastai_ext.data.pair import Pair, file_hash
 from fastai_ext.data.scan import SampleStats
 from fastai_ext.errors import Fault, printable, some
 

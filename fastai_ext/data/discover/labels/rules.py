@@ -108,47 +108,48 @@ def borrowed_layout(draft: Draft) -> Note | None:
 
 def classes_by_name(draft: Draft) -> Note | None:
     """Where the files name their classes, a list that has all those names only orders them."""
-    own, table = draft.layout_table, draft.table
-    if own is None or not draft.ids_are_known or not table.names:
+    native, table = draft.layout_table, draft.table
+    if native is None or not draft.ids_are_known or not table.names:
         return None
-    names, has_background = table.names, plain(own.names[0]) in BACKGROUNDS
+    names, has_background = table.names, plain(native.names[0]) in BACKGROUNDS
     if has_background and not BACKGROUNDS & set(map(plain, names)):
-        is_named = set(own.names[1:]) <= set(names)
-        if names[0] in own.names if is_named else len(names) == len(own.names) - 1:
-            names = [own.names[0], *names]
+        is_named = set(native.names[1:]) <= set(names)
+        if names[0] in native.names if is_named else len(names) == len(native.names) - 1:
+            names = [native.names[0], *names]
     places = {name: label for label, name in enumerate(names)}
     if has_background:
         first = next((label for name, label in places.items() if plain(name) in BACKGROUNDS), 0)
-        places.setdefault(own.names[0], first)
-    if places.keys() >= set(own.names) and len(set(own.names)) == len(own.names):
-        labels = dict(enumerate(places[name] for name in own.names))
-        ids = {value: None if label is None else labels[label] for value, label in own.ids.items()}
+        places.setdefault(native.names[0], first)
+    if places.keys() >= set(native.names) and len(set(native.names)) == len(native.names):
+        labels = {None: None} | dict(enumerate(places[name] for name in native.names))
+        ids = {value: labels[label] for value, label in native.ids.items()}
     else:
-        moved = [name for label, name in enumerate(own.names) if places.get(name, label) != label]
-        if moved and names != own.names and not draft.options.label_map:
-            finding = f"lacks {some(name for name in own.names if name not in places)}"
-            remedy = f"List all of {own.source}, or give new names in their order."
+        moved = any(places.get(name, label) != label for label, name in enumerate(native.names))
+        if moved and names != native.names and not draft.options.label_map:
+            finding = f"lacks {some(name for name in native.names if name not in places)}"
+            remedy = f"List all of {native.source}, or give new names in their order."
             draft.faults, draft.is_final = [Fault(table.source, finding, remedy)], True
         if draft.faults or names is table.names:
             return None
-        ids = own.ids
+        ids = native.ids
     colours = table.colours if names is table.names else {}
     draft.table, draft.layout_table = replace(table, names=names, ids=ids, colours=colours), None
-    return Note(f"The labels are {own.source}, in the order of {table.source}.")
+    return Note(f"The labels are {native.source}, in the order of {table.source}.")
 
 
 def classes_from_layout(draft: Draft) -> Note | None:
     """Use the format's own classes. A class file with as many only renames them."""
-    own, table = draft.layout_table, draft.table
-    if own is None:
+    native, table = draft.layout_table, draft.table
+    if native is None:
         return None
     if not table.names:
-        draft.table = own
-        return Note(f"There is no class file, so the labels are {own.source}.")
+        draft.table = native
+        return Note(f"There is no class file, so the labels are {native.source}.")
     is_in_order = all(value == label for value, label in table.ids.items() if label is not None)
-    if len(table.names) == len(own.names) and (is_in_order or table.ids.items() <= own.ids.items()):
-        draft.table = replace(table, ids=own.ids)
-        return Note(f"The labels are {own.source}, with the names of {table.source}.")
+    fits = is_in_order or table.ids.items() <= native.ids.items()
+    if len(table.names) == len(native.names) and fits:
+        draft.table = replace(table, ids=native.ids)
+        return Note(f"The labels are {native.source}, with the names of {table.source}.")
     return None
 
 
@@ -227,7 +228,7 @@ def soft_edges(draft: Draft) -> Note | None:
     if draft.table is not NO_TABLE or draft.options.label_map or len(draft.model_classes or ()) > 2:
         return None
     ids = draft.ids_by_mask()
-    rich = [pair for pair, own in ids.items() if len(own) > _FEW_LEVELS]
+    rich = [pair for pair, held in ids.items() if len(held) > _FEW_LEVELS]
     richest = sorted(rich, key=lambda pair: -len(ids[pair]))[:3]
     if not rich or not all(has_soft_edges(pair.mask_source.read()) for pair in richest):
         return None
@@ -287,9 +288,9 @@ def white_beside_ones(draft: Draft) -> Note | None:
     if len(draft.table.names) != 2 or has_options or 255 in draft.table.ids:
         return None
     ids = draft.ids_by_mask()
-    with_ones = [own for own in ids.values() if 1 in own]
-    whites = [pair for pair, own in ids.items() if set(own) == {0, 255}]
-    if not (whites and with_ones) or any(255 in own for own in with_ones):
+    with_ones = [held for held in ids.values() if 1 in held]
+    whites = [pair for pair, held in ids.items() if set(held) == {0, 255}]
+    if not (whites and with_ones) or any(255 in held for held in with_ones):
         return None
     if all(draft.facts[pair].bilevel for pair in whites):
         draft.options = replace(options, label_map={255: 1})
