@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+from fastai_ext.base.files import claim
 from fastai_ext.inference import outputs
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
 
@@ -20,6 +21,7 @@ def takes_old_options(function: F) -> F:
         if "areas" in kwargs:
             del kwargs["confidence"], kwargs["polygons"]
             second = replace(second, areas=kwargs.pop("areas"))
+            claim({second.areas: outputs._AREAS} if second.areas else {})
             for own in second.images.values() if kwargs.pop("overlays") else ():
                 own[next(iter(own)).with_suffix(".overlay.jpg")] = outputs._OVERLAY
         return function(predictor, second, *args, **kwargs)

@@ -71,11 +71,14 @@ class _Job:
         except DataError as error:
             self.faults += error.faults
         except ImageMismatch as error:
-            finding = f"doesn't fit the model. {error}"
-            self.faults.append(Fault(str(self.files[0]), finding, "Leave it out."))
+            self._note(f"doesn't fit the model. {error}", "Leave it out.")
         except _MODEL_FAILURES as error:
-            finding, remedy = f"can't be predicted. {cause_of(error)}", "or change its size"
-            self.faults.append(Fault(str(self.files[0]), finding, f"Leave it out, {remedy}."))
+            self._note(
+                f"can't be predicted. {cause_of(error)}", "Leave it out, or change its size."
+            )
+
+    def _note(self, finding: str, remedy: str) -> None:
+        self.faults.append(Fault(str(self.files[0]), finding, remedy))
 
 
 @takes_old_options
@@ -112,9 +115,11 @@ def predict_files(
         return job
 
     def room(job: _Job) -> int:
-        shape = (1, 1) if job.faults else job.photo.shape[:2]
-        largest = max(math.prod(shape), math.prod(steps.shape_for(*shape)))
-        return 1 if job.faults else max(min(size, _PIXELS_IN_A_BATCH // largest), 1)
+        if job.faults:
+            return 1
+        height, width = job.photo.shape[:2]
+        largest = max(height * width, math.prod(steps.shape_for(height, width)))
+        return max(min(size, _PIXELS_IN_A_BATCH // largest), 1)
 
     def read_maps(chunk: RowScores) -> Iterator[Tensor]:
         yield (labels := chunk.labels(card))
