@@ -49,7 +49,7 @@ def text_arrays(data: Any) -> None:
         return np.asarray(original(fields, *args, **kwargs), dtype=object)
 
 
-@patch("fastai.text.data", needed=lambda data: bool(data.quotemark))
+@patch("fastai.text.data")
 def sentencepiece_paths(data: Any) -> None:
     """SPProcessor quotes its paths, and SentencePiece takes the quotes as part of the name."""
     data.quotemark = ""

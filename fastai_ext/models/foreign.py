@@ -66,8 +66,8 @@ class Segmenter:
 
     def classifiers(self, n_classes: int) -> list[nn.Module]:
         """Return the layers that have one or several rows of weights for each class, in order."""
-        if self.spec and hasattr(self.model, "classifiers"):
-            return self.model.classifiers()
+        if self.spec and hasattr(self.model, "class_layers"):
+            return self.model.class_layers()
         kinds = nn.Conv2d, nn.Linear
         layers = (layer for layer in self.model.modules() if isinstance(layer, kinds))
         found: list[nn.Module] = [layer for layer in layers if len(layer.weight) == n_classes]

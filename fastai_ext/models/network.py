@@ -22,7 +22,7 @@ class Network(nn.Module):
     """The base of every architecture.
 
     One that is a row of `ARCHITECTURES` also has a `spec`. It may define `coarse_logits` and
-    `classifiers`, which `Segmenter` then uses.
+    `class_layers`, for the `logits` and the `classifiers` of its `Segmenter`.
 
     Attributes:
         backbone: Has the timm model as `body`, `layers_by_depth()` and `freeze_stages(n)`.

@@ -1,6 +1,7 @@
 """UPerNet (Xiao, Liu, Zhou, Jiang and Sun, ECCV 2018), for one task or several."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -134,12 +135,12 @@ class UPerNet(_Trunk):
             self.detail = DetailPath(in_channels, width, n_classes)
             self.options["detail"] = True
 
-    @property
+    @cached_property  # not set by `__init__`, which a pickled model skips
     def spec(self) -> ModelSpec:
         options = dict(self.options)
         return ModelSpec("upernet", options.pop("n_classes"), options, self.backbone.in_channels)
 
-    def classifiers(self) -> list[nn.Module]:
+    def class_layers(self) -> list[nn.Module]:
         return [self.classifier, *([self.detail.classifier] if self.options.get("detail") else [])]
 
     def coarse_logits(self, images: Tensor) -> Tensor:
