@@ -9,7 +9,7 @@ import pandas as pd
 
 from fastai_ext.errors import InputError
 
-__all__ = ["DATE_FUNCTIONS", "parse_dates"]
+__all__ = ["DATE_FUNCTIONS"]
 
 _DATE_PARTS = [
     *("Year", "Month", "Week", "Day", "Dayofweek", "Dayofyear"),
@@ -26,7 +26,7 @@ _day_first_since: dict[Hashable, str | None] = {}
 _guessed: dict[Hashable, str] = {}
 
 
-def parse_dates(column: pd.Series) -> pd.Series:
+def _parse_dates(column: pd.Series) -> pd.Series:
     """Return `column` as dates, with NaT for its gaps.
 
     A date such as 03/04/2019 is read month first, unless another row can only be day first.
@@ -93,7 +93,7 @@ def _has_unclear_order(text: str) -> bool:
 def _make_date(df: pd.DataFrame, date_field: str) -> None:
     """Parse the column `date_field` as dates, unless it holds dates already."""
     if not pd.api.types.is_datetime64_any_dtype(df[date_field]):
-        df[date_field] = parse_dates(df[date_field])
+        df[date_field] = _parse_dates(df[date_field])
 
 
 def _add_datepart(

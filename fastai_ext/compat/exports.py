@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastai_ext.compat.patch import has_method, patch, wrap
+from fastai_ext.compat.patch import patch, wrap
 from fastai_ext.errors import InputError
 
 
@@ -30,7 +30,7 @@ class _KeptSteps:
         collate = loader.dl.collate_fn
         self.keywords = {
             "dl_tfms": [
-                step.exported_from(loader) if has_method(step, "exported_from") else step
+                step.exported_from(loader) if hasattr(step, "exported_from") else step
                 for step in self.steps
             ],
             "collate_fn": collate if _is_kept(collate) else None,

@@ -10,18 +10,7 @@ from inspect import getattr_static
 from types import ModuleType
 from typing import Any
 
-__all__ = [
-    "LibraryView",
-    "Patch",
-    "has_method",
-    "is_a",
-    "is_missing",
-    "is_wrapped",
-    "patch",
-    "raises",
-    "replace_everywhere",
-    "wrap",
-]
+__all__ = ["LibraryView", "Patch", "is_missing", "patch", "raises", "replace_everywhere", "wrap"]
 
 
 @dataclass(frozen=True)
@@ -114,24 +103,9 @@ class LibraryView:
         return getattr(self._library, name)
 
 
-def has_method(value: Any, name: str) -> bool:
-    """Ask the class, since fastai's objects forward unknown attributes."""
-    return hasattr(type(value), name)
-
-
-def is_a(value: Any, *names: str) -> bool:
-    """Go by the names of its classes, which a patch can't always import."""
-    return any(kind.__name__ in names for kind in type(value).__mro__)
-
-
 def is_missing(package: str) -> bool:
     """Return whether `package` can't be imported, without importing it."""
     return sys.modules.get(package) is None and find_spec(package) is None
-
-
-def is_wrapped(function: Callable[..., Any]) -> bool:
-    """Return whether a patch has wrapped `function`, for a symptom that a probe can't try."""
-    return hasattr(function, "__wrapped__")
 
 
 def raises(error: type[Exception] | tuple[type[Exception], ...], probe: Callable[[], Any]) -> bool:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastai_ext.base.ops import resize
-from fastai_ext.compat.patch import is_a, patch, wrap
+from fastai_ext.compat.patch import patch, wrap
 from fastai_ext.errors import InputError
 
 
@@ -84,13 +84,15 @@ def _aligned_views(
 @patch("fastai.vision.tta")
 def tta_masks(tta: Any) -> None:
     """TTA averages masks of mirrored and cropped images without turning them back."""
+    from fastai.vision.data import SegmentationLabelList
+
     valid = tta.DatasetType.Valid
 
     @wrap(tta.Learner, "tta_only")
     def tta_only(
         original: Any, learn: Any, ds_type: Any = valid, activ: Any = None, scale: float = 1.35
     ) -> Iterator[Tensor]:
-        if is_a(getattr(learn.data.train_ds, "__dict__", {}).get("y"), "SegmentationLabelList"):
+        if isinstance(getattr(learn.data.train_ds, "y", None), SegmentationLabelList):
             return _aligned_views(tta, learn, ds_type, activ, scale)
         return original(learn, ds_type, activ, scale)
 

@@ -35,7 +35,6 @@ def all_patches(parts: Iterable[str] = _SOURCES) -> list[Patch]:
     for source in (source for part in parts for source in _SOURCES[part].split()):
         names = vars(import_module(f"fastai_ext.compat.{source}"))
         patches += [value for value in names.values() if isinstance(value, Patch)]
-        patches += names.get("PATCHES", [])
     return patches
 
 
