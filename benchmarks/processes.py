@@ -12,7 +12,7 @@ from typing import Any
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 # Children fork from a server that has done the slow imports, and nothing else.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["fastai.vision", "fastai_ext.experiment.train", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(["fastai.vision", "fastai_ext.runs.training", "torch._dynamo"])
 
 
 def _with_peak(work: Callable[..., Any], args: tuple) -> tuple[Any, float]:

@@ -40,6 +40,7 @@ from .collates import ScaleJitterCollate as ScaleJitterCollate
 from .collates import UperNetValResize as UperNetValResize
 from .collates import resize_sample as resize_sample
 from .collates import set_collates as set_collates
+from .config.load import load_config as load_config
 from .data.dataset import SegmentationData as SegmentationData
 from .data.dataset import open_dataset as open_dataset
 from .data.loading.augment import Augmentation as Augmentation
@@ -56,9 +57,6 @@ from .errors import InputError as InputError
 from .errors import NonFiniteError as NonFiniteError
 from .errors import RankError as RankError
 from .errors import ResourceError as ResourceError
-from .experiment.config import load_config as load_config
-from .experiment.learner import build_learner as build_learner
-from .experiment.learner import fit_options as fit_options
 from .imaging.preprocessing import Preprocessing as Preprocessing
 from .inference.predictor import Predictor as Predictor
 from .losses.lovasz import LovaszLoss as LovaszLoss
@@ -89,6 +87,8 @@ from .report.plots import plot_class_iou as plot_class_iou
 from .report.plots import plot_confusion as plot_confusion
 from .report.plots import plot_history as plot_history
 from .report.plots import plot_predictions as plot_predictions
+from .runs.learner import build_learner as build_learner
+from .runs.learner import fit_options as fit_options
 from .schedules import Flat as Flat
 from .schedules import FlatCosine as FlatCosine
 from .schedules import OneCycle as OneCycle

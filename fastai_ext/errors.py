@@ -13,9 +13,12 @@ __all__ = [
     "Fault",
     "InputError",
     "MissingFileError",
+    "MovedDataError",
+    "NoDataError",
     "NonFiniteError",
     "RankError",
     "ResourceError",
+    "UntrustedCodeError",
     "WriteError",
     "cause_of",
     "printable",
@@ -37,6 +40,18 @@ class InputError(FastaiExtError, ValueError):
 
 class ConfigError(InputError):
     """A config file or a `key=value` override is invalid."""
+
+
+class NoDataError(ConfigError):
+    """No data set was named."""
+
+
+class MovedDataError(ConfigError):
+    """A run's data is no longer where it was."""
+
+
+class UntrustedCodeError(ConfigError):
+    """A run names code that the user hasn't allowed to run."""
 
 
 class CheckpointError(FastaiExtError, RuntimeError):

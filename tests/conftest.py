@@ -11,6 +11,7 @@ import torch
 from hypothesis import settings
 
 from fastai_ext.base.rng import seed_everything
+from fastai_ext.cli import main
 from fastai_ext.data.synthetic import write_scenes
 from tests.processes import FIXTURES
 
@@ -54,3 +55,16 @@ def reference():
 def scenes(tmp_path_factory):
     """A tiny data set on disk. Don't change it."""
     return write_scenes(tmp_path_factory.mktemp("scenes"), train=8, val=5, height=48, width=64)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command, check its status, and return what it printed."""
+
+    def run(*command, status=0):
+        capsys.readouterr()
+        found, output = main(list(map(str, command))), capsys.readouterr()
+        assert found == status, output
+        return output.err if status else output.out
+
+    return run

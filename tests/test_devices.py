@@ -8,7 +8,7 @@ import torch
 import fastai_ext as fx
 from fastai_ext.base.devices import precision_on
 from fastai_ext.cli import main
-from fastai_ext.experiment.components import choose_device
+from fastai_ext.config.network import choose_device
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ from fastai_ext.base import devices, distributed, files
 from fastai_ext.callbacks.synced_norms import synchronised_norms
 from fastai_ext.compat.patch import Patch
 from fastai_ext.data.loading import decoded
-from fastai_ext.models import kernels
+from fastai_ext.models import resampling
 from fastai_ext.models.smp import SmpNetwork
-from tests.cli.conftest import succeed
+from tests.commands.running import succeed
 from tests.learners import read_rows, tiny_learner
 from tests.processes import ROOT, python
 
@@ -92,7 +92,7 @@ def test_a_step_needs_nothing_that_mps_lacks(monkeypatch, build):
     images, masks = torch.rand(1, 3, 160, 70), torch.randint(3, (1, 160, 70))
     loss = fx.WeightedSum((1, fx.DiceLoss()), (1, fx.LovaszLoss(bins=8)), (1, fx.LovaszLoss()))
     expected = loss(model(images), masks)  # this also makes the matrices, which is the host's work
-    for module in (devices, kernels):
+    for module in (devices, resampling):
         monkeypatch.setattr(module, "is_mps", lambda x: True)
     with LikeMps():
         (found := loss(model(images), masks)).backward()

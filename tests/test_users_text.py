@@ -14,7 +14,7 @@ from PIL import Image
 
 import fastai_ext as fx
 from fastai_ext.data.convert import write_dataset
-from fastai_ext.data.discover.labels.stored import labels_from_json, labels_to_json
+from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.evaluation.scores import evaluate
 from fastai_ext.report.dataset import describe, summarise
 from fastai_ext.report.page import render_report
@@ -52,7 +52,7 @@ def test_the_summaries_spell_out_what_a_terminal_would_obey(dataset):
 
 def test_what_is_stored_reads_back_the_same(dataset, tmp_path):
     reader = dataset["train"].reader
-    assert labels_from_json(json.loads(json.dumps(labels_to_json(reader)))) == reader
+    assert LabelScheme.from_json(json.loads(json.dumps(reader.to_json()))) == reader
     write_dataset(dataset, tmp_path / CAFE)
     again = fx.open_dataset(tmp_path / CAFE)
     assert (again.classes, again["val"].pair_name(0)) == (NAMES, dataset["val"].pair_name(0))

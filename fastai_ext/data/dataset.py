@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.utils.data import Dataset
 
@@ -52,7 +52,6 @@ __all__ = [
     "open_for_model",
     "open_layout",
     "open_manifest",
-    "read_dataset",
     "reopen",
     "with_checked_splits",
 ]
@@ -257,34 +256,6 @@ def reopen(manifest: Manifest, root: PathLike, options: DataOptions) -> Segmenta
     else:
         layout = discover(path, options)
     return open_layout(layout, options, Known.of(manifest)._replace(labels=labels))
-
-
-def read_dataset(
-    root: PathLike,
-    *,
-    classes: PathLike | Sequence[str] | None,
-    stored: LabelScheme | None = None,
-    carried: LabelScheme | None = None,
-    run_classes: list[str] | None = None,
-    is_runs_own: bool = False,
-    rgb_only: bool = False,
-    **given: Any,
-) -> SegmentationData:
-    """Open a data set for a run that keeps its labels without a manifest."""
-    from importlib import import_module
-
-    options = DataOptions(classes=_file_or_names(classes), **given)
-    decoder: Decoder = "pillow_rgb" if rgb_only else "auto"
-    if stored or (is_runs_own and run_classes):
-        labels = stored and replace(stored, class_file=None).to_json()
-        early = import_module("fastai_ext.data.migrations").open_early_run
-        data = early(root, options, classes=run_classes, labels=labels, decoder=decoder)
-    else:
-        data = open_for_model(root, options, classes=run_classes, labels=carried, decoder=decoder)
-    if reader := checked_split(data, next(iter(data))).reader:
-        name = reader.class_file and os.path.abspath(data.root / reader.class_file)
-        reader.class_file = stored.class_file if stored else name
-    return data
 
 
 def existing(root: PathLike) -> Path:

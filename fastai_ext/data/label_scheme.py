@@ -33,7 +33,7 @@ _COLOUR_REMEDY = (
 _TABLE_REMEDY = "Add a class_dict.csv with the columns name, r, g, b"
 
 
-@dataclass
+@dataclass(frozen=True)
 class LabelScheme:
     """What a data set's masks were taken to mean. A run stores these fields as JSON.
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastai_ext.base.ops import best_labels
 from fastai_ext.base.tables import plain
-from fastai_ext.data.discover.labels.classes import BACKGROUNDS
+from fastai_ext.data.classes import BACKGROUNDS
 from fastai_ext.errors import InputError
 from fastai_ext.imaging.card import ModelCard
 

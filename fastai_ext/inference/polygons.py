@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from fastai_ext.data.discover.labels.classes import background_of
+from fastai_ext.data.classes import background_of
 from fastai_ext.data.formats.annotated import IGNORED, class_name
 from fastai_ext.data.listing import PREDICTION_SIGNATURE
 from fastai_ext.data.predicted import sign

@@ -28,9 +28,8 @@ class Watch(Callback):
         self.seen |= workers() - self.before
 
 
-def bunch(scenes, path, workers=1, **options):
-    dataset = fx.open_dataset(scenes)
-    return fx.segmentation_bunch(dataset, bs=2, num_workers=workers, path=path, **options)
+def bunch(scenes, path, workers=1):
+    return fx.segmentation_bunch(fx.open_dataset(scenes), bs=2, num_workers=workers, path=path)
 
 
 @pytest.mark.parametrize("driven", [True, False])
@@ -98,11 +97,11 @@ def ctrl_c():
     signal.signal(signal.SIGINT, before)
 
 
-def test_a_pass_repeats_also_after_ctrl_c_has_ended_the_workers(tmp_path, scenes, ctrl_c):
-    data, before = bunch(scenes, tmp_path, seed=0), workers()
+def test_a_seed_repeats_a_pass_also_after_ctrl_c_has_ended_the_workers(tmp_path, scenes, ctrl_c):
+    data, before = bunch(scenes, tmp_path), workers()
 
     def checksum():
-        data.train_dl.sampler.set_epoch(0)
+        torch.manual_seed(0)
         return [images.sum() for images, _ in data.train_dl]
 
     first = checksum()

@@ -9,7 +9,7 @@ import fastai_ext as fx
 from fastai_ext.cli import main
 from fastai_ext.data import convert
 from tests.data.discover.test_own_layouts import nnunet
-from tests.data.sources.test_readers import PUBLIC, write
+from tests.data.formats.test_readers import PUBLIC, write
 from tests.learners import contents
 
 

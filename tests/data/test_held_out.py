@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 import fastai_ext as fx
+from fastai_ext.config.data import open_data
 from fastai_ext.data.held_out import Fold, hold_out
 from fastai_ext.data.pair import Pair
-from fastai_ext.experiment.datasets import open_data
 
 
 def draw(name):

@@ -13,7 +13,7 @@ from fastai_ext.data.dataset import open_for_model, open_manifest, reopen
 from fastai_ext.data.manifest import DataOptions, Manifest
 from fastai_ext.data.migrations import open_early_run
 from tests.data import annotated
-from tests.data.sources.test_readers import PUBLIC, write
+from tests.data.formats.test_readers import PUBLIC, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -8,8 +8,6 @@ from PIL import Image
 
 import fastai_ext as fx
 from fastai_ext.data.dataset import checked_split
-from fastai_ext.experiment.datasets import open_data
-from fastai_ext.experiment.training_data import class_weights_for, resolved
 from tests.processes import FIXTURES
 
 READS = Counter()
@@ -40,11 +38,11 @@ def test_a_custom_training_set_is_read_once_at_the_start(tmp_path):
     assert dict(READS) == {0: 1, 1: 1, 2: 1, 3: 1}
 
 
-def test_a_set_that_varies_at_random_gives_every_start_the_same_weights():
+def test_a_set_that_varies_at_random_gives_every_start_the_same_weights(tmp_path):
     def weights():
         torch.rand(7)
-        dataset = open_data(own_config())
-        return class_weights_for(resolved(own_config(), dataset), dataset)
+        loss = fx.build_learner(own_config(), tmp_path).loss_func
+        return torch.cat([tensor.flatten() for tensor in loss.buffers()])
 
     assert torch.equal(weights(), weights())
 

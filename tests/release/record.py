@@ -24,7 +24,6 @@ from torch import nn
 
 import fastai_ext as fx
 from fastai_ext.data.synthetic import write_scenes
-from fastai_ext.experiment.record import record_text
 from fastai_ext.models.smp import SmpNetwork
 from fastai_ext.models.unet import UNet
 from tests.learners import FailAt, Preempted
@@ -180,11 +179,10 @@ def classes_left_out():
 
 def make_portable(run):
     """Replace the absolute paths, which is the only edit to what the release wrote."""
-    for name in ("config.yaml", "run.json", "checkpoints/run.json", "train.log"):
+    for name in ("config.yaml", "run.json", "train.log"):
         path = Path(run, name)
         text = path.read_text().replace(f"path: {Path.cwd()}", "path: ..")  # also in its copy
-        text = text.replace(str(Path.cwd()), ".")
-        path.write_text(record_text(json.loads(text)) if path.suffix == ".json" else text)
+        path.write_text(text.replace(str(Path.cwd()), "."))
 
 
 def record():

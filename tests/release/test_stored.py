@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import yaml
 from fastai.basic_train import load_learner
 
 import fastai_ext as fx
-from fastai_ext.experiment.config import given_settings
-from fastai_ext.experiment.schema import LATER_KEYS, Config
+from fastai_ext.config.load import given_values
+from fastai_ext.config.schema import KEYS
 from tests.learners import contents, read_rows
 from tests.processes import FIXTURES
 from tests.release import programs
@@ -84,19 +83,15 @@ def test_padding_is_all_that_a_stored_config_does_differently(expected, monkeypa
 
 def test_every_later_key_says_what_older_configs_mean():
     first = FIXTURES / "release_1" / "finished" / "config.yaml"
-    every_key = given_settings(Config.model_validate(Config().model_dump())).keys()
-    assert given_settings(fx.load_config(first)).keys() == every_key
+    assert given_values(fx.load_config(first)).keys() == KEYS.keys()
 
 
-def test_only_a_saved_config_keeps_the_behaviour_from_before_a_key(expected, monkeypatch):
-    saved = yaml.safe_load((path := Path("finished/config.yaml")).read_text())
-    del saved["loss"]["lovasz"]
-    path.write_text(yaml.safe_dump(saved))
+@pytest.mark.parametrize("expected", ["release_1"], indirect=True)
+def test_only_a_saved_config_keeps_the_behaviour_from_before_a_key(expected):
     Path("typed.yaml").write_text("epochs: 3")
-    monkeypatch.setitem(LATER_KEYS, "loss.lovasz", 0.0)
-    assert fx.load_config(path).loss.lovasz == 0
-    assert fx.load_config(path, ["loss.lovasz=2"]).loss.lovasz == 2
-    assert fx.load_config("typed.yaml").loss.lovasz == Config().loss.lovasz > 0
+    assert fx.load_config("finished/config.yaml").data.min_batches == 0
+    assert fx.load_config("finished/config.yaml", ["data.min_batches=2"]).data.min_batches == 2
+    assert fx.load_config("typed.yaml").data.min_batches == "auto"
 
 
 def test_a_fit_resumes_to_the_same_weights(expected, capsys):

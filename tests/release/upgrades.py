@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from fastai_ext.experiment import schema
+from fastai_ext.config import schema
 
 
 @contextmanager

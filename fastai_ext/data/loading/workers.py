@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import cv2
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, get_worker_info
@@ -107,6 +108,8 @@ class LastingLoader(DataLoader):
         is_alive = idle and all(worker.is_alive() for worker in idle.iterator._workers)
         if idle and is_alive and idle.setting == setting:
             iterator, _, stop = idle
+            # A new iterator draws a seed, so `torch.manual_seed` repeats a pass only if this does.
+            torch.empty((), dtype=torch.int64).random_(generator=self.generator)
             iterator._reset(self)
         else:
             if idle:

@@ -14,7 +14,7 @@ from fastai_ext.data.listing import list_images
 from fastai_ext.data.manifest import DataOptions
 from fastai_ext.data.migrations import open_early_run
 from fastai_ext.inference.batch import _encode_mask
-from tests.data.sources.test_readers import write
+from tests.data.formats.test_readers import write
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -5,7 +5,7 @@ from PIL import Image
 
 import fastai_ext as fx
 from tests.data.cases import with_palette
-from tests.data.sources.test_readers import write
+from tests.data.formats.test_readers import write
 
 
 def opened(root, lines, values):

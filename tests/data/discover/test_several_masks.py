@@ -7,7 +7,7 @@ import fastai_ext as fx
 from fastai_ext.data.dataset import open_manifest
 from fastai_ext.data.manifest import DataOptions
 from fastai_ext.data.migrations import open_early_run
-from tests.data.sources.test_readers import write
+from tests.data.formats.test_readers import write
 
 pytestmark = pytest.mark.filterwarnings("error")
 

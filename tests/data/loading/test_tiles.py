@@ -2,6 +2,7 @@ import copy
 import csv
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from PIL import Image
 
 import fastai_ext as fx
 from fastai_ext.data.splits import Split
-from fastai_ext.experiment.training_data import resolved
+from fastai_ext.runs.learner import plan_for
 from tests.release import programs
 
 STILL = {"scale": (1, 1), "flip": 0, "brightness": 0, "contrast": 0, "saturation": 0, "focus": 0}
@@ -95,7 +96,10 @@ def test_a_single_large_image_is_split_by_region(tmp_path, shape):
     np.testing.assert_array_equal(torch.cat([train[0], val[0]], axis).permute(1, 2, 0), files[0])
     np.testing.assert_array_equal(torch.cat([train[1], val[1]], axis), files[1])
     assert fx.class_pixels(dataset["val"], 2).tolist() == np.bincount(val[1].ravel()).tolist()
-    assert resolved(fx.load_config(None, ["data.batch_size=1"]), dataset).data.size == "native"
+    assert (
+        plan_for(fx.load_config(None, ["data.batch_size=1"]), dataset, Path()).config.data.size
+        == "native"
+    )
     with pytest.raises(fx.InputError, match="scaled differently"):
         fx.segmentation_bunch(dataset, bs=1, size=32)
     shown = fx.segmentation_bunch(dataset, bs=1, num_workers=0).valid_ds.x[0]
@@ -113,7 +117,7 @@ def test_a_single_large_image_is_split_by_region(tmp_path, shape):
 )
 def test_tiles_and_windows_follow_from_the_size_and_the_crop(tmp_path, settings, expected):
     dataset = fx.open_dataset(write_tiles(tmp_path, (100, 100), (100, 100)))
-    data = resolved(fx.load_config(None, settings), dataset).data
+    data = plan_for(fx.load_config(None, settings), dataset, Path()).config.data
     assert (data.coverage, data.window) == expected
 
 

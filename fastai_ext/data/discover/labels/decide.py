@@ -20,7 +20,7 @@ from fastai_ext.data.pair import Pair, file_hash
 from fastai_ext.data.scan import SampleStats
 from fastai_ext.errors import Fault, printable, some
 
-__all__ = ["check_labels", "decide_labels", "labels_under", "with_class_file", "with_options"]
+__all__ = ["check_labels", "decide_labels", "labels_under", "with_class_file"]
 
 _STORED_REMEDY = (
     "A run keeps the meaning that its labels had when it began. Correct the mask, or begin a new "
@@ -120,10 +120,10 @@ def labels_under(labels: LabelScheme, then: DataOptions, now: DataOptions) -> La
     keeps_map = (then.label_map or {}).keys() <= (now.label_map or {}).keys()
     keeps_void = then.ignore_index in (None, now.ignore_index)
     is_added = changed <= {"ignore_index", "label_map"} and keeps_map and keeps_void
-    return with_options(labels, now) if is_added else None
+    return _with_options(labels, now) if is_added else None
 
 
-def with_options(stored: LabelScheme, options: DataOptions) -> LabelScheme | None:
+def _with_options(stored: LabelScheme, options: DataOptions) -> LabelScheme | None:
     """Apply `label_map` and `ignore_index` over a run's labels, or return None if it has no ids."""
     if stored.threshold is not None or stored.kinds <= stored.by_colour:
         return None

@@ -1,0 +1,29 @@
+"""`fastai-ext check`: read every file of a data set, and show what was understood."""
+
+from argparse import Namespace
+
+from fastai_ext.commands.flags import (
+    named_data,
+)
+from fastai_ext.commands.output import say, show
+from fastai_ext.errors import DataError, InputError
+from fastai_ext.report.dataset import describe, summarise
+from fastai_ext.report.pictures import write_overlay_sheet
+
+__all__ = ["run"]
+
+
+def run(args: Namespace) -> None:
+    try:
+        dataset = named_data(args)
+    except DataError as error:
+        if args.json:
+            show(args, {"faults": [fault._asdict() for fault in error.faults]}, "")
+        raise
+    if sheet := args.overlays:
+        if sheet.exists() and sheet.resolve().is_relative_to(dataset.root.resolve()):
+            raise InputError(f"{sheet} is among the data. Name a file elsewhere.")
+        write_overlay_sheet(sheet, dataset[next(iter(dataset))], dataset.palette)
+        say(f"Wrote {sheet}", aside=args.json)
+    summary = summarise(dataset)
+    show(args, summary, describe(summary))

@@ -1,0 +1,54 @@
+"""Turn the flags that several commands share into the library's values."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from fastai_ext.config.data import data_options
+from fastai_ext.config.load import load_config
+from fastai_ext.data.dataset import SegmentationData, open_for_model
+from fastai_ext.errors import ConfigError
+from fastai_ext.inference.options import PredictOptions
+from fastai_ext.runs.scoring import DataRequest
+
+__all__ = ["data_override", "data_request", "file_and_overrides", "named_data", "predict_options"]
+
+
+def predict_options(args: Namespace) -> PredictOptions:
+    """Return what --flip, --scales, --window, --overlap and --size ask for."""
+    return PredictOptions(args.flip, args.scales, args.window, args.overlap, args.size)
+
+
+def _data_overrides(args: Namespace) -> list[str]:
+    return [word if word.startswith("data.") else f"data.{word}" for word in args.settings]
+
+
+def data_request(args: Namespace) -> DataRequest:
+    """Return what --data, --set and --split ask for."""
+    return DataRequest(args.data, _data_overrides(args), args.split)
+
+
+def named_data(args: Namespace) -> SegmentationData:
+    """Open DATA, under the `data.KEY=VALUE` words."""
+    return open_for_model(args.data, data_options(load_config(None, _data_overrides(args))))
+
+
+def data_override(path: Path) -> str:
+    """Return the override that names this data."""
+    return f"data.path={os.path.abspath(path.expanduser())}"  # so "[a]" and "null" stay names
+
+
+def file_and_overrides(args: Namespace) -> tuple[Path | None, list[str]]:
+    """Return the config file and the overrides of a command that trains."""
+    files = [word for word in args.settings if "=" not in word or os.path.isfile(word)]
+    if len(files) > 1:
+        raise ConfigError(f"Expected one config file, and settings as key=value, but got {files}.")
+    if files and os.path.isdir(files[0]):
+        raise ConfigError(
+            f"{files[0]} is a folder, not a config file. For data, write --data {files[0]}."
+        )
+    flags = {"epochs": args.epochs, "data.size": args.size}
+    overrides = [] if args.data is None else [data_override(args.data)]
+    overrides += [f"{key}={value}" for key, value in flags.items() if value is not None]
+    overrides += [word for word in args.settings if word not in files]
+    return Path(files[0]) if files else None, overrides

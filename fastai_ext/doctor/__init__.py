@@ -1,1 +1,0 @@
-"""What `fastai-ext doctor` finds out about a machine."""

@@ -1,1 +1,0 @@
-"""From one config to a Learner, a run folder and its results."""

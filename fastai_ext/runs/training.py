@@ -1,0 +1,166 @@
+"""Start, resume or lengthen a run, and write its results."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from enum import Enum, auto
+from functools import partial
+from pathlib import Path
+
+from fastai_ext.base.distributed import is_main_process, leads_group, on_main, process_group
+from fastai_ext.base.progress import ProgressBarCtx
+from fastai_ext.callbacks.checkpointer import CheckedStart
+from fastai_ext.callbacks.time_left import TimeLeft
+from fastai_ext.config.build import fit_arguments, learner_for
+from fastai_ext.config.load import with_values
+from fastai_ext.config.network import choose_device
+from fastai_ext.config.plan import Plan
+from fastai_ext.config.schema import Config
+from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.driver import FitResult, fit_and_log
+from fastai_ext.errors import CheckpointError, ConfigError, InputError
+from fastai_ext.evaluation.scores import Evaluation, evaluate
+from fastai_ext.report.score_files import write_run_report
+from fastai_ext.runs import writer
+from fastai_ext.runs.folder import RunFolder
+from fastai_ext.runs.learner import load_starting_weights
+from fastai_ext.runs.model import best_predictor
+from fastai_ext.runs.resume import Request, check_can_go_on, read_request
+from fastai_ext.runs.run import Problem, Run
+
+__all__ = ["Task", "train"]
+
+
+class Task(Enum):
+    """What a run needs."""
+
+    START = auto()
+    RESUME = auto()  # which also lengthens it, and rebuilds its files
+    NOTHING = auto()
+
+
+def train(
+    file: Path | None,
+    overrides: Sequence[str],
+    out: Path,
+    *,
+    trust: bool = False,
+    announce: Callable[[Task, Plan, SegmentationData], None] = lambda *_: None,
+) -> Evaluation | None:
+    """Train the run in `out`, under a config file and overrides.
+
+    Args:
+        announce: Is called on rank 0, once it is known what there is to do.
+
+    Returns:
+        The scores on rank 0, unless the run had finished already.
+    """
+    folder = RunFolder(out)
+    with ExitStack() as held:
+        if is_locked := is_main_process() and folder.is_run():  # before it is read
+            held.enter_context(folder.locked())
+        own = read_request(out, file, overrides, trust)
+        with process_group(choose_device(own.config.device)), ProgressBarCtx(show=leads_group()):
+            request, is_main = on_main(lambda: own), leads_group()  # others may lack the folder
+            dataset = request.open_data()
+            if not len(checked_split(dataset, "val")):
+                raise InputError(f"{dataset.root} has no image to validate on. Add more pairs.")
+            plan = on_main(partial(request.plan, dataset))
+            if is_main and not is_locked:  # only now, so that a mistake leaves no folder
+                out.mkdir(parents=True, exist_ok=True)
+                held.enter_context(folder.locked())
+            task = on_main(partial(_prepare, request, plan, dataset))
+            on_main(partial(announce, task, plan, dataset))
+            if task is Task.NOTHING:
+                return None
+            result = _fit(request, task, plan, dataset)
+        # The other ranks have nothing left to wait for.
+        return _finish(Run.open(out, trust=True), dataset, result) if is_main else None
+
+
+def _prepare(request: Request, plan: Plan, dataset: SegmentationData) -> Task:
+    """Check the folder against the request, and say what is to be done."""
+    run = request.run
+    if run is None:
+        writer.check_is_free(request.folder)
+    writer.clear_leftovers(request.folder)
+    if run is None or not run.has_begun:
+        return Task.START
+    check_can_go_on(run, plan.config, dataset)
+    task = _task_of(run, plan.config.epochs)
+    if task is Task.NOTHING:
+        writer.repair(run, plan, dataset)
+    return task
+
+
+def _task_of(run: Run, epochs: int) -> Task:
+    is_finished, checkpoints = run.record.results is not None, run.folder.fit.best.parent
+    damaged = [path for path in run.folder.hashed if is_finished and not run.is_intact(path)]
+    is_as_long = run.plan is not None and run.config.epochs == epochs
+    if is_finished and is_as_long and not damaged:
+        return Task.NOTHING
+    if (state := run.folder.fit.saved_state()) is not None:
+        if epochs < (least := max(len(state.rows), state.epochs or 0)):
+            raise ConfigError(
+                f"{run.path} has trained {len(state.rows)} of its {least} epochs, and a run can't "
+                f"be shortened to {epochs}. Ask for {least} or more, or choose another folder."
+            )
+        for path in damaged:
+            warnings.warn(f"{path} {Problem.finding_on(path)}, and is rebuilt.", stacklevel=2)
+        return Task.RESUME
+    if not is_finished:
+        return Task.START
+
+    gone = f"{checkpoints} has no whole checkpoint of an epoch"
+    if run.plan is not None and not is_as_long:
+        raise CheckpointError(
+            f"{run.path} can't go on, because {gone}. Train into another folder, with "
+            f"model.weights={run.path} to start from its model."
+        )
+    for path in damaged:
+        if path.parent != checkpoints:  # users delete those, to save room
+            finding = Problem.finding_on(path)
+            warnings.warn(f"{path} {finding}, and can't be rebuilt: {gone}.", stacklevel=2)
+    return Task.NOTHING
+
+
+def _fit(request: Request, task: Task, plan: Plan, dataset: SegmentationData) -> FitResult:
+    folder, run, config = request.folder, request.run, plan.config
+    is_resumed = task is Task.RESUME
+    working = _without_starting_weights(config, run) if run and is_resumed else config
+    learn = learner_for(working, dataset, folder.path, load_starting_weights)
+    # A run that goes on is changed only once its checkpoint is accepted.
+    record = partial(writer.record_start, folder, run, plan, dataset)
+    if not is_resumed:
+        on_main(record)
+    callbacks = [TimeLeft(learn), CheckedStart(record if is_resumed else None)]
+    options = fit_arguments(config, learn)
+    return fit_and_log(learn, save=folder.NAME, resume=True, callbacks=callbacks, **options)
+
+
+def _without_starting_weights(config: Config, run: Run) -> Config:
+    """Spare a resumed run its starting weights, which may be gone or out of reach by now."""
+    weights = config.model.weights
+    if config.callbacks and (weights is None or weights.is_file()):  # a callback may copy them
+        return config
+    return with_values(config, run.backbone | {"model.weights": None, "model.pretrained": False})
+
+
+def _finish(run: Run, dataset: SegmentationData, result: FitResult) -> Evaluation:
+    config, val = run.config, checked_split(dataset, "val")
+    predictor = best_predictor(run, config.device)
+    with writer.staged_results(run) as stage:
+        predictor.save(stage.predictor)
+        evaluation = evaluate(predictor, val, tolerance=config.boundary_tolerance)
+        write_run_report(
+            stage.path,
+            run.path.resolve().name,
+            predictor,
+            val,
+            evaluation,
+            history=result.history,
+            rates=[float(config.optimizer.lr) * factor for factor in result.rate_factors],
+            best_epoch=result.best_epoch,
+            monitor=result.monitor,
+        )
+    return evaluation
