@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_ext.evaluation.scores import as_split, each_pair, ignored_in
-from fastai_ext.inference._transition import takes_old_options
+from fastai_ext.base.progress import track
+from fastai_ext.evaluation.scores import as_split, ignored_in, naming_pair
 from fastai_ext.inference.decision import RowScores, label_dtype
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
 from fastai_ext.inference.predictor import Predictor, read_scores
@@ -54,19 +54,18 @@ class Suspect(NamedTuple):
     changes: list[Change]
 
 
-@takes_old_options
 def rank_pairs(
     predictor: Predictor, pairs: Any, options: PredictOptions = AS_TRAINED
 ) -> list[Suspect]:
     """Return all `(image, mask)` pairs of a split, the most suspect first."""
-    pairs = as_split(pairs, predictor.card)
-
-    def suspect(place: int, image: Tensor, mask: Tensor) -> Suspect:
-        scores = score_pixels(predictor, image, mask, ignored_in(pairs), options)
+    pairs, suspects = as_split(pairs, predictor.card), []
+    for place in track(range(len(pairs)), len(pairs), "Auditing"):
+        image, mask = pairs[place]
+        with naming_pair(pairs, place):
+            scores = score_pixels(predictor, image, mask, ignored_in(pairs), options)
         _, changes = dispute(mask.numpy(), scores)
-        return Suspect(place, suspicion(changes), scores.loss, changes)
-
-    return sorted(each_pair(pairs, suspect, "Auditing"), key=lambda it: (-it.suspicion, -it.loss))
+        suspects.append(Suspect(place, suspicion(changes), scores.loss, changes))
+    return sorted(suspects, key=lambda suspect: (-suspect.suspicion, -suspect.loss))
 
 
 def score_pixels(

@@ -1,9 +1,10 @@
 """Score a predictor on a data set, at the masks' own resolution."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -20,7 +21,6 @@ from fastai_ext.evaluation.score_names import (
     read_columns,
 )
 from fastai_ext.imaging.card import ModelCard
-from fastai_ext.inference._transition import takes_old_options
 from fastai_ext.inference.decision import RowScores, object_class
 from fastai_ext.inference.inputs import ImageMismatch
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
@@ -35,13 +35,12 @@ __all__ = [
     "IMAGE_HEADER",
     "Evaluation",
     "as_split",
-    "each_pair",
     "evaluate",
     "ignored_in",
+    "naming_pair",
     "percent",
 ]
 
-T = TypeVar("T")
 _IMAGE_MEANS = {
     "miou": Source("cm", "miou"),
     "pixel_acc": Source("cm", "pixel_accuracy"),
@@ -171,18 +170,33 @@ def ignored_in(pairs: Any) -> int:
     return (pairs.reader if isinstance(pairs, Split) else pairs).ignore_index
 
 
-def each_pair(
-    pairs: CheckedSplit, work: Callable[[int, Tensor, Tensor], T], title: str
-) -> Iterator[T]:
-    """Yield `work(place, image, mask)` under a progress bar, and name a pair that doesn't fit."""
-    for place in track(range(len(pairs)), len(pairs), title):
-        try:
-            yield work(place, *pairs[place])
-        except ImageMismatch as error:
-            raise ImageMismatch(f"{printable(pairs.pair_name(place))}: {error}") from None
+@contextmanager
+def naming_pair(pairs: CheckedSplit, place: int) -> Iterator[None]:
+    """Say which pair it is whose image doesn't fit the model."""
+    try:
+        yield
+    except ImageMismatch as error:
+        raise ImageMismatch(f"{printable(pairs.pair_name(place))}: {error}") from None
 
 
-@takes_old_options
+def _predict(
+    predictor: Predictor,
+    image: Tensor,
+    mask: Tensor,
+    options: PredictOptions,
+    curve: PrecisionRecallCurve | None,
+) -> np.ndarray:
+    """Return an image's labels. The same pass of the model gives `curve` its probabilities."""
+    if curve is None:
+        return predictor.predict(image, **options.changed())
+
+    def read(chunk: RowScores) -> list[Tensor]:
+        curve.update(chunk.probabilities()[0, curve.positive], mask[..., chunk.rows, :])
+        return [chunk.labels(predictor.card)[0]]
+
+    return read_scores(predictor, [image], options, read)[0]
+
+
 def evaluate(
     predictor: Predictor,
     pairs: Any,
@@ -190,7 +204,6 @@ def evaluate(
     *,
     split: str = "val",
     tolerance: float = DEFAULT_TOLERANCE,
-    predicted: Sequence[np.ndarray] | None = None,
 ) -> Evaluation:
     """Predict every pair once, and count.
 
@@ -200,31 +213,23 @@ def evaluate(
             get that of the predictor's card.
         split: Its name.
         tolerance: That of boundary F1, in pixels.
-        predicted: For more than two classes, each image's labels, if they are known already.
 
     Raises:
         InputError: An image doesn't fit the model, or no pixel is labelled.
     """
+    options = AS_TRAINED if isinstance(options, int) else options  # it was the ignore label
     card, n_classes = predictor.card, len(predictor.classes)
     ignored = ignored_in(pairs := as_split(pairs, card))
     found, columns = object_class(card.classes), _image_columns(card.classes)
     curve = None if found is None else PrecisionRecallCurve(found, ignore_index=ignored)
 
-    def labels_of(place: int, image: Tensor, mask: Tensor) -> tuple[np.ndarray, Tensor]:
-        if curve is None:
-            known = predicted[place] if predicted else None
-            return predictor.predict(image, **options.changed()) if known is None else known, mask
-
-        def read(chunk: RowScores) -> Tensor:  # the same pass of the model fills the curve
-            curve.update(chunk.probabilities()[0, curve.positive], mask[..., chunk.rows, :])
-            return chunk.labels(card)
-
-        return read_scores(predictor, [image], options, read)[0], mask
-
     total, overlaps = ConfusionMatrix(n_classes), np.zeros((len(pairs), 2, n_classes), np.int64)
     boundaries = BoundaryF1(n_classes, tolerance=tolerance)
     by_image = {column: np.empty(len(pairs)) for column in columns}
-    for place, (labels, mask) in enumerate(each_pair(pairs, labels_of, "Evaluating")):
+    for place in track(range(len(pairs)), len(pairs), "Evaluating"):
+        image, mask = pairs[place]
+        with naming_pair(pairs, place):
+            labels = _predict(predictor, image, mask, options, curve)
         confusion = ConfusionMatrix(n_classes, ignore_index=ignored)
         outlines = BoundaryF1(n_classes, tolerance=tolerance, ignore_index=ignored)
         confusion.update(labels, mask)

@@ -23,7 +23,6 @@ from fastai_ext.data.scan import count_values
 from fastai_ext.errors import DataError, Fault, cause_of, printable
 from fastai_ext.imaging.decoding import read_image, read_rgb
 from fastai_ext.imaging.decoding.pixels import refusal
-from fastai_ext.inference._transition import takes_old_options
 from fastai_ext.inference.decision import RowScores
 from fastai_ext.inference.inputs import ImageMismatch
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
@@ -34,12 +33,11 @@ from fastai_ext.inference.outputs import (
     Prediction,
     _encode_mask,
     identity,
-    plan_outputs,
     write_areas,
 )
 from fastai_ext.inference.predictor import Predictor, read_scores
 
-__all__ = ["_encode_mask", "plan_outputs", "predict_files"]
+__all__ = ["_encode_mask", "predict_files"]
 
 _GPU_BATCH = 16
 _PIXELS_IN_A_BATCH = 1 << 22
@@ -81,7 +79,6 @@ class _Job:
         self.faults.append(Fault(str(self.files[0]), finding, remedy))
 
 
-@takes_old_options
 def predict_files(
     predictor: Predictor,
     plan: OutputPlan,

@@ -26,7 +26,7 @@ from fastai_ext.inference.inputs import ImageLike, as_image
 from fastai_ext.inference.onnx.export import checked_onnx
 from fastai_ext.inference.onnx.file import OnnxScorer, is_onnx
 from fastai_ext.inference.options import PredictOptions
-from fastai_ext.inference.predictor_file import encode_predictor, read_header, read_weights, rebuild
+from fastai_ext.inference.predictor_file import encode_predictor, read_predictor, rebuild
 from fastai_ext.inference.scorer import Scorer, TorchScorer, evaluating, first_weight
 from fastai_ext.models.foreign import as_segmenter, trained_preprocessing
 from fastai_ext.models.weights import load_weights
@@ -307,7 +307,7 @@ class Predictor:
             predictor = Predictor.from_card(scorer.model, scorer.header.card)
             predictor.scorer = scorer
             return predictor
-        header, tensors = read_header(path), read_weights(path)
+        header, tensors = read_predictor(path)
         if model is not None:
             load_weights(model, tensors)
         elif header.spec is not None:

@@ -33,6 +33,7 @@ __all__ = [
     "SAFETENSORS_FILE",
     "encode_predictor",
     "read_header",
+    "read_predictor",
     "read_weights",
     "rebuild",
 ]
@@ -151,12 +152,6 @@ def rebuild(path: Path, spec: ModelSpec, tensors: Mapping[str, Tensor]) -> nn.Mo
     return model
 
 
-# Until the commands have switched.
-is_predictor = SAFETENSORS_FILE.is_in
-
-
-def read_predictor(path: Path) -> tuple[Any, dict[str, Tensor]]:
-    from types import SimpleNamespace
-
-    header = read_header(path)
-    return SimpleNamespace(spec=header.spec, classes=header.card.classes), read_weights(path)
+def read_predictor(path: Path) -> tuple[Header, dict[str, Tensor]]:
+    """Return both parts of a safetensors file."""
+    return read_header(path), read_weights(path)

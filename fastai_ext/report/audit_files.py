@@ -91,23 +91,3 @@ def write_audit_files(
     )
     write_text(page, html)
     return rows
-
-
-# Until the commands have switched.
-AUDIT_FILES = {path.name: it.is_in for path, it in audit_files(Path()).items()}
-_pending: list[Any] = []
-
-
-def write_audit_rows(folder: Path, suspects: Any, pairs: Any, classes: Any) -> list[Any]:
-    _pending[:] = pairs, suspects, []
-    return _pending[2]
-
-
-def write_audit_page(
-    folder: Path, title: str, top: Any, predictor: Any, dataset: Any, split: str, **old: Any
-) -> None:
-    (pairs, suspects, rows), options = _pending, PredictOptions(**old)
-    found = write_audit_files(
-        folder, title, predictor, pairs, suspects, options, split=split, top=len(top)
-    )
-    rows += map(AuditRow._asdict, found)

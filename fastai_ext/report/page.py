@@ -83,7 +83,7 @@ def render_report(
     *,
     evaluation: Evaluation,
     examples: Mapping[str, Sequence[Example]],
-    palette: Any = None,  # until the commands have switched
+    palette: Any = None,  # unused: the card has it
     history: Sequence[Mapping[str, Any]] = (),
     rates: Sequence[float] = (),
     best_epoch: int | None = None,

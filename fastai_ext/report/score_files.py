@@ -19,7 +19,7 @@ from fastai_ext.metrics.counts import ratio
 from fastai_ext.report.page import page_signature, render_report
 from fastai_ext.report.pictures import Example
 
-__all__ = ["score_files", "worst_and_best", "write_run_report", "write_score_files"]
+__all__ = ["score_files", "write_run_report", "write_score_files"]
 
 _EXAMPLES = 4
 _GENERATOR = "fastai-ext evaluate"
@@ -34,11 +34,8 @@ def score_files(folder: Path) -> dict[Path, Signature]:
     return {folder / "report.html": page_signature(_GENERATOR), folder / "image_scores.csv": _ROWS}
 
 
-def worst_and_best(
-    predictor: Predictor,
-    pairs: CheckedSplit,
-    evaluation: Evaluation,
-    options: PredictOptions = AS_TRAINED,
+def _worst_and_best(
+    predictor: Predictor, pairs: CheckedSplit, evaluation: Evaluation, options: PredictOptions
 ) -> tuple[list[Example], list[Example]]:
     """Predict a few images of each kind again, with the `options` that they were scored with."""
     name, scores = "mIoU", evaluation.by_image["miou"]
@@ -66,11 +63,9 @@ def write_score_files(
     pairs: CheckedSplit,
     evaluation: Evaluation,
     options: PredictOptions = AS_TRAINED,
-    **old: Any,
 ) -> None:
     """Write a report and each image's scores, for `pairs` that are called `data` in the report."""
-    options = PredictOptions(**old) if old else options
-    worst, best = worst_and_best(predictor, pairs, evaluation, options)
+    worst, best = _worst_and_best(predictor, pairs, evaluation, options)
     examples = {"Worst images": worst, "Best images": best}
     page = render_report(
         title, evaluation=evaluation, examples=examples, data=data, generator=_GENERATOR
@@ -99,13 +94,9 @@ def write_run_report(
 
     rows = evaluation.per_class()
     write_csv(folder / "class_scores.csv", [rows[0], *map(dict.values, rows)], bom=True)
-    worst, best = worst_and_best(predictor, pairs, evaluation, options)
+    worst, best = _worst_and_best(predictor, pairs, evaluation, options)
     figure = plot_predictions(best[:2] + worst[:1], predictor.classes, palette=predictor.palette)
     write_bytes(folder / "predictions.png", encode_figure(figure, "png"))
     examples = {"Worst images": worst, "Best images": best}
     page = render_report(title, evaluation=evaluation, examples=examples, **training)
     write_text(folder / "report.html", page)
-
-
-# Until the commands have switched.
-SCORE_FILES = {path.name: it.is_in for path, it in score_files(Path()).items()}

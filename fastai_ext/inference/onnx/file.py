@@ -129,7 +129,3 @@ class OnnxScorer:
         _, probabilities = self.run(as_batch(images))
         for rows, scores in resized_bands(probabilities, size):
             yield RowScores(rows, scores, are_logits=False)
-
-
-def is_our_onnx(start: bytes) -> bool:  # until the commands have switched
-    return start[:1] == b"\x08" and start[2:].startswith(b"\x12\x0a" + PRODUCER.encode())
