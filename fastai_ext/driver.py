@@ -125,18 +125,22 @@ def fit_and_log(
         ResourceError: Memory ran out, or a data worker died.
         RankError: Another process failed or was lost.
     """
+    # Settle the arguments.
     rates = _default_rates(learn) if lr is None else lr
     _check_arguments(learn, epochs, rates, wd)
     precision, clip = _precision_and_clip(learn, precision, clip)
     if schedule is None:
         schedule = Flat() if no_one_cycle else OneCycle(pct_start=pct_start)
+    given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
 
+    # Prepare the Learner, for this fit only.
     own: list[Callback] = []
     with (
         explained_failures(learn) as batch_sizes,
         _in_place_of_stock_callbacks(learn, own),
         accelerated(learn, channels_last=channels_last, compile=compile),
     ):
+        # Add what every fit has.
         checkpointer = Checkpointer(
             learn,
             monitor,
@@ -149,25 +153,28 @@ def fit_and_log(
             checkpoint_every=checkpoint_every,
         )
         checkpointer._has_default_rates = lr is None
-        own += [checkpointer, _Supervisor(checkpointer, seed), FiniteLossGuard(), batch_sizes]
-        own += filter(
-            None,
-            [
-                DistributedTraining(
-                    learn, sync_bn=sync_bn, find_unused_parameters=find_unused_parameters
-                ),
-                RunLogger(learn, save, tensorboard=tensorboard),
-                schedule != Flat() and ScheduleLR(learn, schedule),  # or a user's own sets the rate
-                accumulate != 1 and GradientAccumulation(learn, accumulate),
-                clip is not None and GradientNormClipping(learn, clip),
-                precision != "fp32" and Autocast(learn, precision),
-                ema is not None and AveragedWeights(learn, ema),
-                validate_every != 1 and ValidateEvery(validate_every),
-                patience is not None
-                and EarlyStopping(learn, monitor, patience=patience, mode=mode),
-            ],
+        ranks = DistributedTraining(
+            learn, sync_bn=sync_bn, find_unused_parameters=find_unused_parameters
         )
-        given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
+        own += [ranks, _Supervisor(checkpointer, seed), FiniteLossGuard(), batch_sizes]
+        own += [checkpointer, RunLogger(learn, save, tensorboard=tensorboard)]
+
+        # Add what the options ask for.
+        if schedule != Flat():  # which leaves the rate to a user's own scheduler
+            own.append(ScheduleLR(learn, schedule))
+        if accumulate != 1:
+            own.append(GradientAccumulation(learn, accumulate))
+        if clip is not None:
+            own.append(GradientNormClipping(learn, clip))
+        if precision != "fp32":
+            own.append(Autocast(learn, precision))
+        if ema is not None:
+            own.append(AveragedWeights(learn, ema))
+        if validate_every != 1:
+            own.append(ValidateEvery(validate_every))
+        if patience is not None:
+            own.append(EarlyStopping(learn, monitor, patience=patience, mode=mode))
+
         learn.fit(epochs, rates, wd=wd, callbacks=[*given, *own])
     return _result_of(checkpointer)
 

@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -43,7 +42,8 @@ __all__ = [
 
 T = TypeVar("T")
 _ANNOUNCE_SECONDS, _EXIT_SECONDS = 10, 30
-_DELIVERY = "fastai_ext_delivery"
+# Noted on an error, which may be of any kind, once it is announced: whether all ranks heard of it.
+_HEARD = "fastai_ext_heard_by_all"
 _host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _newest_host_group: list[Any] = []
 _joins = itertools.count()
@@ -149,7 +149,7 @@ def process_group(device: torch.device | str | None = None) -> Iterator[None]:
     except BaseException as error:
         if isinstance(error, Exception):
             announce_failure(error)
-        if joins and _delivery(error) is _Delivery.HEARD_BY_ALL:
+        if joins and vars(error).get(_HEARD):
             dist.destroy_process_group()
         elif joins:
             # NCCL would wait for ever for ranks that are in a collective, and hide the error.
@@ -204,17 +204,6 @@ class _Failure(NamedTuple):
     message: str
 
 
-class _Delivery(Enum):
-    """How far the news of an error has come. It is noted on the error, which may be of any kind."""
-
-    ANNOUNCED = auto()
-    HEARD_BY_ALL = auto()
-
-
-def _delivery(error: BaseException) -> _Delivery | None:
-    return vars(error).get(_DELIVERY)
-
-
 def _host_group() -> Any:
     """Return a gloo group beside the default one, so that small exchanges need no GPU."""
     if dist.group.WORLD not in _host_groups:
@@ -235,7 +224,7 @@ def exchange(value: T) -> list[T]:
     for rank, other in enumerate(values):
         if isinstance(other, _Failure):
             error = RankError(f"Rank {rank} failed with {other.message}")
-            vars(error)[_DELIVERY] = _Delivery.HEARD_BY_ALL
+            vars(error)[_HEARD] = True
             raise error
     return values
 
@@ -256,20 +245,20 @@ def explained_loss_of_rank() -> Iterator[None]:
 
 def is_shared_failure(error: BaseException | None) -> bool:
     """Return whether the other ranks have been told of `error`, or it reports one of theirs."""
-    return isinstance(error, RankError) or (error is not None and _delivery(error) is not None)
+    return isinstance(error, RankError) or (error is not None and _HEARD in vars(error))
 
 
 def announce_failure(error: BaseException) -> None:
     """Make the other ranks' next `exchange` raise, so that none waits for this one."""
     if group_size() == 1 or is_shared_failure(error):
         return
-    vars(error)[_DELIVERY] = _Delivery.ANNOUNCED
+    vars(error)[_HEARD] = False
 
     def tell() -> None:
         try:
             exchange(_Failure(f"{type(error).__name__}: {error}"))
         except RuntimeError as answer:  # the echo of our own failure, or the others are gone
-            vars(error)[_DELIVERY] = _delivery(answer) or _Delivery.ANNOUNCED
+            vars(error)[_HEARD] = vars(answer).get(_HEARD, False)
 
     # The others may be stuck in another collective, which only this process's exit can end.
     messenger = threading.Thread(target=tell, daemon=True)
@@ -285,17 +274,19 @@ def on_main(work: Callable[[], T]) -> T:
     return result[0]
 
 
-def _summed(value: Any) -> Tensor:
-    total = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-    device, total = total.device, total.detach()
-    total = total.to(
+def _summed(value: Any) -> Any:
+    """Sum a tensor, an array or a number over the ranks, and return the same kind."""
+    own = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+    total = own.detach().to(
         "cpu",  # the default group may be the user's, and take only CUDA tensors
-        dtype=torch.long if total.dtype == torch.bool else None,
+        dtype=torch.long if own.dtype == torch.bool else None,
         copy=True,
         memory_format=torch.contiguous_format,
     )
     dist.all_reduce(total, group=_host_group())
-    return total.to(device)
+    if isinstance(value, Tensor):
+        return total.to(value.device)
+    return total.numpy() if getattr(value, "ndim", 0) else total.item()
 
 
 def all_reduce_sum(value: Any) -> Any:
@@ -310,15 +301,7 @@ def all_reduce_sum(value: Any) -> Any:
     Raises:
         RankError: Another process has failed or is lost.
     """
-    if len(exchange(None)) == 1:
-        return value
-    return _like(value, _summed(value))
-
-
-def _like(value: Any, result: Tensor) -> Any:
-    if isinstance(value, Tensor):
-        return result
-    return result.numpy() if getattr(value, "ndim", 0) else result.item()
+    return value if len(exchange(None)) == 1 else _summed(value)
 
 
 def reduce_dict(input_dict: Mapping[Any, Any], average: bool = True) -> dict[Any, Any]:
@@ -340,8 +323,5 @@ def reduce_dict(input_dict: Mapping[Any, Any], average: bool = True) -> dict[Any
                 f"reduce_dict needs the same keys and shapes on every rank, but rank 0 has "
                 f"{layouts[0]} and rank {rank} has {layout}. Fill the missing ones with zeros."
             )
-    totals = {key: _summed(input_dict[key]) for key in layouts[0]}
-    return {
-        key: _like(value, totals[key]) / len(layouts) if average else _like(value, totals[key])
-        for key, value in input_dict.items()
-    }
+    totals = {key: _summed(input_dict[key]) for key in layouts[0]}  # in one order on all ranks
+    return {key: totals[key] / len(layouts) if average else totals[key] for key in input_dict}

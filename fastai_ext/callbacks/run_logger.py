@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from fastai.basic_train import Learner, LearnerCallback
@@ -15,7 +14,7 @@ from fastai_ext.base.distributed import group_size, leads_group
 from fastai_ext.base.files import write_csv
 from fastai_ext.callbacks.checkpointer import Checkpointer
 from fastai_ext.callbacks.rivals import refuse_other_writers
-from fastai_ext.checkpoints.store import RunFiles
+from fastai_ext.checkpoints.store import RunFiles, explained_write
 from fastai_ext.checkpoints.table import holds_only
 from fastai_ext.errors import CheckpointError, InputError, printable
 from fastai_ext.loop.fit import Fit, Kind, current_fit, current_kind
@@ -78,18 +77,8 @@ class RunLogger(FitCallback, LearnerCallback):
         if self.tensorboard:
             self._events = fit.enter(_summary_writer()(self.files.tensorboard, purge_step=epoch))
 
-    @contextmanager
-    def _writing(self, path: Path) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise CheckpointError(
-                f"Can't write {printable(str(path))} ({error.strerror}). Make room, or move that "
-                "file away, and run again with resume=True."
-            ) from error
-
     def _log(self, message: str) -> None:
-        with self._writing(self.files.log):
+        with explained_write(self.files.log):
             self.files.log.parent.mkdir(parents=True, exist_ok=True)
             with self.files.log.open("a", encoding="utf-8") as log:
                 log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {printable(message)}\n")
@@ -124,7 +113,7 @@ class RunLogger(FitCallback, LearnerCallback):
         warnings.warn(printable(message), stacklevel=2)
 
     def _write_csv(self) -> None:
-        with self._writing(self.files.csv):
+        with explained_write(self.files.csv):
             if not self._owns_csv:
                 self._keep_foreign_csv()
                 self._owns_csv = True

@@ -28,7 +28,7 @@ from fastai_ext.checkpoints.policy import Keep, kept_epochs
 from fastai_ext.checkpoints.state import RunState, Weights
 from fastai_ext.errors import CheckpointError, InputError, MissingFileError, printable, some
 
-__all__ = ["RunFiles", "run_lock"]
+__all__ = ["RunFiles", "explained_write", "run_lock"]
 
 
 @contextmanager
@@ -58,6 +58,18 @@ def run_lock(path: Path, what: str) -> Iterator[None]:
         if os.name == "posix":
             path.unlink(missing_ok=True)
         lock.release()
+
+
+@contextmanager
+def explained_write(path: Path) -> Iterator[None]:
+    """Say how to go on, if the block can't write the run's file `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"Can't write {printable(str(path))} ({error.strerror}). The earlier files are whole. "
+            "Make room, or move that file away, and run again with resume=True."
+        ) from error
 
 
 def _are_equal(one: Weights, other: Weights) -> bool:
@@ -248,14 +260,8 @@ class RunFiles:
 
     def write(self, path: Path, content: bytes | memoryview) -> None:
         """Write a file of the run, whole or not at all."""
-        try:
-            with atomic_write(path) as file:
-                file.write(content)
-        except OSError as error:
-            raise CheckpointError(
-                f"Can't write {path} ({error.strerror}). The earlier files are whole: make room, "
-                "and run again with resume=True."
-            ) from error
+        with explained_write(path), atomic_write(path) as file:
+            file.write(content)
 
     def add_checkpoint(self, epoch: int, content: memoryview) -> None:
         """Write an epoch's checkpoint."""

@@ -164,12 +164,14 @@ class _Attributes:
         values, tensors = self._values(), self._model_tensors()
         for name, value in tree_map_only(str, lambda text: tensors.get(text, text), state).items():
             present: Any = values.get(name)
-            if isinstance(value, dict) and _WEIGHT in value:
-                value = nn.Parameter(value[_WEIGHT])
             if isinstance(value, str) and value == _AS_GIVEN:
                 if name in self._given and not self._is_as_given(name, present):
                     setattr(self.owner, name, copy.deepcopy(self._given[name]))
-            elif isinstance(value, dict) and _COUNTERS in value:
+                continue
+            self._given.pop(name, None)  # it has changed, also if this object began the run
+            if isinstance(value, dict) and _WEIGHT in value:
+                value = nn.Parameter(value[_WEIGHT])
+            if isinstance(value, dict) and _COUNTERS in value:
                 self._restore_counters(name, present, value[_COUNTERS])
             elif self._is_own(present) and isinstance(present, Tensor):
                 present.data = value.to(present.device)  # an optimizer may hold it

@@ -1,5 +1,4 @@
 import math
-from functools import partial
 
 import pytest
 import torch
@@ -7,7 +6,7 @@ from fastai.callback import Callback
 from fastai.layers import CrossEntropyFlat
 
 import fastai_ext as fx
-from tests.learners import Scripted, assert_same_weights, saved_weights, tiny_learner
+from tests.learners import Scripted, assert_same_weights, tiny_learner
 
 LOSSES = {
     "ignored pixels": CrossEntropyFlat(axis=1, ignore_index=255),
@@ -126,13 +125,3 @@ def test_early_stopping_waits_for_its_patience_and_stays_stopped(tmp_path):
 
     for result in (run(), run()):
         assert (len(result.history), result.best_epoch) == (6, 2)
-
-
-def test_a_compiled_model_keeps_its_keys_and_its_results(tmp_path, monkeypatch):
-    # Tracing is what the pack has to get right. Generating code would take a compiler, and minutes.
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    eager, compiled = (tiny_learner(tmp_path / name, plain=True, n_val=4) for name in "ab")
-    fx.fit_and_log(eager, "valid_loss", epochs=1, seed=0)
-    result = fx.fit_and_log(compiled, "valid_loss", epochs=1, seed=0, compile=True)
-    assert_same_weights(saved_weights(result.best_path), eager.model, 1e-5)
-    assert "forward" not in vars(compiled.model)

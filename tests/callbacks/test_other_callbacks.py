@@ -131,6 +131,20 @@ def test_a_callback_resumes_without_its_secret_in_any_file(tmp_path):
     assert resumed.headers["Authorization"] == "a-newer-one"
 
 
+def test_text_that_has_changed_stays_saved_when_the_same_object_resumes(tmp_path):
+    class Thaws(Callback):
+        def __init__(self):
+            self.phase = "frozen"
+
+        def on_epoch_end(self, epoch, **kwargs):
+            self.phase = "thawed" if epoch == 0 else self.phase
+
+    same, fresh = Thaws(), Thaws()
+    for epochs, callback in enumerate([same, same, fresh], 1):
+        run(tiny_learner(tmp_path), callback, epochs=epochs)
+    assert fresh.phase == "thawed"
+
+
 def test_a_run_that_loads_its_own_name_survives_a_kill_in_its_first_epoch(tmp_path):
     for name in ("whole", "broken"):
         (learn := tiny_learner(tmp_path / name)).model[0].bias.data += 1

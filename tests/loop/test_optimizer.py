@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import fastai_ext as fx
 from fastai_ext.loop import acceleration
 from fastai_ext.loop.optimizer import settle_optimizer
-from tests.learners import assert_same_weights, tiny_learner
+from tests.learners import assert_same_weights, saved_weights, tiny_learner
 
 
 @pytest.fixture(autouse=True)
@@ -99,8 +99,7 @@ def test_a_compiled_fit_is_the_eager_one_and_still_names_a_bad_label(tmp_path, m
         tiny_learner(tmp_path / name, plain=True, loss_func=fx.DiceLoss()) for name in "ab"
     )
     fit(eager)
-    fit(compiled, compile=True)
-    assert_same_weights(eager.model, compiled.model, 1e-5)
+    assert_same_weights(eager.model, saved_weights(fit(compiled, compile=True).best_path), 1e-5)
     compiled.data.train_ds.masks[:] = 7
     with pytest.raises(fx.InputError, match="label 7"):
         fit(compiled, compile=True)
