@@ -1,6 +1,5 @@
 """Compare runs, and the sets that the folds or seeds of one config form."""
 
-from fastai_ext.runs.run import Run
 import json
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
@@ -22,6 +21,7 @@ from fastai_ext.errors import InputError
 from fastai_ext.inference.options import PredictOptions
 from fastai_ext.metrics.bootstrap import iou_scores
 from fastai_ext.metrics.gains import Gain, Match, mean_and_spread, paired_gain
+from fastai_ext.runs.run import Run
 from fastai_ext.runs.scoring import DataRequest, TrainedModel
 
 __all__ = ["Comparison", "RunSet", "ScoredRun", "compare_runs", "differing_keys", "find_sets"]
@@ -94,13 +94,17 @@ def compare_runs(
         own = _own_split(plan, request.root) if plan and has_folds and asked == "val" else ()
         if own not in opened:
             split = "val" if own else request.split
-            opened[own] = first.open_data(DataRequest(request.root, [*own, *request.overrides], split))
+            opened[own] = first.open_data(
+                DataRequest(request.root, [*own, *request.overrides], split)
+            )
         dataset, split = opened[own]
         if plan and plan.config.data.fold and asked != "train":
             dataset = _without_trained(model, dataset, split)
         found, pairs = model.evaluate(dataset, split, options), dataset[split]
         # A user's own split has no folds.
-        names = tuple((it.name, it.image) for it in pairs.pairs) if isinstance(pairs, Split) else split
+        names = (
+            tuple((it.name, it.image) for it in pairs.pairs) if isinstance(pairs, Split) else split
+        )
         scored.append(ScoredRun(str(path), plan, names, found.overlaps, found.groups))
 
     sets = [[scored[place] for place in members] for members in find_sets(plans)]
@@ -108,7 +112,9 @@ def compare_runs(
     return Comparison(
         split=next(iter(opened.values()))[1],
         classes=first.predictor.classes,
-        runs=[_run_set([run], [it or scored[0]]) for run, it in zip(scored, baselines, strict=True)],
+        runs=[
+            _run_set([run], [it or scored[0]]) for run, it in zip(scored, baselines, strict=True)
+        ],
         baselines=[baseline and baseline.name for baseline in baselines],
         sets=[_run_set(runs, sets[0]) for runs in sets],
         differences=differing_keys(plans),
@@ -124,7 +130,9 @@ def _own_split(plan: Plan, root: Path | None) -> tuple[str, ...]:
     return tuple(f"{key}={json.dumps(values[key], ensure_ascii=False)}" for key in _SPLIT_KEYS)
 
 
-def _without_trained(model: TrainedModel, dataset: SegmentationData, split: str) -> SegmentationData:
+def _without_trained(
+    model: TrainedModel, dataset: SegmentationData, split: str
+) -> SegmentationData:
     """Leave out what a run trained on: copies of an image, or pairs that have changed folds."""
     pairs, seen = dataset[split], model.trained_on(dataset, split)
     if not any(seen) or not isinstance(pairs, Split):
@@ -143,7 +151,9 @@ def _without_trained(model: TrainedModel, dataset: SegmentationData, split: str)
 def _matches(baselines: list[ScoredRun], others: list[ScoredRun]) -> Iterator[Match]:
     """Yield a match for each fold, or other set of images, that both sides were scored on."""
     for pairs, groups in {run.pairs: run.groups for run in baselines}.items():
-        one, other = ([it.overlaps for it in side if it.pairs == pairs] for side in (baselines, others))
+        one, other = (
+            [it.overlaps for it in side if it.pairs == pairs] for side in (baselines, others)
+        )
         if other:
             yield Match(one, other, groups)
 

@@ -15,11 +15,11 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fastai_ext import __version__
+from fastai_ext.base.tables import read_text
 from fastai_ext.config.load import as_json, config_from, values_of
 from fastai_ext.config.migrations import is_complete
-from fastai_ext.config.yaml_text import parse_yaml, read_yaml
 from fastai_ext.config.schema import Config
-from fastai_ext.base.tables import read_text
+from fastai_ext.config.yaml_text import parse_yaml, read_yaml
 from fastai_ext.data.manifest import Manifest
 from fastai_ext.errors import CheckpointError, ConfigError, cause_of
 from fastai_ext.imaging.decoding import PixelType

@@ -79,7 +79,9 @@ def read_request(out: Path, file: Path | None, overrides: Sequence[str], trust: 
     }
     code = {key: attrgetter(key)(config) for key in CODE_KEYS if key not in named}
     if not is_runs_file:  # which the user has then named
-        run.check_trust({key: code[key] for key in code if not typed or code[key] != attrgetter(key)(typed)})
+        run.check_trust(
+            {key: code[key] for key in code if not typed or code[key] != attrgetter(key)(typed)}
+        )
     return Request(folder, run, config, trust)
 
 
@@ -139,7 +141,9 @@ def check_can_go_on(run: Run, config: Config, dataset: SegmentationData) -> None
     before = run.plan.config if run.plan else config
     differences = _compare_pairs(run, before.data.path, config.data.path, dataset)
     old, new = as_json(values_of(as_moved(before, config))), as_json(values_of(config))
-    changes = [f"{key}: {old[key]} -> {new[key]}" for key in KEYS if key in _FIXED and old[key] != new[key]]
+    changes = [
+        f"{key}: {old[key]} -> {new[key]}" for key in KEYS if key in _FIXED and old[key] != new[key]
+    ]
     if run.record.classes not in ([], dataset.classes):
         changes.append(f"the data's classes: {run.record.classes} -> {dataset.classes}")
     if changes:

@@ -12,7 +12,6 @@ from fastai_ext.config.data import data_options, data_root, decoder_of, open_dat
 from fastai_ext.config.imports import untrusted_targets
 from fastai_ext.config.load import (
     as_json,
-    config_from,
     config_of,
     given_values,
     load_config,
@@ -21,7 +20,7 @@ from fastai_ext.config.load import (
 )
 from fastai_ext.config.plan import Plan
 from fastai_ext.config.schema import Config
-from fastai_ext.config.yaml_text import LARGEST_BYTES, parse_yaml
+from fastai_ext.config.yaml_text import LARGEST_BYTES
 from fastai_ext.data.dataset import SegmentationData, reopen
 from fastai_ext.data.migrations import open_early_run
 from fastai_ext.errors import (

@@ -123,5 +123,7 @@ class TrainedModel:
             message = f"{self.path} was trained on {seen} of these {split} images."
             warnings.warn(message, stacklevel=2)
         if tolerance is None:
-            tolerance = run.config_with().boundary_tolerance if run and run.plan else DEFAULT_TOLERANCE
+            tolerance = (
+                run.config_with().boundary_tolerance if run and run.plan else DEFAULT_TOLERANCE
+            )
         return evaluate(self.predictor, pairs, options, split=split, tolerance=tolerance)

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from fastai_ext.base.files import remove_leftovers, write_text
 from fastai_ext.config.load import as_json, to_yaml, values_of
-from fastai_ext.runs.locations import LOCATION_KEYS
 from fastai_ext.config.plan import Plan
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.fitting import pixel_type_of, source_size_of
@@ -21,6 +20,7 @@ from fastai_ext.errors import ConfigError, some
 from fastai_ext.models.catalogue import look_up
 from fastai_ext.runs.fingerprints import DatasetFingerprint
 from fastai_ext.runs.folder import RunFolder, file_hash
+from fastai_ext.runs.locations import LOCATION_KEYS
 from fastai_ext.runs.record import Record, Start
 from fastai_ext.runs.run import Run
 

@@ -17,11 +17,10 @@ from PIL import Image, ImageOps
 import fastai_ext as fx
 from fastai_ext.base.files import write_text
 from fastai_ext.data.synthetic import write_scenes
-from fastai_ext.runs import training
-from fastai_ext.runs.resume import read_request
+from fastai_ext.report import plots, score_files
 from fastai_ext.runs.folder import RunFolder
 from fastai_ext.runs.model import open_model
-from fastai_ext.report import plots, score_files
+from fastai_ext.runs.resume import read_request
 from tests.commands.running import succeed
 from tests.learners import assert_same_weights, contents, read_rows, saved_weights
 from tests.processes import FIXTURES
@@ -120,9 +119,7 @@ def test_no_moment_of_lengthening_looks_finished_with_stale_results(project, mon
             folder = RunFolder(Path("run"))
             with warnings.catch_warnings(action="ignore"):
                 asked = read_request(folder.path, None, [], True).config.epochs
-            rates = (
-                json.loads(folder.report.read_text()) if folder.report.exists() else []
-            )
+            rates = json.loads(folder.report.read_text()) if folder.report.exists() else []
             present = [path.exists() for path in folder.results]
             seen.append((asked, len(rates) // 3, all(present), any(present)))
             if any(present):
