@@ -17,7 +17,7 @@ from PIL import Image
 import fastai_ext as fx
 from fastai_ext.cli import main
 from fastai_ext.models.weights import load_model_or_backbone
-from tests.images.test_tiff import PLACE
+from tests.imaging.test_tiff import PLACE
 from tests.processes import FIXTURES
 
 SMALL = ["model.backbone=test_resnet", "model.pretrained=false", "model.width=8", "device=cpu"]

@@ -69,7 +69,7 @@ def test_the_report_and_its_charts_show_each_name(dataset):
         history=[{"epoch": 0, "train_loss": 1.0, "time": 1.0}],
         rates=[0.1],
         best_epoch=0,
-        evaluation=evaluate(fx.Predictor(torch.nn.Identity(), NAMES), dataset["val"], 255),
+        evaluation=evaluate(fx.Predictor(torch.nn.Identity(), NAMES), dataset["val"]),
         examples={"Best": [example]},
         palette=dataset.palette,
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastai_ext.errors import InputError
 from fastai_ext.evaluation.score_names import find_columns, read_columns
-from fastai_ext.imaging.row_chunks import resized_bands
+from fastai_ext.imaging.row_chunks import resized_chunks
 from fastai_ext.inference.decision import object_class
 from fastai_ext.metrics.boundary import BoundaryF1
 from fastai_ext.metrics.confusion import ConfusionMatrix
@@ -40,7 +40,7 @@ class ExtraScores:
         if boundaries := self.counters.get("boundaries"):
             boundaries.update(labels, target)
         if curve := self.counters.get("curve"):
-            for rows, chunk in resized_bands(logits.detach(), target.shape[-2:]):
+            for rows, chunk in resized_chunks(logits.detach(), target.shape[-2:]):
                 curve.update(chunk.softmax(1).select(1, curve.positive), target[..., rows, :])
 
     def reset(self) -> None:

@@ -12,7 +12,7 @@ from fastai_ext.base.files import PathLike
 from fastai_ext.base.ops import drop_channel_axis
 from fastai_ext.base.tables import plain, read_rows
 from fastai_ext.errors import InputError
-from fastai_ext.imaging.row_chunks import resized_bands
+from fastai_ext.imaging.row_chunks import resized_chunks
 
 __all__ = ["PartTable"]
 
@@ -165,7 +165,7 @@ class PartTable:
         labelled = place.new_zeros(len(place), self.n_objects, dtype=torch.bool)
         labelled.scatter_(1, (objects * (place > 0)).flatten(1), True)
         slots = torch.arange(largest, device=logits.device).view(1, -1, 1)
-        for rows, band in resized_bands(logits, objects.shape[-2:]):
+        for rows, band in resized_chunks(logits, objects.shape[-2:]):
             owners = objects[:, rows].flatten(1)
             first, size = first_of.take(owners), size_of.take(owners)
             channels = (first.unsqueeze(1) + slots).clamp(max=self.n_channels - 1)

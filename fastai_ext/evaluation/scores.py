@@ -217,7 +217,6 @@ def evaluate(
     Raises:
         InputError: An image doesn't fit the model, or no pixel is labelled.
     """
-    options = AS_TRAINED if isinstance(options, int) else options  # it was the ignore label
     card, n_classes = predictor.card, len(predictor.classes)
     ignored = ignored_in(pairs := as_split(pairs, card))
     found, columns = object_class(card.classes), _image_columns(card.classes)

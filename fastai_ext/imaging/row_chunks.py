@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastai_ext.base.ops import best_labels, resize
 
-__all__ = ["labels_at", "resized_bands", "resized_strips", "row_bands"]
+__all__ = ["labels_at", "resized_chunks", "resized_strips", "row_chunks"]
 
 SCORES_AT_ONCE = 1 << 23
 
@@ -21,7 +21,7 @@ def _chunks(start: int, stop: int, step: int) -> list[slice]:
     return [slice(top, min(top + step, stop)) for top in range(start, stop, step)]
 
 
-def row_bands(scores: Tensor, size: Sequence[int]) -> list[slice]:
+def row_chunks(scores: Tensor, size: Sequence[int]) -> list[slice]:
     """Split the rows of `size` into chunks, each small enough to resize `(B,C,h,w)` scores to.
 
     Where a gradient is needed there is one chunk, since autograd would keep them all.
@@ -31,9 +31,9 @@ def row_bands(scores: Tensor, size: Sequence[int]) -> list[slice]:
     return _chunks(0, size[0], _rows_at_once(scores, size[1]))
 
 
-def resized_bands(scores: Tensor, size: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
+def resized_chunks(scores: Tensor, size: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
     """Yield each chunk's rows, and those rows of `resize(scores, size)` in float32 or better."""
-    if len(chunks := row_bands(scores, size)) == 1:
+    if len(chunks := row_chunks(scores, size)) == 1:
         yield chunks[0], resize(_widened(scores), size)
     else:
         for rows in chunks:
@@ -43,7 +43,7 @@ def resized_bands(scores: Tensor, size: Sequence[int]) -> Iterator[tuple[slice, 
 def resized_strips(
     strips: Iterable[Tensor], n_rows: int, size: Sequence[int]
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Do as `resized_bands`, for `n_rows` rows of scores that come in strips from the top."""
+    """Do as `resized_chunks`, for `n_rows` rows of scores that come in strips from the top."""
     kept: list[Tensor] = []
     received = done = 0
     for strip in strips:
@@ -81,6 +81,6 @@ def _resized_rows(held: Tensor, top: int, n_rows: int, rows: slice, size: Sequen
 def labels_at(scores: Tensor, size: Sequence[int]) -> Tensor:
     """Return the `(B,H,W)` best classes of `(B,C,h,w)` scores, once resized to `size`."""
     labels = scores.new_empty(len(scores), *size, dtype=torch.long)
-    for rows, chunk in resized_bands(scores.detach(), size):
+    for rows, chunk in resized_chunks(scores.detach(), size):
         labels[:, rows] = best_labels(chunk)
     return labels

@@ -31,13 +31,12 @@ from fastai_ext.inference.outputs import (
     Output,
     OutputPlan,
     Prediction,
-    _encode_mask,
     identity,
     write_areas,
 )
 from fastai_ext.inference.predictor import Predictor, read_scores
 
-__all__ = ["_encode_mask", "predict_files"]
+__all__ = ["predict_files"]
 
 _GPU_BATCH = 16
 _PIXELS_IN_A_BATCH = 1 << 22

@@ -18,7 +18,7 @@ from fastai_ext.data.words import sided_classes
 from fastai_ext.errors import InputError, some
 from fastai_ext.imaging.card import ModelCard
 from fastai_ext.imaging.preprocessing import enlargement_fault
-from fastai_ext.imaging.row_chunks import resized_bands, resized_strips, row_bands
+from fastai_ext.imaging.row_chunks import resized_chunks, resized_strips, row_chunks
 from fastai_ext.inference.decision import RowScores
 from fastai_ext.inference.folding import FoldedWeights, can_be_folded
 from fastai_ext.inference.inputs import ImageMismatch, as_batch, scene_fault
@@ -168,10 +168,10 @@ def _scaled(span: slice, length: int, new_length: int) -> slice:
 
 
 def _resized(scores: Tensor, size: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
-    """Do as `resized_bands`, which takes four times as long for a single chunk on a CPU."""
+    """Do as `resized_chunks`, which takes four times as long for a single chunk on a CPU."""
     is_plain = scores.is_cpu and not is_traced(scores) and scores.shape[2:] != size
-    if not is_plain or len(row_bands(scores, size)) > 1:
-        return resized_bands(scores, size)
+    if not is_plain or len(row_chunks(scores, size)) > 1:
+        return resized_chunks(scores, size)
     result = scores.new_empty(*scores.shape[:2], *size)
     planes = (it.contiguous().flatten(0, 1).numpy() for it in (scores, result))
     for plane, target in zip(*planes, strict=True):

@@ -16,7 +16,7 @@ from fastai_ext.base.targets import (
     whole_labels,
 )
 from fastai_ext.errors import InputError
-from fastai_ext.imaging.row_chunks import resized_bands, row_bands
+from fastai_ext.imaging.row_chunks import resized_chunks, row_chunks
 
 __all__ = ["Pixels", "RowChunk", "check_labels", "labels_and_known"]
 
@@ -91,11 +91,11 @@ class Pixels:
         self.labels, self.known = labels_and_known(target.flatten(1), ignored)
         check_labels(self.labels, self.n_classes)
         self._logits, self._size = logits, target.shape[-2:]
-        is_whole = len(row_bands(logits, self._size)) == 1
+        is_whole = len(row_chunks(logits, self._size)) == 1
         self._whole = list(self._new_chunks()) if is_whole else []
 
     def _new_chunks(self) -> Iterator[RowChunk]:
-        for rows, logits in resized_bands(self._logits, self._size):
+        for rows, logits in resized_chunks(self._logits, self._size):
             span = slice(rows.start * self._size[1], rows.stop * self._size[1])
             yield RowChunk(logits.flatten(2), self.labels[:, span], self.known[:, span])
 

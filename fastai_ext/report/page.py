@@ -83,7 +83,6 @@ def render_report(
     *,
     evaluation: Evaluation,
     examples: Mapping[str, Sequence[Example]],
-    palette: Any = None,  # unused: the card has it
     history: Sequence[Mapping[str, Any]] = (),
     rates: Sequence[float] = (),
     best_epoch: int | None = None,

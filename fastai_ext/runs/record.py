@@ -122,7 +122,7 @@ class Record(BaseModel):
 
     @classmethod
     def salvaged(cls, folder: RunFolder) -> "Record":
-        """Return what the other files tell of a run that has lost its run.json. It has no classes."""
+        """Return what the other files tell of a run that has lost its run.json: no classes."""
         lost: dict[str, Any] = {"starts": [], "classes": [], "palette": []}
         return cls.model_validate(_from_format_1(lost, folder))
 

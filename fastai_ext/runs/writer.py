@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from fastai_ext.base.files import remove_leftovers, write_text
 from fastai_ext.config.load import as_json, to_yaml, values_of

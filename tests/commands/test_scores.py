@@ -119,13 +119,13 @@ def test_a_test_split_is_never_tuned_on(tmp_path, run, cli):
 def test_a_stored_threshold_is_used_and_marked(roads, run, seen):
     predictor = fx.Predictor.load(run / "predictor.safetensors")
     pairs = fx.open_dataset(roads)["val"]
-    predictor.threshold = threshold = evaluate(predictor, pairs, 255).best_threshold
+    predictor.threshold = threshold = evaluate(predictor, pairs).best_threshold
     predictor.threshold_tuned_on = "val"
-    evaluation = evaluate(predictor, pairs, 255, split="test")
+    evaluation = evaluate(predictor, pairs, split="test")
     scores = evaluation.as_dict()
     assert scores["object"]["iou"] == pytest.approx(object_scores(*seen, threshold)["iou"])
     assert f"threshold, {threshold}, tuned on val" in score_table(scores).splitlines()[0]
-    page = render_report("", evaluation=evaluation, examples={}, palette=predictor.palette)
+    page = render_report("", evaluation=evaluation, examples={})
     assert f"threshold, {threshold}, <mark>tuned on val" in page
 
 

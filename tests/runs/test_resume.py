@@ -226,7 +226,7 @@ def test_damaged_files_are_named_done_without_and_rebuilt(project, capsys, damag
     capsys.readouterr()
     succeed(AGAIN)
     warned = capsys.readouterr().err
-    assert all(f"run/{name} is " in warned for name in damage.keys())
+    assert all(f"run/{name} is " in warned for name in damage)
 
     after = contents("run")
     assert before.keys() <= after.keys()

@@ -16,7 +16,7 @@ from fastai_ext.errors import CheckpointError, InputError, cause_of, printable
 from fastai_ext.imaging.card import ModelCard
 from fastai_ext.imaging.decoding import PixelType
 from fastai_ext.imaging.preprocessing import enlargement_fault
-from fastai_ext.imaging.row_chunks import resized_bands
+from fastai_ext.imaging.row_chunks import resized_chunks
 from fastai_ext.inference.decision import RowScores
 from fastai_ext.inference.header import METADATA_KEY, Header, decode_header
 from fastai_ext.inference.inputs import ImageMismatch, as_batch, scene_fault
@@ -127,5 +127,5 @@ class OnnxScorer:
         if options.size is None and (finding := scene_fault(size, asked)):
             raise ImageMismatch(f"{finding} Only the run or a safetensors file takes a window.")
         _, probabilities = self.run(as_batch(images))
-        for rows, scores in resized_bands(probabilities, size):
+        for rows, scores in resized_chunks(probabilities, size):
             yield RowScores(rows, scores, are_logits=False)

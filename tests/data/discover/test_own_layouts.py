@@ -13,7 +13,7 @@ from fastai_ext.data.discover.pairing import guess_pairs
 from fastai_ext.data.listing import list_images
 from fastai_ext.data.manifest import DataOptions
 from fastai_ext.data.migrations import open_early_run
-from fastai_ext.inference.batch import _encode_mask
+from fastai_ext.inference.outputs import _encode_mask
 from tests.data.formats.test_readers import write
 
 pytestmark = pytest.mark.filterwarnings("error")

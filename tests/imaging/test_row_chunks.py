@@ -39,7 +39,7 @@ def _narrow_bands():
 @given(SIZES, SIZES)
 def test_the_bands_are_torchs_resized_scores(source, size):
     scores = torch.randn(2, 4, *source)
-    joined = torch.cat([band for _, band in bands.resized_bands(scores, size)], 2)
+    joined = torch.cat([band for _, band in bands.resized_chunks(scores, size)], 2)
     wanted = F.interpolate(scores, size, mode="bilinear")
     torch.testing.assert_close(joined, wanted, atol=1e-4, rtol=0)  # its kernels round differently
 
@@ -58,7 +58,7 @@ def test_a_loss_in_bands_matches_its_oracle(name, source):
     ours, oracle = ORACLES[name]
     logits, target = torch.randn(2, 5, *source), torch.randint(4, (2, 10, 12))
     target[:, :2] = 255
-    assert len(bands.row_bands(logits, (10, 12))) == 5
+    assert len(bands.row_chunks(logits, (10, 12))) == 5
     wanted = oracle(F.interpolate(logits, (10, 12), mode="bilinear"), target)
     torch.testing.assert_close(ours(logits, target), wanted)
 
