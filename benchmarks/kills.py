@@ -158,7 +158,11 @@ def take_results(out: Path) -> tuple[Any, Any]:
     names = sorted(str(path.relative_to(out)) for path in out.rglob("*"))
     saved = [torch.load(path, weights_only=True) for path in sorted(out.rglob("*.pth"))]
     tensors = [
-        (each["model"], each["opt"]["state"], each["opt"]["fastai_ext"]["average"])
+        (
+            each["model"],
+            each["opt"].get("state"),
+            each["opt"]["fastai_ext"].get("shared", {}).get("average"),
+        )
         for each in saved
     ]
     shutil.rmtree(out)

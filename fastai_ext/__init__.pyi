@@ -48,6 +48,7 @@ from .data.loading.sampling import BalancingSampler as BalancingSampler
 from .data.parts import PartTable as PartTable
 from .data.statistics import class_pixels as class_pixels
 from .data.statistics import dataset_mean_and_std as dataset_mean_and_std
+from .driver import FitResult as FitResult
 from .driver import fit_and_log as fit_and_log
 from .errors import CheckpointError as CheckpointError
 from .errors import ConfigError as ConfigError
@@ -93,6 +94,5 @@ from .schedules import Flat as Flat
 from .schedules import FlatCosine as FlatCosine
 from .schedules import OneCycle as OneCycle
 from .schedules import Polynomial as Polynomial
-from .training.result import FitResult as FitResult
 
 __version__: str

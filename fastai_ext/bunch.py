@@ -49,7 +49,7 @@ from fastai_ext.imaging.preprocessing import (
     enlargement_fault,
 )
 from fastai_ext.losses.pixels import CrossEntropyLoss
-from fastai_ext.models.foreign import as_segmenter
+from fastai_ext.models.foreign import Segmenter
 
 __all__ = ["segmentation_bunch", "typical_side"]
 
@@ -164,7 +164,7 @@ class _Bunch(ImageDataBunch, FollowsLearner):
         if not self.follows_model:
             return
         model, before = getattr(learn.model, "module", learn.model), self.preprocessing
-        wanted = as_segmenter(model).preprocessing
+        wanted = Segmenter(model).preprocessing
         if not (isinstance(wanted, Preprocessing) and getattr(model, "sets_normalisation", True)):
             wanted = IMAGENET
         wanted = wanted.for_bands(before.bands)

@@ -38,9 +38,11 @@ _MODULES = {
     "models.convolution": "models.decoder",
     "ops": "base.ops",
     "preprocessing": "imaging.preprocessing",
+    "training": "loop",
     "training.checkpointer": "callbacks.checkpointer",
     "training.driver": "driver",
     "training.logger": "callbacks.run_logger",
+    "training.result": "driver",
 }
 # Private names that changed.
 _NAMES = {

@@ -30,7 +30,6 @@ from fastai_ext.inference.learner_card import card_of, loss_layers
 from fastai_ext.loop.fit import Kind, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.order import Order
-from fastai_ext.loop.state_ids import counts_training_in, keeps_results_in, stateless
 from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE
 from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.metrics.counts import to_tensor
@@ -102,9 +101,6 @@ def _counted_labels(target: Any, given: IgnoreIndex, ignored: int | None) -> Ten
     return labels.masked_fill(labels == NO_LABEL, ignored)
 
 
-@stateless
-@keeps_results_in("cm")
-@counts_training_in("cm", "_holds_other_counts")
 class ConfusionMatrixClbk(FitCallback):
     """Count each epoch's validation batches into `.cm`, a `ConfusionMatrix`, and `.matrix`.
 
@@ -118,6 +114,9 @@ class ConfusionMatrixClbk(FitCallback):
             Learner's loss or data, and else 255 unless that is a class.
         include_train: Count the training batches too.
     """
+
+    _result_matrices = ("cm",)
+    _epoch_sums = ("cm", "_holds_other_counts")
 
     _order = Order.COUNTS
     _given: IgnoreIndex = None  # a pickled one from before "auto" keeps the label of its matrix
@@ -177,8 +176,6 @@ def _class_names(learn: Learner, classes: Sequence[str] | None, n_classes: int |
     return list(map(str, classes))
 
 
-@stateless
-@keeps_results_in("cm")
 class SegmentationMetrics(LearnerMetrics):
     """Add the validation columns `miou`, `pixel_acc` and `mean_acc`, and any `extra` ones.
 
@@ -201,6 +198,8 @@ class SegmentationMetrics(LearnerMetrics):
     Raises:
         InputError: An extra column is unknown. The message says what is allowed.
     """
+
+    _result_matrices = ("cm",)
 
     higher_is_better = True
     _extra: ExtraScores | None = None  # also for one that an earlier release pickled

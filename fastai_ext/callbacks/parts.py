@@ -13,15 +13,12 @@ from fastai_ext.callbacks.learner_metrics import LearnerMetrics
 from fastai_ext.data.parts import PartTable
 from fastai_ext.imaging.row_chunks import labels_at
 from fastai_ext.loop.fit import current_kind
-from fastai_ext.loop.state_ids import keeps_results_in, stateless
 from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.metrics.counts import mean_score
 
 __all__ = ["ObjectPartMetrics"]
 
 
-@stateless
-@keeps_results_in("objects", "parts")
 class ObjectPartMetrics(LearnerMetrics):
     """Add `object-P.A.`, `object-mIoU`, `part-P.A.` and `part-mIoU(bg)`, on validation.
 
@@ -33,6 +30,8 @@ class ObjectPartMetrics(LearnerMetrics):
         learn: A Learner whose model returns a dict with "object" and "part" logits.
         table: Which parts each object has.
     """
+
+    _result_matrices = ("objects", "parts")
 
     higher_is_better = True
 

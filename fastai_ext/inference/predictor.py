@@ -28,7 +28,7 @@ from fastai_ext.inference.onnx.file import OnnxScorer, is_onnx
 from fastai_ext.inference.options import PredictOptions
 from fastai_ext.inference.predictor_file import encode_predictor, read_predictor, rebuild
 from fastai_ext.inference.scorer import Scorer, TorchScorer, evaluating, first_weight
-from fastai_ext.models.foreign import as_segmenter, trained_preprocessing
+from fastai_ext.models.foreign import Segmenter, trained_preprocessing
 from fastai_ext.models.weights import load_weights
 
 __all__ = ["Predictor", "read_scores"]
@@ -205,7 +205,7 @@ class Predictor:
             )
         check_threshold(threshold := self.threshold, self.classes)
         rule = Decision(float(threshold), self.threshold_tuned_on) if threshold else Decision()
-        card, spec = replace(self.card, decision=rule), as_segmenter(self.model).spec
+        card, spec = replace(self.card, decision=rule), Segmenter(self.model).spec
         return Header(card, type(self.model).__name__, spec, self.precision)
 
     def save(self, path: PathLike) -> Path:

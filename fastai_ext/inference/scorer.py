@@ -23,7 +23,7 @@ from fastai_ext.inference.decision import RowScores
 from fastai_ext.inference.folding import FoldedWeights, can_be_folded
 from fastai_ext.inference.inputs import ImageMismatch, as_batch, scene_fault
 from fastai_ext.inference.options import PredictOptions
-from fastai_ext.models.foreign import as_segmenter
+from fastai_ext.models.foreign import Segmenter
 
 __all__ = ["Scorer", "TorchScorer", "blended_strips", "evaluating", "first_weight", "window_stride"]
 
@@ -79,7 +79,7 @@ class TorchScorer:
 
     def _fold(self) -> None:
         """Prepare the weights, unless that is done and they haven't changed since."""
-        segmenter, dtype = as_segmenter(self.model), self._dtype()
+        segmenter, dtype = Segmenter(self.model), self._dtype()
         # A user's own model may take another path through its layers for each image.
         if segmenter.spec is None or not can_be_folded(self.model):
             self._folded = None
@@ -96,7 +96,7 @@ class TorchScorer:
                 contexts.enter_context(torch.autocast(weight.device.type, dtype))
             if self._folded is not None:
                 contexts.enter_context(self._folded)
-            logits = as_segmenter(self.model).logits(batch, coarse=coarse)
+            logits = Segmenter(self.model).logits(batch, coarse=coarse)
         logits = class_scores(logits) if n_classes > 1 else logits
         if logits.ndim != 4 or logits.shape[1] != n_classes:
             raise InputError(

@@ -18,7 +18,6 @@ from fastai_ext.models.spec import ModelSpec
 
 __all__ = [
     "Segmenter",
-    "as_segmenter",
     "prepare_custom_model",
     "trained_preprocessing",
     "unwrap_logits",
@@ -87,9 +86,6 @@ class Segmenter:
                 f"Freeze your {type(self.model).__name__} in its own code."
             )
         self._backbone.freeze_stages(n)
-
-
-as_segmenter = Segmenter
 
 
 def trained_preprocessing(model: nn.Module) -> Preprocessing:

@@ -11,9 +11,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fastai_ext as fx
 from fastai_ext.models.architectures import ARCHITECTURES, build_from_spec
-from fastai_ext.models.foreign import as_segmenter
+from fastai_ext.models.foreign import Segmenter
 from fastai_ext.models.spec import ModelSpec
-from tests.training.test_on_device import NoTransfers, can_fake_a_gpu, on_device
+from tests.loop.test_on_device import NoTransfers, can_fake_a_gpu, on_device
 
 STAGED = {
     "backbone": "resnet10t",
@@ -59,7 +59,7 @@ def model(row):
 @pytest.mark.parametrize("row", ROWS + ON_TRANSFORMERS, ids=" ".join)
 def test_a_batch_of_one_trains_at_odd_sizes_and_with_other_bands(row):
     model = build_from_spec(spec_of(row, bands=5))
-    assert as_segmenter(model).preprocessing.bands == 5
+    assert Segmenter(model).preprocessing.bands == 5
     for size in ((37, 67), (5, 20)):
         logits = model(torch.randn(1, 5, *size))
         assert logits.shape == (1, 3, *size)
@@ -67,11 +67,11 @@ def test_a_batch_of_one_trains_at_odd_sizes_and_with_other_bands(row):
     logits.sum().backward()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     assert all(weight.grad is not None for weight in trained)  # or torchrun would stop
-    assert set(trained) > set(as_segmenter(model).backbone.parameters())
+    assert set(trained) > set(Segmenter(model).backbone.parameters())
 
 
 def test_coarse_logits_enlarge_to_the_models_output(model):
-    images, segmenter = torch.randn(1, 3, 37, 50), as_segmenter(model.eval())
+    images, segmenter = torch.randn(1, 3, 37, 50), Segmenter(model.eval())
     with torch.no_grad():
         coarse, full = segmenter.logits(images, coarse=True), segmenter.logits(images)
     enlarged = torch.nn.functional.interpolate(coarse, (37, 50), mode="bilinear")
@@ -79,7 +79,7 @@ def test_coarse_logits_enlarge_to_the_models_output(model):
 
 
 def test_layer_groups_hold_each_parameter_once_and_the_backbone_first(model):
-    segmenter = as_segmenter(model)
+    segmenter = Segmenter(model)
     groups = [list(map(id, group.parameters())) for group in segmenter.layer_groups()]
     grouped = [weight for group in groups for weight in group]
     assert sorted(grouped) == sorted(map(id, model.parameters()))
@@ -88,7 +88,7 @@ def test_layer_groups_hold_each_parameter_once_and_the_backbone_first(model):
 
 def test_the_classifiers_hold_the_rows_of_each_class(model):
     with torch.no_grad():
-        for layer in as_segmenter(model).classifiers(3):
+        for layer in Segmenter(model).classifiers(3):
             for weight in layer.parameters():
                 weight.normal_().unflatten(0, (3, -1))[1] = 0
         logits = model.eval()(torch.randn(1, 3, 20, 20))
@@ -96,7 +96,7 @@ def test_the_classifiers_hold_the_rows_of_each_class(model):
 
 
 def test_each_frozen_stage_freezes_more_of_the_backbone(model):
-    segmenter, frozen = as_segmenter(model), []
+    segmenter, frozen = Segmenter(model), []
     for n in (0, 1, 4):
         segmenter.freeze_stages(n)
         frozen.append({weight for weight in model.parameters() if not weight.requires_grad})
@@ -141,8 +141,8 @@ def test_a_predictor_file_holds_the_spec_and_all_else_it_needs(tmp_path, row, mo
     caffe = fx.Preprocessing(mean=(1, 2, 3), gain=255, bgr=True, size=40)
     live = fx.Predictor(model, "abc", preprocessing=caffe, palette=[(1, 2, 3)] * 3)
     loaded = fx.Predictor.load(live.save(tmp_path / "a"), device="cpu")
-    stored = as_segmenter(loaded.model).spec
-    assert stored == as_segmenter(model).spec
+    stored = Segmenter(loaded.model).spec
+    assert stored == Segmenter(model).spec
     assert (stored.architecture, stored.n_classes) == (row[0], 3)
     assert stored.options.items() >= spec_of(row).options.items()
     assert (loaded.classes, loaded.palette) == (["a", "b", "c"], live.palette)

@@ -14,7 +14,7 @@ import fastai_ext as fx
 from fastai_ext.config.load import given_values
 from fastai_ext.config.schema import KEYS
 from tests.learners import contents, read_rows
-from tests.processes import FIXTURES
+from tests.processes import FIXTURES, python
 from tests.release import programs
 from tests.release.upgrades import other_defaults
 
@@ -152,6 +152,14 @@ def test_an_exported_learner_computes_the_same(expected, name):
     assert programs.use_export(name) == pytest.approx(
         expected[name], rel=1e-3, abs=1e-4, nan_ok=True
     )
+
+
+def test_a_plain_torch_load_finds_every_class_that_has_moved():
+    paths = sorted(map(str, FIXTURES.glob("release_*/exports/*.pkl")))
+    program = (
+        f"import torch; print(sum('model' in torch.load(it, weights_only=False) for it in {paths}))"
+    )
+    assert python(program).split() == [str(len(paths))]
 
 
 @pytest.mark.parametrize("name", ["configured", "custom", "by_hand"])

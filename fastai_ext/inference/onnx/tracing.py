@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fastai_ext.base.targets import class_scores
 from fastai_ext.errors import CheckpointError, cause_of, printable
-from fastai_ext.models.foreign import as_segmenter
+from fastai_ext.models.foreign import Segmenter
 from fastai_ext.models.resampling import PoolingByMatrices
 
 __all__ = ["OPSET", "trace"]
@@ -32,7 +32,7 @@ class _Logits(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         with PoolingByMatrices():
-            return class_scores(as_segmenter(self.model).logits(images, coarse=True)).float()
+            return class_scores(Segmenter(self.model).logits(images, coarse=True)).float()
 
 
 @contextmanager

@@ -1,1 +1,0 @@
-"""`fit_and_log`, and the files of a run."""
