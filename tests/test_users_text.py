@@ -71,7 +71,6 @@ def test_the_report_and_its_charts_show_each_name(dataset):
         best_epoch=0,
         evaluation=evaluate(fx.Predictor(torch.nn.Identity(), NAMES), dataset["val"]),
         examples={"Best": [example]},
-        palette=dataset.palette,
     )
     assert page.replace("\n", "").isprintable()
     assert "<b>$" not in page

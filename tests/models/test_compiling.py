@@ -56,6 +56,7 @@ def test_a_model_and_its_loss_are_one_graph(task):
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="inductor needs a C++ compiler")
+@pytest.mark.slow
 def test_inductor_generates_the_same_step():
     with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):  # builds faster
         assert_compiles(*one_task(), "inductor")

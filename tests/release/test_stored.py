@@ -159,7 +159,7 @@ def test_a_plain_torch_load_finds_every_class_that_has_moved():
     program = (
         f"import torch; print(sum('model' in torch.load(it, weights_only=False) for it in {paths}))"
     )
-    assert python(program).split() == [str(len(paths))]
+    assert python("-c", program).communicate()[0].split()[-1:] == [str(len(paths))]
 
 
 @pytest.mark.parametrize("name", ["configured", "custom", "by_hand"])

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from fastai_ext.base.targets import usual_ignore_index
 from fastai_ext.data.classes import ClassTable
 from fastai_ext.data.discover.labels.rules import (
     RULES,
@@ -55,7 +56,7 @@ def decide_labels(
     table, void = draft.table, options.ignore_index
     table.check_limits()
     if void is None or 0 <= void < len(table.names) or options.threshold is not None:
-        void = 255 if len(table.names) <= 255 else -100
+        void = usual_ignore_index(len(table.names))
     colours, classes = {label: rgb for rgb, label in table.colours.items()}, range(len(table.names))
     labels = LabelScheme(
         classes=table.names,
