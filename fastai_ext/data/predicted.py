@@ -1,14 +1,42 @@
-"""Tell the polygons and the table of areas that `predict` wrote, and whether they were edited."""
+"""Tell the files that `predict` wrote, and whether they were edited.
 
+Such a file has a comment: "predicted by fastai_ext, crc32 X", where X is the checksum of a mask's
+pixels or of a LabelMe file's text. More checksums may follow, as ", image X" or ", shapes X".
+"""
+
+import json
+import os
 import re
 import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from fastai_ext.base.tables import read_text
 from fastai_ext.data.listing import PREDICTION_SIGNATURE
+from fastai_ext.data.pair import Decoded, Pair
+from fastai_ext.errors import DataError
+from fastai_ext.imaging.decoding import read_mask
 
-__all__ = ["SIGNED", "checksum_path", "has_signature", "is_untouched", "sign", "signature_of"]
+__all__ = [
+    "SIGNED",
+    "checksum_path",
+    "comment_of",
+    "has_signature",
+    "is_unchanged_mask",
+    "is_unchanged_prediction",
+    "is_untouched",
+    "pixel_signature",
+    "shapes_note",
+    "sign",
+    "signature_of",
+]
 
 SIGNED = re.compile(rf"{PREDICTION_SIGNATURE}, crc32 \w{{8}}".encode())
+_COMMENT = re.compile(rf"{PREDICTION_SIGNATURE}(, \w+ [0-9a-f]{{8}})*".encode())
+_START, _END = 2**12, 2**15  # bytes of a file that are searched for the comment
 
 
 def signature_of(content: bytes | memoryview) -> str:
@@ -34,3 +62,56 @@ def is_untouched(text: bytes) -> bool:
 def checksum_path(table: Path) -> Path:
     """Return the hidden file with a table's signature. A comment would trouble CSV readers."""
     return table.with_name(f".{table.name}.crc")
+
+
+def pixel_signature(pixels: np.ndarray) -> str:
+    """Return the comment for a mask's file. An editor may keep it, so it describes the pixels."""
+    return signature_of(np.ascontiguousarray(pixels).data)
+
+
+def shapes_note(shapes: Iterable[Mapping[str, Any]]) -> str:
+    """Return the part of a comment that describes LabelMe's shapes, however they are saved."""
+    drawn = [
+        (shape["label"], shape.get("shape_type"), np.array(shape["points"], float).tolist())
+        for shape in shapes
+    ]
+    return f", shapes {zlib.crc32(json.dumps(drawn).encode()):08x}"
+
+
+def comment_of(path: Path) -> str:
+    """Return our comment in a file, or "" if it has none. Little of the file is read."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # decoding will report it
+        return ""
+    with path.open("rb") as file:
+        sample = file.read(_START)
+        if path.suffix.lower() == ".json":  # LabelMe moves the comment to the end
+            file.seek(max(len(sample), file.seek(0, os.SEEK_END) - _END))
+            sample += file.read()
+    return found[0].decode() if (found := _COMMENT.search(sample)) else ""
+
+
+def is_unchanged_mask(path: Path, comment: str) -> bool:
+    """Return whether a mask has the pixels that its comment describes."""
+    try:
+        return comment.startswith(pixel_signature(read_mask(path).values))
+    except DataError:  # then it isn't as we wrote it
+        return False
+
+
+def is_unchanged_prediction(pair: Pair) -> bool:
+    """Return whether a pair's labels are those that `predict` wrote, with nothing corrected.
+
+    Saving a file again corrects nothing. A mask of 0.1.0 has no checksum to show a correction, so
+    it counts as unchanged for as long as it has the comment.
+    """
+    mask = pair.mask_source
+    path = pair.annotation or (mask.path if isinstance(mask, Decoded) else None)
+    if path is None or not (comment := comment_of(path)):
+        return False
+    if pair.annotation is None:
+        return comment == PREDICTION_SIGNATURE or is_unchanged_mask(path, comment)
+    if is_untouched(path.read_bytes()):
+        return True
+    # Another format's file may have taken over the comment.
+    content = json.loads(read_text(path)) if path.suffix.lower() == ".json" else {}
+    return "shapes" in content and shapes_note(content["shapes"]) in comment

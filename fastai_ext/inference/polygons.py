@@ -13,7 +13,7 @@ import numpy as np
 from fastai_ext.data.classes import background_of
 from fastai_ext.data.formats.annotated import IGNORED, class_name
 from fastai_ext.data.listing import PREDICTION_SIGNATURE
-from fastai_ext.data.predicted import sign
+from fastai_ext.data.predicted import shapes_note, sign
 from fastai_ext.data.scan import count_values
 
 __all__ = ["encode_polygons"]
@@ -95,7 +95,7 @@ def encode_polygons(mask: np.ndarray, classes: Sequence[str], image: Path, path:
     with suppress(ValueError):  # on Windows, no relative path leads to another drive
         image_folder = os.path.relpath(image_folder, folder)
     content: dict[str, Any] = {
-        "comment": PREDICTION_SIGNATURE,
+        "comment": PREDICTION_SIGNATURE + shapes_note(shapes),
         "version": _LABELME_VERSION,
         "flags": {},
         "imagePath": Path(image_folder, image.name).as_posix(),

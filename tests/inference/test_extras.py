@@ -7,10 +7,12 @@ import os
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, PngImagePlugin
 
 import fastai_ext as fx
 from fastai_ext.cli import main
+from fastai_ext.data.pair import Pair
+from fastai_ext.data.predicted import is_unchanged_prediction
 from fastai_ext.inference.batch import predict_files
 from fastai_ext.inference.options import PredictOptions
 from fastai_ext.inference.outputs import plan_outputs
@@ -204,3 +206,32 @@ def test_an_edited_table_is_kept(tmp_path):
         file.write("total\n")
     with pytest.raises(fx.InputError, match=r"areas\.csv is there already, and was edited"):
         predict(tmp_path, tmp_path)
+
+
+def test_a_prediction_is_unchanged_until_its_labels_are(tmp_path):
+    predict(photos(tmp_path / "in", "a.jpg"), tmp_path)
+    image, mask, draft = tmp_path / "in/a.jpg", tmp_path / "a.png", tmp_path / "a.json"
+    painted, outlined = Pair("a", image, mask), Pair("a", image, None, annotation=draft)
+    assert is_unchanged_prediction(painted)
+    assert is_unchanged_prediction(outlined)
+
+    def as_floats(shapes):
+        return [it | {"points": np.float64(it["points"]).tolist(), "mask": None} for it in shapes]
+
+    save_as_labelme_does(draft, as_floats)
+    assert is_unchanged_prediction(outlined)
+    save_as_labelme_does(draft, lambda shapes: shapes[1:])
+    assert not is_unchanged_prediction(outlined)
+
+    picture = Image.open(mask)
+    ours, first_release = picture.info["Comment"], "predicted by fastai_ext"
+    for comment, change, expected in [
+        (ours, 0, 1),
+        (ours, 1, 0),
+        (first_release, 0, 1),
+        ("", 0, 0),
+    ]:
+        (text := PngImagePlugin.PngInfo()).add_text("Comment", comment)
+        picture.putpixel((0, 0), picture.getpixel((0, 0)) + change)
+        picture.save(mask, pnginfo=text, compress_level=0)
+        assert is_unchanged_prediction(painted) == expected
