@@ -15,7 +15,7 @@ from fastai_ext.base.distributed import exchange, leads_group, on_main
 from fastai_ext.base.files import PathLike
 from fastai_ext.callbacks.rivals import refuse_other_writers, refuse_to_fp16
 from fastai_ext.callbacks.schedule import ScheduleLR
-from fastai_ext.checkpoints.format import Checkpoint
+from fastai_ext.checkpoints.format import Checkpoint, read_origin, serialise
 from fastai_ext.checkpoints.policy import Keep, checkpoint_interval, kept_epochs
 from fastai_ext.checkpoints.state import Best, PartStates, RunState, Setup, WithinEpoch
 from fastai_ext.checkpoints.store import RunFiles
@@ -126,11 +126,13 @@ class Checkpointer(FitCallback, LearnerCallback):
         if interval or within:
             seed_batches(fit)
         setup, data = describe_setup(fit, self.watched), None
-        if fit.find(CheckedStart) is None:
+        if (checked := fit.find(CheckedStart)) is None:
             data = on_main(lambda: summarise(self.learn.data, run.data if run else None))
         if start and run:
-            check_data(start.path, run, data, resume=self.resume, epochs=fit.epochs)
+            is_other = check_data(start.path, run, data, resume=self.resume, epochs=fit.epochs)
             setup = self._accept(fit, start.path, run, setup)
+            if is_other or (checked and checked.has_other_validation):
+                self._drop_earlier_scores(start, run, for_good=checked is not None)
         self._take_weights(start, load)
         best = self._take_results(epoch, start)
 
@@ -157,6 +159,14 @@ class Checkpointer(FitCallback, LearnerCallback):
         lengthened = not self.resume or asks_for_more(fit, run)
         check_can_continue(path, run, self.learn, now, lengthened=lengthened)
         return now
+
+    def _drop_earlier_scores(self, start: Checkpoint, run: RunState, *, for_good: bool) -> None:
+        """Have the next scored epoch replace the best one, which stays until then."""
+        run.shared["history"]["scores_from"] = run.next_epoch
+        if for_good:  # the caller says so only once, and the fit may end before it saves
+            content = partial(serialise, start.weights, start.optimizer or {}, run)
+            on_main(lambda: self.files.write(start.path, content()))
+        say(f"The validation data has changed, so only scores from epoch {run.next_epoch} count.")
 
     def _load_path(self) -> Path | None:
         if (load := self.load) is None:
@@ -194,8 +204,12 @@ class Checkpointer(FitCallback, LearnerCallback):
         return best
 
     def _best_in_files(self) -> Best | None:
-        row = self.watched.best_row(self.history.rows)
-        if row is None or not self.files.best.exists():
+        if not self.files.best.exists():
+            return None
+        origin, rows = read_origin(self.files.best), self.history.rows
+        # An earlier row may have a better score, on other validation data.
+        its_own = [row for row in rows if origin == (self.files.name, row[0])]
+        if (row := self.watched.best_row(its_own or rows)) is None:
             return None
         try:
             return Best(row[0], row[self.watched.index], read_weights(self.files.best))
@@ -269,7 +283,8 @@ class Checkpointer(FitCallback, LearnerCallback):
         if current_kind(state) is not Kind.FIT:
             return
         score = exchange(self.watched.value(self.history.rows[-1]))[0]
-        is_best = self.watched.improves(score, self.best_score)
+        to_beat = self.best_score if self.watched.counts(self.best_epoch) else None
+        is_best = self.watched.improves(score, to_beat)
         self._saver.save_epoch(score if is_best else None, stopped=bool(stop_training))
         if is_best:
             self.best_epoch, self.best_score = epoch, score
@@ -280,12 +295,15 @@ class CheckedStart(FitCallback):
 
     Args:
         on_accepted: Runs on rank 0 once the checkpoint is accepted, so a refusal changes no file.
+        has_other_validation: The validation data has changed, so earlier scores no longer count.
     """
 
     _order = Order.LOG
 
-    def __init__(self, on_accepted: Callable[[], None] | None = None) -> None:
-        self.on_accepted = on_accepted
+    def __init__(
+        self, on_accepted: Callable[[], None] | None = None, *, has_other_validation: bool = False
+    ) -> None:
+        self.on_accepted, self.has_other_validation = on_accepted, has_other_validation
 
     def on_train_begin(self, **kwargs: Any) -> None:
         if self.on_accepted is not None and current_kind(kwargs) is Kind.FIT:

@@ -58,7 +58,7 @@ class EarlyStopping(FitCallback, LearnerCallback):
             return None
         history, watched = current_fit().history, self._watched  # so resuming needs no more state
         scored = [row for row in history.rows if watched.value(row) is not None]
-        rows = [row for row in scored if row[0] >= history.patience_from]
+        rows = [row for row in scored if row[0] >= history.patience_from and watched.counts(row[0])]
         best = watched.best_row(rows, self.min_delta)
         waited = sum(row[0] > best[0] for row in rows) if best else 0
         if waited < self.patience:

@@ -165,9 +165,9 @@ def _are_alike(one: _Sample, other: _Sample) -> bool:
     )
 
 
-def _compare(before: DataSummary, now: DataSummary) -> tuple[str | None, bool]:
-    """Return how `now` is other data, if it is, and whether any sample is new, gone or changed."""
-    findings, has_changed = [], False
+def _compare(before: DataSummary, now: DataSummary) -> tuple[str | None, set[str]]:
+    """Return how `now` is other data, if it is, and the splits whose samples differ at all."""
+    findings, changed = [], set()
     if before["classes"] and now["classes"] and before["classes"] != now["classes"]:
         findings.append("its classes differ")
     for name in sorted(before["splits"].keys() & now["splits"].keys()):
@@ -176,21 +176,26 @@ def _compare(before: DataSummary, now: DataSummary) -> tuple[str | None, bool]:
             not new["samples"] or any(_are_alike(sample, other) for other in new["samples"])
             for sample in old["samples"]
         ]
-        has_changed |= old["length"] != new["length"] or not all(kept)
+        if old["length"] != new["length"] or not all(kept):
+            changed.add(name)
         could_be_kept = len(kept) * min(new["length"] / max(old["length"], 1), 1)
         if sum(kept) < could_be_kept / 4:
             findings.append(f"most of its {name} samples or their labels differ")
-    return next(iter(findings), None), has_changed
+    return next(iter(findings), None), changed
 
 
 def check_data(
     path: Path, run: RunState, now: DataSummary | None, *, resume: bool, epochs: int
-) -> None:
-    """Refuse other data than the run's, unless `start_epoch` insists, and warn of a change."""
+) -> bool:
+    """Refuse other data than the run's, unless `start_epoch` insists, and warn of a change.
+
+    Returns:
+        Whether the validation data has changed.
+    """
     if run.data is None or now is None:
-        return
-    (finding, has_changed), more = _compare(run.data, now), ""
-    if not finding and run.next_epoch >= epochs and has_changed:
+        return False
+    (finding, changed), more = _compare(run.data, now), ""
+    if not finding and run.next_epoch >= epochs and changed:
         finding, more = "some samples differ, and no epoch is left", "ask for more epochs, or "
     if resume and finding:
         raise CheckpointError(
@@ -198,9 +203,10 @@ def check_data(
             f"load={path.stem!r} to begin from its weights. If the split is random, seed it. To "
             f"go on with this data, {more}swap resume for start_epoch={run.next_epoch}."
         )
-    if has_changed:
+    if changed:
         warnings.warn(
             f"The data has changed since {path.name} was saved, so the earlier epochs' scores are "
             "of other samples. To train on it from the start, choose another name.",
             stacklevel=2,
         )
+    return "validation" in changed

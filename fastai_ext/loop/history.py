@@ -37,6 +37,7 @@ class History:
         self.columns = distinct_columns([*names, "time"])
         self.rows: list[Row] = []
         self.patience_from = 0  # the first epoch that counts for early stopping
+        self.scores_from = 0  # the first epoch that was validated on the present data
         self._recorder, self._metrics, self._guessed = recorder, metrics, set[str]()
 
     def index(self, name: str) -> int:
@@ -93,11 +94,12 @@ class History:
 
     def state_dict(self) -> dict[str, Any]:
         """Return all but the rows, which a checkpoint keeps where readers need no fit for them."""
-        return {"patience_from": self.patience_from}
+        return {"patience_from": self.patience_from, "scores_from": self.scores_from}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the `state` that `state_dict` returned."""
         self.patience_from = state["patience_from"]
+        self.scores_from = state.get("scores_from", 0)
 
 
 class Monitor:
@@ -106,7 +108,7 @@ class Monitor:
     def __init__(self, name: str, mode: Mode, history: History, learn: Learner) -> None:
         if mode not in ("auto", "min", "max"):
             raise InputError(f"mode must be 'auto', 'min' or 'max', not {mode!r}.")
-        self.index = history.index(name)
+        self._history, self.index = history, history.index(name)
         self.name = history.columns[self.index]
         if learn.data.empty_val and 2 <= self.index <= 2 + len(learn.metrics):
             raise InputError(f"There is no validation set, so no {self.name}. Monitor train_loss.")
@@ -116,6 +118,12 @@ class Monitor:
         """Return the row's value, or None where it has none."""
         value = row[self.index]
         return None if value is None or math.isnan(value) else value
+
+    def counts(self, epoch: int | None) -> bool:
+        """Return whether an epoch's value still counts. One on other validation data doesn't."""
+        return epoch is not None and (
+            self.name == "train_loss" or epoch >= self._history.scores_from
+        )
 
     def improves(self, value: float | None, best: float | None, margin: float = 0) -> bool:
         """Return whether `value` beats `best` by more than `margin`."""

@@ -12,11 +12,13 @@ from fastai.callback import Callback
 from torch import nn
 
 import fastai_ext as fx
+from fastai_ext.callbacks.checkpointer import CheckedStart
 from fastai_ext.data.synthetic import write_scenes
 from tests.learners import (
     FailAt,
     Pixels,
     Preempted,
+    Scripted,
     assert_same_run,
     assert_same_weights,
     contents,
@@ -51,6 +53,25 @@ def test_a_finished_run_is_not_returned_for_data_that_has_changed(tmp_path):
     learn.data.train_ds.masks[-1, 0, -1, -1] = 255
     with pytest.raises(fx.CheckpointError, match="some samples differ.*more epochs"):
         fit(learn)
+
+
+@pytest.mark.filterwarnings("ignore:The data has changed")
+@pytest.mark.parametrize("told", [False, True], ids=["by its own check", "by the caller"])
+def test_scores_on_other_validation_data_no_longer_count(tmp_path, told):
+    def run(epochs, n_val, *callbacks, changed=False):
+        learn = tiny_learner(tmp_path, n_train=8, n_val=n_val)
+        more = [Scripted(learn, [9, 8, np.nan, 1, 2, 0, 0, 5]), *callbacks]
+        more += [CheckedStart(has_other_validation=changed)] if told else []
+        options = {"resume": True, "no_one_cycle": True, "patience": 2, "keep": "all"}
+        return fx.fit_and_log(learn, "score", "run", epochs, callbacks=more, **options)
+
+    run(2, 6)
+    with pytest.raises(Preempted):  # before it has saved anything
+        run(3, 7, FailAt(2), changed=True)
+    assert run(3, 7).best_epoch == 0  # until an epoch has a score on the new data
+    result = run(8, 7)
+    assert (result.best_epoch, len(result.history)) == (4, 7)
+    assert_same_weights(*map(saved_weights, (result.best_path, result.checkpoint_paths[4])))
 
 
 def own_bunch(root, path):
