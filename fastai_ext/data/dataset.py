@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,22 +24,16 @@ from fastai_ext.data.discover.labels.decide import (
     labels_under,
     with_class_file,
 )
-from fastai_ext.data.formats.layout import Layout, split_name
+from fastai_ext.data.formats.layout import Layout, split_name, split_word
 from fastai_ext.data.formats.readers import read_source
-from fastai_ext.data.held_out import (
-    Groups,
-    find_groups,
-    group_warnings,
-    hold_out,
-    parse_fold,
-    split_by_region,
-)
+from fastai_ext.data.held_out import Groups, find_groups, group_warnings
 from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.data.listing import UNREADABLE_REMEDY, unreadable_faults, unreadable_formats
-from fastai_ext.data.manifest import DataOptions, Decoder, Manifest
+from fastai_ext.data.manifest import DataOptions, Decoder, Manifest, Sides
 from fastai_ext.data.pair import Pair, file_hash
-from fastai_ext.data.scan import SampleStats, scan_pairs
+from fastai_ext.data.scan import scan_pairs
 from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split  # pickles name Split here
+from fastai_ext.data.splitting import Splitter, groups_of_relatives
 from fastai_ext.errors import DataError, Fault, InputError, printable, some
 from fastai_ext.imaging.palette import Palette, default_palette
 
@@ -55,8 +50,6 @@ __all__ = [
     "reopen",
     "with_checked_splits",
 ]
-
-_SMALLEST_TO_SPLIT = 512  # pixels along the longer side of a set's only image
 
 
 @dataclass(frozen=True, repr=False)
@@ -123,6 +116,15 @@ class SegmentationData:
         """An `(r, g, b)` for each class: the class file's, or else distinct ones."""
         return self.colours or default_palette(len(self.classes))
 
+    @property
+    def relatives(self) -> list[list[tuple[str, int]]]:
+        """Each group of several related images, as `(split, index)`, with the largest first."""
+        members = defaultdict(list)
+        for name in self:
+            for index, group in enumerate(checked_split(self, name).group_ids):
+                members[group].append((name, index))
+        return sorted((own for own in members.values() if len(own) > 1), key=len, reverse=True)
+
 
 class _NoSuchSplit(InputError, KeyError):
     __str__ = InputError.__str__  # KeyError would quote the message
@@ -177,7 +179,8 @@ def open_dataset(
         fold: Validate on one of several folds, such as "2/5", and train on the others. The data's
             own validation pairs join the training pairs first, and its test split stays apart.
         group: A regular expression that finds the patient or the video in a pair's name, such as
-            "^[^_]+". A group is held out whole, and intervals are drawn over groups.
+            "^[^_]+". A group is held out whole, and intervals are drawn over groups. Without it,
+            the groups are found from the pixels: copies, variants and overlapping views.
 
     Returns:
         The splits and the classes. Its `notes` say what was decided for you.
@@ -217,6 +220,7 @@ def open_for_model(
     classes: list[str] | None = None,
     labels: LabelScheme | None = None,
     decoder: Decoder = "auto",
+    is_early: bool = False,
 ) -> SegmentationData:
     """Open a data set for the first time, with what a model knows of it, if there is one yet.
 
@@ -226,12 +230,13 @@ def open_for_model(
         classes: The model's classes, which settle a class file that can be read in two ways.
         labels: What its training masks meant. They hold unless the format numbers its own classes.
         decoder: How the model reads images.
+        is_early: Whether release 0.1 or 0.2 trained the model, so that their split applies.
     """
     layout = discover(existing(root), options)
     if not options.skip_unpaired:
         layout.faults += unreadable_halves(layout)
     labels = replace(labels, class_file=None) if labels and not layout.table else None
-    return open_layout(layout, options, Known(classes, labels, decoder))
+    return open_layout(layout, options, Known(classes, labels, decoder, is_early=is_early))
 
 
 def open_manifest(manifest: Manifest, root: PathLike) -> SegmentationData:
@@ -255,7 +260,9 @@ def reopen(manifest: Manifest, root: PathLike, options: DataOptions) -> Segmenta
         layout = read_source(source, path, options)
     else:
         layout = discover(path, options)
-    return open_layout(layout, options, Known.of(manifest)._replace(labels=labels))
+    split = attrgetter("val_share", "seed", "fold", "group")
+    sides = manifest.sides if split(options) == split(then) else {}
+    return open_layout(layout, options, Known.of(manifest)._replace(labels=labels, sides=sides))
 
 
 def existing(root: PathLike) -> Path:
@@ -274,6 +281,8 @@ class Known(NamedTuple):
     mask_decoder: Decoder = "auto"
     class_file_hash: str | None = None
     bands: int | None = None
+    is_early: bool = False
+    sides: Sides = {}  # noqa: RUF012 (never changed)
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Known":
@@ -295,7 +304,10 @@ def open_layout(layout: Layout, options: DataOptions, known: Known) -> Segmentat
         decoded = partial(Pair.through_pillow, mask_too=known.mask_decoder == "pillow_rgb")
         pairs = {name: list(map(decoded, split)) for name, split in pairs.items()}
     stats, damaged = scan_pairs(root, list(chain(*pairs.values())), known.bands)
-    groups, unmatched = (None, []) if options.group is None else find_groups(stats, options.group)
+    plain_folder = str if known.is_early else _without_split
+    named, unmatched = (
+        (None, []) if options.group is None else find_groups(stats, options.group, plain_folder)
+    )
     if known.labels:
         (labels, misread), advice = check_labels(layout, stats, known.labels), list[str]()
         class_file_hash = known.class_file_hash
@@ -305,14 +317,18 @@ def open_layout(layout: Layout, options: DataOptions, known: Known) -> Segmentat
     if faults := [*faults, *damaged, *misread, *unmatched]:
         raise DataError(faults)
 
-    if regions := _hold_out(pairs, stats, options, groups, layout.notes):
+    groups = named or groups_of_relatives(stats)
+    layout.notes += _notes_on(groups, are_named=bool(named))
+    splitter = Splitter(pairs, stats, groups, options, known.sides, layout.notes, layout.warnings)
+    (splitter.split_by_names if known.is_early else splitter.split)()
+    if named:
+        layout.warnings += group_warnings(pairs, named)
+    if regions := splitter.regions:
         stats, damaged = scan_pairs(root, [*stats, *regions])
         if damaged:
             raise DataError(damaged)
-    if groups:
-        names = dict.fromkeys(groups.values())
-        layout.notes.append(f"The images are in {len(names)} group(s): {some(names)}.")
-        layout.warnings += group_warnings(pairs, groups)
+        groups = {**groups, **{region: region.name for region in regions}}
+    trained = {groups[pair] for pair in pairs.get("train", ())}
     for warning in [*advice, *layout.warnings]:
         warnings.warn(printable(warning), stacklevel=4)
     splits: dict[str, Dataset] = {
@@ -321,6 +337,7 @@ def open_layout(layout: Layout, options: DataOptions, known: Known) -> Segmentat
             labels,
             is_region=bool(regions),
             groups=groups,
+            trained=() if name == "train" else trained,
         )
         for name in ("train", "val", "test")
         if name in pairs
@@ -333,6 +350,8 @@ def open_layout(layout: Layout, options: DataOptions, known: Known) -> Segmentat
         bands=max((sample.bands for sample in stats.values()), default=0),
         decoder=known.decoder,
         mask_decoder=known.mask_decoder,
+        is_early=known.is_early,
+        sides=splitter.sides,
     )
     notes, name = [*labels.notes, *layout.notes, *layout.warnings], layout.source.name
     return SegmentationData(
@@ -369,27 +388,18 @@ def _faults_of_unpaired(layout: Layout, options: DataOptions) -> list[Fault]:
     return list(dict.fromkeys([*faults, *layout.faults]))
 
 
-def _hold_out(
-    pairs: dict[str, list[Pair]],
-    stats: Mapping[Pair, SampleStats],
-    options: DataOptions,
-    groups: Groups | None,
-    notes: list[str],
-) -> Sequence[Pair]:
-    """Give `pairs` a validation split as the options say. Return the strips of a cut image."""
-    if options.fold is not None:
-        fold, pooled = parse_fold(options.fold), " of train and val together" * ("val" in pairs)
-        pool = list(dict.fromkeys([*pairs.get("train", ()), *pairs.get("val", ())]))
-        pairs["train"], pairs["val"] = hold_out(pool, fold, options.seed, groups)
-        notes.append(f"Fold {fold}{pooled}: {len(pairs['val'])} image(s) are held out.")
-    elif "train" in pairs and "val" not in pairs and options.val_share:
-        first, *others = pool = pairs["train"]
-        shape = stats[first].height, stats[first].width
-        if not (groups or others) and max(shape) >= _SMALLEST_TO_SPLIT:
-            regions = split_by_region(first, shape, options.val_share)
-            pairs["train"], pairs["val"] = ([region] for region in regions)
-            notes.append(f"There is only one image, so a strip is held out: {regions[1].name}.")
-            return regions
-        pairs["train"], pairs["val"] = hold_out(pool, options.val_share, options.seed, groups)
-        notes.append(f"There is no validation split: {len(pairs['val'])} image(s) are held out.")
-    return ()
+def _without_split(folder: str) -> str:
+    split, other_words = split_word(folder)
+    return other_words if split else folder
+
+
+def _notes_on(groups: Groups, *, are_named: bool) -> list[str]:
+    sizes = Counter(groups.values())
+    if are_named:
+        return [f"The images are in {len(sizes)} group(s): {some(sizes)}."]
+    if not (several := [size for size in sizes.values() if size > 1]):
+        return []
+    return [
+        f"The {len(groups)} images are in {len(sizes)} group(s): {sum(several)} of them have "
+        f"relatives, such as copies, variants or overlapping views. The largest has {max(several)}."
+    ]

@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
@@ -22,11 +23,15 @@ __all__ = [
     "group_pattern",
     "group_warnings",
     "hold_out",
+    "hold_out_relatives",
+    "hold_out_stretch",
     "parse_fold",
     "split_by_region",
 ]
 
 Groups = Mapping[Pair, str]
+_SLACK = 0.25  # the fraction by which a part may miss its share before groups are moved
+_GAP = 0.05  # the share of one scene's images that lies unused on each side of the held-out ones
 _UNMATCHED = "Correct the pattern in group, rename the file, or set group to None (null)."
 
 
@@ -63,16 +68,22 @@ def group_pattern(text: str) -> re.Pattern[str]:
         ) from error
 
 
-def find_groups(pairs: Iterable[Pair], text: str) -> tuple[Groups, list[Fault]]:
+def find_groups(
+    pairs: Iterable[Pair], text: str, plain_folder: Callable[[str], str] = str
+) -> tuple[Groups, list[Fault]]:
     """Return each pair's group, and a fault for each name that has none.
 
-    The group is what the pattern's parentheses capture, or else all that it matches.
+    The group is what the pattern's parentheses capture, or else all that it matches. A list of
+    pairs names each by its whole path. So the file's own name is tried too, and the folders in a
+    match go through `plain_folder`, which can take their split out of them.
     """
     groups, faults, pattern = {}, [], group_pattern(text)
     for pair in pairs:
-        match = pattern.search(unicodedata.normalize("NFC", pair.name))
+        name = unicodedata.normalize("NFC", pair.name)
+        match = pattern.search(name) or pattern.search(name.rpartition("/")[2])
         if group := match and "/".join(filter(None, match.groups() or [match[0]])):
-            groups[pair] = group
+            *folders, last = group.split("/")
+            groups[pair] = "/".join([*map(plain_folder, folders), last])
         else:
             finding = f"its name, {pair.name}, doesn't match group={pattern.pattern}"
             faults.append(Fault(str(pair.image), finding, _UNMATCHED))
@@ -132,6 +143,76 @@ def hold_out(
         [pair for pair in pairs if unit_of[pair] not in held],
         [pair for pair in pairs if unit_of[pair] in held],
     )
+
+
+def hold_out_relatives(
+    pairs: Sequence[Pair], part: float | Fold, seed: int, groups: Groups
+) -> list[Pair]:
+    """Return the pairs in a share or a fold of whole groups, which may differ widely in size.
+
+    From the largest down, each group goes where the hash of its first name sends it, unless that
+    part is full. So added files move few of the others.
+
+    Raises:
+        InputError: There are more folds than groups.
+    """
+    members = defaultdict(list)
+    for pair in pairs:
+        members[groups[pair]].append(pair)
+    is_fold = isinstance(part, Fold)
+    shares = [1 / part.total] * part.total if isinstance(part, Fold) else [part, 1 - part]
+    if len(members) < len(shares):
+        raise InputError(
+            f"The images are in {len(members)} groups of relatives, which can't be split into "
+            f"{len(shares)} {'folds' if is_fold else 'parts'}. Add data, ask for fewer folds, or "
+            "set group."
+        )
+    room = np.array(shares) * len(pairs)
+    slack, edges = _SLACK * room.min() / (len(shares) - 1), np.cumsum(shares[:-1]).tolist()
+    draws = {group: _draw(min(it.name for it in own), seed) for group, own in members.items()}
+    parts: list[list[Pair]] = [[] for _ in shares]
+    ranked = sorted(members, key=lambda group: (-len(members[group]), draws[group]))
+    for done, group in enumerate(ranked):
+        place, empty = bisect_left(edges, draws[group]), parts.count([])
+        if empty == len(ranked) - done:  # each part needs a group
+            place = parts.index([])
+        elif len(members[group]) > room[place] + slack:
+            place = int(room.argmax())
+        parts[place] += members[group]
+        room[place] -= len(members[group])
+    return parts[part.number - 1 if isinstance(part, Fold) else 0]
+
+
+def hold_out_stretch(
+    pairs: Sequence[Pair], candidates: Sequence[Pair], part: float | Fold
+) -> tuple[list[Pair], list[Pair]]:
+    """Return consecutive `candidates` to validate on, and the `pairs` that lie well apart.
+
+    A share is taken from the end. Numbers in names count as numbers, so frame 9 precedes 10.
+
+    Raises:
+        InputError: There are more folds than candidates.
+    """
+    ordered, chosen = sorted(pairs, key=_natural_order), set(candidates)
+    places = [place for place, pair in enumerate(ordered) if pair in chosen]
+    if not isinstance(part, Fold):
+        held = places[-min(max(round(part * len(places)), 1), len(places) - 1) :]
+    elif len(places) < part.total:
+        raise InputError(
+            f"{len(places)} pair(s) can't be split into {part.total} folds. Add data, or ask for "
+            "fewer folds."
+        )
+    else:
+        held = np.array_split(places, part.total)[part.number - 1].tolist()
+    outside = len(ordered) - (held[-1] + 1 - held[0])
+    gap = min(round(_GAP * len(ordered)), outside // 4)
+    apart = ordered[: max(held[0] - gap, 0)] + ordered[held[-1] + 1 + gap :]
+    return [ordered[place] for place in held], apart
+
+
+def _natural_order(pair: Pair) -> list[str | int]:
+    parts = re.split(r"(\d+)", pair.name)
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
 def _draw(name: str, seed: int) -> float:

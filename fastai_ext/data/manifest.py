@@ -12,9 +12,21 @@ from fastai_ext.data.held_out import group_pattern, parse_fold
 from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.errors import InputError
 
-__all__ = ["DataOptions", "Decoder", "Layers", "Manifest", "PairingRule", "Source", "name_within"]
+__all__ = [
+    "DataOptions",
+    "Decoder",
+    "Layers",
+    "Manifest",
+    "PairingRule",
+    "Side",
+    "Sides",
+    "Source",
+    "name_within",
+]
 
 Decoder = Literal["auto", "pillow_rgb"]  # the latter reads TIFFs as the first release did
+Side = Literal["train", "val", "neither"]
+Sides = dict[Side, str]  # short hashes of each side's images or named groups, between spaces
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +128,8 @@ class Manifest(BaseModel):
     bands: int
     decoder: Decoder = "auto"
     mask_decoder: Decoder = "auto"
+    is_early: bool = False  # whether 0.1 or 0.2 began the run, whose split and pixels it keeps
+    sides: Sides = {}  # where the hold-out put each image, so that none ever changes sides
 
 
 def name_within(root: Path, path: Path) -> str:

@@ -60,7 +60,8 @@ def open_early_run(
     known_hash = labels and labels.get("class_file_hash")
     stored = stored and labels_under(stored, began_with or options, options)
     stored = with_class_file(stored, known_hash, layout.root, options)
-    return open_layout(layout, options, Known(classes, stored, decoder, decoder, known_hash))
+    known = Known(classes, stored, decoder, decoder, known_hash, is_early=True)
+    return open_layout(layout, options, known)
 
 
 def _layout_then(path: Path, options: DataOptions, classes: list[str] | None) -> Layout:

@@ -5,6 +5,7 @@ import json
 import os
 import warnings
 import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +18,7 @@ import platformdirs
 from fastai_ext.base.devices import usable_cores
 from fastai_ext.base.files import remove_leftovers, write_text
 from fastai_ext.base.progress import track
+from fastai_ext.data import relatives
 from fastai_ext.data.levels import Sketch, sketch_bands
 from fastai_ext.data.pair import Pair
 from fastai_ext.errors import DataError, Fault
@@ -34,7 +36,7 @@ __all__ = [
 ]
 __getattr__ = names_once_in(__name__)
 
-_VERSION = 5  # raise it when decoding or `SampleStats` changes
+_VERSION = 6  # raise it when decoding or `SampleStats` changes
 _MOST_VALUES = 4096  # a mask with more is a photo, and its first values are proof enough
 _PAIRS_IN_FLIGHT = 256
 
@@ -57,6 +59,8 @@ class SampleStats(NamedTuple):
     sketch: Sketch = []  # noqa: RUF012 (never changed; only a deep image has one)
     mask_digest: int | None = None
     stamp: int = 0  # `stamp_of` the pair, when it was last seen to hold all this
+    signature: bytes = b""  # for finding relatives. It is large, so a split drops it
+    fingerprint: bytes = b""  # which a split keeps in its place
 
 
 def cache_folder() -> Path:
@@ -121,6 +125,7 @@ def _examine(pair: Pair) -> SampleStats | list[Fault]:
         image.shape[2],
         sketch_bands(image) if deep else [],
         mask_digest(mask, values.tolist()),
+        signature=relatives.signature(image),
     )
 
 
@@ -130,9 +135,18 @@ def stamp_of(pair: Pair) -> int:
     return int(digest[:15], 16)  # it fits an int64
 
 
+def _as_row(sample: SampleStats) -> SampleStats:
+    return sample._replace(signature=b64encode(sample.signature).decode(), fingerprint="")  # type: ignore[arg-type]
+
+
+def _from_row(row: list[Any]) -> SampleStats:
+    sample = SampleStats(*row)
+    return sample._replace(signature=b64decode(sample.signature), fingerprint=b"")
+
+
 def _read_cache(path: Path) -> dict[int, SampleStats]:
     try:
-        return {row[-1]: SampleStats(*row) for row in json.loads(path.read_bytes())}
+        return {sample.stamp: sample for sample in map(_from_row, json.loads(path.read_bytes()))}
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, TypeError, LookupError) as error:
@@ -164,7 +178,7 @@ def scan_pairs(
 ) -> tuple[dict[Pair, SampleStats], list[Fault]]:
     """Return the statistics of the sound pairs, and the faults of the others."""
     name = hashlib.blake2b(os.fsencode(root.resolve()), digest_size=12).hexdigest()
-    cache = cache_folder() / f"scan-{_VERSION}-{name}.json"
+    cache = cache_folder() / f"scan-{_VERSION}.{relatives.VERSION}-{name}.json"
     known, stamps, faults = _read_cache(cache), {pair: stamp_of(pair) for pair in pairs}, []
     new = [pair for pair, stamp in stamps.items() if stamp not in known]
     for pair, result in zip(new, track(_examine_all(new), len(new), "Checking files"), strict=True):
@@ -176,7 +190,7 @@ def scan_pairs(
     if new:
         try:
             remove_leftovers(cache, shared=True)
-            write_text(cache, json.dumps(list(sound.values())))
+            write_text(cache, json.dumps(list(map(_as_row, sound.values()))))
         except OSError as error:
             message = f"The scan can't be remembered ({error}). Point XDG_CACHE_HOME elsewhere."
             warnings.warn(message, stacklevel=2)

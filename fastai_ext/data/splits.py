@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,15 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Subset
 
 from fastai_ext.data.changes import AnnotationWatch, read_unchanged
+from fastai_ext.data.fingerprints import fingerprint
 from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.data.pair import Pair
+from fastai_ext.data.relatives import signature
 from fastai_ext.data.scan import SampleStats, count_values, stamp_of
 from fastai_ext.errors import InputError
 from fastai_ext.imaging.decoding import CHANNELS
-from fastai_ext.imaging.preprocessing import as_tensor
+from fastai_ext.imaging.preprocessing import as_array, as_tensor
 
 __all__ = ["CheckedSplit", "CustomSplit", "Split", "counts_own_pixels"]
 
@@ -30,7 +33,8 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
     is_region = False  # of an image whose rest is another split, so its size says nothing of scale
     facts: Sequence[SampleStats] = ()  # the scan of each pair, where there was one
     reader: LabelScheme | None = None  # what the scanned masks were taken to mean
-    groups: list[str] | None = None  # each pair's patient or video, if a pattern names them
+    groups: list[str] | None = None  # each pair's patient, video or relatives, unless all are alone
+    group_ids: Sequence[str] = ()  # the same even then, since a group may go on in another split
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -49,6 +53,20 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
     @abstractmethod
     def dtypes(self) -> list[tuple[torch.dtype, torch.dtype]]:
         """The types of each pair's image and mask."""
+
+    @property
+    @abstractmethod
+    def fingerprints(self) -> list[bytes]:
+        """Each image's fingerprint, by which a model knows what it was trained on."""
+
+    @property
+    def is_related_to_train(self) -> list[bool]:
+        """Whether each image of val or test is known to have a relative in train."""
+        return [False] * len(self)
+
+    @abstractmethod
+    def subset(self, indices: Sequence[int]) -> "CheckedSplit":
+        """Return a split of only these pairs."""
 
     @property
     def image_paths(self) -> list[Path]:
@@ -80,6 +98,7 @@ class Split(CheckedSplit):
     facts: list[SampleStats]
     reader: LabelScheme
     _annotations = AnnotationWatch(())  # for a split that an earlier release pickled
+    _trained: Container[str] = ()
 
     def __init__(
         self,
@@ -88,11 +107,22 @@ class Split(CheckedSplit):
         *,
         is_region: bool = False,
         groups: Mapping[Pair, str] | None = None,
+        trained: Container[str] = (),
     ) -> None:
-        self.is_region = is_region
-        self.groups = None if groups is None else [groups[pair] for pair in facts]
-        self.pairs, self.facts, self.reader = list(facts), list(facts.values()), reader
+        """`trained` are the groups that the training split has too."""
+        self.is_region, self.reader, self._trained = is_region, reader, trained
+        self.pairs = list(facts)
+        self.facts = [
+            sample._replace(signature=b"", fingerprint=fingerprint(sample.signature))
+            if sample.signature
+            else sample
+            for sample in facts.values()
+        ]
+        self._set_groups([groups[pair] for pair in facts] if groups else [])
         self._annotations = AnnotationWatch({pair.annotation for pair in facts if pair.annotation})
+
+    def _set_groups(self, ids: list[str]) -> None:
+        self.group_ids, self.groups = ids, ids if len(set(ids)) < len(ids) else None
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -107,10 +137,19 @@ class Split(CheckedSplit):
         return as_tensor(image), torch.from_numpy(mask)
 
     def subset(self, indices: Sequence[int]) -> "Split":
-        """Return a split of only these pairs."""
-        facts = {self.pairs[index]: self.facts[index] for index in indices}
-        groups = None if self.groups is None else dict(zip(self.pairs, self.groups, strict=True))
-        return Split(facts, self.reader, is_region=self.is_region, groups=groups)
+        part, ids = copy(self), self.group_ids
+        part.pairs = [self.pairs[index] for index in indices]
+        part.facts = [self.facts[index] for index in indices]
+        part._set_groups([ids[index] for index in indices] if ids else [])
+        return part
+
+    @property
+    def fingerprints(self) -> list[bytes]:
+        return [facts.fingerprint for facts in self.facts]
+
+    @property
+    def is_related_to_train(self) -> list[bool]:
+        return [group in self._trained for group in self.group_ids] or [False] * len(self)
 
     def stamp(self, index: int) -> int:
         self._annotations.check(self.pairs[index].annotation)
@@ -153,12 +192,15 @@ class Split(CheckedSplit):
 class _Contents(NamedTuple):
     shapes: list[tuple[int, int]]
     dtypes: list[tuple[torch.dtype, torch.dtype]]
-    pixels: Counter[int]  # by label
-    bands: set[int]
+    pixels: list[dict[int, int]]  # by label
+    bands: list[int]
+    fingerprints: list[bytes] = []  # noqa: RUF012 (never changed; old pickles lack it)
 
 
 class CustomSplit(CheckedSplit):
     """A user's own data set of `(image, mask)`. It is read once, at the first question about it."""
+
+    _numbers: Sequence[int] = ()  # of a subset's pairs in the whole
 
     def __init__(self, pairs: Any, n_classes: int, ignore_index: int) -> None:
         self.pairs, self.n_classes, self.ignore_index = pairs, n_classes, ignore_index
@@ -169,13 +211,32 @@ class CustomSplit(CheckedSplit):
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         return self.pairs[index]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_contents" in state and not self._contents.fingerprints:  # an earlier release's
+            del self._contents
+
+    def subset(self, indices: Sequence[int]) -> "CustomSplit":
+        part = CustomSplit(Subset(self.pairs, indices), self.n_classes, self.ignore_index)
+        columns: list[Any] = [[column[index] for index in indices] for column in self._contents]
+        part._contents = _Contents(*columns)
+        part._numbers = [self._numbers[index] for index in indices] if self._numbers else indices
+        return part
+
+    def pair_name(self, index: int) -> str:
+        return super().pair_name(self._numbers[index] if self._numbers else index)
+
+    @property
+    def fingerprints(self) -> list[bytes]:
+        return self._contents.fingerprints
+
     @cached_property
     def _contents(self) -> _Contents:
-        contents = _Contents([], [], Counter(), set())
+        contents = _Contents([], [], [], [], [])
         for index in range(len(self)):
             image, mask = _checked_pair(index, *self[index])
-            contents.bands.add(len(image))
-            if len(contents.bands) > 1:
+            contents.bands.append(len(image))
+            if len(image) != contents.bands[0]:
                 raise InputError(
                     f"Image {index} has {len(image)} channels, unlike those before it. Return "
                     "the same number for every image."
@@ -183,7 +244,11 @@ class CustomSplit(CheckedSplit):
             labels, counts = count_values(mask.numpy(force=True))
             contents.shapes.append((mask.shape[0], mask.shape[1]))
             contents.dtypes.append((image.dtype, mask.dtype))
-            contents.pixels.update(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
+            contents.pixels.append(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
+            pixels = as_array(
+                (image if image.dtype == torch.uint8 else image.float()).detach().cpu()
+            )
+            contents.fingerprints.append(fingerprint(signature(np.ascontiguousarray(pixels))))
         return contents
 
     @property
@@ -201,7 +266,9 @@ class CustomSplit(CheckedSplit):
     def class_pixels(self) -> np.ndarray:
         if counts_own_pixels(self.pairs):
             return self.pairs.class_pixels()
-        pixels, labels = self._contents.pixels, range(self.n_classes)
+        pixels, labels = Counter[int](), range(self.n_classes)
+        for own in self._contents.pixels:
+            pixels.update(own)
         for index in (i for i, (_, mask) in enumerate(self.dtypes) if mask.is_floating_point):
             raise InputError(f"Mask {index} holds floats. Convert the masks with .long().")
         if stray := pixels.keys() - {*labels, self.ignore_index}:
