@@ -19,6 +19,7 @@ from fastai_ext.imaging.decoding.pixels import (
     pack,
     unpack,
 )
+from fastai_ext.imaging.decoding.tiff import LastBand, Survey
 
 __all__ = [
     "ARRAY_SUFFIXES",
@@ -27,15 +28,19 @@ __all__ = [
     "IMAGE_SUFFIXES",
     "UNREADABLE_FORMATS",
     "WHITES",
+    "LastBand",
     "PixelType",
     "RawMask",
+    "Survey",
     "as_pixels",
     "deep_pixel_type",
     "pack",
     "read_image",
     "read_mask",
+    "read_no_data",
     "read_rgb",
     "rgb_pixels",
+    "survey",
     "unpack",
 ]
 
@@ -53,13 +58,37 @@ def _decoder(path: Path) -> ModuleType:
     return tiff if start in tiff.STARTS else npy if start == b"\x93NUM" else pillow
 
 
-def read_image(path: Path) -> np.ndarray:
+def read_image(path: Path, bands: int | None = None, is_early: bool = False) -> np.ndarray:
     """Return an upright `(H,W,C)` image with all its bands, in the units of `as_pixels`.
+
+    Args:
+        path: The file.
+        bands: How many its data set or its model has. That settles a TIFF's last band where it may
+            be alpha or data. Without it, the file is judged alone.
+        is_early: Leave a deep TIFF that is white at zero as it is stored, as 0.2 did.
 
     Raises:
         DataError: The file is damaged, too large, a stack of slices or of an unknown format.
     """
-    return _decoder(path).read_image(path)
+    decoder = _decoder(path)
+    return tiff.read_image(path, bands, is_early) if decoder is tiff else decoder.read_image(path)
+
+
+def survey(path: Path) -> Survey:
+    """Return what an image's file says of its pixels. Only a TIFF says anything."""
+    return tiff.survey(path) if _decoder(path) is tiff else Survey()
+
+
+def read_no_data(path: Path) -> np.ndarray | None:
+    """Return upright `(H,W)` booleans that are true where an image has no data, or None.
+
+    A TIFF has none where every band holds its no-data value, or where its validity mask says so.
+    A GeoTIFF also has none where it is transparent, or NaN in every band.
+
+    Raises:
+        DataError: As `read_image`.
+    """
+    return survey(path).no_data
 
 
 def read_rgb(path: Path) -> np.ndarray:

@@ -55,7 +55,8 @@ _pillow_limit_lifted = _PillowLimitLifted()
 def _opened(path: Path) -> Iterator[ImageFile]:
     """Open a file by its content, and turn any failure to decode it into a `DataError`."""
     try:
-        with _pillow_limit_lifted, Image.open(path) as image:
+        # Given a path, Pillow maps an uncompressed TIFF, and garbles one that is turned.
+        with _pillow_limit_lifted, open(path, "rb") as file, Image.open(file) as image:
             check_array(path, (image.height, image.width, 1), np.dtype(np.uint8))
             yield image
     except DataError:

@@ -3,15 +3,17 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from fastai_ext.errors import DataError
 from fastai_ext.imaging.decoding import pillow
 from fastai_ext.imaging.decoding.pixels import (
+    CHANNELS,
     RawMask,
     as_mask,
     as_pixels,
@@ -23,7 +25,17 @@ from fastai_ext.imaging.decoding.pixels import (
 )
 from fastai_ext.imaging.palette import Palette
 
-__all__ = ["STARTS", "deep_dtype", "encode_geotiff", "read_image", "read_mask", "read_place"]
+__all__ = [
+    "STARTS",
+    "LastBand",
+    "Survey",
+    "deep_dtype",
+    "encode_geotiff",
+    "read_image",
+    "read_mask",
+    "read_place",
+    "survey",
+]
 
 STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WHITE_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 2, 3, 5, 6, 8
@@ -46,6 +58,19 @@ _ONE_SLICE = (
     'tifffile.imwrite(path, bands, metadata={"axes": "CYX"}).'
 )
 _ONE_PAGE = "Save a mask as one page of class ids, and each slice as a file of its own."
+_OPAQUE = (255, 32767, 65535)  # what GDAL writes in an alpha band, by its type
+_SOFT_EDGE = 0.25  # the most of a cut-out's visible pixels that are partly transparent
+
+# How a band looks that may be alpha or data. It is "" for an image that has no such band.
+LastBand = Literal["", "constant", "opaque", "cut-out", "varied", "unclear"]
+
+
+class Survey(NamedTuple):
+    """What a file says of its pixels, besides their values."""
+
+    no_data: np.ndarray | None = None  # `(H,W)` booleans, if any pixel has no data
+    last_band: LastBand = ""
+    is_inverted: bool = False  # whether it is deeper than a byte, and white at zero
 
 
 class _Stored(NamedTuple):
@@ -54,7 +79,8 @@ class _Stored(NamedTuple):
     samples: np.ndarray
     photometric: int
     bits: int
-    has_alpha: bool  # as the last band
+    has_alpha: bool  # as the last band, going by this file alone
+    is_in_doubt: bool  # whether the tags leave that open
     colours: np.ndarray | None  # a palette's `(256,3)` bytes
     no_data: float | None
     lossy: bool
@@ -105,16 +131,45 @@ def _main_image(path: Path, file: Any, remedy: str) -> tuple[Any, str]:
     return series, axes
 
 
+def _is_placed(page: Any) -> bool:
+    return any(tag in page.tags for tag in _PLACE_TAGS)
+
+
+def _declares_alpha(page: Any) -> bool:
+    return page.samplesperpixel > 1 and page.extrasamples[-1:] in _ALPHAS
+
+
+def _is_rgba(page: Any) -> bool:
+    return (page.photometric, page.samplesperpixel, page.bitspersample) == (_RGB, 4, 8)
+
+
+def _is_in_doubt(page: Any) -> bool:
+    """tifffile and GDAL mark any fourth band as alpha, even infrared, and OpenCV marks none."""
+    if _declares_alpha(page):
+        return page.parent.is_shaped or _is_placed(page)
+    return _is_rgba(page) and not page.extrasamples
+
+
 def _is_alpha(page: Any, band: np.ndarray) -> bool:
-    """Return whether a page's last band is transparency."""
-    is_declared = page.samplesperpixel > 1 and page.extrasamples[-1:] in _ALPHAS
-    if is_declared and not (page.parent.is_shaped or any(tag in page.tags for tag in _PLACE_TAGS)):
-        return True
-    # tifffile and GDAL mark any fourth band as alpha, even infrared, and OpenCV marks none.
-    is_rgba = (page.photometric, page.samplesperpixel, page.bitspersample) == (_RGB, 4, 8)
-    if not (is_rgba and (is_declared or not page.extrasamples)):
-        return False
-    return bool(2 * np.count_nonzero(band == 255) >= np.count_nonzero(band))  # mostly opaque
+    """Guess whether a page's last band is transparency. Earlier runs rely on this very guess."""
+    if not _is_in_doubt(page):
+        return _declares_alpha(page)
+    is_mostly_opaque = 2 * np.count_nonzero(band == 255) >= np.count_nonzero(band)
+    return _is_rgba(page) and bool(is_mostly_opaque)
+
+
+def _look_of(stored: _Stored) -> LastBand:
+    if not stored.is_in_doubt:
+        return ""
+    band = stored.samples[..., -1]
+    low, high = band.min(), band.max()
+    if low == high:
+        return "opaque" if high in _OPAQUE else "constant"
+    if high not in _OPAQUE:
+        return "varied"
+    if np.count_nonzero(band == high) < (1 - _SOFT_EDGE) * np.count_nonzero(band):
+        return "varied"
+    return "cut-out" if low == 0 else "unclear"
 
 
 def _colours(page: Any) -> np.ndarray | None:
@@ -154,25 +209,68 @@ def _read(path: Path, remedy_for_stacks: str) -> _Stored | None:
             page.photometric,
             page.bitspersample,
             samples.shape[2] == page.samplesperpixel and _is_alpha(page, samples[..., -1]),
+            samples.shape[2] == page.samplesperpixel and _is_in_doubt(page),
             _colours(page) if samples.shape[2] == page.samplesperpixel else None,
             float(no_data.replace(",", ".")) if no_data else None,
             page.compression == _JPEG,
         )
 
 
-def read_image(path: Path) -> np.ndarray:
-    """Return a TIFF's bands or channels as `(H,W,C)` pixels."""
+def _drops_last_band(stored: _Stored, bands: int | None) -> bool:
+    """Return whether the last band is alpha, given the number of bands that is wanted."""
+    count = stored.samples.shape[2]
+    if stored.is_in_doubt and bands == count:
+        return False
+    is_spare = bands == (CHANNELS if count == 2 else count - 1)
+    return stored.has_alpha or (is_spare and _look_of(stored) not in ("", "varied"))
+
+
+def read_image(path: Path, bands: int | None = None, is_early: bool = False) -> np.ndarray:
+    """Return a TIFF's bands or channels as `(H,W,C)` pixels. See the package's `read_image`."""
     if (stored := _read(path, _ONE_SLICE)) is None:
         return pillow.read_image(path)
-    samples = stored.samples[..., :-1] if stored.has_alpha else stored.samples
+    samples = stored.samples[..., :-1] if _drops_last_band(stored, bands) else stored.samples
     if stored.colours is not None:
         return stored.colours.take(samples[..., 0], axis=0)
+    is_inverted = stored.photometric == _WHITE_IS_ZERO
     if samples.dtype in (np.uint8, bool):
         if stored.bits < 8:
             samples = samples * np.uint8(255 // (2**stored.bits - 1))
-        if stored.photometric == _WHITE_IS_ZERO:
-            samples = ~samples
-    return as_pixels(samples, no_data=stored.no_data)
+        return as_pixels(~samples if is_inverted else samples)
+    pixels = as_pixels(samples, no_data=stored.no_data)
+    if is_inverted and not is_early:
+        np.subtract((2 ** min(stored.bits, 16) - 1) / 65535, pixels, out=pixels)
+    return pixels
+
+
+def survey(path: Path) -> Survey:
+    """Return what a TIFF says of its pixels. They are decoded only if its tags call for that."""
+    with _opened(path) as file:
+        page = _main_image(path, file, _ONE_SLICE)[0].keyframe
+        is_placed, is_deep = _is_placed(page), page.bitspersample > 8
+        may_lack_data = _NO_DATA in page.tags or (is_placed and page.dtype.kind == "f")
+        needs_samples = may_lack_data or _is_in_doubt(page)
+        is_inverted = is_deep and page.photometric == _WHITE_IS_ZERO
+        gaps = [  # GDAL's validity mask, which a JPEG-compressed file has in place of a value
+            _upright(series.asarray() == 0, _orientation_of(page))
+            for series in file.series
+            if series.keyframe.is_mask and series.shape == (page.imagelength, page.imagewidth)
+        ]
+    last_band: LastBand = ""
+    if needs_samples and (stored := _read(path, _ONE_SLICE)):
+        last_band, bands = _look_of(stored), list(np.moveaxis(stored.samples, 2, 0))
+        if stored.has_alpha or last_band in ("opaque", "cut-out"):
+            alpha = bands.pop()
+            gaps += [alpha == 0] if is_placed and last_band == "cut-out" else []
+        if may_lack_data:
+            gaps.append(reduce(np.logical_and, (_gaps(band, stored.no_data) for band in bands)))
+    no_data = reduce(np.logical_or, gaps) if any(gap.any() for gap in gaps) else None
+    return Survey(no_data, last_band, is_inverted)
+
+
+def _gaps(band: np.ndarray, no_data: float | None) -> np.ndarray:
+    with np.errstate(over="ignore"):  # the largest float64 is a usual filler
+        return np.isnan(band) | (band == (np.nan if no_data is None else no_data))
 
 
 def deep_dtype(path: Path) -> np.dtype:
@@ -188,10 +286,11 @@ def read_mask(path: Path) -> RawMask:
     samples = stored.samples
     if stored.colours is not None:
         return RawMask(samples[..., 0].astype(np.uint8, order="C"), "palette", pack(stored.colours))
-    has_spare = stored.photometric == _RGB and samples.shape[2] == 4 and not stored.has_alpha
+    has_alpha = stored.has_alpha or _look_of(stored) in ("opaque", "cut-out")
+    has_spare = stored.photometric == _RGB and samples.shape[2] == 4 and not has_alpha
     if has_spare and (samples[..., 3] == samples[0, 0, 3]).all():  # it is only padding
         samples = samples[..., :3]
-    return as_mask(path, samples, has_alpha=stored.has_alpha)._replace(lossy=stored.lossy)
+    return as_mask(path, samples, has_alpha=has_alpha)._replace(lossy=stored.lossy)
 
 
 class Place(NamedTuple):
