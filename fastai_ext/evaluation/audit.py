@@ -1,6 +1,7 @@
 """Rank the pairs of a split by the regions in which a model is sure that the label is wrong."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import cv2
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastai_ext.base.progress import track
+from fastai_ext.data.scan import count_values
 from fastai_ext.evaluation.scores import as_split, ignored_in, naming_pair
 from fastai_ext.inference.decision import RowScores, label_dtype
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
@@ -19,6 +21,7 @@ __all__ = ["Change", "PixelScores", "Suspect", "dispute", "rank_pairs", "score_p
 _BASE = 1 << 16  # above any class id, to number a pair of them
 _SURE = 0.5  # the predicted class's margin in probability over the labelled one
 _TOLERANCE = 0.005  # by which outlines may differ, as a fraction of the image's mean side
+_WIDEST_RADIUS = 8  # of a dilation, whose cost for each pixel grows with its square
 _SMALLEST_REGION = 0.0005  # of the image
 _STEEPNESS = 12  # a margin of 0.99 weighs 0.89, and one of 0.9 only 0.28
 _RIM = 0.2  # the weight of a region's rim. A region that is disputed whole weighs 1 more.
@@ -92,26 +95,21 @@ def dispute(truth: np.ndarray, scores: PixelScores) -> tuple[np.ndarray, list[Ch
     """Return the disputed pixels as `(H,W)` booleans, and their changes, the likeliest first."""
     prediction = scores.prediction
     radius = max(round(_TOLERANCE * truth.size**0.5), 1)
-    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2)
     sure = scores.margin >= _SURE
     # Where each has the other's class nearby, only an outline differs. Eroding the regions
     # instead would erase thin classes.
-    sure &= ~(_is_near(prediction, truth, sure, disc) & _is_near(truth, prediction, sure, disc))
+    sure &= ~(_is_near(prediction, truth, sure, radius) & _is_near(truth, prediction, sure, radius))
     smallest, disputed = _SMALLEST_REGION * truth.size, np.zeros_like(sure)
-    codes, counts = np.unique(_pairs(truth, prediction, sure), return_counts=True)
-    for label, predicted in (divmod(code, _BASE) for code in codes[counts >= smallest].tolist()):
+    codes, counts = _counted(truth[sure].astype(np.int64) * _BASE + prediction[sure])
+    pairs = [divmod(code, _BASE) for code in codes[counts >= smallest].tolist()]
+    for label, predicted in pairs:
         disputed |= _large_regions(sure & (truth == label) & (prediction == predicted), smallest)
-
-    margin = scores.margin[disputed]
-    weights = margin**_STEEPNESS * (_RIM + _wholeness(prediction, disputed))
-    codes, places, counts = np.unique(
-        _pairs(truth, prediction, disputed), return_inverse=True, return_counts=True
-    )
-    margins = np.bincount(places, margin) / counts
-    evidence = np.bincount(places, weights) / truth.size
-    columns = *divmod(codes, _BASE), counts / truth.size, margins, evidence
-    changes = map(Change, *(column.tolist() for column in columns))
-    return disputed, sorted(changes, key=lambda change: -change.evidence)
+    changes = [
+        change
+        for predicted in {predicted for _, predicted in pairs}
+        for change in _changes_to(predicted, truth, scores, disputed)
+    ]
+    return disputed, sorted(changes, key=lambda change: (-change.evidence, change))
 
 
 def suspicion(changes: Iterable[Change]) -> float:
@@ -119,29 +117,57 @@ def suspicion(changes: Iterable[Change]) -> float:
     return sum((change.evidence**0.5 for change in changes), 0.0)
 
 
-def _pairs(truth: np.ndarray, prediction: np.ndarray, asked: np.ndarray) -> np.ndarray:
-    return truth[asked].astype(np.int64) * _BASE + prediction[asked]
+def _counted(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return count_values(values) if values.size else (values, values)
 
 
-def _wholeness(prediction: np.ndarray, disputed: np.ndarray) -> np.ndarray:
-    """Return, for each disputed pixel, the fraction of its predicted region that is disputed."""
-    predicted = prediction[disputed]
-    fractions = np.zeros(len(predicted))
-    for label in np.unique(predicted):
-        _, regions, sizes, _ = cv2.connectedComponentsWithStats((prediction == label).view("u1"))
-        own = regions[disputed][predicted == label]
-        fractions[predicted == label] = np.bincount(own)[own] / sizes[own, cv2.CC_STAT_AREA]
-    return fractions
+def _changes_to(
+    predicted: int, truth: np.ndarray, scores: PixelScores, disputed: np.ndarray
+) -> Iterator[Change]:
+    """Yield a change for each label of the disputed pixels that are predicted as one class."""
+    inside = scores.prediction == predicted
+    _, regions = cv2.connectedComponents(inside.view(np.uint8))
+    own = inside & disputed
+    labels, margin, region = truth[own], scores.margin[own], regions[own]
+    wholeness = np.bincount(region, minlength=len(sizes := _sizes(regions))) / sizes.clip(1)
+    weights = margin**_STEEPNESS * (_RIM + wholeness.astype(np.float32))[region]
+    for label, count in zip(*(part.tolist() for part in _counted(labels)), strict=True):
+        margins, evidence = (part[labels == label].sum(dtype=float) for part in (margin, weights))
+        area = count / truth.size
+        yield Change(label, predicted, area, float(margins / count), float(evidence / truth.size))
 
 
-def _is_near(own: np.ndarray, other: np.ndarray, asked: np.ndarray, disc: np.ndarray) -> np.ndarray:
-    """Say, for the `asked` pixels, whether their class in `own` lies within `disc` in `other`."""
+def _sizes(regions: np.ndarray) -> np.ndarray:
+    """Return the number of pixels of each numbered region."""
+    return np.bincount(*count_values(regions))
+
+
+def _is_near(own: np.ndarray, other: np.ndarray, asked: np.ndarray, radius: int) -> np.ndarray:
+    """Say, for the `asked` pixels, whether their class in `own` lies within `radius` in `other`.
+
+    A large image is searched in square blocks, which is exact to within about a block.
+    """
+    (height, width), block = own.shape, math.ceil(radius / _WIDEST_RADIUS)
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * round(radius / block) + 1,) * 2)
     near = np.zeros_like(asked)
-    for label in np.unique(own[asked]):
-        near |= (own == label) & cv2.dilate((other == label).view(np.uint8), disc).view(bool)
+    for label in _counted(own[asked])[0].tolist():
+        found = cv2.dilate(_any_in_blocks(other == label, block).view(np.uint8), disc).view(bool)
+        near |= (own == label) & found.repeat(block, 1).repeat(block, 0)[:height, :width]
     return near
 
 
+def _any_in_blocks(pixels: np.ndarray, block: int) -> np.ndarray:
+    if block == 1:
+        return pixels
+    pixels = np.pad(pixels, [(0, -length % block) for length in pixels.shape])
+    rows = pixels.reshape(-1, block, pixels.shape[1]).max(1)
+    return rows.reshape(len(rows), -1, block).max(2)
+
+
 def _large_regions(pixels: np.ndarray, smallest: float) -> np.ndarray:
-    _, regions, statistics, _ = cv2.connectedComponentsWithStats(pixels.view(np.uint8))
-    return pixels & (statistics[:, cv2.CC_STAT_AREA] >= smallest)[regions.astype(int)]
+    """Clear the regions of fewer pixels than `smallest`, in place."""
+    x, y, width, height = cv2.boundingRect(pixels.view(np.uint8))
+    box = pixels[y : y + height, x : x + width]
+    _, regions = cv2.connectedComponents(box.view(np.uint8))
+    box &= (_sizes(regions) >= smallest)[np.asarray(regions, np.int32)]
+    return pixels

@@ -53,6 +53,14 @@ def test_what_is_no_dispute(truth, prediction, margin):
     assert changes(truth, prediction, margin) == []
 
 
+@pytest.mark.parametrize(("shift", "count"), [(8, 0), (13, 1)])
+def test_a_large_image_has_the_same_tolerance_for_outlines(shift, count):
+    truth = np.zeros((1801, 2003), np.uint8)  # half a percent of its side is 9 pixels
+    truth[:, :1000] = 1
+    found = changes(truth, np.pad(truth, [(0, 0), (shift, 0)], "edge")[:, :2003])
+    assert len(found) == count
+
+
 def test_a_whole_and_sure_region_outweighs_a_larger_rim_or_doubt():
     whole = suspicion(changes(mask(), mask((1, 0, 0, 30, 30))))
     rim = suspicion(changes(mask((1, 0, 0, 100, 100)), mask((1, 0, 0, 100, 115))))
