@@ -89,6 +89,34 @@ def test_deep_bands_come_as_they_are_stored(tmp_path):
     assert_agrees(predictor, path, images)
 
 
+@pytest.mark.parametrize(
+    ("stored", "levels", "dtype", "reason"),
+    [
+        ("float32", (100, 3000), "uint16", "can't hold the range"),
+        ("float32", (0, 0.001), "uint16", "is too coarse"),
+        ("uint16", (0.1, 0.9), "int16", "can't hold the range"),
+        ("int16", (-0.01, 0.01), "uint16", "can't hold the range"),
+        ("uint16", (0, 0.06), "uint8", "is too coarse"),
+    ],
+)
+def test_a_dtype_that_loses_the_models_levels_is_refused(tmp_path, stored, levels, dtype, reason):
+    predictor = predictor_of(levels=[levels] * 3)
+    predictor.pixel_type = stored
+    with pytest.raises(fx.InputError, match=f"{dtype} {reason}"):
+        predictor.export_onnx(tmp_path / "a.onnx", dtype=dtype)
+
+
+def test_a_dtype_on_another_scale_predicts_on_the_scale_that_is_told(tmp_path):
+    predictor = predictor_of(levels=[(0.001, 0.05)] * 3)
+    predictor.pixel_type, images = "uint16", noise(1, 9, 12, 3, high=4000, dtype=np.uint16)
+    with pytest.warns(UserWarning, match="65535 becomes 1"):
+        path = predictor.export_onnx(tmp_path / "a.onnx", dtype="float32")
+    [labels] = onnxruntime.InferenceSession(path).run(
+        ["labels"], {"image": images / np.float32(65535)}
+    )
+    np.testing.assert_array_equal(labels[0], predictor.predict(images[0]))
+
+
 def test_a_loaded_file_predicts_and_refuses_what_it_cannot_do(exported, tmp_path):
     predictor, path = exported
     loaded, [image] = fx.Predictor.load(path), noise(1, 24, 40, 3)

@@ -14,7 +14,13 @@ from fastai_ext.imaging.card import ModelCard
 from fastai_ext.imaging.decoding import PixelType
 from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.inference.header import Header
-from fastai_ext.inference.onnx.file import OnnxScorer, as_stored, white_of
+from fastai_ext.inference.onnx.file import (
+    OnnxScorer,
+    as_stored,
+    dtype_fault,
+    trained_type,
+    white_of,
+)
 from fastai_ext.inference.options import AS_TRAINED
 from fastai_ext.inference.scorer import TorchScorer
 from fastai_ext.models.extras import import_extra
@@ -62,16 +68,26 @@ def checked_onnx(model: nn.Module, header: Header, dtype: str | None) -> bytes:
 
 
 def _pixel_type(card: ModelCard, asked: str | None) -> str:
-    if (name := asked or card.pixel_type) is None and card.preprocessing.levels is not None:
+    trained = trained_type(card)
+    if (name := asked or trained) is None:
         warnings.warn(
             "The predictor doesn't say how its deep images were stored, so the ONNX file takes "
             "float32, with integers divided by 65535. For integers as stored, set dtype.",
             stacklevel=4,
         )
         return "float32"
-    if name is not None and name not in get_args(PixelType):
+    if name not in get_args(PixelType):
         raise InputError(f"dtype can't be {name!r}. Choose from: {', '.join(get_args(PixelType))}.")
-    return name or "uint8"
+    if finding := dtype_fault(card, name):
+        raise InputError(f"The dtype {finding}. Leave it out.")
+    if trained is not None and white_of(name) != white_of(trained):
+        warnings.warn(
+            f"The model's images were {trained}, and as {name} the ONNX file takes them on another "
+            f"scale: {white_of(trained)} becomes {white_of(name)}. Scale them so, or leave out "
+            "dtype.",
+            stacklevel=4,
+        )
+    return name
 
 
 def _trials(card: ModelCard) -> list[tuple[Preprocessing, list[_Shape]]]:

@@ -23,10 +23,20 @@ from fastai_ext.inference.inputs import ImageMismatch, as_batch, scene_fault
 from fastai_ext.inference.options import PredictOptions
 from fastai_ext.models.extras import import_extra
 
-__all__ = ["ONNX_FILE", "PRODUCER", "OnnxScorer", "as_stored", "is_onnx", "white_of"]
+__all__ = [
+    "ONNX_FILE",
+    "PRODUCER",
+    "OnnxScorer",
+    "as_stored",
+    "dtype_fault",
+    "is_onnx",
+    "trained_type",
+    "white_of",
+]
 
 PRODUCER = "fastai_ext"
 ONNX_FILE = Signature(rb"\A\x08.\x12\x0a" + PRODUCER.encode())  # a version, then the producer
+_FEWEST_STEPS = 255  # between a band's levels, as a byte has
 _OUTPUTS = ["labels", "probabilities"]
 _PIXEL_TYPES = {f"tensor({name.removesuffix('32')})": name for name in get_args(PixelType)}
 
@@ -34,6 +44,25 @@ _PIXEL_TYPES = {f"tensor({name.removesuffix('32')})": name for name in get_args(
 def white_of(pixel_type: str) -> int:
     """Return the stored value that `read_image` takes for 1."""
     return {"uint8": 255, "float32": 1}.get(pixel_type, 65535)
+
+
+def trained_type(card: ModelCard) -> str | None:
+    """Return how a model's training images were stored, if that is known."""
+    return card.pixel_type or ("uint8" if card.preprocessing.levels is None else None)
+
+
+def dtype_fault(card: ModelCard, pixel_type: str) -> str | None:
+    """Say so if a type can't hold the values that the model tells apart."""
+    if pixel_type in ("float32", trained := trained_type(card)):
+        return None
+    white, limits = white_of(pixel_type), np.iinfo(pixel_type)
+    low, high = np.rint(np.array(card.preprocessing.levels or [(0, 1)]).T * white)
+    is_rescaled = white != white_of(trained or "uint16")
+    if low.min() < limits.min or high.max() > limits.max:
+        return f"{pixel_type} can't hold the range of the model's images"
+    if is_rescaled and (high - low).min() < _FEWEST_STEPS:
+        return f"{pixel_type} is too coarse for the model's images"
+    return None
 
 
 def as_stored(pixels: np.ndarray, pixel_type: str) -> np.ndarray:
@@ -86,7 +115,9 @@ class OnnxScorer:
             header = decode_header(metadata[METADATA_KEY], name)
             if outputs[1].shape[1] != len(header.card.classes):
                 raise ValueError(f"its graph is not for its {len(header.card.classes)} classes")
-            return cls(name, session, header, _PIXEL_TYPES[inputs[0].type])
+            if finding := dtype_fault(header.card, pixel_type := _PIXEL_TYPES[inputs[0].type]):
+                raise CheckpointError(f"{name} is of no use: {finding}. Export it without dtype.")
+            return cls(name, session, header, pixel_type)
         except CheckpointError:
             raise
         except Exception as error:  # onnxruntime's errors have no common base
