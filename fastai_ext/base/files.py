@@ -7,10 +7,12 @@ import io
 import os
 import re
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,7 +24,9 @@ __all__ = [
     "atomic_write",
     "claim",
     "encode_csv",
+    "leftovers",
     "load_tensors",
+    "locked",
     "remove_leftovers",
     "write_bytes",
     "write_csv",
@@ -107,22 +111,64 @@ def _sync_folder(path: Path) -> None:
         os.close(folder)
 
 
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """Keep other processes that ask the same from `path`. The lock ends when its process dies.
+
+    Raises:
+        InputError: Another process has it, at once or with `wait` for ten minutes.
+    """
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(file := path.with_name(f".{_tag(path)}.lock"))
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=_SECONDS_TO_WRITE if wait else 0)
+        except Timeout:
+            remedy = "Wait for it to end, or write to another place."
+            finding = f"Another process is writing to {path.parent}."
+            raise InputError(printable(f"{finding} {remedy}")) from None
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+            warnings.warn(
+                f"The file system of {path.parent} has no locks ({error.strerror}), so let only "
+                "one command write there at a time.",
+                stacklevel=3,
+            )
+    try:
+        yield
+    finally:
+        if os.name == "posix":  # elsewhere, releasing it deletes it
+            file.unlink(missing_ok=True)
+        lock.release()
+
+
+def leftovers(*paths: Path) -> dict[Path, list[Path]]:
+    """Return the temporary files of `atomic_write` for each path. Each folder is listed once."""
+    tags: dict[Path, dict[str, Path]] = defaultdict(dict)
+    for path in paths:
+        tags[path.parent][_tag(path)] = path
+    found: dict[Path, list[Path]] = {}
+    for folder, own in tags.items():
+        for leftover in folder.glob(".*.partial"):
+            if (match := _PARTIAL.fullmatch(leftover.name)) and match[1] in own:
+                found.setdefault(own[match[1]], []).append(leftover)
+    return found
+
+
 def remove_leftovers(*paths: Path, shared: bool = False) -> None:
     """Delete the temporary files that a killed `atomic_write` of these paths left behind.
 
     Args:
-        paths: The files that were to be written. Each folder is listed once.
+        paths: The files that were to be written.
         shared: Another process may be writing them now, so spare the recent ones.
     """
-    tags: dict[Path, set[str]] = defaultdict(set)
-    for path in paths:
-        tags[path.parent].add(_tag(path))
-    for folder, own in tags.items():
-        for leftover in folder.glob(".*.partial"):
-            if (match := _PARTIAL.fullmatch(leftover.name)) and match[1] in own:
-                with suppress(FileNotFoundError):  # its writer has just finished
-                    if not shared or leftover.stat().st_mtime < time.time() - _SECONDS_TO_WRITE:
-                        leftover.unlink()
+    for leftover in chain.from_iterable(leftovers(*paths).values()):
+        with suppress(FileNotFoundError):  # its writer has just finished
+            if not shared or leftover.stat().st_mtime < time.time() - _SECONDS_TO_WRITE:
+                leftover.unlink()
 
 
 @dataclass(frozen=True)
@@ -154,8 +200,12 @@ class Signature:
         return self.check(path) if self.is_in(path) else NOT_OURS
 
 
-def claim(files: Mapping[Path, Signature]) -> None:
+def claim(files: Mapping[Path, Signature], *, shared: bool = False) -> None:
     """Make sure that writing `files` will lose nothing, and clear what a kill left of them.
+
+    Args:
+        files: How an earlier output is known, at each path.
+        shared: As in `remove_leftovers`.
 
     Raises:
         InputError: One holds something of the user's, or a file stands in its folder's place.
@@ -166,7 +216,7 @@ def claim(files: Mapping[Path, Signature]) -> None:
         if finding := signature.objection(path):
             remedy = "Move it, or write to another place."
             raise InputError(printable(f"{path} is there already, and {finding}. {remedy}"))
-    remove_leftovers(*files)
+    remove_leftovers(*files, shared=shared)
 
 
 def write_bytes(path: PathLike, content: bytes) -> None:

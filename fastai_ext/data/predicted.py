@@ -21,10 +21,10 @@ from fastai_ext.errors import DataError
 from fastai_ext.imaging.decoding import read_mask
 
 __all__ = [
-    "SIGNED",
     "checksum_path",
     "comment_of",
     "has_signature",
+    "image_note",
     "is_unchanged_mask",
     "is_unchanged_prediction",
     "is_untouched",
@@ -34,7 +34,7 @@ __all__ = [
     "signature_of",
 ]
 
-SIGNED = re.compile(rf"{PREDICTION_SIGNATURE}, crc32 \w{{8}}".encode())
+_SIGNED = re.compile(rf"{PREDICTION_SIGNATURE}, crc32 \w{{8}}".encode())
 _COMMENT = re.compile(rf"{PREDICTION_SIGNATURE}(, \w+ [0-9a-f]{{8}})*".encode())
 _START, _END = 2**12, 2**15  # bytes of a file that are searched for the comment
 
@@ -51,12 +51,12 @@ def sign(text: bytes) -> bytes:
 
 def has_signature(text: bytes) -> bool:
     """Return whether a text began as a prediction. LabelMe keeps the comment when it saves."""
-    return SIGNED.search(text) is not None
+    return _SIGNED.search(text) is not None
 
 
 def is_untouched(text: bytes) -> bool:
     """Return whether a text is just as `sign` returned it."""
-    return has_signature(text) and text == sign(SIGNED.sub(PREDICTION_SIGNATURE.encode(), text, 1))
+    return has_signature(text) and text == sign(_SIGNED.sub(PREDICTION_SIGNATURE.encode(), text, 1))
 
 
 def checksum_path(table: Path) -> Path:
@@ -67,6 +67,12 @@ def checksum_path(table: Path) -> Path:
 def pixel_signature(pixels: np.ndarray) -> str:
     """Return the comment for a mask's file. An editor may keep it, so it describes the pixels."""
     return signature_of(np.ascontiguousarray(pixels).data)
+
+
+def image_note(photo: np.ndarray) -> str:
+    """Return the part of a comment that says which image a file is of. It tells no name or path."""
+    start = zlib.crc32(str(photo.shape).encode())
+    return f", image {zlib.crc32(np.ascontiguousarray(photo).data, start):08x}"
 
 
 def shapes_note(shapes: Iterable[Mapping[str, Any]]) -> str:

@@ -11,30 +11,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 from torch import Tensor
 
-from fastai_ext.base.files import remove_leftovers, write_bytes
+from fastai_ext.base.files import leftovers, locked, write_bytes
 from fastai_ext.base.progress import track
-from fastai_ext.data.formats.nnunet import ChannelFiles
+from fastai_ext.data.predicted import image_note
 from fastai_ext.data.scan import count_values
-from fastai_ext.errors import DataError, Fault, cause_of, printable
-from fastai_ext.imaging.decoding import read_image, read_rgb
+from fastai_ext.errors import DataError, Fault, cause_of, printable, some
 from fastai_ext.imaging.decoding.pixels import refusal
+from fastai_ext.inference.areas import AreaRow, add_areas, earlier_rows
 from fastai_ext.inference.decision import RowScores
-from fastai_ext.inference.inputs import ImageMismatch
+from fastai_ext.inference.inputs import ImageMismatch, check_all_channels, read_for
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
-from fastai_ext.inference.outputs import (
-    Files,
-    Output,
-    OutputPlan,
-    Prediction,
-    identity,
-    write_areas,
-)
+from fastai_ext.inference.outputs import Output, OutputPlan, Prediction, identity, of_other_images
 from fastai_ext.inference.predictor import Predictor, read_scores
+from fastai_ext.inference.sources import Files, no_data_of, read_channels
 
 __all__ = ["predict_files"]
 
@@ -57,8 +52,12 @@ class _Job:
     files: Files
     outputs: dict[Path, Output]
     photo: np.ndarray = field(default_factory=lambda: np.empty(0))
-    maps: Iterable[np.ndarray] = ()  # the mask, and any confidence
+    maps: Iterable[Any] = ()  # the mask, and any confidence
     faults: list[Fault] = field(default_factory=list)
+
+    @property
+    def mask_path(self) -> Path:
+        return next(iter(self.outputs))
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -96,18 +95,27 @@ def predict_files(
     Yields:
         A fault for each image that can't be read, predicted or written under its name. The other
         images go on.
+
+    Raises:
+        InputError: The table of areas can't take this model's rows.
     """
     card, steps = predictor.card, predictor.preprocessing
     is_ours = type(predictor) is Predictor  # a subclass may have a `predict` of its own
     size = batch_size or (_GPU_BATCH if predictor.device.type != "cpu" else 1)
     size = size if is_ours and options == AS_TRAINED and steps.window is None else 1
-    written: dict[object, Path] = {}
-    areas: list[list[object]] = []
+    masks = {next(iter(paths)) for paths in plan.images.values()}
+    if plan.areas:
+        earlier_rows(plan.areas, card.classes, masks)  # to refuse before the work
+    outputs = _Writer(leftovers(*(path for paths in plan.images.values() for path in paths)))
+    areas: list[AreaRow] = []
 
     def read(job: _Job) -> _Job:
-        decode, files = read_rgb if steps.rgb_only else read_image, job.files
+        files = job.files
         with job.blamed():
-            job.photo = decode(files[0]) if len(files) == 1 else ChannelFiles(files).read()
+            photo = read_for(files[0], steps) if len(files) == 1 else read_channels(files)
+            if plan.channel_files and len(files) == 1:
+                check_all_channels(photo)
+            job.photo = photo
         return job
 
     def room(job: _Job) -> int:
@@ -135,12 +143,13 @@ def predict_files(
     def write(job: _Job) -> list[Fault]:
         if not job.faults:
             with job.blamed():
-                _write(found := Prediction(job.files[0], job.photo, card, *job.maps), job, written)
+                found = Prediction(job.files[0], job.photo, image_note(job.photo), card, *job.maps)
+                found = found.without(no_data_of(job.files))
+                outputs.write(found, job)
                 if plan.areas:
-                    areas.append(_area_row(found))
+                    areas.append(_area_row(found, job.mask_path.relative_to(plan.areas.parent)))
         return job.faults
 
-    remove_leftovers(*(path for outputs in plan.images.values() for path in outputs))
     with ThreadPoolExecutor(min(size, 4)) as readers, ThreadPoolExecutor(1) as writer:
         jobs = (_Job(*item) for item in plan.images.items())
         loaded = (it.result() for it in _started_ahead(readers, read, jobs, size))
@@ -148,7 +157,7 @@ def predict_files(
         for writing in track(_started_ahead(writer, write, done, size), len(plan), "Predicting"):
             yield from (Fault(*map(printable, fault)) for fault in writing.result())
     if plan.areas:
-        write_areas(plan.areas, card.classes, areas)
+        add_areas(plan.areas, card.classes, masks, areas)
 
 
 def _started_ahead(
@@ -182,27 +191,51 @@ def _tried(predict: Callable[[list[_Job]], list[_Job]], jobs: list[_Job]) -> lis
     return jobs
 
 
-def _write(found: Prediction, job: _Job, written: dict[object, Path]) -> None:
-    """Write one image's outputs, and note in `written` whose they are, or raise a `DataError`."""
-    source = found.source
-    contents = {path: output.encode(found, path) for path, output in job.outputs.items()}
-    for path, output in job.outputs.items():
-        if identity(earlier := written.get(identity(path), source)) != identity(source):
-            raise refusal(source, f"and {earlier} would both be written to {path}.", _RENAME)
-        if os.path.isfile(path) and (finding := output.signature.objection(path)):  # since the plan
-            raise refusal(source, f"would overwrite {path}, which {finding}.", _RENAME)
-    for path, content in contents.items():
+@dataclass
+class _Writer:
+    """Writes each image's outputs, in a folder that other commands may be writing to."""
+
+    leftovers: dict[Path, list[Path]]
+    written: dict[object, Path] = field(default_factory=dict)  # each file's image
+
+    def write(self, found: Prediction, job: _Job) -> None:
+        """Write one image's outputs, or raise a `DataError`."""
+        contents = {path: output.encode(found, path) for path, output in job.outputs.items()}
+        path = job.mask_path
         try:
-            write_bytes(path, content)
+            with locked(job.mask_path):
+                self._check(found, job)
+                for path, content in contents.items():
+                    for leftover in self.leftovers.get(path, ()):  # under the lock, it is a kill's
+                        leftover.unlink(missing_ok=True)
+                    write_bytes(path, content)
+                    self.written[_key(path)] = found.source
         except OSError as error:
             if error.errno not in _BAD_NAME:
                 raise
             finding = f"can't be written to {path} ({error.strerror})."
-            raise refusal(source, finding, _RENAME) from error
-        written[identity(path)] = source
+            raise refusal(found.source, finding, _RENAME) from error
+
+    def _check(self, found: Prediction, job: _Job) -> None:
+        source = found.source
+        for path, output in job.outputs.items():
+            if identity(earlier := self.written.get(_key(path), source)) != identity(source):
+                raise refusal(source, f"and {earlier} would both be written to {path}.", _RENAME)
+            if os.path.isfile(path) and (finding := output.signature.objection(path)):
+                raise refusal(source, f"would overwrite {path}, which {finding}.", _RENAME)
+        if others := [*of_other_images(job.mask_path, found.note)]:
+            finding = f"isn't known to be the image from which {some(others, 6)} came."
+            raise refusal(source, finding, "Predict it into another folder, or delete those files.")
 
 
-def _area_row(found: Prediction) -> list[object]:
-    pixels = np.zeros(len(found.card.classes), np.int64)
-    np.put(pixels, *count_values(found.mask))
-    return [found.source, *found.mask.shape[::-1], *pixels.tolist()]
+def _key(path: Path) -> object:
+    """Identify a written file. Once another command replaces it, its number may be used again."""
+    return identity(path), path.name.casefold()
+
+
+def _area_row(found: Prediction, mask: Path) -> AreaRow:
+    labels, counts = count_values(found.mask)
+    pixels, is_class = np.zeros(len(found.card.classes), np.int64), labels != found.no_data
+    pixels[labels[is_class]] = counts[is_class]
+    cells = [str(found.source), *found.mask.shape[::-1], *pixels.tolist()]
+    return AreaRow(mask.as_posix(), found.comment(found.mask), cells)

@@ -14,7 +14,15 @@ from fastai_ext.errors import InputError
 from fastai_ext.imaging.decoding import CHANNELS, as_pixels, read_image, read_rgb, rgb_pixels
 from fastai_ext.imaging.preprocessing import DARK, Preprocessing, as_tensor
 
-__all__ = ["ImageLike", "ImageMismatch", "as_batch", "as_image", "scene_fault"]
+__all__ = [
+    "ImageLike",
+    "ImageMismatch",
+    "as_batch",
+    "as_image",
+    "check_all_channels",
+    "read_for",
+    "scene_fault",
+]
 
 ImageLike = PathLike | Image.Image | np.ndarray | Tensor
 _PASS_LEVELS = (
@@ -40,6 +48,21 @@ def scene_fault(shape: Sequence[int], preprocessing: Preprocessing) -> str | Non
     )
 
 
+def check_all_channels(pixels: np.ndarray) -> None:
+    """Raise `ImageMismatch` if one file's `(H,W,C)` pixels are grey, as a single channel's are."""
+    if np.array_equal(pixels[..., 1:], pixels[..., :-1], equal_nan=True):
+        raise ImageMismatch(
+            "The file is grey, and the model learnt from a file for each of several channels. It "
+            "takes a case's files together, named CASE_0000, CASE_0001 and so on, or their bands "
+            "joined in one image."
+        )
+
+
+def read_for(path: Path, preprocessing: Preprocessing) -> np.ndarray:
+    """Decode an image for a model, whose bands settle whether a TIFF's last one is alpha."""
+    return read_rgb(path) if preprocessing.rgb_only else read_image(path, preprocessing.bands)
+
+
 def as_batch(images: Sequence[Tensor]) -> Tensor:
     """Stack images, and don't copy a single one, which may be huge."""
     return images[0].unsqueeze(0) if len(images) == 1 else torch.stack([*images])
@@ -55,7 +78,7 @@ def as_image(image: ImageLike, preprocessing: Preprocessing) -> Tensor:
     if isinstance(image, Image.Image):
         image = rgb_pixels(ImageOps.exif_transpose(image))
     elif not isinstance(image, np.ndarray | Tensor):
-        image = (read_rgb if preprocessing.rgb_only else read_image)(Path(image))
+        image = read_for(Path(image), preprocessing)
     kind = " RGB" if bands == CHANNELS else ""
     expected = f"({bands},H,W){kind}"
     if isinstance(image, np.ndarray):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,15 +46,15 @@ def _regions(mask: np.ndarray) -> Iterator[_Region]:
             yield _Region(label, width * height, outline[:, 0])
 
 
-def _in_drawing_order(mask: np.ndarray, background: int | None) -> Iterator[_Region]:
+def _in_drawing_order(mask: np.ndarray, blanks: Collection[int | None]) -> Iterator[_Region]:
     """Yield each region before those within it, since a polygon can't have a hole.
 
-    The background is drawn only where it is such a hole.
+    The labels in `blanks` are drawn only where they are such a hole.
     """
     covered = np.zeros(mask.shape, np.uint8)
     for region in sorted(_regions(mask), key=lambda region: -region.box_area):
         x, y = region.outline[0]
-        if region.label != background or covered[y, x]:
+        if region.label not in blanks or covered[y, x]:
             cv2.fillPoly(covered, [region.outline], (1,))
             yield region
 
@@ -77,25 +77,31 @@ def _labels(classes: Sequence[object]) -> list[str]:
     return labels
 
 
-def encode_polygons(mask: np.ndarray, classes: Sequence[str], image: Path, path: Path) -> bytes:
-    """Return the LabelMe file of `(H,W)` class ids, which will lie at `path` and name `image`."""
+def encode_polygons(
+    mask: np.ndarray, classes: Sequence[str], image: Path, path: Path, *, note: str = ""
+) -> bytes:
+    """Return the LabelMe file of `(H,W)` class ids, which will lie at `path` and name `image`.
+
+    A value beyond the classes is no-data. `note` is added to the file's comment.
+    """
     labels = _labels(classes)
+    blanks = background_of(labels), max(len(labels), int(mask.max()))
     shapes: list[dict[str, Any]] = [
         {
-            "label": labels[region.label],
+            "label": labels[region.label] if region.label < len(labels) else IGNORED,
             "points": _points(region.outline),
             "group_id": None,
             "shape_type": "polygon",
             "flags": {},
         }
-        for region in _in_drawing_order(mask, background_of(labels))
+        for region in _in_drawing_order(mask, blanks)
     ]
     # The system follows ".." from where a folder really is, whatever link led there.
     image_folder, folder = (os.path.realpath(own.parent) for own in (image, path))
     with suppress(ValueError):  # on Windows, no relative path leads to another drive
         image_folder = os.path.relpath(image_folder, folder)
     content: dict[str, Any] = {
-        "comment": PREDICTION_SIGNATURE + shapes_note(shapes),
+        "comment": PREDICTION_SIGNATURE + shapes_note(shapes) + note,
         "version": _LABELME_VERSION,
         "flags": {},
         "imagePath": Path(image_folder, image.name).as_posix(),

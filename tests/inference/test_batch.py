@@ -26,6 +26,40 @@ def test_grey_channel_files_are_one_image_and_colour_frames_are_not(tmp_path, mo
         assert np.array(Image.open(tmp_path / "out" / "a.png")).tolist() == [[0, 1, 2]]
 
 
+def channel_files(folder, *names):
+    folder.mkdir()
+    for name in names:
+        Image.new("L", (2, 1), 99).save(folder / f"{name}.png")
+    return folder
+
+
+def faults_of(sources, out, **options):
+    plan = plan_outputs(sources, out, 3, **options)
+    faults = predict_files(fx.Predictor(torch.nn.Identity(), "rgb"), plan)
+    return {os.path.basename(fault.file): fault.finding for fault in faults}
+
+
+def test_one_channels_file_is_never_a_whole_image(tmp_path):
+    images = channel_files(tmp_path / "in", "a_0000", "a_0001", "a_0002", "b_0000", "b_0002")
+    for name, sources in {"folder": [images], "files": sorted(images.iterdir())}.items():
+        faults = faults_of(sources, tmp_path / name)
+        assert faults.keys() == {"b_0001.png"}
+        assert "is missing" in faults["b_0001.png"]
+        assert os.listdir(tmp_path / name) == ["a.png"]
+
+    others = channel_files(tmp_path / "others", "t1", *(f"c_000{number}" for number in range(4)))
+    Image.new("RGB", (2, 1), "red").save(others / "joined.png")
+    faults = faults_of([others, images / "a_0001.png"], tmp_path / "known", channel_files=True)
+    assert faults.keys() == {"t1.png", "c_0000.png"}
+    assert sorted(os.listdir(tmp_path / "known")) == ["a.png", "joined.png"]
+
+
+def test_grey_frames_are_not_channels(tmp_path):
+    frames = channel_files(tmp_path / "in", *(f"film_000{number}" for number in range(4)))
+    assert not faults_of([frames], tmp_path / "out")
+    assert sorted(os.listdir(tmp_path / "out")) == sorted(os.listdir(frames))
+
+
 def predict(tmp_path, names, predictor=None, overlays=False, batch_size=None, **options):
     """Predict red images of these names and sizes, and return the faults by the images' names."""
     (tmp_path / "in").mkdir(exist_ok=True)
@@ -68,6 +102,16 @@ def test_a_prediction_that_the_user_corrected_is_not_overwritten(tmp_path):
     mask.putpixel((0, 0), 2)
     mask.save(path, pnginfo=comment)
     with pytest.raises(fx.InputError, match=r"a\.png is there already, and was edited"):
+        predict(tmp_path, {})
+
+
+def test_a_mask_that_names_no_image_is_not_overwritten(tmp_path):
+    predict(tmp_path, {"a.png": (4, 4)})
+    mask, comment = Image.open(path := tmp_path / "out" / "a.png"), PngImagePlugin.PngInfo()
+    comment.add_text("Comment", mask.info["Comment"].split(", image")[0])  # as 0.2.0 wrote it
+    mask.load()
+    mask.save(path, pnginfo=comment)
+    with pytest.raises(fx.InputError, match="doesn't say which image"):
         predict(tmp_path, {})
 
 

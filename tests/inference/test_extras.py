@@ -3,6 +3,8 @@
 import csv
 import json
 import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -72,7 +74,7 @@ def test_polygons_read_back_as_the_same_ids_and_classes(tmp_path, classes):
         Image.new("RGB", mask.shape[::-1]).save(image := tmp_path / f"{name}.png")
         path = image.with_suffix(".json")
         path.write_bytes(encode_polygons(mask, classes, image, path))
-    assert fx.open_dataset(tmp_path).classes == classes
+    assert fx.open_dataset(tmp_path, val_share=0).classes == classes
     found = masks_in(tmp_path)
     for name, mask in masks.items():
         np.testing.assert_array_equal(found[str(name)], mask)
@@ -151,7 +153,7 @@ def test_only_the_masks_are_pseudo_labels_and_no_output_is_an_image(tmp_path):
     ]
     found = masks_in(tmp_path, classes=predictor.classes)
     np.testing.assert_array_equal(found["b"], Image.open(tmp_path / "masks/b.png"))
-    assert fx.open_dataset(images).layout == "LabelMe"
+    assert fx.open_dataset(images, val_share=0).layout == "LabelMe"
 
 
 @pytest.mark.parametrize("options", [{}, {"flip": True, "window": 4}])
@@ -206,6 +208,57 @@ def test_an_edited_table_is_kept(tmp_path):
         file.write("total\n")
     with pytest.raises(fx.InputError, match=r"areas\.csv is there already, and was edited"):
         predict(tmp_path, tmp_path)
+
+
+def test_files_of_another_image_of_the_same_name_are_kept(tmp_path):
+    monday, tuesday = (photos(tmp_path / day, "a.png") for day in ("monday", "tuesday"))
+    predict(monday, out := tmp_path / "out", overlays=True)
+    predictor, before = fx.Predictor(torch.nn.Identity(), CLASSES), contents(out)
+    for name in ("a.png", "a.json", "a.overlay.jpg", "a.confidence.png"):
+        [fault] = predict_files(predictor, plan_outputs([tuesday], out, 3))
+        assert name in fault.finding
+        assert contents(out) == before
+        (out / name).unlink()
+        before = contents(out)
+    assert predict(tuesday, out) == []
+    assert [row[0] for row in areas_in(out)] == ["image", str(tuesday / "a.png")]
+
+
+def areas_in(folder):
+    return [*csv.reader((folder / "areas.csv").read_text().splitlines())]
+
+
+def test_a_newer_model_replaces_the_files_of_the_same_pixels_and_keeps_other_rows(tmp_path):
+    first, second = photos(tmp_path / "first", "a.png"), photos(tmp_path / "second", "b.png")
+    for images in (first, second):
+        predict(images, out := tmp_path / "out")
+    kept, moved = areas_in(out)[2], shutil.move(first, tmp_path / "moved")
+    newer = torch.nn.Conv2d(3, 3, 1)
+    newer.bias.data = torch.tensor([0.0, 0, 100])
+    assert predict(moved, out, fx.Predictor(newer, CLASSES)) == []
+    assert areas_in(out)[1:] == [kept, [str(moved / "a.png"), "12", "9", "0", "0", "108"]]
+
+    before, renamed = contents(out), fx.Predictor(newer, "xyz")
+    with pytest.raises(fx.InputError, match="a model of other classes"):
+        predict(moved, out, renamed)
+    assert contents(out) == before
+    assert predict(shutil.copytree(second, moved, dirs_exist_ok=True), out, renamed) == []
+    assert [row[-1] for row in areas_in(out)] == ["z", "108", "108"]
+
+
+def test_predictions_into_one_folder_at_once_lose_nothing(tmp_path):
+    names, out = [f"{number}.png" for number in range(6)], tmp_path / "out"
+    folders = [photos(tmp_path / own, *names, f"{own}.png") for own in "abc"]
+    with ThreadPoolExecutor(3) as pool:
+        refused = [
+            fault.file for faults in pool.map(predict, folders, [out] * 3) for fault in faults
+        ]
+    predicted = {str(path) for folder in folders for path in folder.iterdir()} - set(refused)
+    assert sorted(map(os.path.basename, predicted)) == [*names, "a.png", "b.png", "c.png"]
+    assert {row[0] for row in areas_in(out)[1:]} == predicted
+    for path in predicted:
+        expected = fx.Predictor(torch.nn.Identity(), CLASSES).predict(path)
+        np.testing.assert_array_equal(Image.open(out / os.path.basename(path)), expected)
 
 
 def test_a_prediction_is_unchanged_until_its_labels_are(tmp_path):
