@@ -4,20 +4,23 @@ import csv
 import io
 import os
 import shutil
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
-from fastai_ext.base.files import write_text, writing
+from fastai_ext.base.files import locked, write_text, writing
 from fastai_ext.base.progress import track
 from fastai_ext.data.dataset import SegmentationData
 from fastai_ext.data.discover.labels.class_files import EXACT_HEADER, read_class_table
 from fastai_ext.data.listing import READABLE_SUFFIXES, is_hidden
 from fastai_ext.data.pair import Pair
+from fastai_ext.data.predicted import is_unchanged_prediction, pixel_signature
 from fastai_ext.data.splits import Split
-from fastai_ext.errors import DataError, InputError
+from fastai_ext.errors import DataError, InputError, some
+from fastai_ext.imaging.georeference import companions, find_place
 
 __all__ = ["check_destination", "write_dataset"]
 
@@ -45,7 +48,8 @@ def write_dataset(dataset: SegmentationData, out: Path) -> int:
         The number of pairs.
 
     Raises:
-        InputError: `out` is no such folder, or the data set isn't made of files.
+        InputError: `out` is no such folder, another conversion is writing to it, or the data set
+            isn't made of files.
     """
     splits = {name: split for name, split in dataset.splits.items() if isinstance(split, Split)}
     if len(splits) < len(dataset.splits):
@@ -53,10 +57,22 @@ def write_dataset(dataset: SegmentationData, out: Path) -> int:
     pairs = [pair for split in splits.values() for pair in split.pairs]
     folders = {path.parent for pair in pairs for path in pair.files}
     check_destination(out, [dataset.root, *folders])  # links and lists may lead out of the root
-    stage = out / _STAGE
-    if stage.exists():  # a killed conversion's
+    with locked(out / _STAGE, wait=False):
+        _write_staged(dataset, splits, out)
+    remade = dict.fromkeys(pair.image for pair in pairs if pair.image_source is not None)
+    if placed := [image for image in remade if companions(image) or find_place(image).tags]:
+        warnings.warn(
+            f"{len(placed)} image(s) were cut or joined, and their copies have no place on the "
+            f"map: {some(placed, 3)}. Keep the originals.",
+            stacklevel=2,
+        )
+    return len(pairs)
+
+
+def _write_staged(dataset: SegmentationData, splits: dict[str, Split], out: Path) -> None:
+    if (stage := out / _STAGE).exists():  # a killed conversion's
         shutil.rmtree(stage)
-    stage.mkdir(parents=True)
+    stage.mkdir()
     try:
         # Readers skip hidden folders, so there is no set until the images get their name.
         has_void = False
@@ -65,11 +81,11 @@ def write_dataset(dataset: SegmentationData, out: Path) -> int:
                 dataset, split, stage / ".images" / name, stage / ".masks" / name
             )
         _write_classes(dataset, stage / ".classes", has_void)
+        check_destination(out, [])  # something else may have been written there meanwhile
         for name in ("classes.txt", "masks", "images"):
             (stage / f".{name.removesuffix('.txt')}").rename(out / name)
     finally:
         shutil.rmtree(stage)
-    return len(pairs)
 
 
 def _void(dataset: SegmentationData) -> int:
@@ -95,9 +111,13 @@ def _write_split(dataset: SegmentationData, split: Split, images: Path, masks: P
         mask = Image.fromarray(values)
         if void == 255:
             mask.putpalette(palette.tobytes())
+        text = PngImagePlugin.PngInfo()
+        if is_unchanged_prediction(pair):  # its copy must not be validated on either
+            as_read = values if void == 255 else values.astype(np.int32)
+            text.add_text("Comment", pixel_signature(as_read))
         with writing(masks / f"{name}.png"):
             (masks / name).parent.mkdir(parents=True, exist_ok=True)
-            mask.save(masks / f"{name}.png")
+            mask.save(masks / f"{name}.png", pnginfo=text)
     return has_void
 
 
@@ -117,7 +137,8 @@ def _file_names(pairs: Iterable[Pair]) -> Iterator[str]:
 
 def _write_image(pair: Pair, stem: Path) -> None:
     if pair.image_source is None and pair.image.suffix.lower() in READABLE_SUFFIXES:
-        shutil.copyfile(pair.image, f"{stem}{pair.image.suffix}")
+        for path in (pair.image, *companions(pair.image)):
+            shutil.copyfile(path, f"{stem}{path.name[len(pair.image.stem) :]}")
         return
     pixels = pair.read_image()
     if pixels.dtype == np.uint8 and pixels.shape[2] == 3:

@@ -8,6 +8,9 @@ from PIL import Image
 import fastai_ext as fx
 from fastai_ext.cli import main
 from fastai_ext.data import convert
+from fastai_ext.data.predicted import is_unchanged_prediction
+from fastai_ext.inference.batch import predict_files
+from fastai_ext.inference.outputs import plan_outputs
 from tests.data.discover.test_own_layouts import nnunet
 from tests.data.formats.test_readers import PUBLIC, write
 from tests.learners import contents
@@ -122,3 +125,30 @@ def test_a_killed_conversion_is_no_set_and_can_be_repeated(source, tmp_path, mon
             fx.open_dataset(folder)
     convert.write_dataset(dataset, out)
     assert everything(fx.open_dataset(out)) == everything(dataset)
+
+
+def test_a_second_conversion_is_refused_and_spoils_nothing(source, tmp_path, monkeypatch):
+    dataset, out = fx.open_dataset(source, first_label=1), tmp_path / "out"
+    write_classes = convert._write_classes
+
+    def interrupted(*args):
+        with pytest.raises(fx.InputError, match="Another process is writing"):
+            convert.write_dataset(dataset, out)
+        write_classes(*args)
+
+    monkeypatch.setattr(convert, "_write_classes", interrupted)
+    convert.write_dataset(dataset, out)
+    assert everything(fx.open_dataset(out)) == everything(dataset)
+
+
+@pytest.mark.parametrize("count", [3, 300])
+def test_predictions_stay_predictions_and_world_files_come_along(tmp_path, count):
+    files = {"images/a.png": None, "images/b.png": None, "masks/b.png": [0, 1, 2]}
+    source = write(tmp_path / "in", files | {"images/b.pgw": "1 0 0 -1 5 5", "images/b.prj": "x"})
+    classes = [f"c{label}" for label in range(count)]
+    plan = plan_outputs([source / "images/a.png"], source / "masks", 3)
+    assert not list(predict_files(fx.Predictor(torch.nn.Conv2d(3, count, 1), classes), plan))
+    convert.write_dataset(fx.open_dataset(source, classes=classes, val_share=0), tmp_path / "out")
+    pairs = fx.open_dataset(tmp_path / "out", val_share=0)["train"].pairs
+    assert {pair.name: is_unchanged_prediction(pair) for pair in pairs} == {"a": True, "b": False}
+    assert sorted(os.listdir(tmp_path / "out/images/train")) == ["a.png", "b.pgw", "b.png", "b.prj"]
