@@ -238,4 +238,4 @@ def _area_row(found: Prediction, mask: Path) -> AreaRow:
     pixels, is_class = np.zeros(len(found.card.classes), np.int64), labels != found.no_data
     pixels[labels[is_class]] = counts[is_class]
     cells = [str(found.source), *found.mask.shape[::-1], *pixels.tolist()]
-    return AreaRow(mask.as_posix(), found.comment(found.mask), cells)
+    return AreaRow(mask.as_posix(), found.comment, cells)

@@ -23,7 +23,7 @@ from fastai_ext.errors import DataError, InputError, printable, some
 from fastai_ext.imaging.card import ModelCard
 from fastai_ext.imaging.decoding.tiff import encode_geotiff
 from fastai_ext.imaging.georeference import find_place, has_unread_place
-from fastai_ext.imaging.palette import overlay
+from fastai_ext.imaging.palette import Palette, overlay
 from fastai_ext.inference.areas import AREAS
 from fastai_ext.inference.polygons import encode_polygons
 from fastai_ext.inference.sources import Files, find_images
@@ -66,9 +66,10 @@ class Prediction(NamedTuple):
             no_data=int(value),
         )
 
-    def comment(self, pixels: np.ndarray) -> str:
-        """Return the comment for a file of these pixels."""
-        return pixel_signature(pixels) + self.note
+    @property
+    def comment(self) -> str:
+        """The comment in the mask's files."""
+        return pixel_signature(self.mask) + self.note
 
 
 class Output(NamedTuple):
@@ -87,30 +88,27 @@ def _check_pixels(path: Path) -> str | None:
     return None if ", image " in comment else "doesn't say which image it was predicted from"
 
 
-def _encode_png(image: Image.Image, comment: str, transparent: int | None = None) -> bytes:
-    text = PngImagePlugin.PngInfo()
-    text.add_text("Comment", comment)
-    options = {} if transparent is None else {"transparency": transparent}
-    image.save(buffer := io.BytesIO(), "PNG", pnginfo=text, **options)
-    return buffer.getvalue()
-
-
-def _encode_mask(found: Prediction, path: Path) -> bytes:
-    """Return a PNG with a palette, or past a byte one of 16-bit grey. No-data is transparent."""
-    mask, palette = found.mask, found.card.palette
+def _encode_mask(
+    mask: np.ndarray, palette: Palette | None = None, note: str = "", no_data: int | None = None
+) -> bytes:
+    """Return a PNG of bytes, with their `palette` if there is one, or else of 16-bit grey."""
     image = Image.fromarray(mask if mask.dtype == np.uint8 else mask.astype(np.uint16))
-    if mask.dtype == np.uint8:
+    if palette is not None and mask.dtype == np.uint8:
         colours = np.zeros((256, 3), np.uint8)  # Pillow cuts the ids to fit a short palette
         colours[: len(palette)] = palette[:256]
         image.putpalette(colours[: max(len(palette), int(mask.max()) + 1)].tobytes())
-    return _encode_png(image, found.comment(mask), found.no_data)
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Comment", pixel_signature(mask) + note)
+    options = {} if no_data is None else {"transparency": no_data}
+    image.save(buffer := io.BytesIO(), "PNG", pnginfo=text, **options)
+    return buffer.getvalue()
 
 
 def _encode_map(found: Prediction, path: Path) -> bytes:
     place = find_place(found.source)
     if found.no_data is not None:
         place = place._replace(tags=[*place.tags, (_NO_DATA_TAG, "s", 0, str(found.no_data), True)])
-    return encode_geotiff(found.mask, place, found.card.palette, found.comment(found.mask))
+    return encode_geotiff(found.mask, place, found.card.palette, found.comment)
 
 
 def _encode_overlay(found: Prediction, path: Path) -> bytes:
@@ -121,17 +119,17 @@ def _encode_overlay(found: Prediction, path: Path) -> bytes:
     return buffer.getvalue()
 
 
-def _encode_confidence(found: Prediction, path: Path) -> bytes:
-    return _encode_png(Image.fromarray(found.confidence), found.comment(found.confidence))
-
-
 _MARK = PREDICTION_SIGNATURE.encode()
 _PIXELS = Signature(_MARK, _check_pixels)
-_MASK = Output(".png", _PIXELS, _encode_mask)
+_MASK = Output(
+    ".png", _PIXELS, lambda it, _: _encode_mask(it.mask, it.card.palette, it.note, it.no_data)
+)
 _MAP = Output(".tif", _PIXELS, _encode_map)
 _MAP_BESIDE_IMAGE = Output(".mask.tif", _PIXELS, _encode_map)
 _OVERLAY = Output(".overlay.jpg", Signature(_MARK), _encode_overlay)
-_CONFIDENCE = Output(".confidence.png", _PIXELS, _encode_confidence)
+_CONFIDENCE = Output(
+    ".confidence.png", _PIXELS, lambda it, _: _encode_mask(it.confidence, note=it.note)
+)
 _POLYGONS = Output(
     ".json",
     # LabelMe moves the comment to the end.
