@@ -68,8 +68,12 @@ def as_batch(images: Sequence[Tensor]) -> Tensor:
     return images[0].unsqueeze(0) if len(images) == 1 else torch.stack([*images])
 
 
-def as_image(image: ImageLike, preprocessing: Preprocessing) -> Tensor:
+def as_image(
+    image: ImageLike, preprocessing: Preprocessing, *, channel_files: bool = False
+) -> Tensor:
     """Return a `(C,H,W)` tensor on the CPU, of uint8 or of float32 in the units of `read_image`.
+
+    With `channel_files`, a grey file is only one of the image's channels, and is refused.
 
     Raises:
         ImageMismatch: The model takes other bands, or it has no levels and the values need them.
@@ -79,6 +83,8 @@ def as_image(image: ImageLike, preprocessing: Preprocessing) -> Tensor:
         image = rgb_pixels(ImageOps.exif_transpose(image))
     elif not isinstance(image, np.ndarray | Tensor):
         image = read_for(Path(image), preprocessing)
+    if channel_files and is_file:
+        check_all_channels(np.asarray(image))
     kind = " RGB" if bands == CHANNELS else ""
     expected = f"({bands},H,W){kind}"
     if isinstance(image, np.ndarray):
