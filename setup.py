@@ -15,6 +15,9 @@ EXTRAS = {
     "transformers": ["transformers>=5"],
     "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.7"],
     "tensorboard": ["tensorboard"],
+    # The last two are for MLflow's default store, an SQLite file.
+    "mlflow": ["mlflow-skinny>=3.19", "alembic>=1.20", "SQLAlchemy>=2.1"],
+    "wandb": ["wandb>=0.32"],
     "hdf5": ["h5py"],
     "text": ["spacy>=3.7"],
 }

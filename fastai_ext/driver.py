@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,11 +21,14 @@ from fastai_ext.base.notebooks import paragraph, table
 from fastai_ext.callbacks.averaging import AveragedWeights
 from fastai_ext.callbacks.checkpointer import Checkpointer
 from fastai_ext.callbacks.gradients import GradientAccumulation, GradientNormClipping
+from fastai_ext.callbacks.non_finite import FiniteLossGuard
 from fastai_ext.callbacks.precision import Autocast
 from fastai_ext.callbacks.processes import DistributedTraining
 from fastai_ext.callbacks.run_logger import RunLogger
 from fastai_ext.callbacks.schedule import ScheduleLR, ValidateEvery
-from fastai_ext.callbacks.stopping import EarlyStopping, FiniteLossGuard
+from fastai_ext.callbacks.splitting import BatchSplitting
+from fastai_ext.callbacks.stopping import EarlyStopping
+from fastai_ext.callbacks.tracking import Tracking
 from fastai_ext.checkpoints.policy import Keep
 from fastai_ext.errors import InputError
 from fastai_ext.loop.acceleration import accelerated
@@ -36,6 +39,7 @@ from fastai_ext.loop.history import Mode
 from fastai_ext.loop.loader import seed_batches
 from fastai_ext.loop.optimizer import OptimizerStep
 from fastai_ext.loop.order import Order
+from fastai_ext.loop.replay import Replay
 from fastai_ext.models.catalogue import Kind as BackboneKind
 from fastai_ext.models.defaults import defaults_for, group_rates
 from fastai_ext.models.foreign import Segmenter
@@ -127,6 +131,9 @@ def fit_and_log(
     tensorboard: bool = False,
     ema: float | None = None,
     checkpoint_every: int | str | None = None,
+    trackers: Sequence[str] = (),
+    tracker_settings: Mapping[str, Any] | None = None,
+    upload_pictures: bool = False,
 ) -> FitResult:
     """Train `learn`, alone or under torchrun, with a CSV, checkpoints and the best model.
 
@@ -163,21 +170,27 @@ def fit_and_log(
         compile: Run the model, and the pack's losses, through `torch.compile`.
         sync_bn: Under torchrun, compute batch-norm statistics across all GPUs.
         find_unused_parameters: Under torchrun, allow a pass that leaves some parameters out.
-        tensorboard: Write TensorBoard events too.
+        tensorboard: The same as "tensorboard" among the `trackers`.
         ema: Validate and save as the best model a moving average of the weights, with this decay
             for each optimizer step, such as 0.999. See `AveragedWeights`.
         checkpoint_every: Also save within an epoch: after every so many optimizer steps, or after
             a time such as "30s", "10min" or "1.5h". SIGTERM saves without it too.
+        trackers: Any of "tensorboard", "mlflow" and "wandb". Each needs the extra of its name, and
+            gets the settings, each row of the CSV and, on this machine, a few predictions.
+        tracker_settings: More settings for the trackers to show. Nested ones get dotted names.
+        upload_pictures: Send the pictures of predictions to W&B and to an MLflow server too. They
+            show validation images.
 
     Returns:
         The whole run's table, its best epoch, and the paths of its files.
 
     Raises:
-        InputError: An argument is wrong, or a callback would fight over a file or the rate.
+        InputError: An argument is wrong, a tracker is missing, or a callback would fight over a
+            file or the rate.
         CheckpointError: The run can't be continued with these settings or this data, or can't
             be saved.
-        NonFiniteError: A loss or a weight became NaN or infinite.
-        ResourceError: Memory ran out, or a data worker died.
+        NonFiniteError: A loss, a gradient or a weight became NaN or infinite. It names the cause.
+        ResourceError: Memory ran out even with the batch split, or a data worker died.
         RankError: Another process failed or was lost.
     """
     # Settle the arguments.
@@ -186,6 +199,7 @@ def fit_and_log(
     precision, clip = _precision_and_clip(learn, precision, clip)
     if schedule is None:
         schedule = Flat() if no_one_cycle else OneCycle(pct_start=pct_start)
+    trackers = [*trackers, "tensorboard"] if tensorboard else trackers
     given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
 
     # Prepare the Learner, for this fit only.
@@ -211,8 +225,10 @@ def fit_and_log(
         ranks = DistributedTraining(
             learn, sync_bn=sync_bn, find_unused_parameters=find_unused_parameters
         )
-        own += [ranks, _Supervisor(checkpointer, seed), FiniteLossGuard(), batch_sizes]
-        own += [checkpointer, RunLogger(learn, save, tensorboard=tensorboard)]
+        splitting = BatchSplitting(replay := Replay(), batch_sizes)
+        own += [ranks, _Supervisor(checkpointer, seed), batch_sizes]
+        own += [replay, splitting, FiniteLossGuard(splitting)]
+        own += [checkpointer, RunLogger(learn, save)]
 
         # Add what the options ask for.
         if schedule != Flat():  # which leaves the rate to a user's own scheduler
@@ -229,6 +245,10 @@ def fit_and_log(
             own.append(ValidateEvery(validate_every))
         if patience is not None:
             own.append(EarlyStopping(learn, monitor, patience=patience, mode=mode))
+        if trackers:
+            options = {"precision": precision, "clip": clip, "patience": patience, "seed": seed}
+            settings = {**options, **(tracker_settings or {})}
+            own.append(Tracking(checkpointer, trackers, settings, upload_pictures=upload_pictures))
 
         learn.fit(epochs, rates, wd=wd, callbacks=[*given, *own])
     return _result_of(checkpointer)

@@ -85,6 +85,28 @@ class Scripted(fx.LearnerMetrics):
         return add_metrics(last_metrics, self.values[epoch])
 
 
+class Cramped(nn.Module):
+    """A ReLU that runs out of memory above `limit` samples, in its "forward" or "backward" pass."""
+
+    def __init__(self, limit, where, from_call=1):
+        super().__init__()
+        self.limit, self.where, self.from_call = limit, where, from_call
+        self.sizes, self.failures = [], 0
+
+    def fail(self, *gradient):
+        self.failures += 1
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    def forward(self, x):
+        self.sizes.append(len(x))
+        if len(x) > self.limit and len(self.sizes) >= self.from_call:
+            if self.where == "forward":
+                self.fail()
+            elif x.requires_grad:
+                x.register_hook(self.fail)
+        return x.relu()
+
+
 class Preempted(Exception):
     pass
 

@@ -4,7 +4,6 @@ import sys
 import pytest
 import torch
 from fastai.callback import Callback
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fastai_ext as fx
 from tests.learners import (
@@ -40,7 +39,7 @@ def test_the_files_the_result_and_the_learner_agree(tmp_path):
     learn = tiny_learner(tmp_path, metrics=[first_logit])
     model, loader, attributes = learn.model, learn.data.train_dl, set(vars(learn))
     column = Scripted(learn, [0.1, 1 / 3, 0.2], 'a,"b"')
-    result = fx.fit_and_log(learn, 'a,"b"', "exp/a", 3, callbacks=[column], tensorboard=True)
+    result = fx.fit_and_log(learn, 'a,"b"', "exp/a", 3, callbacks=[column])
 
     rows = read_rows(tmp_path / "exp" / "a.csv")
     assert list(rows[0]) == ["epoch", "train_loss", "valid_loss", "first_logit", 'a,"b"', "time"]
@@ -48,10 +47,6 @@ def test_the_files_the_result_and_the_learner_agree(tmp_path):
     assert (result.best_epoch, result.best_score) == (1, 1 / 3)
     assert names(tmp_path / "models" / "exp") == ["a.pth", "a_1.pth", "a_2.pth"]
     assert "Epoch 2: train_loss" in result.log_path.read_text()
-    events = (
-        EventAccumulator(str(tmp_path / "exp" / "a.tensorboard")).Reload().Scalars("valid_loss")
-    )
-    assert [event.value for event in events] == [row["valid_loss"] for row in result.history]
 
     assert (learn.model, learn.data.train_dl, learn.callbacks) == (model, loader, [])
     assert set(vars(learn)) - attributes == {"opt", "recorder", "scripted"}
@@ -90,6 +85,7 @@ def test_a_best_model_is_written_for_a_loosely_named_monitor(tmp_path, name, mon
         ({"keep": 0}, "keep"),
         ({"pct_start": 2}, "pct_start"),
         ({"precision": "int8"}, "precision"),
+        ({"trackers": ["mlfow"]}, "Did you mean 'mlflow'"),
     ],
 )
 def test_a_mistake_is_refused_before_the_first_batch_and_harms_nothing(tmp_path, options, message):

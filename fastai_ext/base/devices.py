@@ -19,6 +19,7 @@ __all__ = [
     "default_device",
     "explained_out_of_memory",
     "is_mps",
+    "is_out_of_memory",
     "local_device",
     "precision_on",
     "select_device",
@@ -154,6 +155,12 @@ class _OutOfMemoryError(ResourceError, torch.OutOfMemoryError, MemoryError):
     """Also torch's error, so that a program which lowers its batch size still catches it."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an allocation failed, on any device."""
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or any(sign in str(error) for sign in _OUT_OF_MEMORY)
+
+
 @contextmanager
 def explained_out_of_memory(advice: Callable[[], str]) -> Iterator[None]:
     """Raise a `ResourceError` with `advice()` if the block runs out of memory on any device."""
@@ -162,7 +169,6 @@ def explained_out_of_memory(advice: Callable[[], str]) -> Iterator[None]:
     except FastaiExtError:
         raise
     except Exception as error:
-        is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        if not (is_typed or any(sign in str(error) for sign in _OUT_OF_MEMORY)):
+        if not is_out_of_memory(error):
             raise
         raise _OutOfMemoryError(f"Ran out of memory {advice()}\n{cause_of(error)}") from error

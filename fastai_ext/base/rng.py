@@ -15,9 +15,11 @@ __all__ = [
     "derive_seed",
     "draw_seed",
     "get_rng_state",
+    "get_torch_state",
     "seed_everything",
     "seeded",
     "set_rng_state",
+    "set_torch_state",
     "shared_choice",
 ]
 
@@ -78,18 +80,30 @@ def shared_choice(options: Sequence[T]) -> T:
     return options[(draw_seed() if seed is None else seed) % len(options)]
 
 
+def get_torch_state(device: torch.device | str) -> dict[str, Any]:
+    """Return the state of torch's generators alone, which is quick enough for every batch."""
+    state = {"torch": torch.get_rng_state()}
+    if (kind := torch.device(device).type) in _GPUS:
+        state[kind] = torch.get_device_module(kind).get_rng_state(device)
+    return state
+
+
+def set_torch_state(state: dict[str, Any], device: torch.device | str) -> None:
+    """Restore what `get_torch_state` returned."""
+    torch.set_rng_state(state["torch"])
+    if (kind := torch.device(device).type) in state:
+        torch.get_device_module(kind).set_rng_state(state[kind], device)
+
+
 def get_rng_state(device: torch.device | str) -> dict[str, Any]:
     """Return the state of the host's generators and `device`'s, as tensors and plain values."""
     numpy: Any = np.random.get_state()
     version, words, gauss = random.getstate()
-    state = {
+    return {
         "python": (version, torch.tensor(words), gauss),
         "numpy": (numpy[0], torch.from_numpy(numpy[1].astype(np.int64)), *numpy[2:]),
-        "torch": torch.get_rng_state(),
+        **get_torch_state(device),
     }
-    if (kind := torch.device(device).type) in _GPUS:
-        state[kind] = torch.get_device_module(kind).get_rng_state(device)
-    return state
 
 
 def set_rng_state(state: dict[str, Any], device: torch.device | str) -> None:
@@ -98,6 +112,4 @@ def set_rng_state(state: dict[str, Any], device: torch.device | str) -> None:
     random.setstate((version, tuple(words.tolist()), gauss))
     name, keys, *rest = state["numpy"]
     np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
-    torch.set_rng_state(state["torch"])
-    if (kind := torch.device(device).type) in state:
-        torch.get_device_module(kind).set_rng_state(state[kind], device)
+    set_torch_state(state, device)

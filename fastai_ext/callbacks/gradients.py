@@ -23,7 +23,7 @@ from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.order import Order
 from fastai_ext.losses.pixels import SegmentationLoss, WeightedSum, labelled_weight
 
-__all__ = ["GradientAccumulation", "GradientNormClipping"]
+__all__ = ["GradientAccumulation", "GradientNormClipping", "loss_denominator"]
 
 
 def _gradients(model: nn.Module) -> dict[str, Tensor]:
@@ -31,7 +31,7 @@ def _gradients(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter.grad for name, parameter in named if parameter.grad is not None}
 
 
-def _denominator(loss_func: Any, target: Any) -> Tensor | None:
+def loss_denominator(loss_func: Any, target: Any) -> Tensor | None:
     """Return what a batch's mean loss was divided by, in samples; None for a summed loss."""
     inner = getattr(loss_func, "func", loss_func)  # fastai's flattened losses
     if getattr(inner, "reduction", "mean") == "sum":
@@ -114,6 +114,7 @@ class GradientAccumulation(FitCallback, LearnerCallback):
     """
 
     _order = Order.ACCUMULATION
+    _weight: Tensor | None = None  # of this batch
 
     def __init__(self, learn: Learner, n_batches: int) -> None:
         if n_batches < 1:
@@ -122,7 +123,7 @@ class GradientAccumulation(FitCallback, LearnerCallback):
         self.n_batches, self._steps = n_batches, True
         self._total: Tensor | None = None
         self._unsynced = ExitStack()
-        self.exclude += ["_unsynced", "_total"]
+        self.exclude += ["_unsynced", "_total", "_weight"]
 
     def on_train_begin(self, **kwargs: Any) -> None:
         refuse_to_fp16(self)
@@ -146,15 +147,16 @@ class GradientAccumulation(FitCallback, LearnerCallback):
                 self._unsynced.enter_context(self.learn.model.no_sync())
 
     def on_backward_begin(self, last_loss: Tensor, last_target: Any, **kwargs: Any) -> None:
-        weight = _denominator(self.learn.loss_func, last_target)
-        if weight is not None:
-            weight = weight / self.n_batches
-            self._total = weight if self._total is None else self._total + weight
+        if (denominator := loss_denominator(self.learn.loss_func, last_target)) is not None:
+            self._weight = weight = denominator / self.n_batches
             # Scaling the gradient leaves the loss that other callbacks read as it is.
             last_loss.register_hook(lambda grad: grad * weight.to(grad.dtype))
 
     def on_backward_end(self, **kwargs: Any) -> dict[str, bool] | None:
         self._unsynced.close()
+        weight, self._weight = self._weight, None  # only now, since a batch may be repeated
+        if weight is not None:
+            self._total = weight if self._total is None else self._total + weight
         if not self._steps:
             return {"skip_step": True, "skip_zero": True}
         if (total := self._total) is not None:

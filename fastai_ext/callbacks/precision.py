@@ -1,41 +1,28 @@
 """Mixed precision through torch's autocast."""
 
-from copy import copy
-from dataclasses import fields, is_dataclass
-from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
 from fastai.basic_train import Learner, LearnerCallback
 from fastai.torch_core import get_model
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from fastai_ext.callbacks.rivals import refuse_a_second, refuse_to_fp16
 from fastai_ext.errors import InputError
-from fastai_ext.loop.acceleration import replace_forward
+from fastai_ext.loop.acceleration import replace_next_forward
 from fastai_ext.loop.fit import current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.optimizer import OptimizerStep
 from fastai_ext.loop.order import Order
+from fastai_ext.loop.outputs import map_tensors
 
 __all__ = ["Autocast"]
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def _in_float32(output: Any) -> Any:
-    """Widen the tensors in a model's output, also those in a dataclass or a namespace."""
-    if isinstance(output, Tensor):
-        return output.float() if output.dtype in _DTYPES.values() else output
-    has_fields = is_dataclass(output) or isinstance(output, SimpleNamespace)
-    if not has_fields or isinstance(output, type):
-        return output
-    names = [field.name for field in fields(output)] if is_dataclass(output) else vars(output)
-    widened = copy(output)
-    for name in names:  # it may be frozen
-        object.__setattr__(widened, name, tree_map(_in_float32, getattr(output, name)))
-    return widened
+def _in_float32(output: Tensor) -> Tensor:
+    return output.float() if output.dtype in _DTYPES.values() else output
 
 
 class Autocast(FitCallback, LearnerCallback):
@@ -68,13 +55,12 @@ class Autocast(FitCallback, LearnerCallback):
     def on_batch_begin(self, **kwargs: Any) -> None:
         model = get_model(self.learn.model)
 
-        def forward_once(*inputs: Any) -> Any:
-            undo()  # first, so that no error and no export finds the model wrapped
+        def forward(*inputs: Any) -> Any:
             device = torch.device(self.learn.data.device)
             with torch.autocast(device.type, _DTYPES[self.precision]):
-                return tree_map(_in_float32, model.forward(*inputs))
+                return map_tensors(_in_float32, model.forward(*inputs))
 
-        undo = replace_forward(model, forward_once)
+        replace_next_forward(model, forward)
 
     def on_backward_begin(self, last_loss: Tensor, **kwargs: Any) -> None:
         if self.scaler is not None:

@@ -1,4 +1,4 @@
-"""Write a fit's CSV, its plain-text log, and optionally TensorBoard events."""
+"""Write a fit's CSV and its plain-text log."""
 
 import filecmp
 import warnings
@@ -16,7 +16,7 @@ from fastai_ext.callbacks.checkpointer import Checkpointer
 from fastai_ext.callbacks.rivals import refuse_other_writers
 from fastai_ext.checkpoints.store import RunFiles, explained_write
 from fastai_ext.checkpoints.table import holds_only
-from fastai_ext.errors import CheckpointError, InputError, printable
+from fastai_ext.errors import CheckpointError, printable
 from fastai_ext.loop.fit import Fit, Kind, current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.history import say
@@ -25,18 +25,8 @@ from fastai_ext.loop.order import Order
 __all__ = ["RunLogger"]
 
 
-def _summary_writer() -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError as error:
-        raise InputError(
-            "tensorboard=True needs TensorBoard. Run: pip install tensorboard"
-        ) from error
-    return SummaryWriter
-
-
 class RunLogger(FitCallback, LearnerCallback):
-    """Keep `<save>.csv` and `<save>.log` in `learn.path`, and events in `<save>.tensorboard`.
+    """Keep `<save>.csv` and `<save>.log` in `learn.path`.
 
     The CSV has a row for each epoch, at full precision, with `time` in seconds. It is replaced
     whole, so it is never torn. Only rank 0 writes.
@@ -44,19 +34,14 @@ class RunLogger(FitCallback, LearnerCallback):
     Args:
         learn: The Learner.
         save: The run's name.
-        tensorboard: Write TensorBoard events too. It needs the `tensorboard` extra.
     """
 
     _order = Order.LOG
 
-    def __init__(
-        self, learn: Learner, save: str = "bestmodel", *, tensorboard: bool = False
-    ) -> None:
-        if tensorboard:
-            _summary_writer()
+    def __init__(self, learn: Learner, save: str = "bestmodel") -> None:
         super().__init__(learn)
-        self.save, self.tensorboard, self._writes = save, tensorboard, False
-        self.exclude += ["files", "_history", "_events", "_writes"]
+        self.save, self._writes = save, False
+        self.exclude += ["files", "_history", "_writes"]
 
     def _join(self, fit: Fit) -> None:
         if fit.kind is Kind.FIT:
@@ -74,8 +59,6 @@ class RunLogger(FitCallback, LearnerCallback):
         if not is_tidy and (folder := self.files.set_aside([self.files.csv])):
             say(f"The earlier {self.files.csv.name} was moved to {folder}")
         fit.enter(self._logged_run(epoch, n_epochs))
-        if self.tensorboard:
-            self._events = fit.enter(_summary_writer()(self.files.tensorboard, purge_step=epoch))
 
     def _log(self, message: str) -> None:
         with explained_write(self.files.log):
@@ -140,7 +123,3 @@ class RunLogger(FitCallback, LearnerCallback):
         named = zip(self._history.columns[1:], self._history.rows[-1][1:], strict=True)
         values = {name: value for name, value in named if value is not None}
         self._log(f"Epoch {epoch}: " + ", ".join(f"{name} {x:.6g}" for name, x in values.items()))
-        if self.tensorboard:
-            for name, value in {**values, "lr": self.learn.opt.lr}.items():
-                self._events.add_scalar(printable(name), value, epoch)
-            self._events.flush()

@@ -1,23 +1,16 @@
-"""Callbacks that end a fit before its last epoch."""
+"""End a fit before its last epoch."""
 
-import math
 from typing import Any
 
-import torch
 from fastai.basic_train import Learner, LearnerCallback
-from fastai.callback import Callback
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from fastai_ext.base.targets import first_target
-from fastai_ext.compat.connections import loss_layers, running_learner
-from fastai_ext.errors import InputError, NonFiniteError
+from fastai_ext.errors import InputError
 from fastai_ext.loop.fit import current_fit, current_kind
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.history import Mode, Monitor, say
 from fastai_ext.loop.order import Order
 
-__all__ = ["EarlyStopping", "FiniteLossGuard"]
+__all__ = ["EarlyStopping"]
 
 
 class EarlyStopping(FitCallback, LearnerCallback):
@@ -65,49 +58,3 @@ class EarlyStopping(FitCallback, LearnerCallback):
             return None
         say(f"Stopping early: {watched.name} hasn't improved for {waited} epoch(s).")
         return {"stop_training": True}
-
-
-class FiniteLossGuard(Callback):
-    """Raise on a loss that is NaN, infinite or meaningless. Only BCE adds a wait for a GPU."""
-
-    _order = Order.GUARD
-
-    def on_epoch_begin(self, **kwargs: Any) -> None:
-        self._validated = 0
-
-    def on_batch_begin(self, last_target: Any, **state: Any) -> None:
-        learn, target = running_learner(), first_target(last_target)
-        is_bce = learn and isinstance(loss_layers(learn.loss_func)[-1], nn.BCEWithLogitsLoss)
-        if is_bce and ((target < 0) | (target > 1)).any():  # torch would learn it without a word
-            raise InputError(
-                "A target has a value outside 0 to 1, such as an ignore label, which a BCE loss "
-                "would learn. Use fastai_ext.CrossEntropyLoss(), which takes one channel too."
-            )
-
-    def on_backward_begin(self, smooth_loss: Tensor, num_batch: int, **state: Any) -> None:
-        self._check(smooth_loss, "training", num_batch, state)
-
-    def on_batch_end(self, last_loss: Tensor, train: bool, **state: Any) -> None:
-        if not train:
-            self._check(last_loss, "validation", self._validated, state)
-            self._validated += 1
-
-    @staticmethod
-    def _check(loss: Tensor, phase: str, batch: int, state: dict[str, Any]) -> None:
-        if math.isfinite(value := float(loss)):
-            return
-        remedy = (
-            "Lower lr or set clip. If a batch can have every pixel ignored, use "
-            "fastai_ext.CrossEntropyLoss: torch's gives NaN for it."
-        )
-        for part in ("target", "input"):
-            tensors = filter(torch.is_tensor, tree_leaves(state[f"last_{part}"]))
-            if not all(tensor.isfinite().all() for tensor in tensors):
-                remedy = (
-                    f"The batch's {part} holds a NaN or an infinity. Remove that sample, or "
-                    "replace such values in the data set, as torch.nan_to_num does."
-                )
-        raise NonFiniteError(
-            f"The {phase} loss is {value} in epoch {state['epoch']}, batch {batch}. That epoch "
-            f"was not saved. {remedy}"
-        )

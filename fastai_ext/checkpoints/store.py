@@ -93,6 +93,7 @@ class RunFiles:
         self.within_epoch = folder / model_dir / f"{save}.within_epoch.pth"
         self.csv, self.log = folder / f"{save}.csv", folder / f"{save}.log"
         self.tensorboard = folder / f"{save}.tensorboard"
+        self.trackers = folder / f"{save}.trackers.json"
         self.previous = self.csv.with_name(f"{self.name}.previous")
         self.checkpoints: dict[int, Path] = {}
 
@@ -128,7 +129,7 @@ class RunFiles:
             )
 
     def _find_checkpoints(self) -> None:
-        remove_leftovers(self.best, self.within_epoch, self.csv)
+        remove_leftovers(self.best, self.within_epoch, self.csv, self.trackers)
         self.checkpoints = {}
         pattern = re.compile(rf"(\.?){re.escape(self.name)}(_|\.epoch_)(0|[1-9]\d*)\.pth(\..*)?")
         for path in sorted(self.best.parent.iterdir(), reverse=True):  # spare names last, to win
@@ -228,7 +229,7 @@ class RunFiles:
             return self.set_aside(later, [self.best, self.csv])
         moved = [*later, self.best, self.csv]
         if any(path.exists() for path in moved):  # a log alone is of an attempt that saved nothing
-            moved += [self.log, self.tensorboard]
+            moved += [self.log, self.tensorboard, self.trackers]
         copied = [self.best] if needs_best else []
         return self.set_aside([path for path in moved if path not in copied], copied)
 

@@ -16,7 +16,7 @@ from fastai_ext.loop.optimizer import KERNEL_OPTIONS, settle_optimizer
 from fastai_ext.losses.batch import check_labels, labels_and_known
 from fastai_ext.losses.pixels import SegmentationLoss
 
-__all__ = ["accelerated", "replace_forward"]
+__all__ = ["accelerated", "replace_forward", "replace_next_forward"]
 
 _FUSING_DEVICES = {"cuda"}
 # Fused SGD leaves its momentum unwritten after an overflow, and refuses a late first gradient.
@@ -34,6 +34,22 @@ def replace_forward(model: nn.Module, forward: Callable[..., Any]) -> Callable[[
             vars(model)["forward"] = own
 
     return undo
+
+
+def replace_next_forward(model: nn.Module, forward: Callable[..., Any]) -> Callable[[], None]:
+    """Replace `forward` for one call, so that no error and no export finds the model wrapped.
+
+    Returns:
+        A function that puts it back, if it hasn't been called.
+    """
+    pending = ExitStack()
+
+    def forward_once(*inputs: Any) -> Any:
+        pending.close()
+        return forward(*inputs)
+
+    pending.callback(replace_forward(model, forward_once))
+    return pending.close
 
 
 def _create_fused_optimizer(learn: Learner) -> None:

@@ -16,7 +16,7 @@ from fastai_ext.data.loading.workers import shared_memory_error
 from fastai_ext.errors import InputError, ResourceError, cause_of
 from fastai_ext.loop.order import Order
 
-__all__ = ["explained_failures"]
+__all__ = ["BatchSizes", "explained_failures"]
 
 _GUARD = (
     "On this system each data worker imports the script, so put its work under `if __name__ == "
@@ -28,10 +28,11 @@ def _size_of(batch: Any) -> str:
     return "x".join(map(str, getattr(first_el(batch), "shape", ())[2:]))
 
 
-class _BatchSizes(Callback):
+class BatchSizes(Callback):
     """Remembers the sizes of the batch that is being worked on, and not its tensors."""
 
     _order = Order.FIRST
+    despite = ""  # set where a lower batch size is known not to help
 
     def __init__(self, learn: Learner) -> None:
         self.learn, self.train, self.masks = learn, True, ""
@@ -54,6 +55,12 @@ class _BatchSizes(Callback):
             masks = f" for masks of {self.masks}" if self.masks not in ("", self.images) else ""
             work = f"in validation, with the batch size {data.valid_dl.batch_size}{images}{masks}"
             remedy = "Lower the batch size or the images' size"
+        if self.despite:
+            size = "crop, freeze layers" if self.train else "images' size, validate in windows"
+            return (
+                f"{work}, {self.despite}. Lower the {size}, or choose a smaller model; on a GPU, "
+                "precision bf16 helps too. Or free the memory, and run it again to resume."
+            )
         return (
             f"{work}. {remedy}; on a GPU, precision bf16 helps too. A run that has saved anything "
             "keeps its batch size: free the memory, and run it again to resume."
@@ -61,11 +68,11 @@ class _BatchSizes(Callback):
 
 
 @contextmanager
-def explained_failures(learn: Learner) -> Iterator[Callback]:
+def explained_failures(learn: Learner) -> Iterator[BatchSizes]:
     """Turn torch's errors into `ResourceError`s. Pass the yielded callback to the fit."""
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         raise InputError(f"A new process has begun a fit while it imports the script. {_GUARD}")
-    sizes = _BatchSizes(learn)
+    sizes = BatchSizes(learn)
     try:
         with explained_loss_of_rank(), explained_out_of_memory(sizes.advice):
             yield sizes

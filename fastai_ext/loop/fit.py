@@ -29,6 +29,8 @@ Hook = Literal[
     "train_ready",  # ours: after every `on_train_begin` and `jump_to_epoch`
     "epoch_begin",
     "batch_begin",
+    "loss_begin",
+    "backward_begin",
     "backward_end",
     "step_end",
     "batch_end",
@@ -81,6 +83,7 @@ class _Action(NamedTuple):
     order: int
     run: Callable[[], Any]
     once: bool
+    owner: Callback | None
 
 
 class Fit:
@@ -100,6 +103,7 @@ class Fit:
         self.in_epoch = False
         self.has_stepped = False  # in this training batch, from `on_step_end` on
         self.error: BaseException | None = None  # in `on_train_end`; Ctrl-C counts
+        self.acting: Callback | None = None  # whose hook or action is running
 
         # One callback sets each of these, and others read it.
         self.batches_per_step = 1
@@ -107,7 +111,12 @@ class Fit:
         self.step: OptimizerStep | None = None  # in place of fastai's
         self.average: WeightAverage | None = None
         self.is_distributed = False
-        self.requests: set[str] = set()  # all ranks get each one's, at `Order.RANKS` of a batch
+        self.requests: set[Any] = set()  # all ranks get each one's, at `Order.RANKS` of a batch
+        # `run_batch(run, model, loss_func)` calls `run(model, loss_func)`: fastai's `loss_batch`.
+        self.run_batch: Callable[..., Any] | None = None
+        self.hook_callers: dict[str, Callable[[Callback], None]] = {}  # in place of the handler
+        # It is told of each callback that begins to act in a hook, and with None of the hook's end.
+        self.observer: Callable[[str, Callback | None], None] | None = None
 
     @property
     def handler(self) -> CallbackHandler:
@@ -178,7 +187,8 @@ class Fit:
 
     def at(self, hook: Hook, order: int, action: Callable[[], Any], *, once: bool = False) -> None:
         """Call `action` at each `hook`, after the callbacks and earlier actions up to `order`."""
-        insort(self._actions[hook], _Action(order, action, once), key=lambda entry: entry.order)
+        entry = _Action(order, action, once, self.acting)
+        insort(self._actions[hook], entry, key=lambda other: other.order)
 
     def take_actions(self, hook: str) -> deque[_Action]:
         """Return the actions that are due at `hook`, in order."""
@@ -205,8 +215,9 @@ class Fit:
 
     def end(self, error: BaseException | None) -> None:
         """Leave the fit's contexts, last first, and show each the `error` that ended it."""
-        for references in (self._actions, self.parts, self.shared_parts):
+        for references in (self._actions, self.parts, self.shared_parts, self.hook_callers):
             references.clear()
+        self.acting = self.run_batch = self.observer = None
         self.error = None  # its traceback holds the batch
         self._cleanup.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
 

@@ -102,7 +102,7 @@ class PlannedLoader(_Proxy):
     def __init__(self, loader: DeviceDataLoader, next_pass: _Pass, *, train: bool) -> None:
         self._target, self._pass, self._train = loader, next_pass, train
         self._plans: list[_Plan] = []
-        self._first = 0
+        self._first = self._skipped = 0  # of the next pass, and of the last
         self._built_from: tuple = ()
         self._loader: Any = None
         self._passes: WeakSet[Any] = WeakSet()
@@ -129,6 +129,11 @@ class PlannedLoader(_Proxy):
         """Begin the next pass at `batch`, without fetching the samples of earlier ones."""
         self._first = batch
 
+    def indices_of(self, batch: int) -> list[Any]:
+        """Return the data set's indices for one of this rank's batches in the latest pass."""
+        place = batch - self._skipped
+        return self._plans[place].indices if 0 <= place < len(self._plans) else []
+
     def _plan(self, first: int) -> list[_Plan]:
         source, epoch = self._target.dl, self._pass.epoch
         seed = derive_seed(self._pass.seed, epoch, "train" if self._train else "valid")
@@ -148,6 +153,7 @@ class PlannedLoader(_Proxy):
 
     def __iter__(self) -> Iterator[Any]:
         source, first, self._first = self._target.dl, self._first, 0
+        self._skipped = first
         self._plans[:] = self._plan(first)  # in place, for the loader that keeps its workers
         if not source.num_workers:  # as in `one_batch`, which must leave the workers be
             return self._processed(iter(self._build(source, {})))

@@ -25,4 +25,5 @@ class Order(IntEnum):
     RANKS = 10_100  # after everything that may ask to stop
     CHECKPOINT = 10_200
     LOG = 10_300  # only what the checkpoint has committed is logged
+    PROFILE = 10_400  # times the loader that the other callbacks have left in place
     LAST = 10**9

@@ -26,6 +26,7 @@ from fastai_ext.loop.loader import PlannedLoader
 from fastai_ext.loop.optimizer import gradient_state, optimizer_state
 from fastai_ext.loop.order import Order
 from fastai_ext.loop.parts import LossState, register_callbacks
+from fastai_ext.loop.tracing import broken_weights
 
 __all__ = ["Saver"]
 
@@ -219,10 +220,7 @@ class Saver:
             return self._weights()
 
     def _refuse_non_finite(self, n_batches: int) -> None:
-        model = get_model(self.learn.model)
-        statistics = [(name, value) for name, value in model.named_buffers() if "running_" in name]
-        tensors = [*model.named_parameters(), *statistics]
-        if broken := [name for name, tensor in tensors if not tensor.isfinite().all()]:
+        if broken := broken_weights(get_model(self.learn.model)):
             raise NonFiniteError(
                 f"After epoch {self.fit.position.epoch}, batch {n_batches - 1}, there is a NaN or "
                 f"an infinity in {some(broken, 3)}. That epoch was not saved. Lower lr or set clip."

@@ -102,7 +102,7 @@ def test_awkward_text_is_inert_in_the_csv_and_the_log(tmp_path):
 
     name = "=a\x1b[0m\ncaf\udce9\0"
     with pytest.raises(Preempted):
-        run(tmp_path, Fails(1, None), name=name, tensorboard=True)
+        run(tmp_path, Fails(1, None), name=name, trackers=["tensorboard"])
     result = run(tmp_path, name=name)
     assert list(read_rows(result.csv_path)[2])[3] == "'=a\\x1b[0m\ncaf\\xe9\\x00"
     lines = result.log_path.read_text("utf-8").splitlines()

@@ -1,10 +1,12 @@
 """What the ranks of the distributed tests run. As a script, it is `exact_metrics`."""
 
 import builtins
+import gc
 import math
 import os
 import signal
 import sys
+from functools import partialmethod
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +16,13 @@ import torch.distributed as dist
 from fastai.callback import Callback
 from fastai.callbacks import SaveModelCallback
 from fastai.torch_core import add_metrics
+from torch.nn.parallel import DistributedDataParallel
 
 import fastai_ext as fx
 from fastai_ext.base.distributed import exchange
-from tests.learners import assert_same_weights, first_logit, tiny_learner
+from tests.learners import Cramped, assert_same_weights, first_logit, tiny_learner
+
+SHORTAGES = [("forward", 1), ("backward", 1), ("backward", 2)]
 
 
 class VoidPixels(fx.LearnerMetrics):
@@ -183,6 +188,27 @@ def decided_together(path):
     (path / "full" / "run.log").mkdir(parents=True, exist_ok=True)
     with pytest.raises(fx.RankError if rank else fx.CheckpointError, match="Can't write"):
         fit("full")
+
+
+def short_of_memory(path):
+    """Only rank 1 runs out, and in the backward pass once its last layer's gradients are sent."""
+    gc.freeze()
+    DistributedDataParallel.__init__ = partialmethod(
+        DistributedDataParallel.__init__, bucket_cap_mb=1e-6
+    )
+    for where, accumulate in SHORTAGES:
+        learn = tiny_learner(path / f"{where}{accumulate}", bs=4 // accumulate, plain=True)
+        learn.data.train_ds.masks[learn.data.train_ds.masks == 255] = 0
+        if os.environ["RANK"] == "1":
+            learn.model[1] = Cramped(1, where, from_call=4)
+        with fx.process_group("cpu"):
+            fx.fit_and_log(learn, "valid_loss", "run", 2, seed=0, accumulate=accumulate)
+            assert_same_weights(*exchange(learn.model.state_dict()))
+
+
+def tracked(path):
+    learn = tiny_learner(path / os.environ["RANK"])
+    fx.fit_and_log(learn, "valid_loss", "run", 1, trackers=["tensorboard"])
 
 
 def helpers(path):
