@@ -65,7 +65,7 @@ def fingerprint_of_grey(grey: np.ndarray) -> bytes:
         # With so little detail, different images would match. A hash matches only exact copies.
         return hashlib.shake_128(grey.astype("<f4").tobytes()).digest(LENGTH)
     # Faint texture counts almost as much as strong edges, which look-alikes tend to share.
-    detail /= cv2.blur(strength, (3, 3)) + strength.mean() / 10
+    detail = detail / (cv2.blur(strength, (3, 3)) + strength.mean() / 10)
     return np.packbits(np.einsum("pn,n->p", _PATTERNS, detail.ravel()) > 1e-6).tobytes()
 
 

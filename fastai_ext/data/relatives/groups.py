@@ -55,7 +55,7 @@ def _successive_frames(groups: DisjointSet, layouts: np.ndarray) -> list[int]:
     """Return the indices of the images that a video continues from, into the next image.
 
     Frames a second apart no longer fit over each other. But a frame is more like the next than
-    either is like any distant one, and in a set of photos that seldom happens three times in five.
+    either is like any distant one, and in a set of photos that seldom happens three times in seven.
     """
     gaps = [index for index in range(len(layouts) - 1) if not groups.connected(index, index + 1)]
     if len(layouts) < _FEWEST_TO_COMPARE or not gaps:
@@ -71,9 +71,9 @@ def _successive_frames(groups: DisjointSet, layouts: np.ndarray) -> list[int]:
         distant = likeness(lag)
         rival[lag:] = np.maximum(rival[lag:], distant)
         rival[:-lag] = np.maximum(rival[:-lag], distant)
-    is_close = (likeness(1) > np.maximum(rival[1:], rival[:-1]))[gaps]
-    is_in_run = np.convolve(is_close, np.ones(5))[2:-2] >= 3
-    return np.array(gaps)[is_close & is_in_run].tolist()
+    to_next, rivals = likeness(1)[gaps], np.stack([rival[:-1], rival[1:]])[:, gaps]
+    is_video = np.convolve(to_next > rivals.max(0), np.ones(7))[3:-3] >= 3
+    return np.array(gaps)[is_video & (to_next > rivals.min(0))].tolist()
 
 
 def find_groups(signatures: Sequence[bytes], names: Sequence[str]) -> list[int]:
@@ -81,7 +81,7 @@ def find_groups(signatures: Sequence[bytes], names: Sequence[str]) -> list[int]:
 
     Args:
         signatures: Each image's `signature`.
-        names: Each image's path, with its extension. The order of the images doesn't matter.
+        names: Each image's path in its folder, as in `Pair.name`. Their order doesn't matter.
     """
     keys = [natural_key(name) for name in names]
     order = sorted(range(len(names)), key=lambda it: (keys[it], names[it], signatures[it]))

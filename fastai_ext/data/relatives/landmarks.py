@@ -8,40 +8,51 @@ __all__ = ["propose_pairs"]
 
 _BLOCK = 256  # landmarks that are compared with each other
 _MOST_DIFFERENT_BITS = 18
-_MOST_MATCHES = 2**19  # that are weighed at once
+_MOST_MATCHES = 2**18  # that are weighed at once
 _SIGNS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1).astype(np.float32) * 2 - 1
 
 
-def _match_looks(looks: np.ndarray, owners: np.ndarray) -> np.ndarray:
-    """Return `(2,N)` indices of similar landmarks in different images, the lower one first.
+def _match_looks(looks: np.ndarray, owners: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield `(2,N)` indices of similar landmarks in different images, the lower one first.
 
     Each round sorts the landmarks by a random choice of their bits, and compares those that then
     lie close. That takes linear time. Smaller sets can afford more rounds.
     """
-    total, rng, found = len(looks), np.random.default_rng(0), []
-    columns = np.ascontiguousarray(looks.T)
+    total, rng, columns = len(looks), np.random.default_rng(0), looks.T.copy()
     for _ in range(1 if total <= _BLOCK else np.clip(8_000_000 // total, 3, 24)):
         key = np.zeros(total, np.uint16)
         for bit in rng.permutation(64)[:16].tolist():
             key = key << 1 | columns[bit // 8] >> bit % 8 & 1
-        order = np.argsort(key, kind="stable")
-        signs_at, owner_at, partner = looks[order], owners[order], np.full(total, -1)
+        order = np.argsort(key, kind="stable").astype(np.int32)
+        partners = order.copy()
         for start in range(0, total, _BLOCK):
-            block = slice(start, start + _BLOCK)
-            signs = _SIGNS.take(signs_at[block], 0).reshape(-1, 64)
+            block = order[start : start + _BLOCK]
+            signs, owner = _SIGNS.take(looks.take(block, 0), 0).reshape(-1, 64), owners[block]
             agreement = signs @ signs.T.copy()
-            agreement[owner_at[block, None] == owner_at[block]] = 0
+            agreement[owner[:, None] == owner] = 0
             best = agreement.argmax(1)
             is_close = agreement[np.arange(len(best)), best] >= 64 - 2 * _MOST_DIFFERENT_BITS
-            partner[block] = np.where(is_close, order[start + best], -1)
-        one, other = order[partner >= 0], partner[partner >= 0]
-        found.append(np.minimum(one, other) * total + np.maximum(one, other))
-    return np.array(np.divmod(_distinct(np.concatenate(found)), total), np.int32)
+            partners[start : start + _BLOCK] = np.where(is_close, block[best], block)
+        yield np.stack([np.minimum(order, partners), np.maximum(order, partners)])[
+            :, order != partners
+        ]
 
 
-def _distinct(numbers: np.ndarray) -> np.ndarray:
-    numbers.sort()  # several times faster than `np.unique`
-    return numbers[np.diff(numbers, prepend=-1) > 0]
+def _repeated_matches(records: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Return the matches of the pairs that have several, as sorted flat indices into `shape`."""
+    is_used = np.arange(shape[-1]) < records["count"][:, None]
+    owners, slots = np.array(np.nonzero(is_used), np.int32)
+    rounds = _match_looks(records["landmarks"]["look"][is_used], owners)
+    matches = np.concatenate(
+        [np.ravel_multi_index((*owners[it], *slots[it]), shape) for it in rounds]
+    )
+    matches.sort()  # `np.unique` takes several times the memory
+    matches = np.append(matches[:1], matches[1:][matches[1:] != matches[:-1]])
+    pairs = matches // shape[-1] ** 2
+    is_same = pairs[1:] == pairs[:-1]
+    return (
+        matches[np.append(is_same, False) | np.append(False, is_same)] if len(matches) else matches
+    )
 
 
 def _fit_poses(
@@ -83,21 +94,16 @@ def _fit_poses(
 
 def propose_pairs(records: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
     """Yield two indices of `records` and a pose for `overlay.agreement`, the likeliest first."""
-    is_used = np.arange(records["landmarks"].shape[1]) < records["count"][:, None]
-    landmarks, owners = records["landmarks"][is_used], np.nonzero(is_used)[0].astype(np.int32)
-    if not len(landmarks):
-        return
-    matches = _match_looks(landmarks["look"], owners)
-    pairs = owners[matches[0]].astype(np.int64) * len(records) + owners[matches[1]]
-    order = np.argsort(pairs, kind="stable")
-    is_repeat = np.diff(pairs[order], prepend=-1, append=-1) == 0
-    order = order[is_repeat[1:] | is_repeat[:-1]]  # a single match says nothing
-    if not len(order):
-        return
-    fits = [
-        _fit_poses(pairs[part], *landmarks[matches[:, part]])
-        for part in np.array_split(order, len(order) // _MOST_MATCHES + 1)
-    ]
-    pairs, votes, poses = map(np.concatenate, zip(*fits, strict=True))
-    for index in np.argsort(-votes, kind="stable")[: (votes >= 2).sum()]:
-        yield *divmod(int(pairs[index]), len(records)), poses[index]
+    landmarks, fits = records["landmarks"], []
+    shape = (len(records),) * 2 + (landmarks.shape[1],) * 2  # two images, and a landmark of each
+    matches = _repeated_matches(records, shape)
+    for start in range(0, len(matches), _MOST_MATCHES):
+        one, other, slot, other_slot = np.unravel_index(
+            matches[start : start + _MOST_MATCHES], shape
+        )
+        pairs = one * len(records) + other
+        fits.append(_fit_poses(pairs, landmarks[one, slot], landmarks[other, other_slot]))
+    if fits:
+        pairs, votes, poses = map(np.concatenate, zip(*fits, strict=True))
+        for index in np.argsort(-votes, kind="stable")[: (votes >= 2).sum()]:
+            yield *divmod(int(pairs[index]), len(records)), poses[index]

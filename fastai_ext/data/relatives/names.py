@@ -7,16 +7,17 @@ from itertools import pairwise
 
 __all__ = ["natural_key", "numbered_neighbours", "same_source"]
 
-# A source's name, and then a sign that this file was made from it: the source's own extension with
-# more to follow, as in `cat_jpg.rf.3f9a.jpg`, or a position, as in `scene_x0_y256.png`.
+# A source's name, and then a sign that this file was made from that source.
 _DERIVED = re.compile(
-    r"""(.+?)[\W_]
-    (?: (?:jpe?g|png|tiff?|bmp|webp) [\W_] .+ \.\w+$
-      | rf\.[0-9a-f]{16}
-      | (?:x|y|row|col|left|top) [_=-]? \d+ [\W_]* (?:x|y|row|col|left|top) [_=-]? \d+
+    r"""(?P<source>.+?)
+    (?: \.(?:jpe?g|png|tiff?|bmp|webp) [\W_]                    # cat.jpg_flipped
+      | \.rf\.[0-9a-f]+                                         # cat_jpg.rf.3f9a
+      | [\W_] (?P<axis>x|y|row|col|left|top) [_=-]? \d+ [\W_]*  # scene_x0_y256
+        (?!(?P=axis)) (?:x|y|row|col|left|top) [_=-]? \d+
     )""",
     re.IGNORECASE | re.VERBOSE,
 )
+_MOST_VARIANTS = 100  # more come from different sources that shared a name, such as `image.jpg`
 
 
 def natural_key(name: str) -> tuple[str | int, ...]:
@@ -31,8 +32,10 @@ def same_source(names: Sequence[str]) -> Iterator[tuple[int, int]]:
     for index, name in enumerate(names):
         folder, _, file = name.replace("\\", "/").rpartition("/")
         if match := _DERIVED.match(file):
-            families[match[1]].append((folder, file, index))
-    for family in families.values():
+            families[match["source"], bool(match["axis"])].append((folder, file, index))
+    for (_, is_tiled), family in families.items():
+        if len(family) > _MOST_VARIANTS and not is_tiled:
+            continue
         # Where folders repeat the same file names, the folder is what names the source.
         is_unique = len({file for _, file, _ in family}) == len(family)
         for (folder, _, one), (next_folder, _, other) in pairwise(sorted(family)):

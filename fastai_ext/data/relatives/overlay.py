@@ -35,7 +35,9 @@ def _correlate(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Return the phase correlation at each shift. It gives lines and blobs little weight."""
     first, second = fft.rfft2(np.stack([one, other]))
     spectrum = second * first.conj()
-    return fft.irfft2(spectrum * (1 / (np.abs(spectrum) + 1e-3)))
+    power = np.abs(spectrum)
+    # The mean keeps a weave's empty frequencies from counting. The factor brings copies near 1.
+    return fft.irfft2(spectrum * (1.6 / (power + power.mean() / 3 + 1e-3)))
 
 
 def _spread(one: np.ndarray, other: np.ndarray) -> float:

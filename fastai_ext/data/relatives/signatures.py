@@ -7,7 +7,7 @@ from fastai_ext.data.fingerprints import LENGTH, fingerprint_of_grey, to_grey
 
 __all__ = ["CENTRE", "RECORD", "SIDE", "VERSION", "blur", "signature", "unpack_detail"]
 
-VERSION = 2  # raise it when `signature` changes
+VERSION = 3  # raise it when `signature` changes
 SIDE = 64  # of the square that every image is squeezed into
 CENTRE = (SIDE - 1) / 2
 _LANDMARKS = {
@@ -37,6 +37,8 @@ RECORD = np.dtype(
 _PLACES = 3 ** np.arange(5)
 _DIGITS = (np.arange(3**5)[:, None] // _PLACES % 3 - 1).astype(np.float32)
 _RINGS = np.outer([2, 3.7, 5.3, 7], np.exp(2j * np.pi * np.arange(16) / 16)).ravel()
+_MIRROR = np.arange(64).reshape(4, 16)[:, -np.arange(16)].ravel()  # the same points, reflected
+_HANDEDNESS = np.sin(2 * np.angle(_RINGS))  # a weighting that a mirror negates
 
 
 def blur(image: np.ndarray, sigma: float) -> np.ndarray:
@@ -78,12 +80,13 @@ def _find_landmarks(image: np.ndarray, size: float, count: int) -> np.ndarray:
     landmarks = np.zeros(len(spots), _LANDMARK)
     if len(spots):
         angle = np.angle((_sample(detail, spots + size * _RINGS) * _RINGS).sum(1))
-        rings = size * np.exp(1j * angle)[:, None] * [[_RINGS], [_RINGS.conj()]]
-        plain, mirror = (_sample(detail, spots + ring) for ring in rings)
-        is_mirrored = (plain * np.sin(2 * np.angle(_RINGS))).sum(1) < 0
+        plain = _sample(detail, spots + size * np.exp(1j * angle)[:, None] * _RINGS)
+        is_mirrored = (plain * _HANDEDNESS).sum(1) < 0
         landmarks["xy"] = np.round(4 * (spots.view(float) - CENTRE))
         landmarks["turn"] = 2 * (np.round(angle * 64 / np.pi) % 128) + is_mirrored
-        landmarks["look"] = np.packbits(np.where(is_mirrored[:, None], mirror, plain) > 0, 1)
+        landmarks["look"] = np.packbits(
+            np.where(is_mirrored[:, None], plain[:, _MIRROR], plain) > 0, 1
+        )
     return landmarks
 
 
@@ -102,7 +105,7 @@ def signature(pixels: np.ndarray) -> bytes:
     if min(grey.shape) >= 8 and np.ptp(small) > 1e-5 * np.abs(small).max():
         small = (small - small.min()) / np.ptp(small)
         digits = np.round(_detail(small, 0.5, 1.1)).clip(-1, 1).ravel() + 1
-        record["detail"] = np.resize(digits, (record["detail"].size, 5)) @ _PLACES
+        record["detail"] = np.append(digits, [1] * (-digits.size % 5)).reshape(-1, 5) @ _PLACES
         record["layout"] = (32 * _detail(_resized(small, 12), 0.3, 1.2).ravel()).clip(-127, 127)
         landmarks = np.concatenate([_find_landmarks(small, *it) for it in _LANDMARKS.items()])
         record["count"] = len(landmarks)
