@@ -72,7 +72,8 @@ def read_rows(path: Path) -> list[Row]:
     lines = {
         number: line.strip(" ")
         for number, line in enumerate(text.replace("\xa0", " ").rstrip("\x1a").splitlines(), 1)
-        if line.strip(_SEPARATORS + ' "') and not line.strip().startswith(("# ", "##", "sep="))
+        if line.strip(_SEPARATORS + ' "')
+        and not line.strip().startswith(("# ", "##", "sep=", "```"))
     }
     try:
         rows = max((_split(lines, separator) for separator in _SEPARATORS), key=_even_rows)

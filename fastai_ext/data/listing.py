@@ -1,11 +1,12 @@
 """List the files of a data set, without what tools and runs have left among them."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from fastai_ext.errors import Fault
+from fastai_ext.errors import Fault, printable, some
 from fastai_ext.imaging.decoding import ARRAY_SUFFIXES, IMAGE_SUFFIXES, UNREADABLE_FORMATS
 
 __all__ = [
@@ -18,10 +19,12 @@ __all__ = [
     "is_prediction",
     "list_files",
     "list_images",
+    "list_pictures",
     "list_unreadable",
     "unreadable_ending",
     "unreadable_faults",
     "unreadable_formats",
+    "walk",
     "without_arrays",
 ]
 
@@ -35,7 +38,7 @@ _UNREADABLE = tuple(UNREADABLE_FORMATS)
 
 def is_hidden(name: str) -> bool:
     """Return whether a file or folder is one that systems and tools leave beside the data."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
 
 
 def is_array(path: Path) -> bool:
@@ -91,20 +94,35 @@ def holds_only_runs(folder: Path) -> bool:
         return next(runs, False) and all(runs)
 
 
-def _walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
-    """Yield each folder with its visible files, sorted, following links and skipping runs."""
+def walk(folder: Path, *, with_hidden: bool = False) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Yield each folder with its visible and its hidden files, sorted, following links.
+
+    Runs and hidden folders are entered only on request, and all their files count as hidden.
+    """
     visited: set[str] = set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
+    for parent, folders, files in os.walk(folder, onerror=_warn_unlisted, followlinks=True):
         is_run = all(name in files for name in _RUN_FILES)
-        if (real := os.path.realpath(parent)) in visited or (is_run and visited):
+        if (real := os.path.realpath(parent)) in visited:
             folders.clear()
             continue
+        if is_run and visited:
+            hidden, shown = [*folders], []
+        else:
+            hidden = [name for name in folders if is_hidden(name)]
+            picture = "predictions.png" if is_run else None  # a run in the data's own folder
+            shown = sorted(name for name in files if not is_hidden(name) and name != picture)
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not is_hidden(name))
-        picture = (
-            "predictions.png" if is_run else None
-        )  # the run was written into the data's folder
-        yield parent, sorted(name for name in files if not is_hidden(name) and name != picture)
+        folders[:] = sorted(set(folders) - set(hidden))
+        yield parent, shown, sorted(set(files) - set(shown)) if with_hidden else []
+        for name in sorted(hidden) if with_hidden else ():
+            for inner, _, names in os.walk(os.path.join(parent, name)):
+                yield inner, [], sorted(names)
+
+
+def _warn_unlisted(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):  # then nothing is there
+        text = f"{error.filename} can't be listed ({error.strerror}), so its files are left out."
+        warnings.warn(printable(text), stacklevel=1)
 
 
 def _without_predictions(parent: str, names: list[str]) -> list[str]:
@@ -127,7 +145,7 @@ def list_files(
 ) -> list[Path]:
     """Return the files with these suffixes at any depth, sorted. Predicted masks on request."""
     found: list[Path] = []
-    for parent, names in _walk(folder):
+    for parent, names, _ in walk(folder):
         names = [name for name in names if os.path.splitext(name)[1].lower() in suffixes]
         paths = map(
             Path(parent).joinpath, names if predictions else _without_predictions(parent, names)
@@ -142,13 +160,13 @@ def list_unreadable(folder: Path) -> list[Path]:
     """Return the DICOM, NIfTI and HEIC files at any depth."""
     return [
         Path(parent, name)
-        for parent, names in _walk(folder)
+        for parent, names, _ in walk(folder)
         for name in names
         if name.lower().endswith(_UNREADABLE)
     ]
 
 
-def list_images(folder: Path) -> list[Path]:
+def list_pictures(folder: Path) -> list[Path]:
     """Return the image files at any depth under `folder`, following links.
 
     Arrays count where there are no other images. DICOM and the like come last, so that decoding
@@ -158,4 +176,16 @@ def list_images(folder: Path) -> list[Path]:
     if unreadable := list_unreadable(folder):
         stems = {path.with_suffix("") for path in images}
         images += [path for path in unreadable if path.with_suffix("") not in stems]
+    return images
+
+
+def list_images(folder: Path) -> list[Path]:
+    """Return `list_pictures` of a folder of inputs, and warn of the arrays that are passed over."""
+    images = list_pictures(folder)
+    if arrays := sorted(set(list_files(folder, ARRAY_SUFFIXES)) - set(images)):
+        warnings.warn(
+            f"{len(arrays)} array(s) beside other images are left out: {some(arrays, 3)}. If "
+            "they are images too, name the files, or give them a folder of their own.",
+            stacklevel=2,
+        )
     return images

@@ -8,6 +8,7 @@ __all__ = [
     "says_images",
     "says_labels",
     "says_other",
+    "says_sound",
     "shared_ending",
     "sided_classes",
     "words_in",
@@ -22,6 +23,10 @@ _OTHER = re.compile(
     r"(pred|visuali[sz]|overla|preview|thumb|backup|instance|panoptic|boundar|dispar)\w*"
     r"|(old|bak|copy|vis|viz|inst|edge|contour|border|depth|weight|normal|result|output|fov|roi)s?"
     r"|colou?r(ed|s)?"
+)
+_SOUND = re.compile(
+    r"(good|ok|sound|normal|flawless|intact|healthy|negatives?|(defect|crack|anomaly|mt) ?free"
+    r"|no[nt]? ?(defect|crack|anomal)\w*)( (parts|samples|images))?"
 )
 
 
@@ -64,3 +69,8 @@ def says_images(name: str) -> bool:
 def says_other(name: str) -> bool:
     """Return whether a name is one for what only looks like labels, such as `masks_old`."""
     return any(map(_OTHER.fullmatch, words_in(name)))
+
+
+def says_sound(name: str) -> bool:
+    """Return whether a name is one for parts without a defect, such as `good` or `no_defect`."""
+    return _SOUND.fullmatch(" ".join(words_in(name))) is not None

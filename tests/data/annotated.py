@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import zlib
 from itertools import groupby
 
 import numpy as np
@@ -129,6 +130,52 @@ def percent(*box):
 
 def task(address, *results):
     return {"id": 1, "data": {"image": address}, "annotations": [{"result": list(results)}]}
+
+
+def whole_corners(left, top, right, bottom):
+    """The outermost pixels of a block, as the tools that store whole pixels have them."""
+    return [[left, top], [right - 1, top], [right - 1, bottom - 1], [left, bottom - 1]]
+
+
+def via_polygon(*box):
+    x, y = zip(*whole_corners(*box), strict=True)
+    return {"name": "polygon", "all_points_x": x, "all_points_y": y}
+
+
+def via(images):
+    """`images` maps a file's name to its regions: a shape, and its attributes."""
+    keys = ("shape_attributes", "region_attributes")
+    return {
+        f"{name}99": {
+            "filename": name,
+            "regions": [dict(zip(keys, own, strict=True)) for own in regions],
+            "file_attributes": {},
+        }
+        for name, regions in images.items()
+    }
+
+
+def cutout(pixels):
+    """A PNG that is black all over, and opaque only on the shape."""
+    return encoded(np.dstack([np.zeros((*pixels.shape, 3)), pixels * 255]).astype(np.uint8))
+
+
+def bitmap(pixels, left, top):
+    return {"data": base64.b64encode(zlib.compress(cutout(pixels))).decode(), "origin": [left, top]}
+
+
+def supervisely(*objects):
+    own = [{"classTitle": name, "geometryType": kind, **more} for name, kind, more in objects]
+    return {"tags": [], "size": {"height": HEIGHT, "width": WIDTH}, "objects": own}
+
+
+def isat(name, *objects):
+    about = {"description": "ISAT", "name": name, "width": WIDTH, "height": HEIGHT}
+    own = [
+        {"category": label, "segmentation": whole_corners(*box), "layer": layer}
+        for label, box, layer in objects
+    ]
+    return {"info": about, "objects": own}
 
 
 def named_masks(data, split="train"):

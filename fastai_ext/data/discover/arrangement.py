@@ -4,31 +4,36 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from fastai_ext.data.discover.folders import any_folders
+from fastai_ext.data.discover.annotations import find_annotations
+from fastai_ext.data.discover.folders import NothingFound, any_folders
+from fastai_ext.data.discover.left_over import check_left_over, unknown_annotations
 from fastai_ext.data.discover.lists import named_list, usual_lists
-from fastai_ext.data.discover.public_sets import PUBLIC_SETS
+from fastai_ext.data.discover.public_sets import PUBLIC_SETS, mapillary
+from fastai_ext.data.discover.regions import anomaly_set, by_region
 from fastai_ext.data.discover.several_masks import folder_per_image
+from fastai_ext.data.discover.unused import (
+    notes_on,
+    unused_files,
+    used_files,
+)
+from fastai_ext.data.formats import sound_parts
 from fastai_ext.data.formats.labelme import is_converted
-from fastai_ext.data.formats.layout import TRAINING, Layout, other_splits, subfolders
+from fastai_ext.data.formats.layout import TRAINING, Layout, Pairing, other_splits, subfolders
 from fastai_ext.data.formats.readers import (
     ENDINGS,
-    annotation_files,
     is_uncorrected,
-    read_annotations,
 )
 from fastai_ext.data.listing import (
     is_prediction,
-    list_files,
-    list_images,
     list_unreadable,
     unreadable_ending,
     unreadable_faults,
 )
 from fastai_ext.data.manifest import DataOptions, Source, name_within
-from fastai_ext.errors import DataError, Fault, some
-from fastai_ext.imaging.decoding import IMAGE_SUFFIXES
+from fastai_ext.errors import DataError, Fault
 
 __all__ = ["GUESSES", "discover", "find_annotations", "unreadable_halves"]
 
@@ -39,42 +44,72 @@ GUESSES: list[_Guess] = [*PUBLIC_SETS, usual_lists, folder_per_image, any_folder
 _MASK_WORD = re.compile("(?i)mask|label|seg|gt|truth|ann|target")
 
 
-def discover(path: Path, options: DataOptions, guesses: Sequence[_Guess] = ()) -> Layout:
+def discover(
+    path: Path, options: DataOptions, guesses: Sequence[_Guess] = (), *, is_early: bool = False
+) -> Layout:
     """Find the pairs in a folder, a list or an annotation file, and the source that gives them.
+
+    Args:
+        path: The data set.
+        options: What the user has said about it.
+        guesses: The layouts of mask files to try, if not `GUESSES`.
+        is_early: Read it as release 0.1 or 0.2 did, for a run that one of them began.
 
     Raises:
         DataError: There are none, or the files could be read in several ways.
     """
     unreadable = list_unreadable(path)
+    guesses = guesses or (GUESSES if is_early else [mapillary, anomaly_set, *GUESSES])
     try:
-        layout = _find(path, options, guesses or GUESSES)
+        layout = _find(path, options, guesses, is_early)
     except DataError as error:
-        if error.faults and unreadable:  # they may be the cause
-            raise DataError([*unreadable_faults(unreadable), *error.faults]) from None
+        unknown = unknown_annotations(path) if isinstance(error, NothingFound) else []
+        if error.faults and (unreadable or unknown):  # they may be the cause
+            raise DataError([*unreadable_faults(unreadable), *unknown, *error.faults]) from None
         raise
     layout.unreadable = unreadable
     if path.is_dir():
-        layout.warnings += _unused_folders(layout, options)
+        unused = unused_files(path, used_files(layout, options))
+        if not is_early:
+            check_left_over(layout, options, unused)
+        layout.notes += notes_on(path, unused)
         layout.source = _for_later_files(layout, options, name_within(path, layout.root))
     return layout
 
 
-def _find(path: Path, options: DataOptions, guesses: Sequence[_Guess]) -> Layout:
+def _find(path: Path, options: DataOptions, guesses: Sequence[_Guess], is_early: bool) -> Layout:
     """Mask files come first, unless they are predictions whose polygons have been corrected."""
+    annotations = partial(find_annotations, path, options, is_early=is_early)
     if path.is_file():
-        return find_annotations(path, options) or named_list(path, options)
+        return annotations() or named_list(path, options)
     if (options.masks or "").lower().endswith(ENDINGS):
-        return find_annotations(path, options) or _find_masks(path, options, guesses)
+        return annotations() or _find_masks(path, options, guesses)
     try:
         layout = _find_masks(path, options, guesses)
-    except DataError:
-        if annotated := find_annotations(path, options):
-            return annotated
+    except NothingFound:
+        if found := annotations() or (None if is_early else by_region(path, options)):
+            return found
+        raise
+    except DataError as doubt:
+        try:
+            if annotated := annotations():
+                return annotated
+        except DataError as error:  # such as boxes, beside the folders of masks that are in doubt
+            questions = [fault for fault in doubt.faults if os.path.isdir(fault.file)]
+            raise DataError([*questions, *error.faults]) from None
         raise
     masks = {pair.image: pair.mask for pair in layout.pairs if isinstance(pair.mask, Path)}
-    if _are_masks(layout, masks) and not any(map(_has_corrected_polygons, masks.values())):
+    if not _are_masks(layout, masks) or any(map(_has_corrected_polygons, masks.values())):
+        layout = annotations() or layout
+    if is_early or layout.source.reader != "folders" or layout.source.layers or layout.table:
         return layout
-    return find_annotations(path, options) or layout
+    has_sound = bool(sound_parts.among(layout)) and not options.skip_unpaired
+    if not layout.pairs or (has_sound and not layout.splits.get("train", Pairing()).pairs):
+        return by_region(path, options) or layout
+    if has_sound:
+        layout.source = replace(layout.source, reader="folders with sound parts")
+        sound_parts.add(layout, options)
+    return layout
 
 
 def _find_masks(root: Path, options: DataOptions, guesses: Sequence[_Guess]) -> Layout:
@@ -107,42 +142,6 @@ def _are_masks(layout: Layout, masks: dict[Path, Path]) -> bool:
 def _has_corrected_polygons(mask: Path) -> bool:
     file = f"{os.path.splitext(mask)[0]}.json"
     return os.path.isfile(file) and is_prediction(mask) and not is_uncorrected(Path(file))
-
-
-def find_annotations(path: Path, options: DataOptions) -> Layout | None:
-    """Read the annotation files, if there are any, or raise if they are of several formats."""
-    found = annotation_files(path, options)
-    formats = found.by_format
-    if "LabelMe" in formats:  # the folders were made from these files
-        formats.pop("converted LabelMe", None)
-    if len(formats) > 1:
-        finding = f"has annotations as {some(f'{name} ({formats[name][0]})' for name in formats)}"
-        remedy = 'Pass one file as the data set, or choose some with masks=, as in masks="*.json".'
-        raise DataError([Fault(str(path), finding, remedy)])
-    for name in formats:
-        is_apart = path.is_file() and name != "YOLO" and _is_apart(path.parent, options.images)
-        source = Source(reader=name, name=name, is_apart=is_apart)
-        return read_annotations(source, path, found, options)
-    return None
-
-
-def _is_apart(folder: Path, images: str | None) -> bool:
-    """Return whether a folder is `annotations` or the like, so that the images lie beside it."""
-    is_named_so = re.search("(?i)ann|label|json|xml|csv|coco|export", folder.absolute().name)
-    return bool(is_named_so) and not ((folder / images).is_dir() if images else list_images(folder))
-
-
-def _unused_folders(layout: Layout, options: DataOptions) -> list[str]:
-    """Before pairs are held out, warn of any folder that may be meant for validation."""
-    paired = {name for name, split in layout.splits.items() if split.pairs}
-    holds_out = paired & {"train", "val"} == {"train"} and options.val_share and not options.fold
-    is_plain = not layout.table and all(isinstance(pair.mask, Path) for pair in layout.pairs)
-    if not (holds_out and is_plain) or options.images or options.masks or layout.warnings:
-        return []  # other folders are to be expected, or have been named already
-    files = [*layout.lone_files, *(file for pair in layout.pairs for file in pair.files)]
-    folders = {file.parent for file in list_files(layout.root, IMAGE_SUFFIXES)}
-    unused = sorted(folders - {file.parent for file in files} - {layout.root})
-    return [f"The images in {some(unused)} are in no split. Is one of them val?"] if unused else []
 
 
 def _for_later_files(layout: Layout, options: DataOptions, folder: str) -> Source:

@@ -1,6 +1,5 @@
 """Choose the folders of images and of masks: by the user's word, or by their names and content."""
 
-import os
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from fastai_ext.data.manifest import DataOptions
 from fastai_ext.data.words import says_images, says_labels, says_other
 from fastai_ext.errors import DataError, Fault, some
 
-__all__ = ["any_folders", "one_mask_each", "with_name_lists"]
+__all__ = ["NothingFound", "any_folders", "one_mask_each", "question", "with_name_lists"]
 
 _Part = dict[str, Path]  # one kind of file, such as the masks: its folder in each split
 _MOST_PARTS = 16  # more folders than this are scenes or patients, and only names are asked
@@ -30,9 +29,14 @@ _MASK_FOLDERS = (
     *("gt", "ground_truth", "segmentations", "seg", "targets", "labeledapproved_full"),
 )
 _EXPECTED = (
-    "Arrange it as images/train, images/val, masks/train and masks/val, "
-    "name your own folders with images= and masks=, or list the pairs in train.txt and val.txt."
+    "If the masks are image files, arrange them as images/train, images/val, masks/train and "
+    "masks/val, name your own folders with images= and masks=, or list the pairs in train.txt and "
+    "val.txt."
 )
+
+
+class NothingFound(DataError):
+    """The folders hold no pairs, as opposed to pairs that could be read in several ways."""
 
 
 def any_folders(root: Path, options: DataOptions) -> Layout:
@@ -67,7 +71,7 @@ def with_name_lists(layout: Layout) -> Layout:
 
 def _not_empty(layout: Layout) -> Layout:
     if not any(split.pairs or split.lone_masks for split in layout.splits.values()):
-        raise DataError([Fault(str(layout.root), "holds no images with masks", _EXPECTED)])
+        raise NothingFound([Fault(str(layout.root), "holds no images with masks", _EXPECTED)])
     return layout
 
 
@@ -125,8 +129,6 @@ def _parts(root: Path) -> dict[str, _Part]:
     """Find NAME/train, train/NAME and train_NAME. Files directly in a split have the name "."."""
     parts: dict[str, _Part] = defaultdict(dict)
     for name, folder in subfolders(root).items():
-        if not os.access(folder, os.R_OK):  # such as lost+found
-            continue
         if split := split_name(name):
             for inner in subfolders(folder).values():
                 says_split, others = split_word(inner.name)
@@ -159,7 +161,7 @@ def _named(root: Path, parts: dict[str, _Part], option: str, name: str | None) -
     if (folder := root / name).is_dir():
         return split_folders(folder) or {"train": folder}
     remedy = f"Set {option}= to one of: {some(parts, 20)}."
-    raise DataError([Fault(str(root), f"has no folder {name!r}", remedy)])
+    raise NothingFound([Fault(str(root), f"has no folder {name!r}", remedy)])
 
 
 def _named_layout(root: Path, options: DataOptions) -> Layout:
@@ -190,7 +192,7 @@ def _own_layout(root: Path, options: DataOptions) -> Layout | None:
 
 def _each_has_pairs(root: Path, options: DataOptions, parts: dict[str, _Part]) -> bool:
     """Return whether each folder is a patient or a kind, with the masks beside the images."""
-    if any(part.keys() != {"train"} or not _count_files(part["train"]) for part in parts.values()):
+    if any(part.keys() != {"train"} for part in parts.values()):
         return False
     pairs = guess_pairs(root, root, options.mask_suffix).pairs if parts else []
     return look_like_masks([pair.files[1] for pair in pairs])
@@ -219,14 +221,15 @@ def _choose(
     likely = [name for name in fits if not says_other(name)] or list(fits)
     usual = [name for name in likely if name.lower() == "images"]
     if len(likely := usual or list(filter(says_images, likely)) or likely) > 1:
-        raise _question(root, "images", likely)
+        raise question(root, "images", likely)
     layouts = fits[likely[0]]
     if len(chosen := [name for name in layouts if not says_other(name)]) != 1:
-        raise _question(root, "masks", chosen or list(layouts))
+        raise question(root, "masks", chosen or list(layouts))
     return layouts[chosen[0]]
 
 
-def _question(root: Path, option: str, names: list[str]) -> DataError:
+def question(root: Path, option: str, names: list[str]) -> DataError:
+    """Return the error that asks which of these folders the option `images` or `masks` means."""
     finding = f"has folders that could each hold the {option}: {some(names, 20)}"
     if len(names) == 1:
         finding = f"has no sure folder of {option}, only {names[0]}"
@@ -255,7 +258,7 @@ def _check_ambiguous_folders(folders: Folders, layout: Layout) -> list[str]:
         return []
     usual = next((name for name, folder in parts.items() if folder == masks), masks.name)
     if any(map(says_labels, rivals)) or are_alike(list(labels.values())):
-        raise _question(layout.root, "masks", [usual, *rivals])
+        raise question(layout.root, "masks", [usual, *rivals])
     return [f"The labels are those in {usual}, not {some(rivals)}. If that is wrong, set masks=."]
 
 

@@ -23,7 +23,7 @@ from fastai_ext.data.manifest import PairingRule, Source, name_within
 from fastai_ext.data.words import says_labels, shared_ending
 from fastai_ext.errors import Fault
 
-__all__ = ["guess_pairs", "paired_layout", "rules_of"]
+__all__ = ["guess_names", "guess_pairs", "paired_layout", "rules_of"]
 
 _JPEG = {".jpg", ".jpeg", ".jpe", ".jfif"}
 
@@ -59,29 +59,46 @@ def guess_pairs(
     If that pairs nothing, names may differ in a word, as `image_7` and `gt_7` do. The two folders
     may be one, if a word or the extension tells the masks apart.
     """
-    together, given = image_folder == mask_folder, without_extension(f"x{mask_suffix or ''}")[1:]
-
-    def match(images: Named, masks: Named) -> Pairing:
-        names = {name if together or name in images else without_extension(name) for name in masks}
-        ending, votes = image_suffix, _suffix_votes(images, image_suffix, names)
-        if not ending and not votes:
-            votes = _suffix_votes(images, ending := shared_ending(images), names)
-        if together:
-            del votes[""]
-        most = max(votes.values(), default=0)
-        best = [suffix for suffix, count in votes.items() if count == most] or ["_mask" * together]
-        best = best if mask_suffix is None else [given]
-        by_suffix = PairingRule(image_suffix=ending, mask_suffix=best[0])
-        pairing = pair_names(by_suffix, together, images, masks)
-        if len(best) > 1:
-            finding = f"has several masks for each image, with the suffixes {sorted(best)}"
-            pairing.faults.append(Fault(str(mask_folder), finding, "Choose one with mask_suffix."))
-        if pairing.pairs or not (rule := _word_rule(images, masks, given, together)):
-            return pairing
-        by_words = pair_names(rule, together, images, masks)
-        return by_words if by_words.pairs else pairing
-
+    together = image_folder == mask_folder
+    match = partial(
+        guess_names,
+        mask_folder,
+        mask_suffix=mask_suffix,
+        image_suffix=image_suffix,
+        together=together,
+    )
     return pair_folders(image_folder, mask_folder, match)
+
+
+def guess_names(
+    folder: Path,
+    images: Named,
+    masks: Named,
+    mask_suffix: str | None = None,
+    image_suffix: str = "",
+    *,
+    together: bool = False,
+) -> Pairing:
+    """Pair names that have been listed, as `guess_pairs` does. A fault names `folder`."""
+    given = without_extension(f"x{mask_suffix or ''}")[1:]
+    names = {name if together or name in images else without_extension(name) for name in masks}
+    ending, votes = image_suffix, _suffix_votes(images, image_suffix, names)
+    if not ending and not votes:
+        votes = _suffix_votes(images, ending := shared_ending(images), names)
+    if together:
+        del votes[""]
+    most = max(votes.values(), default=0)
+    best = [suffix for suffix, count in votes.items() if count == most] or ["_mask" * together]
+    best = best if mask_suffix is None else [given]
+    by_suffix = PairingRule(image_suffix=ending, mask_suffix=best[0])
+    pairing = pair_names(by_suffix, together, images, masks)
+    if len(best) > 1:
+        finding = f"has several masks for each image, with the suffixes {sorted(best)}"
+        pairing.faults.append(Fault(str(folder), finding, "Choose one with mask_suffix."))
+    if pairing.pairs or not (rule := _word_rule(images, masks, given, together)):
+        return pairing
+    by_words = pair_names(rule, together, images, masks)
+    return by_words if by_words.pairs else pairing
 
 
 def _suffix_votes(images: Iterable[str], ending: str, masks: Iterable[str]) -> Counter[str]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import cv2
 import numpy as np
 
 from fastai_ext.data.layers import levels
@@ -15,6 +16,7 @@ __all__ = [
     "are_black_and_white",
     "disagree",
     "few",
+    "has_smoothed_rim",
     "has_soft_edges",
     "have_own_ids",
     "look_like_masks",
@@ -74,6 +76,14 @@ def has_soft_edges(mask: RawMask) -> bool:
     is_wide = (middle == padded[1:-1, :-2]) | (middle == padded[1:-1, 2:])
     is_high = (middle == padded[:-2, 1:-1]) | (middle == padded[2:, 1:-1])
     return bool((is_wide & is_high)[between].mean() < 0.4)
+
+
+def has_smoothed_rim(mask: RawMask) -> bool:
+    """Return whether the greys are one rim of pixels, so that any threshold gives much the same."""
+    grey = levels(mask)
+    between, inside = (grey > 31) & (grey < 224), (grey >= 128).astype(np.uint8)
+    rim = cv2.morphologyEx(inside, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) > 0
+    return bool(rim[between].sum() >= 0.75 * between.sum())
 
 
 def are_alike(files: Sequence[Path]) -> bool:

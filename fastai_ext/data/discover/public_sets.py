@@ -6,18 +6,22 @@ from typing import Any
 
 from fastai_ext.data.classes import ClassTable
 from fastai_ext.data.discover.folders import one_mask_each
-from fastai_ext.data.discover.labels.class_files import given_classes
+from fastai_ext.data.discover.labels.class_files import (
+    given_classes,
+    is_mapillarys,
+    read_class_table,
+)
 from fastai_ext.data.discover.pairing import paired_layout
 from fastai_ext.data.formats import nnunet
-from fastai_ext.data.formats.layout import Layout, split_name, subfolders
+from fastai_ext.data.formats.layout import Layout, split_folders, split_name, subfolders
 from fastai_ext.data.formats.lists import split_by_lists
 from fastai_ext.data.formats.pairing import Folders
-from fastai_ext.data.listing import list_files, list_images
+from fastai_ext.data.listing import list_files, list_pictures
 from fastai_ext.data.manifest import DataOptions, Source
 from fastai_ext.errors import DataError, Fault, some
 from fastai_ext.imaging.decoding import IMAGE_SUFFIXES
 
-__all__ = ["PUBLIC_SETS"]
+__all__ = ["PUBLIC_SETS", "mapillary"]
 
 _VOC = """background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog
 horse motorbike person pottedplant sheep sofa train tvmonitor"""
@@ -67,7 +71,7 @@ def ade20k(root: Path, options: DataOptions) -> Layout | None:
     """Know the scene parsing set: images with annotations, whose files are named ADE_*."""
     if not _has(root, options, "images", "annotations"):
         return None
-    masks = list_images(subfolders(root)["annotations"])
+    masks = list_pictures(subfolders(root)["annotations"])
     if not (masks and masks[0].name.startswith("ADE_")):
         return None
     # The names come from objectInfo150.txt, where the set has it.
@@ -83,7 +87,7 @@ def cityscapes(root: Path, options: DataOptions) -> Layout | None:
         return None
     images, masks = subfolders(root)["leftimg8bit"], subfolders(root)[kind.lower()]
     if (suffix := options.mask_suffix) is None:
-        has_ids = any(path.stem.endswith("_labelIds") for path in list_images(masks))
+        has_ids = any(path.stem.endswith("_labelIds") for path in list_pictures(masks))
         suffix = f"_{kind}_labelIds" if has_ids else f"_{kind}_labelTrainIds"
     if "TrainIds" in suffix:
         table = ClassTable.from_names(_CITYSCAPES.values(), "Cityscapes' trainIds", void=[255])
@@ -137,6 +141,23 @@ def nnunet_raw(root: Path, options: DataOptions) -> Layout | None:
     ids = dict.fromkeys(about.ignored) | given.ids
     table = ClassTable(given.names, ids, source=given.source, file=given.file)
     return _known_as("nnU-Net", replace(layout, ids_are_known=True), table)
+
+
+def mapillary(root: Path, options: DataOptions) -> Layout | None:
+    """Know training/images with training/v2.0/labels, whose classes config_v2.0.json names."""
+    splits = split_folders(root) if any(root.glob("config_v*.json")) else {}
+    for config in sorted(root.glob("config_v*.json"), reverse=True):  # the newest version first
+        masks = f"{config.stem.removeprefix('config_')}/labels"
+        folders: Folders = {
+            split: (folder / "images", folder / masks if (folder / masks).is_dir() else None)
+            for split, folder in splits.items()
+        }
+        is_there = any(labels for _, labels in folders.values())
+        if is_there and _agrees(options, "images", masks) and is_mapillarys(config):
+            layout = replace(paired_layout(root, folders, options.mask_suffix), ids_are_known=True)
+            layout.notes.append(f"The masks are those in {masks}.")
+            return _known_as("Mapillary Vistas", layout, read_class_table(config))
+    return None
 
 
 PUBLIC_SETS = [voc, ade20k, cityscapes, camvid, oxford_pets, nnunet_raw]

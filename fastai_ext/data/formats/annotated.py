@@ -16,6 +16,7 @@ from fastai_ext.base.limits import MOST_CLASSES
 from fastai_ext.data.classes import ClassTable, background_of
 from fastai_ext.data.formats.image_finder import ImageFinder
 from fastai_ext.data.formats.layout import Layout, Pairing
+from fastai_ext.data.listing import is_hidden
 from fastai_ext.data.manifest import Source
 from fastai_ext.data.pair import ImageSource, Pair
 from fastai_ext.data.rasterize.drawing import Size
@@ -23,6 +24,7 @@ from fastai_ext.data.rasterize.index import DrawnMask, ShapeIndex
 from fastai_ext.errors import DataError, Fault, some
 
 __all__ = [
+    "EARLY",
     "IGNORED",
     "Annotations",
     "ImageAnnotation",
@@ -33,8 +35,10 @@ __all__ = [
     "stated_size",
 ]
 
+EARLY = ", as in 0.2"  # ends the `Source.reader` of a run that release 0.1 or 0.2 began
 IGNORED = "__ignore__"  # LabelMe's label for pixels that count in no loss or score
 _BACKGROUND = re.compile(r"(?i)_*background_*")
+_UPLOAD = re.compile(r"^(.*[/\\])?[0-9a-f]{8}(-|__)")  # Label Studio puts that before a name
 
 
 class Shape(NamedTuple):
@@ -100,10 +104,13 @@ def class_table(
     if len(names) > MOST_CLASSES:
         finding = f"are {len(names):,}, over the limit of {MOST_CLASSES:,}"
         raise DataError([Fault(source, finding, "Label each shape with its class alone.")])
-    spellings = Counter(map(str.casefold, names))
-    if alike := [name for name in names if spellings[name.casefold()] > 1]:
+    bare = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names}
+    spellings = Counter(bare.values())
+    if alike := [name for name in names if spellings[bare[name]] > 1]:
         advice = "If they are one class, correct the files, or merge them with label_map."
-        warnings.warn(f"Among {source}, {some(alike)} differ only in case. {advice}", stacklevel=2)
+        warnings.warn(
+            f"Among {source}, {some(alike)} differ only in case or spelling. {advice}", stacklevel=2
+        )
     void = 255 if len(names) <= 255 else 65535
     values = {name: value for value, name in enumerate(names)} | {IGNORED: void}
     if background is not None:
@@ -118,10 +125,41 @@ class Annotations:
 
     source: Source
     finder: ImageFinder
+    skip_unpaired: bool = False
     declared: list[str] = field(default_factory=list)
     exact: dict[str, str] = field(default_factory=dict)  # the classes of the model that drew them
     images: list[ImageAnnotation] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)  # the shapes with no area, by kind
+    unnamed_shapes: int = 0  # those without a class, whose pixels are ignored
+    class_files: list[Path] = field(default_factory=list)  # and any lists of images that were read
+    warnings: list[str] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+
+    @property
+    def is_early(self) -> bool:
+        """Whether the files are to be read as the first releases did, for a run that they began."""
+        return self.source.reader.endswith(EARLY)
+
+    def find_upload(self, name: str, file: Path, split: str | None) -> Path | None:
+        """Find an image by its name on Label Studio's server, or else by its original name."""
+        find = self.finder.find
+        return find(name, file, split) or find(_UPLOAD.sub("", name), file, split)
+
+    def files_above(self, files: Iterable[Path], pattern: str) -> list[Path]:
+        """Return the files of a name in the folders of `files` and above them, within the set."""
+        folders = {
+            folder for own in {file.parent for file in files} for folder in (own, *own.parents)
+        }
+        within = sorted(folder for folder in folders if folder.is_relative_to(self.finder.root))
+        found = (path for folder in within for path in sorted(folder.glob(pattern)))
+        return [path for path in found if not is_hidden(path.name)]
+
+    @staticmethod
+    def annotated_twice(image: Path, first: Path, second: Path) -> Fault:
+        """Return the fault of two files that annotate one image."""
+        finding = f"annotates {image}, as {first} has done already"
+        remedy = 'Keep one, or choose the files with masks=, as in masks="*_v2.json".'
+        return Fault(str(second), finding, remedy)
 
     def add(
         self,
@@ -132,7 +170,7 @@ class Annotations:
         size: Size | None,
     ) -> None:
         """Look for the image that a file calls `name`, and note what the file says of it."""
-        image = self.finder.find(name, file, split)
+        image = (self.finder.find if self.is_early else self.find_upload)(name, file, split)
         self.images.append(ImageAnnotation(file, name, image, split, shapes, size))
 
     def layout(
@@ -156,7 +194,7 @@ class Annotations:
         blank = background_of(self.exact) if self.exact else 0
         ground = [] if blank == 0 else [(blank or values[IGNORED], "everything", None, 0)]
         index = ShapeIndex(np.uint8 if values[IGNORED] == 255 else np.int32, by_area=by_area)
-        splits: dict[str, Pairing] = {}
+        splits, blanks = dict[str, Pairing](), list[Path]()
         for split, entries in self._by_split().items():
             pairing = splits[split] = Pairing()
             # A split with no shape at all is unlabelled, as a challenge's test images are.
@@ -169,22 +207,29 @@ class Annotations:
                 elif shapes is None or not is_labelled:
                     pairing.lone_images.append(image)
                 elif (first := seen.setdefault(image, entry)) is not entry:
-                    finding = f"annotates {image}, as {first.file} has done already"
-                    remedy = 'Keep one, or choose the files with masks=, as in masks="*_v2.json".'
-                    pairing.faults.append(Fault(str(file), finding, remedy))
+                    pairing.faults.append(self.annotated_twice(image, first.file, file))
                 else:
                     drawn = [(values[shape.label], *shape[1:4]) for shape in shapes]
                     place = index.add(size, [*ground, *drawn])
                     mask = DrawnMask(index, place, file, image, embedded)
                     pair = Pair(self.finder.pair_name(image), image, mask, embedded, file)
                     pairing.pairs.append(pair)
+                    blanks += [image] * (not shapes)
+            pairing.lone_images = [image for image in pairing.lone_images if image not in seen]
             pairing.pairs = _named_apart(pairing.pairs)
         for image in self.unnamed_images():
             split = self.finder.split_of(image) or "train"
             if split in splits or not lists_images:
                 splits.setdefault(split, Pairing()).lone_images.append(image)
         source = replace(self.source, skips_lone_images=lists_images)
-        return Layout(source, self.finder.root, splits, table, ids_are_known=True)
+        layout = Layout(source, self.finder.root, splits, table, ids_are_known=True)
+        if blanks:
+            text = f"{len(blanks)} image(s) have no shape, and count as background"
+            layout.notes.append(f"{text}: {some((image.name for image in blanks), 3)}.")
+        if count := self.unnamed_shapes:
+            self.warnings.append(f"{count} shape(s) have no class, so their pixels are ignored.")
+        read = [*files, *self.class_files]
+        return replace(layout, warnings=self.warnings, faults=self.faults, files=read)
 
     def unnamed_images(self) -> list[Path]:
         """Return the images that no file names, in the folders of those that one does."""

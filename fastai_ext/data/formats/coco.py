@@ -2,14 +2,13 @@
 
 import json
 import re
-import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fastai_ext.base.tables import read_text
 from fastai_ext.data.formats.annotated import IGNORED, Annotations, Shape, class_name, stated_size
-from fastai_ext.data.formats.image_finder import ImageFinder
 from fastai_ext.data.formats.layout import Layout
 from fastai_ext.data.rasterize.drawing import box_corners, floats, integers
 from fastai_ext.data.rasterize.index import reading
@@ -32,22 +31,29 @@ def knows(path: Path, sample: str) -> bool:
 
 def read(files: Sequence[Path], found: Annotations) -> Layout:
     """Read the files. Their classes are matched by name, since each may number its own."""
-    for path in (files := _chosen(files, found.finder)):
-        with reading(path):
-            _read_file(path, found)
-    return found.layout(files, by_area=True)
-
-
-def _chosen(files: Sequence[Path], finder: ImageFinder) -> list[Path]:
-    """Leave out COCO's other tasks, and a file of all images beside those of its splits."""
-    others = ("person_keypoints_", "panoptic_", "stuff_", "image_info_")
+    others = ("person_keypoints_", "panoptic_", "stuff_", "image_info_")  # COCO's other tasks
     files = [path for path in files if not path.name.startswith(others)] or files
-    splits = {path: finder.split_named_by(path) for path in files}
-    if {"train", "val", None} <= set(splits.values()):
-        unused = some(path for path in files if not splits[path])
-        warnings.warn(f"{unused} names no split, as the others do. It is left out.", stacklevel=2)
-        files = [path for path in files if splits[path]]
-    return sorted(files, key=lambda path: splits[path] != "train")
+    splits = {path: found.finder.split_named_by(path) for path in files}
+    spare = [path for path in files if not splits[path] and {"train", "val"} <= {*splits.values()}]
+    chosen = sorted((it for it in files if it not in spare), key=lambda it: splits[it] != "train")
+    read = [path for path in chosen if _read_file(path, found)]
+    for path in spare:
+        _check_spare(path, found)
+    return found.layout(read or files, by_area=True)
+
+
+def _check_spare(path: Path, found: Annotations) -> None:
+    """Leave out a file of all images beside those of its splits, but not one of other images."""
+    own = replace(found, declared=[], images=[])
+    if not (found.is_early or found.skip_unpaired):
+        _read_file(path, own)
+    known = {entry.image for entry in found.images}
+    if new := [it.name for it in own.images if it.shapes and it.image and it.image not in known]:
+        finding = f"names no split, as the other files do, and it alone annotates {some(new, 3)}"
+        remedy = "Put train, val or test in its name. To leave it out, set skip_unpaired=True."
+        found.faults.append(Fault(str(path), finding, remedy))
+    else:
+        found.warnings.append(f"{path} names no split, as the others do. It is left out.")
 
 
 def _packed(record: dict[str, Any]) -> dict[str, Any]:
@@ -65,8 +71,18 @@ def _packed(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-def _read_file(path: Path, found: Annotations) -> None:
-    content = json.loads(read_text(path), object_hook=_packed)
+def _read_file(path: Path, found: Annotations) -> bool:
+    """Read a file, unless it labels whole images, as one of Datumaro's does. Return whether."""
+    with reading(path):
+        content = json.loads(read_text(path), object_hook=_packed)
+        notes, shaped = content.get("annotations"), {"segmentation", "bbox", "segments_info"}
+        if notes and all(shaped.isdisjoint(note) for note in notes):
+            return False
+        _add_images(path, content, found)
+    return True
+
+
+def _add_images(path: Path, content: dict[str, Any], found: Annotations) -> None:
     notes, split = content.get("annotations") or [], found.finder.split_named_by(path)
     if notes and "segments_info" in notes[0]:
         remedy = "Use the instances files, or convert its PNG files to masks of classes."
@@ -84,10 +100,14 @@ def _read_file(path: Path, found: Annotations) -> None:
             raise ValueError(f"annotation {note.get('id')} is of the {what}, which isn't listed")
         shapes[image_id].append(_shape(note, names[category]))
 
+    is_label_studio = "Label Studio" in str(content.get("info")) and not found.is_early
     for image in content["images"]:
         name = image.get("file_name") or image["coco_url"]  # LVIS gives only the latter
         size = stated_size(image.get("height"), image.get("width"))
-        found.add(path, name, split, shapes[str(image["id"])] if notes else None, size)
+        own = shapes[str(image["id"])]
+        # Label Studio lists its unannotated tasks too, and has no size for them.
+        is_annotated = notes and (own or size or not is_label_studio)
+        found.add(path, name, split, own if is_annotated else None, size)
 
 
 def _categories(categories: list[dict[str, Any]], notes: list[dict[str, Any]]) -> dict[str, str]:

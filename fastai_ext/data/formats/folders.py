@@ -1,6 +1,5 @@
 """Folders of images and of masks, with one mask for an image, or one for each class or object."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Container, Mapping
@@ -33,7 +32,7 @@ from fastai_ext.data.formats.pairing import (
     pair_splits,
 )
 from fastai_ext.data.layers import ClassLayers, ObjectLayers
-from fastai_ext.data.listing import list_images, without_arrays
+from fastai_ext.data.listing import list_pictures, without_arrays
 from fastai_ext.data.manifest import DataOptions, Layers, PairingRule, Source, name_within
 from fastai_ext.data.pair import MaskSource, Pair
 from fastai_ext.data.words import shared_ending
@@ -180,7 +179,7 @@ def layers_per_image(root: Path, options: DataOptions) -> dict[str, Layered]:
         for folder in subfolders(parent).values():
             if (inner := _inner(folder, images)) is None:
                 continue
-            if len(files := list_images(inner)) != 1 or split_name(folder.name):
+            if len(files := list_pictures(inner)) != 1 or split_name(folder.name):
                 return {}
             layered = found.setdefault(split, Layered(parent, {}))
             if (first := layered.images.setdefault(folder.name, files)) != files:
@@ -189,14 +188,14 @@ def layers_per_image(root: Path, options: DataOptions) -> dict[str, Layered]:
             if inner := _inner(folder, masks):
                 layered.layers[folder.name] = [
                     Layer(f"/{path.stem.removeprefix(files[0].stem)}", path)
-                    for path in list_images(inner)
+                    for path in list_pictures(inner)
                     if path.stem.endswith(options.mask_suffix or "")
                 ]
     return found
 
 
 def _inner(folder: Path, names: tuple[str, ...]) -> Path | None:
-    present = subfolders(folder) if os.access(folder, os.R_OK) else {}  # such as lost+found
+    present = subfolders(folder)
     return next((present[name] for name in names if name in present), None)
 
 

@@ -5,18 +5,20 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from pathlib import Path
 
 from fastai_ext.base.tables import name_spellings
 from fastai_ext.data.formats.layout import split_name
-from fastai_ext.data.listing import list_images
+from fastai_ext.data.listing import list_pictures
 from fastai_ext.errors import DataError, Fault
 
 __all__ = ["ImageFinder", "split_in"]
 
+_Parts = tuple[str, ...]
+_FEW = 8  # more images of one name than this are looked up by their folders
 _IMAGE_FOLDER = re.compile(r"(?i)(jpeg|png|(train|val|valid|test)[_-]?)?(images?|imgs?)")
 
 
@@ -51,16 +53,18 @@ def _are_siblings(first: str, second: str) -> bool:
 class ImageFinder:
     """The images under `root`, or only those in the folders that the user calls `images`."""
 
-    def __init__(self, root: Path, images: str | None) -> None:
+    def __init__(self, root: Path, images: str | None, not_splits: Collection[str] = ()) -> None:
         self.root, self.images = root, images
+        self.not_splits = not_splits  # the annotation files whose own names name no split
+        self._crowds: dict[int, dict[tuple[_Parts, _Parts], list[Path]]] = {}
 
     @cached_property
     def _files(self) -> list[Path]:
         if self.images is None:
-            return list_images(self.root)
+            return list_pictures(self.root)
         if (self.root / self.images).is_dir():
-            return list_images(self.root / self.images)
-        if files := [path for path in list_images(self.root) if self.is_chosen(path)]:
+            return list_pictures(self.root / self.images)
+        if files := [path for path in list_pictures(self.root) if self.is_chosen(path)]:
             return files
         finding = f"has no folder {self.images!r} with images"
         raise DataError([Fault(str(self.root), finding, "Correct images=, or leave it out.")])
@@ -73,6 +77,10 @@ class ImageFinder:
             files[name := _key(path.name)].append(path)
             files[name.rpartition(".")[0]].append(path)
         return files
+
+    @cached_property
+    def _by_path(self) -> dict[str, Path]:
+        return {os.path.normpath(path): path for path in self._files}
 
     @cached_property
     def _splits(self) -> set[str | None]:
@@ -92,7 +100,8 @@ class ImageFinder:
 
     def split_named_by(self, file: Path) -> str | None:
         """Return the split of an annotation file, by its own name or else its folders'."""
-        return split_in(file.stem) or self.split_of(file)
+        named = None if file.name in self.not_splits else split_in(file.stem)
+        return named or self.split_of(file)
 
     def pair_name(self, image: Path) -> str:
         """Return an image's path within its split's folder of images, less the extension."""
@@ -116,15 +125,16 @@ class ImageFinder:
         """
         *folders, last = name.replace("\\", "/").split("/")
         named = (self._by_name.get(_key(spelling)) for spelling in name_spellings(last))
+        exact = os.path.normpath(os.path.join(file.parent, *folders, last))
         found = next(filter(None, named), [])
-        if split and split in self._splits:  # another split's 0001.jpg is another picture
-            allowed = (None, split, _folder_split(tuple(folders)))
-            found = [path for path in found if self.split_of(path) in allowed]
-        if folders:  # seq2/0001.jpg isn't the seq1/0001.jpg that is missing
-            found = [path for path in found if not _are_siblings(folders[-1], path.parent.name)]
+        for nearest in self._nearest(found, exact, folders, file):
+            found = self._allowed(nearest, folders, split)
+            if any(
+                split in (None, self.split_of(path)) or split not in self._splits for path in found
+            ):
+                break
         if len(found) < 2:
             return found[0] if found else None
-        exact = os.path.normpath(os.path.join(file.parent, *folders, last))
 
         def fit(path: Path) -> tuple[int, ...]:
             return (
@@ -143,6 +153,36 @@ class ImageFinder:
             finding = f"names {name}, which could be {best} or {second}"
             raise DataError([Fault(str(file), finding, "Name the images' folder with images=.")])
         return best
+
+    def _allowed(self, found: list[Path], folders: list[str], split: str | None) -> list[Path]:
+        if split and split in self._splits:  # another split's 0001.jpg is another picture
+            allowed = (None, split, _folder_split(tuple(folders)))
+            found = [path for path in found if self.split_of(path) in allowed]
+        if folders:  # seq2/0001.jpg isn't the seq1/0001.jpg that is missing
+            found = [path for path in found if not _are_siblings(folders[-1], path.parent.name)]
+        return found
+
+    def _nearest(
+        self, found: list[Path], exact: str, folders: list[str], file: Path
+    ) -> Iterator[list[Path]]:
+        """Yield ever more of the images of one name, so that thousands needn't all be compared."""
+        if len(found) > _FEW:
+            if exact in self._by_path:
+                yield [self._by_path[exact]]
+            if (crowd := self._crowds.get(id(found))) is None:
+                crowd = self._crowds[id(found)] = defaultdict(list)
+                for path in found:
+                    for place in _places(self._folders(path), self._folders(path)):
+                        crowd[place].append(path)
+            yield from (crowd[it] for it in _places(folders, self._folders(file)) if it in crowd)
+        yield found
+
+
+def _places(named: Iterable[str], near: _Parts) -> Iterator[tuple[_Parts, _Parts]]:
+    """Yield each end of one path with each beginning of another, from the longest."""
+    folders = tuple(map(_key, named))
+    for start in range(len(folders) + 1):
+        yield from ((folders[start:], near[:stop]) for stop in range(len(near), -1, -1))
 
 
 @lru_cache(maxsize=4096)

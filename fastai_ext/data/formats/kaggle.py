@@ -5,13 +5,10 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from fastai_ext.base.tables import plain, read_rows
+from fastai_ext.base.tables import Row, plain, read_rows
 from fastai_ext.data.formats.annotated import (
     Annotations,
     ImageAnnotation,
@@ -21,21 +18,53 @@ from fastai_ext.data.formats.annotated import (
 )
 from fastai_ext.data.formats.layout import Layout
 from fastai_ext.data.rasterize.drawing import integers
-from fastai_ext.data.rasterize.index import reading, upright_size
-from fastai_ext.errors import some
+from fastai_ext.data.rasterize.index import reading
+from fastai_ext.data.words import words_in
+from fastai_ext.errors import DataError, Fault, some
 
 __all__ = ["knows", "read"]
 
-_RUNS = (
+_ORDERS = {"rlebycolumn": False, "rlebyrow": True}  # headings that say whether runs go along rows
+_SURE_RUNS = (
+    *_ORDERS,
     *("encodedpixels", "rle", "rlemask", "maskrle", "rleencoding", "runlength", "runlengths"),
-    *("encoding", "annotation", "segmentation", "mask", "pixels"),
 )
-_SURE_RUNS = _RUNS[:7]
+_RUNS = (*_SURE_RUNS, "encoding", "annotation", "segmentation", "mask", "pixels")
 _JOINED = ("imageidclassid", "imagelabel")  # as in 0002cc93b.jpg_1
 _IMAGES = (*_JOINED, "imageid", "image", "img", "imagename", "filename", "file", "imgid", "id")
 _CLASSES = (
     *("classname", "class", "classid", "label", "labelname", "labelid"),
     *("category", "categoryname", "categoryid", "celltype", "organ"),
+)
+_CLASS_WORDS = frozenset(
+    ["class", "classes", "label", "category", "type", "kind", "defect", "species", "tissue"]
+)
+_NO_CLASS_WORDS = frozenset(
+    [
+        "width",
+        "height",
+        "size",
+        "shape",
+        "area",
+        "count",
+        "number",
+        "num",
+        "has",
+        "is",
+        "fold",
+        "split",
+        "usage",
+        "patient",
+        "subject",
+        "case",
+        "slice",
+        "source",
+        "date",
+        "time",
+        "path",
+        "url",
+        "annotator",
+    ]
 )
 _NO_RUNS = ("", "-1", "nan", "na", "n/a", "none", "null", "-", "1 0")
 
@@ -66,26 +95,27 @@ def knows(path: Path, sample: str) -> bool:
 
 def read(files: Sequence[Path], found: Annotations) -> Layout:
     """Read the tables. Without a column of classes, every row is of the class "object"."""
-    has_empty_rows, labels = False, set[str]()
+    has_empty_rows, labels, tables = False, set[str](), dict[Path, dict[str, list[Shape]]]()
     for path in files:
-        shapes: dict[str, list[Shape]] = {}
         with reading(path):
-            for name, label, runs in _rows(path):
+            headings, columns, rows = _table(path, found)
+            if columns.runs in _ORDERS:
+                found.source = replace(found.source, along_rows=_ORDERS[columns.runs])
+            shapes = tables[path] = {}
+            for name, label, runs in _rows(path, headings, columns, rows):
                 drawn = shapes.setdefault(name, [])
                 labels.update([label] if label else [])
                 drawn += [Shape(label or "object", "column runs", runs)] if runs else []
                 has_empty_rows |= not runs
+    for path, shapes in tables.items():
         for name, drawn in shapes.items():
+            if found.source.along_rows:
+                drawn = [shape._replace(kind="row runs") for shape in drawn]
             found.add(path, name, found.finder.split_named_by(path), drawn, None)
-    if found.source.along_rows is None:  # the first reading settles it
-        found.source = replace(found.source, along_rows=_go_along_rows(found.images))
-    if found.source.along_rows:
-        message = "its runs are read along the rows, since down the columns they form no shapes"
-        warnings.warn(f"{files[0]}: {message}.", stacklevel=2)
-        for drawn in (annotation.shapes or [] for annotation in found.images):
-            drawn[:] = [shape._replace(kind="row runs") for shape in drawn]
-    unlisted = found.unnamed_images()
-    if unlisted and not has_empty_rows:  # then the table has no other way to say "nothing here"
+    # Without empty rows, a table has no other way to say "nothing here". But a row that names no
+    # image may be meant for one of these.
+    unlisted, are_found = found.unnamed_images(), all(entry.image for entry in found.images)
+    if unlisted and not has_empty_rows and (are_found or found.is_early):
         message = f"{len(unlisted)} image(s) have no row, and are taken to show only background"
         warnings.warn(f"{files[0]}: {message}.", stacklevel=2)
         found.images += [
@@ -95,22 +125,47 @@ def read(files: Sequence[Path], found: Annotations) -> Layout:
     return found.layout(files, lists_images=False)
 
 
-def _rows(path: Path) -> Iterator[tuple[str, str | None, bytes]]:
-    """Yield each row's image, class and runs."""
+def _table(path: Path, found: Annotations) -> tuple[list[str], _Columns, list[Row]]:
+    """Return a table's headings, those that count, and the rows below them."""
     limit = csv.field_size_limit(2**31 - 1)  # a large image's runs are megabytes in one cell
     try:
         rows = iter(read_rows(path))
     finally:
         csv.field_size_limit(limit)
-    for row in rows:
-        if columns := _columns(headings := [*map(plain, row.cells)]):
+    for header in rows:
+        if columns := _columns(headings := [*map(plain, header.cells)]):
             break
     else:
         raise ValueError("it has no header such as ImageId,ClassId,EncodedPixels")
-    others = set(headings) - {columns.image, columns.runs, "", "width", "height"}
-    if others and not columns.label and columns.image not in _JOINED:
-        advice = f"If one of {some(sorted(others))} holds classes, call it ClassId."
-        warnings.warn(f'{path}: every row is of the class "object". {advice}', stacklevel=2)
+    body = [row for row in rows if row.cells != header.cells]
+    if not (columns.label or columns.image in _JOINED or found.is_early):
+        columns = columns._replace(label=_other_classes(path, header.cells, columns, body))
+    return headings, columns, body
+
+
+def _other_classes(path: Path, header: list[str], known: _Columns, body: list[Row]) -> str | None:
+    """Return a heading such as `defect_type`, or raise if another column may hold classes."""
+    others = {
+        heading: {row.cells[place] for row in body if place < len(row.cells)} - {""}
+        for place, heading in enumerate(header)
+        if plain(heading) not in (*known, "") and _NO_CLASS_WORDS.isdisjoint(words_in(heading))
+    }
+    named = [heading for heading in others if not _CLASS_WORDS.isdisjoint(words_in(heading))]
+    if len(named) == 1:
+        return plain(named[0])
+    if doubtful := named or [
+        name for name, values in others.items() if 1 < len(values) < len(body)
+    ]:
+        finding = f"has no column that surely holds classes, but has {some(doubtful)}"
+        remedy = "If one of them does, head it ClassId. If none does, delete them."
+        raise DataError([Fault(str(path), finding, remedy)])
+    return None
+
+
+def _rows(
+    path: Path, headings: list[str], columns: _Columns, rows: list[Row]
+) -> Iterator[tuple[str, str | None, bytes]]:
+    """Yield each row's image, class and runs."""
     for number, _, cells in rows:
         with reading(path, f"line {number}"):
             if len(cells) < len(headings) or any(cells[len(headings) :]):
@@ -127,30 +182,3 @@ def _rows(path: Path) -> Iterator[tuple[str, str | None, bytes]]:
                 label = class_name(re.sub(r"^(\d+)\.0$", r"\1", label))  # pandas, beside a NaN
             runs = integers(words)
         yield name, label, runs
-
-
-def _shared_pixels(runs: bytes, shift: int) -> float:
-    """Count the pixels that are in the runs, and also `shift` pixels further on."""
-    starts, lengths = np.frombuffer(runs, np.int64).reshape(-1, 2).T.astype(float)
-    edges = np.column_stack([starts, starts + lengths]).ravel()
-    before = np.column_stack([lengths.cumsum() - lengths, lengths.cumsum()]).ravel()
-    shifted = np.interp(edges + shift, edges, before)
-    return float((shifted[1::2] - shifted[::2]).sum())
-
-
-def _go_along_rows(annotations: list[ImageAnnotation]) -> bool:
-    """Return whether the runs go along the rows, as in a few competitions.
-
-    A shape covers much the same pixels in one line as in the next, if the line's length is right.
-    """
-    votes = 0
-    drawn = (
-        (annotation.image, annotation.shapes)
-        for annotation in annotations
-        if annotation.image and annotation.shapes
-    )
-    for image, shapes in islice(drawn, 100):
-        height, width = upright_size(image)
-        for shape in shapes[:20]:
-            votes += np.sign(_shared_pixels(shape.data, width) - _shared_pixels(shape.data, height))
-    return bool(votes > 0)

@@ -1,5 +1,6 @@
 """Label Studio's JSON and JSON-MIN exports."""
 
+import base64
 import json
 import os
 import re
@@ -43,6 +44,7 @@ def read(files: Sequence[Path], found: Annotations) -> Layout:
     for path in files:
         with reading(path):
             tasks = json.loads(read_text(path))
+            tasks = tasks if found.is_early else _full_tasks(tasks)
             if repeated := sum(len(_finished(task)) > 1 for task in tasks):
                 text = "Each one's ground truth is used, or else its newest."
                 message = f"{path}: {repeated} task(s) have several annotations. {text}"
@@ -51,6 +53,20 @@ def read(files: Sequence[Path], found: Annotations) -> Layout:
                 with reading(path, f"task {task.get('id')}"):
                     found.images.append(_annotation(path, task, found))
     return found.layout(files)
+
+
+def _full_tasks(records: list[_Record]) -> list[_Record]:
+    """Gather JSON-MIN's records by task. It has one for each annotation, or else an empty one."""
+    tasks: dict[object, _Record] = {}
+    for number, record in enumerate(records):
+        if "data" in record or "annotation_id" not in record:
+            tasks[number,] = record
+            continue
+        first = {"id": record.get("id"), "data": record, "annotations": []}
+        task = tasks.setdefault((record.get("id"), _image_name(record)), first)
+        if record["annotation_id"] not in (None, ""):
+            task["annotations"].append(record | _finished(record)[0])
+    return list(tasks.values())
 
 
 def _finished(task: _Record) -> list[_Record]:
@@ -77,10 +93,8 @@ def _image_name(data: _Record) -> str:
 
 
 def _annotation(path: Path, task: _Record, found: Annotations) -> ImageAnnotation:
-    finder, name = found.finder, _image_name(task.get("data", task))
-    split = finder.split_named_by(path)
-    uploaded = re.sub(r"^(.*/)?[0-9a-f]{8}-", "", name)  # the server puts that before a name
-    image = finder.find(name, path, split) or finder.find(uploaded, path, split)
+    name, split = _image_name(task.get("data", task)), found.finder.split_named_by(path)
+    image = found.find_upload(name, path, split)
     if not (notes := _finished(task)):
         return ImageAnnotation(path, name, image, split, None)
     note = max(
@@ -92,6 +106,7 @@ def _annotation(path: Path, task: _Record, found: Annotations) -> ImageAnnotatio
         size = stated_size(result.get("original_height"), result.get("original_width"))
         if shape := _shape(result["value"], label, size or (1, 1)):
             shapes.append(shape)
+            found.unnamed_shapes += label == IGNORED and not shape.is_box
             sizes |= {size} if size else set()
         else:
             found.skipped[result.get("type", "keypoint")] += 1
@@ -116,6 +131,9 @@ def _regions(results: list[_Record]) -> Iterator[tuple[_Record, str]]:
 def _shape(value: _Record, label: str, size: Size) -> Shape | None:
     if "rle" in value:
         return Shape(label, "brush", bytes(list(value["rle"])))
+    if "imageDataURL" in value:
+        content = base64.b64decode(value["imageDataURL"].rpartition(",")[2])
+        return Shape(label, "cutout", (None, content))
     if "points" in value:
         return Shape(label, "scaled polygon", floats(np.array(value["points"], float) / 100))
     if "x" not in value:

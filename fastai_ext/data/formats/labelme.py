@@ -94,7 +94,10 @@ def _annotation(
     image = _image_outside(path, name, finder) if is_predicted else None
     if image is None and PureWindowsPath(name).stem == path.stem:
         image = finder.find(name, path, split)
-    image = image or finder.find(path.stem + PureWindowsPath(name).suffix, path, split)
+    suffix = PureWindowsPath(name).suffix
+    if suffix.lower() == ".json" and not found.is_early:  # it was saved after being opened itself
+        suffix = ""
+    image = image or finder.find(path.stem + suffix, path, split)
     if image is None and content.get("imageData"):
         image, source = path, Decoded(path, _embedded_image)
     image = image or finder.find(name, path, split) or finder.find(path.stem, path, split)
@@ -152,4 +155,4 @@ def read_converted(files: Sequence[Path], found: Annotations) -> Layout:
         mask = Decoded(path.with_name("label.png"), _renumbered, numbers)
         pairing.pairs.append(Pair(name, image, mask))
     source = replace(found.source, name="LabelMe's converted folders")
-    return Layout(source, finder.root, splits, table, ids_are_known=True)
+    return Layout(source, finder.root, splits, table, ids_are_known=True, files=list(files))

@@ -64,6 +64,7 @@ class Layout:
     warnings: list[str] = field(default_factory=list)  # notes that the user is also warned of
     faults: list[Fault] = field(default_factory=list)
     unreadable: list[Path] = field(default_factory=list)  # DICOM, NIfTI and HEIC files
+    files: list[Path] = field(default_factory=list)  # the annotation and class files that were read
 
     @property
     def pairs(self) -> list[Pair]:
@@ -116,5 +117,6 @@ def subfolders(folder: Path) -> dict[str, Path]:
     """Return a folder's visible subfolders, except runs, by their names in lower case."""
     with os.scandir(folder) as entries:
         names = sorted(entry.name for entry in entries if entry.is_dir())
-    visible = (folder / name for name in names if not is_hidden(name))
+    # The listing of the data's files names any folder that can't be read.
+    visible = (folder / n for n in names if not is_hidden(n) and os.access(folder / n, os.R_OK))
     return {path.name.lower(): path for path in visible if not holds_only_runs(path)}

@@ -119,9 +119,9 @@ def read(source: Source, root: Path, options: DataOptions) -> Layout:
     names = sorted(filter(values.get, values), key=lambda name: min(values[name]))
     labels = {value: label for label, name in enumerate(names) for value in values[name]}
     if len(labels) < sum(map(len, values.values())):
-        return Layout(source, root, splits)
+        return Layout(source, root, splits, files=[path])
     table = ClassTable(names, {**dict.fromkeys(ignored), **labels}, source=f"those of {path}")
-    return Layout(source, root, splits, table, ids_are_known=True)
+    return Layout(source, root, splits, table, ids_are_known=True, files=[path])
 
 
 def _pair(images: list[Path], masks: list[Path], channels: int) -> Pairing:

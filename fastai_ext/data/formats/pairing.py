@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 
 from fastai_ext.data.formats.layout import Pairing
-from fastai_ext.data.listing import READABLE_SUFFIXES, list_files, list_images, without_arrays
+from fastai_ext.data.listing import READABLE_SUFFIXES, list_files, list_pictures, without_arrays
 from fastai_ext.data.manifest import PairingRule
 from fastai_ext.data.pair import Pair
 from fastai_ext.data.words import words_in
@@ -59,7 +59,7 @@ def files_to_pair(image_folder: Path, mask_folder: Path) -> tuple[list[Path], li
 def pair_splits(folders: Folders, pair: Pairer) -> dict[str, Pairing]:
     """Pair each split's folders."""
     return {
-        split: pair(images, masks) if masks else Pairing(lone_images=list_images(images))
+        split: pair(images, masks) if masks else Pairing(lone_images=list_pictures(images))
         for split, (images, masks) in folders.items()
     }
 

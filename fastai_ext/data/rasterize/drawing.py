@@ -14,7 +14,16 @@ from PIL import Image, ImageDraw
 
 from fastai_ext.base.limits import LONGEST_OUTLINE
 
-__all__ = ["Size", "box_corners", "draw", "ellipse_corners", "floats", "integers"]
+__all__ = [
+    "Size",
+    "box_corners",
+    "draw",
+    "ellipse_corners",
+    "floats",
+    "hidden",
+    "integers",
+    "may_cover",
+]
 
 Size = tuple[int, int]  # height and width
 
@@ -192,11 +201,17 @@ def _coco_run_lengths(data: tuple[Size, bytes, bool], size: Size) -> _Patch:
 def _yolo_polygon(packed: bytes, size: Size) -> _Patch:
     fractions = _points(packed, size).astype(np.float32)
     points = (fractions * np.array(size[::-1], np.float32)).astype(np.int32)
+    return _filled(points, [], size)
+
+
+def _filled(points: np.ndarray, holes: list[np.ndarray], size: Size) -> _Patch:
     corner = points.min(0).clip(0)
     width, height = np.minimum(points.max(0) + 1, size[::-1]) - corner
     if min(width, height) <= 0:
         return _NOTHING
     pixels = cv2.fillPoly(np.zeros((height, width), np.uint8), [points - corner], (1,))
+    for hole in holes:
+        cv2.fillPoly(pixels, [hole - corner], (0,))
     return _Patch(int(corner[1]), int(corner[0]), pixels.view(bool))
 
 
@@ -224,6 +239,24 @@ def _picture(data: tuple[int, int, bytes], size: Size) -> _Patch:
     with Image.open(io.BytesIO(content), formats=["PNG"]) as picture:
         _check_window(picture.height, picture.width, size)
         return _clipped(top, left, np.asarray(picture.convert("L")) > 0, size)
+
+
+def _cutout(data: tuple[tuple[int, int] | None, bytes], size: Size) -> _Patch:
+    """Draw what is opaque in a PNG, or else bright. One without a corner covers the image."""
+    corner, content = data
+    with Image.open(io.BytesIO(content), formats=["PNG"]) as picture:
+        _check_window(picture.height, picture.width, size)
+        if corner is None and picture.size != size[::-1]:
+            raise ValueError(f"a mask of {picture.width}x{picture.height} isn't the image's size")
+        band = "A" if picture.has_transparency_data else "L"
+        levels = np.asarray(picture.convert("LA").getchannel(band))
+    return _clipped(*corner or (0, 0), levels > levels.max() // 2, size)
+
+
+def _rings(rings: tuple[bytes, ...], size: Size) -> _Patch:
+    """Fill an outline of whole pixels with OpenCV, and clear the holes that follow it."""
+    outline, *holes = (_points(ring, size).round().astype(np.int32) for ring in rings)
+    return _filled(outline, holes, size)
 
 
 def _window_runs(data: tuple[int, int, int, int, bytes], size: Size) -> _Patch:
@@ -259,6 +292,8 @@ _KINDS: dict[str, Callable[[Any, Size], _Patch]] = {
     "yolo polygon": _yolo_polygon,
     "pillow": _pillow_shape,
     "picture": _picture,
+    "cutout": _cutout,
+    "rings": _rings,
     "window runs": _window_runs,
     "brush": _brush,
     "column runs": _column_runs,
@@ -291,3 +326,31 @@ def draw(
     for _, value, (top, left, pixels) in patches:
         mask[top : top + pixels.shape[0], left : left + pixels.shape[1]][pixels] = value
     return mask
+
+
+def hidden(shapes: Iterable[tuple[int, str, Any, int]], mask: np.ndarray) -> list[int]:
+    """Return the value of each shape that has no pixel of that value in the finished mask."""
+    values = []
+    for value, kind, data, _ in shapes:
+        top, left, pixels = _KINDS[kind](data, (len(mask), mask.shape[1]))
+        window = mask[top : top + pixels.shape[0], left : left + pixels.shape[1]]
+        values += [value] * (value not in window[pixels])
+    return values
+
+
+def may_cover(shapes: Iterable[tuple[int, str, Any, int]]) -> bool:
+    """Return whether an outline's box holds that of an earlier one, of another value."""
+    outlines = {"pillow": 1, "polygons": 0, "rings": 0, "scaled polygon": None}
+    values, boxes = [], []
+    for value, kind, data, _ in sorted(shapes, key=lambda shape: shape[3]):
+        if kind in outlines and (
+            packed := data if outlines[kind] is None else data[outlines[kind]]
+        ):
+            points = np.frombuffer(packed).reshape(-1, 2)
+            values.append(value)
+            boxes.append([*-points.min(0), *points.max(0)])
+    own, sides = np.array(values), np.array(boxes)
+    return any(
+        ((sides[:later] <= sides[later]).all(1) & (own[:later] != own[later])).any()
+        for later in range(1, len(own))
+    )

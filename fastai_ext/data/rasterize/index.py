@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
 from fastai_ext.base.limits import MOST_PIXELS
 from fastai_ext.data.pair import ImageSource
-from fastai_ext.data.rasterize.drawing import Size, draw
+from fastai_ext.data.rasterize.drawing import Size, draw, hidden, may_cover
 from fastai_ext.errors import DataError, Fault
 from fastai_ext.imaging.decoding import RawMask, read_image
 
@@ -113,6 +113,20 @@ class DrawnMask:
             raise DataError([Fault(self.name, finding, remedy)])
         with reading(self.name), np.errstate(all="ignore"):
             return RawMask(draw(shapes, size, self.index.dtype, by_area=self.index.by_area), "grey")
+
+    def shapes(self) -> list[tuple[int, str, Any, int]]:
+        """Return the shapes, as `draw` takes them."""
+        return pickle.loads(self.index[self.place])[1]
+
+    def hidden_values(self, classes: Collection[int], held: Collection[int]) -> list[int]:
+        """Return the value of each shape of these `classes` that the mask shows nothing of.
+
+        The mask is drawn again only if the values that it `held`, or the outlines, leave a doubt.
+        """
+        shapes = [shape for shape in self.shapes() if shape[0] in classes]
+        is_lost = any(shape[0] not in held for shape in shapes)
+        in_doubt = is_lost or (not self.index.by_area and may_cover(shapes))
+        return hidden(shapes, self.read().values) if in_doubt else []
 
     def cache_key(self) -> Sequence[object]:
         digest = hashlib.blake2b(self.index[self.place], digest_size=12).hexdigest()

@@ -26,12 +26,19 @@ def read(tmp_path, text, name="classes.txt", encoding="utf-8"):
         "name;count;train_id\ncafé wall;70;1\nsky;90;0",
         "1: café wall\n0: sky",
         "sky,0\ncafé wall,1",
+        "sky,0,\ncafé wall,1.0E+00,\nTotal,1,",
+        "```csv\nname\nsky\ncafé wall\n```",
         "Our classes\n\nID\tName\n0\tsky\n1\tcafé wall\n",
     ],
 )
 def test_names_and_ids(tmp_path, text, encoding):
     table = read(tmp_path, text, encoding=encoding)
     assert (table.names, table.ids) == (NAMES, {0: 0, 1: 1})
+
+
+def test_a_phrase_above_the_background_may_be_a_title(tmp_path):
+    table = read(tmp_path, "Road survey\nbackground\nsky")
+    assert (table.names, table.alternative.names[0]) == (["background", "sky"], "Road survey")
 
 
 @pytest.mark.parametrize(

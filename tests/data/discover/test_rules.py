@@ -79,7 +79,7 @@ def one_mask(root, mask):
     return write(root, {"images/a.png": Image.new("RGB", mask.size), "masks/a.png": mask})
 
 
-@pytest.mark.parametrize("sigma", [0.5, 1.5, 6])
+@pytest.mark.parametrize("sigma", [1.5, 6])
 @pytest.mark.parametrize("is_inverted", [False, True])
 def test_soft_edges_never_become_classes(tmp_path, sigma, is_inverted):
     disc = cv2.circle(np.zeros((128, 128), np.uint8), (60, 70), 30, 255, -1)
@@ -88,6 +88,15 @@ def test_soft_edges_never_become_classes(tmp_path, sigma, is_inverted):
         fx.open_dataset(one_mask(tmp_path, Image.fromarray(soft)))
     labels = fx.open_dataset(tmp_path, threshold=128, val_share=0)["train"][0][1]
     np.testing.assert_array_equal(labels, soft >= 128)
+
+
+def test_a_smoothed_outline_is_divided_at_the_middle_grey(tmp_path):
+    disc = cv2.circle(np.zeros((128, 128), np.uint8), (60, 70), 30, 255, -1, cv2.LINE_AA)
+    dataset = fx.open_dataset(one_mask(tmp_path, Image.fromarray(disc)), val_share=0)
+    np.testing.assert_array_equal(dataset["train"][0][1], disc >= 128)
+    disc[:20, :20] = 100  # a third class
+    with pytest.raises(fx.DataError):
+        fx.open_dataset(one_mask(tmp_path, Image.fromarray(disc)))
 
 
 @pytest.mark.parametrize(("side", "margin"), [(1, 0), (2, 30)])

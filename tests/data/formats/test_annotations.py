@@ -20,6 +20,7 @@ from tests.data.annotated import (
     SIZE,
     WIDTH,
     alternating,
+    bitmap,
     block,
     brush,
     coco,
@@ -29,6 +30,7 @@ from tests.data.annotated import (
     cvat_polygon,
     embedded,
     encoded,
+    isat,
     labelme,
     named_masks,
     painted,
@@ -36,7 +38,11 @@ from tests.data.annotated import (
     polygon,
     region,
     starts_and_lengths,
+    supervisely,
     task,
+    via,
+    via_polygon,
+    whole_corners,
     write,
     yolo_line,
 )
@@ -46,7 +52,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # py
 CAT, DOG, SMALL = (2, 3, 12, 15), (16, 1, 28, 9), (4, 5, 8, 9)
 BOTH, EMPTY = painted(("cat", block(*CAT)), ("dog", block(*DOG))), painted()
 PETS = {1: "cat", 2: "dog"}
-IMAGES = {"images/a.jpg": None, "images/b.jpg": None}
+GREY = encoded(np.full((*SIZE, 3), 90, np.uint8), "JPEG")
+IMAGES = {"images/a.jpg": None, "images/b.jpg": GREY}
 DOG_TEXT = encode(np.asfortranarray(block(*DOG), np.uint8))["counts"].decode()
 ONE_CAT = coco({"a.jpg": [(1, polygon(*CAT))]}, PETS)
 
@@ -88,6 +95,36 @@ SETS = {
             ),
             task("/data/local-files/?d=my%20set/images/b.jpg"),
         ]
+    },
+    "yolo text": {
+        "labels/a.txt": f"{yolo_line(0, *CAT)}\n{yolo_line(1, *DOG)}\n",
+        "labels/b.txt": "",
+        "classes.txt": "cat\ndog\n",
+    },
+    "via": {
+        "via.json": via(
+            {
+                "a.jpg": [
+                    (via_polygon(*CAT), {"animal": "cat"}),
+                    (
+                        {"name": "rect", "x": 16, "y": 1, "width": 12, "height": 8},
+                        {"animal": {"cat": False, "dog": True}},
+                    ),
+                ],
+                "b.jpg": [],
+            }
+        )
+    },
+    "supervisely": {
+        "ann/a.jpg.json": supervisely(
+            ("dog", "bitmap", {"bitmap": bitmap(np.ones((8, 12), bool), 16, 1)}),
+            ("cat", "polygon", {"points": {"exterior": whole_corners(*CAT), "interior": []}}),
+        ),
+        "ann/b.jpg.json": supervisely(),
+    },
+    "isat": {
+        "images/a.json": isat("old.jpg", ("dog", DOG, 1), ("cat", CAT, 2)),
+        "images/b.json": isat("b.jpg"),
     },
     "kaggle": {
         "train.csv": "ImageId,ClassId,EncodedPixels\n"
@@ -359,7 +396,6 @@ def test_label_studios_short_export(tmp_path):
     assert_masks(opened(tmp_path, IMAGES | {"x.json": tasks}), a=painted(("cat", block(*CAT))))
 
 
-@pytest.mark.filterwarnings("ignore:.*along the rows")
 @pytest.mark.parametrize("order", "FC")
 @pytest.mark.parametrize(
     ("header", "start", "name"),
@@ -379,17 +415,16 @@ def test_kaggle_tables_with_a_row_for_each_object(tmp_path, header, start, name,
 
 def test_kaggle_runs_may_be_longer_than_a_usual_cell(tmp_path):
     runs = " ".join(f"{start} 1" for start in range(1, 40_000, 2))
-    files = {"a.png": encoded(np.zeros((200, 200), np.uint8)), "train.csv": f"id,rle\na,{runs}"}
+    files = {
+        "a.png": encoded(np.zeros((200, 200), np.uint8)),
+        "train.csv": f"id,rle by column\na,{runs}",
+    }
     assert opened(tmp_path, files)["train"].class_pixels().tolist() == [20_000, 20_000]
 
 
-@pytest.mark.parametrize(
-    ("heading", "words"),
-    [("class", "Cat, cat differ only in case"), ("Species", "call it ClassId")],
-)
-def test_doubtful_classes_are_warned_of(tmp_path, heading, words):
-    with pytest.warns(UserWarning, match=words):
-        opened(tmp_path, IMAGES | {"train.csv": f"id,{heading},rle\na,cat,1 2\nb,Cat,1 2"})
+def test_classes_that_differ_in_case_are_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="Cat, cat differ only in case"):
+        opened(tmp_path, IMAGES | {"train.csv": "id,class,rle by row\na,cat,1 2\nb,Cat,1 2"})
 
 
 def test_kaggle_images_need_a_row_where_empty_ones_have_one(tmp_path):
@@ -422,7 +457,7 @@ def test_damaged_files_give_only_data_errors(tmp_path, name):
     try:
         for _ in range(ROUNDS):
             file, content = rng.choice(
-                [own for own in SETS[name].items() if "sample" not in own[0]]
+                [own for own in SETS[name].items() if own[1] and "sample" not in own[0]]
             )
             text = content if isinstance(content, str) else json.dumps(content)
             write(tmp_path, SETS[name] | {file: mangled(text, rng)})

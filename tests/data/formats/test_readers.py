@@ -185,7 +185,7 @@ def test_lists_of_names_split_one_folder(tmp_path):
 
 
 def test_a_folder_that_is_in_no_split_is_named(tmp_path):
-    others = {"images/holdout/a.jpg": None, "masks/holdout/a.png": [0, 0, 0]}
+    others = {"images/holdout/a.jpg": None}
     write(tmp_path, two_pairs("images/train/{}.jpg", "masks/train/{}.png") | others)
     with pytest.warns(UserWarning, match="holdout.* in no split"):
         fx.open_dataset(tmp_path)

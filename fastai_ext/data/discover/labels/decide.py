@@ -7,10 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastai_ext.base.targets import usual_ignore_index
-from fastai_ext.data.classes import ClassTable
+from fastai_ext.data.classes import NO_TABLE, ClassTable
+from fastai_ext.data.discover.labels.class_files import is_tools_file
 from fastai_ext.data.discover.labels.rules import (
     RULES,
     Draft,
+    Note,
     ids_from_options,
     kinds_read_by_colour,
 )
@@ -18,6 +20,7 @@ from fastai_ext.data.formats.layout import Layout
 from fastai_ext.data.label_scheme import LabelScheme, mask_faults
 from fastai_ext.data.manifest import DataOptions, name_within
 from fastai_ext.data.pair import Pair, file_hash
+from fastai_ext.data.rasterize.index import DrawnMask
 from fastai_ext.data.scan import SampleStats
 from fastai_ext.errors import Fault, printable, some
 
@@ -48,11 +51,20 @@ def decide_labels(
     """Apply the rules in their order. Return the labels, the masks' faults, and the warnings."""
     if layout.source.layers and layout.source.layers.ids is not None:
         options = replace(options, threshold=None)  # it applies to each file of such a mask
+    if (
+        given.file
+        and options.classes is None
+        and is_tools_file(given.file)
+        and model_classes not in (None, given.names)
+    ):
+        given = NO_TABLE  # the model was trained before such files were read
     draft = Draft(stats, options, given, layout.table, model_classes, layout.ids_are_known)
     notes, may_infer = [], not (layout.ids_are_known or given.is_exact)
     for rule in RULES:
         if not draft.is_final and (may_infer or not rule.infers) and (note := rule.apply(draft)):
             notes.append(note)
+    notes += _hidden_shapes(layout, stats)
+    options = replace(options, threshold=draft.options.threshold)
     table, void = draft.table, options.ignore_index
     table.check_limits()
     if void is None or 0 <= void < len(table.names) or options.threshold is not None:
@@ -74,6 +86,20 @@ def decide_labels(
     )
     faults = draft.faults or mask_faults(stats, labels, table.source)
     return labels, faults, [" ".join(note) for note in notes if note.advice]
+
+
+def _hidden_shapes(layout: Layout, stats: Mapping[Pair, SampleStats]) -> list[Note]:
+    """Name the shapes of which a mask shows nothing, such as a door that its wall has covered."""
+    names = {value: name for value, name in _value_names(layout).items() if name != "background"}
+    lost = [
+        f"{names[value]} in {pair.image.name}"
+        for pair, sample in stats.items()
+        if isinstance(pair.mask, DrawnMask)
+        for value in pair.mask.hidden_values(names, sample.values)
+    ]
+    text = f"{len(lost)} shape(s) have no pixel in their mask: {some(lost)}."
+    advice = "Each is covered by another shape, too thin, or outside its image."
+    return [Note(text, advice)] if lost else []
 
 
 def check_labels(

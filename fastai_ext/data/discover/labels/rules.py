@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fastai_ext.base.limits import MOST_CLASSES
 from fastai_ext.base.tables import plain
 from fastai_ext.data.classes import BACKGROUNDS, NO_TABLE, SPARE_IDS, ClassTable
-from fastai_ext.data.discover.pixels import has_soft_edges
+from fastai_ext.data.discover.pixels import few, has_smoothed_rim, has_soft_edges
 from fastai_ext.data.label_scheme import ids_in
 from fastai_ext.data.manifest import DataOptions
 from fastai_ext.data.pair import Pair
@@ -15,7 +15,7 @@ from fastai_ext.data.scan import SampleStats
 from fastai_ext.errors import Fault, InputError, some
 from fastai_ext.imaging.decoding import GREY, WHITES, pack, unpack
 
-__all__ = ["RULES", "Draft", "ids_from_options", "kinds_read_by_colour"]
+__all__ = ["RULES", "Draft", "Note", "ids_from_options", "kinds_read_by_colour"]
 
 _FEW_LEVELS = 8  # soft edges with no more than these leave gaps that `infer_classes` refuses
 _INSTANCES = " If they are the ids of objects, set threshold=1."
@@ -151,6 +151,33 @@ def classes_from_layout(draft: Draft) -> Note | None:
         draft.table = replace(table, ids=native.ids)
         return Note(f"The labels are {native.source}, with the names of {table.source}.")
     return None
+
+
+def smoothed_outlines(draft: Draft) -> Note | None:
+    """Masks of one class whose outlines were anti-aliased are divided at the middle grey."""
+    options, ids = draft.options, draft.ids_by_mask()
+    has_options = options.label_map or options.first_label or options.ignore_index is not None
+    if has_options or options.threshold is not None or len(draft.table.names) > 2:
+        return None
+    drawn = [pair for pair, held in ids.items() if max(held) > 0]
+    is_grey = all(mask.kind == "grey" and not mask.lossy for mask in draft.facts.values())
+    if not is_grey or any(not 128 <= max(ids[pair]) <= 255 for pair in drawn):
+        return None
+    if 2 * sum(len(ids[pair]) > _FEW_LEVELS for pair in drawn) <= len(drawn):
+        return None
+
+    def greyest(pair: Pair) -> int:  # a third class would have many pixels of one level
+        levels = zip(draft.facts[pair].values, draft.facts[pair].counts, strict=True)
+        return max((count for value, count in levels if 0 < value < 255), default=0)
+
+    rims = [has_smoothed_rim(pair.mask_source.read()) for pair in few(drawn, 9)]
+    suspects = (pair for pair in sorted(drawn, key=greyest)[-4:] if greyest(pair))
+    if 2 * sum(rims) <= len(rims) or not all(
+        has_soft_edges(it.mask_source.read()) for it in suspects
+    ):
+        return None
+    draft.options = replace(options, threshold=128)
+    return Note("The masks are black and white, with smoothed outlines.")
 
 
 def threshold(draft: Draft) -> Note | None:
@@ -372,6 +399,7 @@ RULES = [
     Rule(borrowed_layout, infers=True),
     Rule(classes_by_name, infers=False),
     Rule(classes_from_layout, infers=False),
+    Rule(smoothed_outlines, infers=True),
     Rule(threshold, infers=False),
     Rule(read_by_colour, infers=True),
     Rule(soft_edges, infers=True),
