@@ -110,8 +110,8 @@ def _exact_records(path: Path) -> list[dict[str, str]]:
 def _json_entries(path: Path) -> list[_Entry]:
     content = json.loads(read_text(path))
     try:
-        if entries := isinstance(content, dict) and _tool_entries(content):
-            return entries
+        if isinstance(content, dict) and (own := _tool_entries(content)):
+            return own
     except (TypeError, LookupError, AttributeError) as error:
         raise ValueError(f"is not as Datumaro or Mapillary writes it ({error!r})") from error
     if isinstance(content, dict) and len(content) == 1:  # such as {"classes": [...]}

@@ -62,7 +62,7 @@ def _full_tasks(records: list[_Record]) -> list[_Record]:
         if "data" in record or "annotation_id" not in record:
             tasks[number,] = record
             continue
-        first = {"id": record.get("id"), "data": record, "annotations": []}
+        first: _Record = {"id": record.get("id"), "data": record, "annotations": []}
         task = tasks.setdefault((record.get("id"), _image_name(record)), first)
         if record["annotation_id"] not in (None, ""):
             task["annotations"].append(record | _finished(record)[0])

@@ -136,7 +136,7 @@ def annotation_files(
                 predicted.extend([path] * has_signature(sample.encode()))
 
     files = [root] if root.is_file() else sorted(list_files(root, ENDINGS, predictions=True))
-    texts, near, deep = [], [], []
+    texts, near, deep = list[Path](), list[Path](), list[Path]()
     for path in files:
         name = path.relative_to(root)
         if path == root or not masks or any(part.match(masks) for part in (name, *name.parents)):

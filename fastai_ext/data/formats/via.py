@@ -55,7 +55,7 @@ def read(files: Sequence[Path], found: Annotations) -> Layout:
 
 
 def _from_json(path: Path) -> dict[str, list[_Region]]:
-    content, images = json.loads(read_text(path)), defaultdict(list)
+    content, images = json.loads(read_text(path)), defaultdict[str, list[_Region]](list)
     entries = content.get("_via_img_metadata", content)
     about = content.get("_via_attributes", {}).get("region", {})
     for entry in entries.values():
