@@ -34,6 +34,7 @@ from .callbacks.precision import Autocast as Autocast
 from .callbacks.processes import DistributedTraining as DistributedTraining
 from .callbacks.run_logger import RunLogger as RunLogger
 from .callbacks.schedule import ScheduleLR as ScheduleLR
+from .callbacks.step_profile import StepProfile as StepProfile
 from .callbacks.stopping import EarlyStopping as EarlyStopping
 from .collates import ScaleJitter as ScaleJitter
 from .collates import ScaleJitterCollate as ScaleJitterCollate

@@ -56,7 +56,7 @@ GROUPS = [
         "Callbacks that add scores",
         "[Callbacks, collates and the adapter](callbacks.md)",
         """SegmentationMetrics ConfusionMatrixClbk cm_pred_func cm_target_func DataTime
-        ImagesPerSecond LearnerMetrics""",
+        ImagesPerSecond StepProfile LearnerMetrics""",
     ),
     Group(
         "Callbacks that steer a fit",

@@ -117,6 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     train = command("train", "train a model, or go on with the run that is in --out")
     _add_training_options(train)
     train.add_argument("--out", type=Path, metavar="RUN", required=True, help="the run's folder")
+    train.add_argument("--profile", action="store_true", help="show where a step's time goes")
 
     find_lr = command("find-lr", "try rising learning rates, and suggest one")
     _add_training_options(find_lr)

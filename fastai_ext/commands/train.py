@@ -3,6 +3,9 @@
 from argparse import Namespace
 from pathlib import Path
 
+from fastai.basic_train import Learner
+
+from fastai_ext.callbacks.step_profile import StepProfile
 from fastai_ext.commands.evaluate import score_table
 from fastai_ext.commands.flags import (
     file_and_overrides,
@@ -17,13 +20,24 @@ __all__ = ["run", "train_and_report"]
 
 
 def run(args: Namespace) -> None:
-    train_and_report(*file_and_overrides(args), args.out, trust=args.trust)
+    train_and_report(*file_and_overrides(args), args.out, trust=args.trust, profile=args.profile)
 
 
 def train_and_report(
-    file: Path | None, overrides: list[str], out: Path, *, trust: bool = False
+    file: Path | None,
+    overrides: list[str],
+    out: Path,
+    *,
+    trust: bool = False,
+    profile: bool = False,
 ) -> None:
     """Train, and print the plan before it and the scores after it."""
+
+    profiles: list[StepProfile] = []
+
+    def profiled(learn: Learner) -> StepProfile:
+        profiles.append(StepProfile(learn))
+        return profiles[0]
 
     def announce(task: Task, plan: Plan, dataset: SegmentationData) -> None:
         if task is Task.NOTHING:
@@ -33,8 +47,14 @@ def train_and_report(
         if task is Task.START and (choices := plan.explanations()):
             say("\n  ".join(["Chosen for this run:", *choices]))
 
-    if (evaluation := train(file, overrides, out, trust=trust, announce=announce)) is not None:
+    if (
+        evaluation := train(
+            file, overrides, out, trust=trust, callback_fns=[profiled] * profile, announce=announce
+        )
+    ) is not None:
         folder = RunFolder(out)
+        for measured in profiles:
+            say(f"\n{measured}")
         say(f"\n{score_table(evaluation.as_dict())}\n")
         say(f"CSV:         {folder.fit.csv}")
         say(f"Best model:  {folder.fit.best}, and as a predictor {folder.predictor}")

@@ -20,8 +20,9 @@ from fastai_ext.bunch import segmentation_bunch
 from fastai_ext.callbacks.confusion import SegmentationMetrics
 from fastai_ext.callbacks.data_time import DataTime
 from fastai_ext.config.imports import call_import
+from fastai_ext.config.load import as_json, values_of
 from fastai_ext.config.network import build_model, choose_device, preprocessing_of
-from fastai_ext.config.schema import Config, KeyTag, values_with
+from fastai_ext.config.schema import CODE_KEYS, Config, KeyTag, keys_with, values_with
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.cache import free_shared_memory
@@ -108,8 +109,21 @@ def fit_arguments(config: Config, learn: Learner) -> dict[str, Any]:
         **values_with(config, KeyTag.FOR_FIT_AND_LOG),
         "lr": group_rates(len(learn.layer_groups), *rates),
         "schedule": _schedule(config),
+        "tracker_settings": _without_places(config),
         "channels_last": config.model.custom is None,  # a custom model may call `view`
     }
+
+
+def _without_places(config: Config) -> dict[str, Any]:
+    """Return the settings that a tracker may show: none with a path, or with a user's args."""
+    private = {
+        *keys_with(KeyTag.PATH),
+        *CODE_KEYS,
+        "data.images",
+        "data.masks",
+        "model.backbone_options",
+    }
+    return {key: value for key, value in as_json(values_of(config)).items() if key not in private}
 
 
 def _bunch(

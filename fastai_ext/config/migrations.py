@@ -30,6 +30,8 @@ _ADDED: dict[int, dict[str, Any]] = {
         "ema": None,
         "checkpoint_every": "10min",  # saving changes nothing that is learnt
         "predict_precision": "fp32",
+        "trackers": [],
+        "upload_pictures": False,
     },
 }
 
@@ -63,6 +65,8 @@ def upgraded(raw: dict[str, Any]) -> dict[str, Any]:
             f"version must be from 1 to {VERSION}. If a later fastai_ext saved this config, "
             "upgrade. Otherwise remove that key."
         )
+    if raw.pop("tensorboard", False):  # which `trackers` replaced
+        raw.setdefault("trackers", ["tensorboard"])
     for later in range(version + 1, VERSION + 1):
         for key, value in _ADDED[later].items():
             section, name = _place(raw, key)

@@ -44,6 +44,7 @@ from fastai_ext.models.catalogue import Kind, kind_of
 from fastai_ext.models.defaults import Defaults, defaults_for
 
 __all__ = [
+    "CODE_KEYS",
     "DEVICE_NAMES",
     "KEYS",
     "Config",
@@ -409,8 +410,15 @@ class Config(Section):
     """Compile the model and the loss with `torch.compile`."""
     sync_bn: Annotated[bool, KeyTag.FOR_FIT_AND_LOG] = False
     """Compute the batch norms' statistics over all processes."""
-    tensorboard: Annotated[bool, KeyTag.FOR_FIT_AND_LOG, KeyTag.FREE_ON_RESUME] = False
-    """Also write TensorBoard events. It needs the `tensorboard` extra."""
+    trackers: Annotated[
+        list[Annotated[Literal["tensorboard", "mlflow", "wandb"], BeforeValidator(_lower)]],
+        KeyTag.FOR_FIT_AND_LOG,
+        KeyTag.FREE_ON_RESUME,
+    ] = []
+    """Log the settings, each row and a few predictions to these [trackers](training.md#trackers).
+    Each needs the extra of its name."""
+    upload_pictures: Annotated[bool, KeyTag.FOR_FIT_AND_LOG, KeyTag.FREE_ON_RESUME] = False
+    """Also send those predictions, with their photos, to a tracker on another machine."""
     seed: Annotated[NonNegativeInt, KeyTag.FOR_FIT_AND_LOG] = 0
     """Seeds the initial weights, the order and the augmentation. It doesn't change the split."""
 
@@ -443,6 +451,7 @@ def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Field
 
 
 KEYS = dict(_keys(Config))  # by dotted name, such as "optimizer.lr"
+CODE_KEYS = [key for key, field in KEYS.items() if section_of(field) is Import]
 
 
 def keys_with(tag: KeyTag) -> list[str]:

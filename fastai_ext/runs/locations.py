@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fastai_ext.config.load import values_of, with_values
-from fastai_ext.config.schema import KEYS, Config, Import, KeyTag, keys_with, section_of
+from fastai_ext.config.schema import CODE_KEYS, Config, KeyTag, keys_with
 
-__all__ = ["CODE_KEYS", "LOCATION_KEYS", "as_moved", "relocated"]
+__all__ = ["LOCATION_KEYS", "as_moved", "relocated"]
 
-CODE_KEYS = [key for key, field in KEYS.items() if section_of(field) is Import]
 LOCATION_KEYS = [*keys_with(KeyTag.PATH), *CODE_KEYS]
 
 

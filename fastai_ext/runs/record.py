@@ -18,7 +18,7 @@ from fastai_ext import __version__
 from fastai_ext.base.tables import read_text
 from fastai_ext.config.load import as_json, config_from, values_of
 from fastai_ext.config.migrations import is_complete
-from fastai_ext.config.schema import Config
+from fastai_ext.config.schema import KEYS, Config
 from fastai_ext.config.yaml_text import parse_yaml, read_yaml
 from fastai_ext.data.manifest import Manifest
 from fastai_ext.errors import CheckpointError, ConfigError, cause_of
@@ -130,6 +130,9 @@ class Record(BaseModel):
 def _from_format_1(entries: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
     """The first release stored only the classes, the palette and the starts."""
     entries = entries | {"format": FORMAT, "manifest": None, "reasons": {}}
+    entries["settings"] = {
+        key: it for key, it in entries.get("settings", {}).items() if key in KEYS
+    }
     if "config" not in entries:
         entries |= _plan_in_config_file(folder)
     if "folder" not in entries:

@@ -21,13 +21,13 @@ from fastai_ext.config.load import (
 from fastai_ext.config.network import choose_device
 from fastai_ext.config.plan import Plan
 from fastai_ext.config.resolve import RULES
-from fastai_ext.config.schema import KEYS, Config, KeyTag, keys_with
+from fastai_ext.config.schema import CODE_KEYS, KEYS, Config, KeyTag, keys_with
 from fastai_ext.data.dataset import SegmentationData
 from fastai_ext.errors import ConfigError
 from fastai_ext.runs.fingerprints import DatasetFingerprint
 from fastai_ext.runs.folder import RunFolder
 from fastai_ext.runs.learner import plan_for
-from fastai_ext.runs.locations import CODE_KEYS, LOCATION_KEYS, as_moved
+from fastai_ext.runs.locations import LOCATION_KEYS, as_moved
 from fastai_ext.runs.run import Run
 
 __all__ = ["Request", "check_can_go_on", "read_request"]

@@ -7,6 +7,9 @@ from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 
+from fastai.basic_train import Learner
+from fastai.callback import Callback
+
 from fastai_ext.base.distributed import is_main_process, leads_group, on_main, process_group
 from fastai_ext.base.progress import ProgressBarCtx
 from fastai_ext.callbacks.checkpointer import CheckedStart
@@ -45,11 +48,13 @@ def train(
     out: Path,
     *,
     trust: bool = False,
+    callback_fns: Sequence[Callable[[Learner], Callback]] = (),
     announce: Callable[[Task, Plan, SegmentationData], None] = lambda *_: None,
 ) -> Evaluation | None:
     """Train the run in `out`, under a config file and overrides.
 
     Args:
+        callback_fns: Each makes one more callback, which changes nothing that is learnt.
         announce: Is called on rank 0, once it is known what there is to do.
 
     Returns:
@@ -73,7 +78,7 @@ def train(
             on_main(partial(announce, task, plan, dataset))
             if task is Task.NOTHING:
                 return None
-            result = _fit(request, task, plan, dataset)
+            result = _fit(request, task, plan, dataset, callback_fns)
         # The other ranks have nothing left to wait for.
         return _finish(Run.open(out, trust=True), dataset, result) if is_main else None
 
@@ -124,7 +129,13 @@ def _task_of(run: Run, epochs: int) -> Task:
     return Task.NOTHING
 
 
-def _fit(request: Request, task: Task, plan: Plan, dataset: SegmentationData) -> FitResult:
+def _fit(
+    request: Request,
+    task: Task,
+    plan: Plan,
+    dataset: SegmentationData,
+    callback_fns: Sequence[Callable[[Learner], Callback]],
+) -> FitResult:
     folder, run, config = request.folder, request.run, plan.config
     is_resumed = task is Task.RESUME
     working = _without_starting_weights(config, run) if run and is_resumed else config
@@ -134,6 +145,7 @@ def _fit(request: Request, task: Task, plan: Plan, dataset: SegmentationData) ->
     if not is_resumed:
         on_main(record)
     callbacks = [TimeLeft(learn), CheckedStart(record if is_resumed else None)]
+    callbacks += [make(learn) for make in callback_fns]
     options = fit_arguments(config, learn)
     return fit_and_log(learn, save=folder.NAME, resume=True, callbacks=callbacks, **options)
 

@@ -181,6 +181,14 @@ def test_training_images_and_changed_data_get_a_warning(tmp_path, scenes, capsys
     assert "was trained on 1 of these val images" in warned
 
 
+def test_train_profiles_its_steps_and_tells_a_tracker_no_path(tmp_path, scenes, cli):
+    out = tmp_path / "run"
+    printed = cli(*train_command(scenes, out, "--epochs=1", "--profile", "trackers=[TensorBoard]"))
+    assert "The largest part is" in printed
+    events = b"".join(path.read_bytes() for path in out.rglob("events.*"))
+    assert (b"model.width" in events, str(scenes).encode() in events) == (True, False)
+
+
 def test_torchs_own_loss_and_torchvisions_model_train(tmp_path, scenes, cli):
     loss = "loss.custom={target: 'torch.nn:CrossEntropyLoss'}"
     target = "torchvision.models.segmentation:lraspp_mobilenet_v3_large"

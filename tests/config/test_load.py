@@ -73,6 +73,11 @@ def test_a_config_of_an_unknown_version_is_refused(tmp_path, version):
         load(tmp_path, f"version: {version}")
 
 
+def test_a_stored_configs_tensorboard_becomes_a_tracker(tmp_path):
+    assert load(tmp_path, "tensorboard: true").trackers == ["tensorboard"]
+    assert load(tmp_path, "tensorboard: false").trackers == []
+
+
 def repeating(level):
     return f"a{level}: &a{level} [{', '.join([f'*a{level - 1}'] * 9)}]"
 

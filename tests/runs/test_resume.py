@@ -146,7 +146,7 @@ def test_only_what_leaves_the_run_the_same_may_be_overridden(project, cli):
     for same in (
         ["data.size=32"],
         ["data.workers=0", "--data=data"],
-        ["data.size=auto", "keep=all", "tensorboard=true", "compile=true", "data.cache_mb=1"],
+        ["data.size=auto", "keep=all", "trackers=[tensorboard]", "compile=true", "data.cache_mb=1"],
         ["run/config.yaml"],
         BEGIN[1:],
     ):
