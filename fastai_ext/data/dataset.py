@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from torch.utils.data import Dataset
 
 from fastai_ext.base.files import PathLike
 from fastai_ext.base.notebooks import paragraph, swatch, table
+from fastai_ext.data.bands import decide_byte_white, scan_alike
 from fastai_ext.data.classes import NO_TABLE
 from fastai_ext.data.discover.arrangement import discover, unreadable_halves
 from fastai_ext.data.discover.labels.class_files import given_classes
@@ -31,7 +31,7 @@ from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.data.listing import UNREADABLE_REMEDY, unreadable_faults, unreadable_formats
 from fastai_ext.data.manifest import DataOptions, Decoder, Manifest, Sides
 from fastai_ext.data.pair import Pair, file_hash
-from fastai_ext.data.scan import scan_pairs
+from fastai_ext.data.scan import SampleStats, scan_pairs
 from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split  # pickles name Split here
 from fastai_ext.data.splitting import Splitter, groups_of_relatives
 from fastai_ext.errors import DataError, Fault, InputError, printable, some
@@ -50,6 +50,11 @@ __all__ = [
     "reopen",
     "with_checked_splits",
 ]
+
+_MISPLACED = (
+    "Warp the mask onto its image's grid, with gdalwarp for example. If its pixels do line up, "
+    "give it the image's position, or save it without one."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -220,6 +225,7 @@ def open_for_model(
     classes: list[str] | None = None,
     labels: LabelScheme | None = None,
     decoder: Decoder = "auto",
+    bands: int | None = None,
     is_early: bool = False,
 ) -> SegmentationData:
     """Open a data set for the first time, with what a model knows of it, if there is one yet.
@@ -230,13 +236,16 @@ def open_for_model(
         classes: The model's classes, which settle a class file that can be read in two ways.
         labels: What its training masks meant. They hold unless the format numbers its own classes.
         decoder: How the model reads images.
-        is_early: Whether release 0.1 or 0.2 trained the model, so that their split applies.
+        bands: How many the model takes, which settles a band that may be alpha.
+        is_early: Whether release 0.1 or 0.2 trained the model, so their split and pixels apply.
     """
     layout = discover(existing(root), options)
     if not options.skip_unpaired:
         layout.faults += unreadable_halves(layout)
     labels = replace(labels, class_file=None) if labels and not layout.table else None
-    return open_layout(layout, options, Known(classes, labels, decoder, is_early=is_early))
+    return open_layout(
+        layout, options, Known(classes, labels, decoder, bands=bands, is_early=is_early)
+    )
 
 
 def open_manifest(manifest: Manifest, root: PathLike) -> SegmentationData:
@@ -281,6 +290,7 @@ class Known(NamedTuple):
     mask_decoder: Decoder = "auto"
     class_file_hash: str | None = None
     bands: int | None = None
+    byte_white: float | None = None
     is_early: bool = False
     sides: Sides = {}  # noqa: RUF012 (never changed)
 
@@ -303,7 +313,13 @@ def open_layout(layout: Layout, options: DataOptions, known: Known) -> Segmentat
     if known.decoder == "pillow_rgb":
         decoded = partial(Pair.through_pillow, mask_too=known.mask_decoder == "pillow_rgb")
         pairs = {name: list(map(decoded, split)) for name, split in pairs.items()}
-    stats, damaged = scan_pairs(root, list(chain(*pairs.values())), known.bands)
+    pairs, stats, damaged, band_notes = scan_alike(root, pairs, known.bands, known.is_early)
+    byte_white = 1.0
+    if not (known.is_early or damaged):
+        byte_white, damaged = decide_byte_white(stats, known.byte_white)
+    if not known.is_early:
+        damaged += [Fault(*it.misplaced, _MISPLACED) for it in stats.values() if it.misplaced]
+        layout.notes += band_notes + _notes_on_pixels(list(stats.values()), byte_white)
     plain_folder = str if known.is_early else _without_split
     named, unmatched = (
         (None, []) if options.group is None else find_groups(stats, options.group, plain_folder)
@@ -338,6 +354,8 @@ def open_layout(layout: Layout, options: DataOptions, known: Known) -> Segmentat
             is_region=bool(regions),
             groups=groups,
             trained=() if name == "train" else trained,
+            byte_white=byte_white,
+            is_early=known.is_early,
         )
         for name in ("train", "val", "test")
         if name in pairs
@@ -350,6 +368,7 @@ def open_layout(layout: Layout, options: DataOptions, known: Known) -> Segmentat
         bands=max((sample.bands for sample in stats.values()), default=0),
         decoder=known.decoder,
         mask_decoder=known.mask_decoder,
+        byte_white=byte_white,
         is_early=known.is_early,
         sides=splitter.sides,
     )
@@ -386,6 +405,22 @@ def _faults_of_unpaired(layout: Layout, options: DataOptions) -> list[Fault]:
             f"{some(files, 3)}. {UNREADABLE_REMEDY}"
         )
     return list(dict.fromkeys([*faults, *layout.faults]))
+
+
+def _notes_on_pixels(stats: list[SampleStats], byte_white: float) -> list[str]:
+    notes = []
+    if byte_white != 1:
+        white = byte_white if byte_white > 1 else byte_white * 65535
+        count = sum(not sample.deep for sample in stats)
+        notes.append(
+            f"{count} 8-bit image(s) are scaled to the deep ones: 255 becomes {white:.0f}."
+        )
+    if gaps := [sum(sample.no_data.values()) for sample in stats if sample.no_data]:
+        notes.append(
+            f"{len(gaps)} image(s) have no data in {sum(gaps):,} pixel(s), which are neither "
+            "trained on nor scored."
+        )
+    return notes
 
 
 def _without_split(folder: str) -> str:

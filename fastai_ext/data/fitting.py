@@ -16,13 +16,15 @@ __all__ = ["fitted", "levels_of", "needs_levels", "pixel_type_of", "source_size_
 
 def levels_of(split: CheckedSplit) -> Levels | None:
     """Return the range of each band from a split's scan, or None if it has no deep file."""
+    white = split.byte_white
     if not (sketches := [facts.sketch for facts in split.facts if facts.deep]):
-        return None
+        return None if white == 1 else ((0.0, white),) * split.bands
     levels = pooled_levels(sketches)
     if len(sketches) == len(split.facts):
         return levels
-    shared = tuple((min(low, 0.0), max(high, 1.0)) for low, high in levels)  # bytes span 0-1
-    if _coverage(levels, shared) < DARK or _coverage(((0, 1),) * len(shared), shared) < DARK:
+    shared = tuple((min(low, 0.0), max(high, white)) for low, high in levels)
+    least = min(_coverage(levels, shared), _coverage(((0, white),) * len(shared), shared))
+    if split.is_early and least < DARK:  # any other such set is refused as it is opened
         warnings.warn(
             f"{len(sketches)} of {len(split.facts)} images are deeper than a byte, and on another "
             "scale than the rest, so one kind will be flat. Save them all with one depth.",
@@ -79,6 +81,11 @@ def fitted(
             f"Build the model with in_channels={bands}."
         )
     result, levels = preprocessing.for_bands(bands), levels_of(split)
+    if split.facts and (result.byte_white, result.early_tiffs) != (
+        split.byte_white,
+        split.is_early,
+    ):
+        result = replace(result, byte_white=split.byte_white, early_tiffs=split.is_early)
     whole = ((0.0, 1.0),) * bands
     is_flat = split.facts and _coverage(levels or whole, result.levels or whole) < DARK
     if stretch is None:

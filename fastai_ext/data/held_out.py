@@ -14,7 +14,7 @@ import numpy as np
 from fastai_ext.base.rng import derive_seed
 from fastai_ext.data.pair import Pair
 from fastai_ext.errors import Fault, InputError, printable, some
-from fastai_ext.imaging.decoding import RawMask
+from fastai_ext.imaging.decoding import RawMask, Survey
 
 __all__ = [
     "Fold",
@@ -252,6 +252,10 @@ class _Strip:
 class _ImageStrip(_Strip):
     def read(self) -> np.ndarray:
         return self._cut(self.pair.read_image())
+
+    def survey(self) -> Survey:
+        no_data = self.pair.survey().no_data
+        return Survey(None if no_data is None else self._cut(no_data))
 
 
 class _MaskStrip(_Strip):

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastai_ext.imaging.preprocessing import Levels
 
-__all__ = ["Sketch", "extremes", "pooled_levels", "sketch_bands"]
+__all__ = ["Sketch", "contrast_of", "extremes", "pooled_levels", "sketch_bands"]
 
 Sketch = list[list[float]]  # for each band, its number of known pixels and then its `_QUANTILES`
 
@@ -22,12 +22,24 @@ _FILLERS = np.array([-9999, -32767, -32768], np.float32)
 _FILLERS = np.concatenate([_FILLERS, _FILLERS / 65535])
 
 
+def _known(values: np.ndarray) -> np.ndarray:
+    return values[(np.abs(values) < 1e38) & ~np.isin(values, _FILLERS)]
+
+
+def contrast_of(image: np.ndarray) -> float:
+    """Return the span of an `(H,W,C)` image's values, less the outer 1%. Bytes count in 255ths."""
+    sample = image[:: -(-len(image) // 32), :: -(-image.shape[1] // 32)]
+    values = np.sort(sample.ravel() / 255 if image.dtype == np.uint8 else _known(sample))
+    tail = len(values) // 100
+    return float(values[-1 - tail]) - float(values[tail]) if len(values) else 0.0
+
+
 def sketch_bands(image: np.ndarray) -> Sketch:
     """Summarise each band of an `(H,W,C)` float image, leaving out the pixels without data."""
     step = math.ceil(math.sqrt(image.shape[0] * image.shape[1] / _MOST_SAMPLES))
     sketch = []
     for band in image[::step, ::step].transpose(2, 0, 1):
-        known = np.sort(band[(np.abs(band) < 1e38) & ~np.isin(band, _FILLERS)])
+        known = np.sort(_known(band))
         places = np.rint(_QUANTILES * (len(known) - 1)).astype(int)
         values = known[places] if len(known) else np.zeros(len(places))
         sketch.append([len(known) * step**2, *values.tolist()])

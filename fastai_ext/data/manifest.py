@@ -128,6 +128,7 @@ class Manifest(BaseModel):
     bands: int
     decoder: Decoder = "auto"
     mask_decoder: Decoder = "auto"
+    byte_white: float = 1.0  # what a byte's 255 is in the units of the set's deep images
     is_early: bool = False  # whether 0.1 or 0.2 began the run, whose split and pixels it keeps
     sides: Sides = {}  # where the hold-out put each image, so that none ever changes sides
 

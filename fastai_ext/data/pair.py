@@ -9,7 +9,15 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fastai_ext.imaging.decoding import RawMask, pillow, read_image, read_mask, read_rgb
+from fastai_ext.imaging.decoding import (
+    RawMask,
+    Survey,
+    pillow,
+    read_image,
+    read_mask,
+    read_rgb,
+    survey,
+)
 
 __all__ = ["Decoded", "FileKey", "ImageSource", "MaskSource", "Pair", "file_hash", "file_key"]
 
@@ -79,6 +87,9 @@ class Decoded:
     def read(self) -> Any:
         return self.decode(self.path, *self.args)
 
+    def survey(self) -> Survey:
+        return survey(self.path)
+
     def cache_key(self) -> Sequence[object]:
         how = [] if self.decode is read_mask else [self.decode.__name__, *self.args]
         return [*file_key(self.path), *how]
@@ -96,6 +107,10 @@ class Pair(NamedTuple):
     def read_image(self) -> np.ndarray:
         """Return the image's `(H,W,C)` pixels."""
         return read_image(self.image) if self.image_source is None else self.image_source.read()
+
+    def survey(self) -> Survey:
+        """Return what the image's file says of its pixels. A source may have a `survey` too."""
+        return getattr(self.image_source or Decoded(self.image), "survey", Survey)()
 
     def cache_key(self) -> list[object]:
         """Identify the present content of the image and the mask."""

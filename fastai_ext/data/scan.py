@@ -9,7 +9,6 @@ from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import mode
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +18,11 @@ from fastai_ext.base.devices import usable_cores
 from fastai_ext.base.files import remove_leftovers, write_text
 from fastai_ext.base.progress import track
 from fastai_ext.data import relatives
-from fastai_ext.data.levels import Sketch, sketch_bands
-from fastai_ext.data.pair import Pair
+from fastai_ext.data.levels import Sketch, contrast_of, sketch_bands
+from fastai_ext.data.pair import Decoded, FileKey, Pair
 from fastai_ext.errors import DataError, Fault
-from fastai_ext.imaging.decoding import CHANNELS, RawMask
+from fastai_ext.imaging.decoding import CHANNELS, LastBand, RawMask, deep_pixel_type
+from fastai_ext.imaging.decoding.place import displacement
 from fastai_ext.moved import names_once_in
 
 __all__ = [
@@ -36,7 +36,7 @@ __all__ = [
 ]
 __getattr__ = names_once_in(__name__)
 
-_VERSION = 6  # raise it when decoding or `SampleStats` changes
+_VERSION = 7  # raise it when decoding or `SampleStats` changes
 _MOST_VALUES = 4096  # a mask with more is a photo, and its first values are proof enough
 _PAIRS_IN_FLIGHT = 256
 
@@ -61,6 +61,13 @@ class SampleStats(NamedTuple):
     stamp: int = 0  # `stamp_of` the pair, when it was last seen to hold all this
     signature: bytes = b""  # for finding relatives. It is large, so a split drops it
     fingerprint: bytes = b""  # which a split keeps in its place
+    contrast: float = 0.0  # see `contrast_of`
+    is_float: bool = False  # whether the file stores floats
+    last_band: LastBand = ""  # this and the next two: see `Survey`
+    stored_bands: int = 0
+    is_inverted: bool = False
+    no_data: dict[int, int] = {}  # noqa: RUF012 (the mask's counts where the image has no data)
+    misplaced: tuple[str, str] | None = None  # a mask's file that is elsewhere on the map, and how
 
 
 def cache_folder() -> Path:
@@ -100,6 +107,21 @@ def _examine(pair: Pair) -> SampleStats | list[Fault]:
     if faults:
         return faults
     image, mask = parts
+    try:
+        return _describe(pair, image, mask)
+    except DataError as error:
+        return list(error.faults)
+
+
+def _misplaced(pair: Pair, shape: tuple[int, int]) -> tuple[str, str] | None:
+    if pair.annotation:
+        return None
+    layers = [Path(part.path) for part in pair.mask_source.cache_key() if isinstance(part, FileKey)]
+    found = ((str(file), displacement(pair.image, file, shape)) for file in pair.files[1:] + layers)
+    return next(((file, finding) for file, finding in found if finding), None)
+
+
+def _describe(pair: Pair, image: np.ndarray, mask: RawMask) -> SampleStats | list[Fault]:
     height, width = image.shape[:2]
     if mask.values.shape != (height, width):
         finding = f"is {mask.values.shape[1]}x{len(mask.values)}, but its image is {width}x{height}"
@@ -109,7 +131,13 @@ def _examine(pair: Pair) -> SampleStats | list[Fault]:
     values, counts = (part[:_MOST_VALUES] for part in count_values(mask.values))
     counts[-1] += height * width - counts.sum()  # under a threshold, the rest are of its class
     colours = [] if mask.palette is None else mask.palette[values].tolist()
-    deep = image.dtype != np.uint8
+    deep, survey, no_data = image.dtype != np.uint8, pair.survey(), {}
+    if survey.no_data is not None and survey.no_data.any():
+        hidden = (
+            part[:_MOST_VALUES].tolist() for part in count_values(mask.values[survey.no_data])
+        )
+        no_data = dict(zip(*hidden, strict=True))
+    is_file = pair.image_source is None or isinstance(pair.image_source, Decoded)
     return SampleStats(
         height,
         width,
@@ -126,6 +154,14 @@ def _examine(pair: Pair) -> SampleStats | list[Fault]:
         sketch_bands(image) if deep else [],
         mask_digest(mask, values.tolist()),
         signature=relatives.signature(image),
+        contrast=contrast_of(image),
+        is_float=deep
+        and (deep_pixel_type(pair.image) == "float32" if is_file else bool(image.max() > 1)),
+        last_band=survey.last_band,
+        stored_bands=survey.stored_bands,
+        is_inverted=survey.is_inverted,
+        no_data=no_data,
+        misplaced=_misplaced(pair, (height, width)) if is_file and survey.stored_bands else None,
     )
 
 
@@ -135,13 +171,14 @@ def stamp_of(pair: Pair) -> int:
     return int(digest[:15], 16)  # it fits an int64
 
 
-def _as_row(sample: SampleStats) -> SampleStats:
-    return sample._replace(signature=b64encode(sample.signature).decode(), fingerprint="")  # type: ignore[arg-type]
+def _as_row(sample: SampleStats) -> list[object]:
+    return [b64encode(part).decode() if isinstance(part, bytes) else part for part in sample]
 
 
 def _from_row(row: list[Any]) -> SampleStats:
     sample = SampleStats(*row)
-    return sample._replace(signature=b64decode(sample.signature), fingerprint=b"")
+    no_data = {int(value): count for value, count in sample.no_data.items()}
+    return sample._replace(signature=b64decode(sample.signature), fingerprint=b"", no_data=no_data)
 
 
 def _read_cache(path: Path) -> dict[int, SampleStats]:
@@ -161,21 +198,7 @@ def _examine_all(pairs: list[Pair]) -> Iterator[SampleStats | list[Fault]]:
             yield from pool.map(_examine, pairs[start : start + _PAIRS_IN_FLIGHT])
 
 
-def _band_faults(stats: dict[Pair, SampleStats], bands: int | None) -> list[Fault]:
-    """Name the images whose number of bands isn't `bands`, or else the commonest."""
-    usual = bands or mode([sample.bands for sample in stats.values()] or [CHANNELS])
-    remedy = "Save every image with the same bands. A grey image counts as three."
-    others = f"the run's have {usual}" if bands else f"others have {usual}"
-    return [
-        Fault(str(pair.image), f"has {sample.bands} bands, where {others}", remedy)
-        for pair, sample in stats.items()
-        if sample.bands != usual
-    ]
-
-
-def scan_pairs(
-    root: Path, pairs: Sequence[Pair], bands: int | None = None
-) -> tuple[dict[Pair, SampleStats], list[Fault]]:
+def scan_pairs(root: Path, pairs: Sequence[Pair]) -> tuple[dict[Pair, SampleStats], list[Fault]]:
     """Return the statistics of the sound pairs, and the faults of the others."""
     name = hashlib.blake2b(os.fsencode(root.resolve()), digest_size=12).hexdigest()
     cache = cache_folder() / f"scan-{_VERSION}.{relatives.VERSION}-{name}.json"
@@ -194,4 +217,4 @@ def scan_pairs(
         except OSError as error:
             message = f"The scan can't be remembered ({error}). Point XDG_CACHE_HOME elsewhere."
             warnings.warn(message, stacklevel=2)
-    return sound, faults + _band_faults(sound, bands)
+    return sound, faults

@@ -21,7 +21,7 @@ from fastai_ext.data.relatives import signature
 from fastai_ext.data.scan import SampleStats, count_values, stamp_of
 from fastai_ext.errors import InputError
 from fastai_ext.imaging.decoding import CHANNELS
-from fastai_ext.imaging.preprocessing import as_array, as_tensor
+from fastai_ext.imaging.preprocessing import as_array, as_tensor, in_deep_units
 
 __all__ = ["CheckedSplit", "CustomSplit", "Split", "counts_own_pixels"]
 
@@ -35,6 +35,8 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
     reader: LabelScheme | None = None  # what the scanned masks were taken to mean
     groups: list[str] | None = None  # each pair's patient, video or relatives, unless all are alone
     group_ids: Sequence[str] = ()  # the same even then, since a group may go on in another split
+
+    byte_white, is_early = 1.0, False  # as in the `Manifest`
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -108,9 +110,12 @@ class Split(CheckedSplit):
         is_region: bool = False,
         groups: Mapping[Pair, str] | None = None,
         trained: Container[str] = (),
+        byte_white: float = 1.0,
+        is_early: bool = False,
     ) -> None:
         """`trained` are the groups that the training split has too."""
         self.is_region, self.reader, self._trained = is_region, reader, trained
+        self.byte_white, self.is_early = byte_white, is_early
         self.pairs = list(facts)
         self.facts = [
             sample._replace(signature=b"", fingerprint=fingerprint(sample.signature))
@@ -134,7 +139,9 @@ class Split(CheckedSplit):
         if stamp != facts.stamp:  # it was only touched, and needn't be compared again
             self.facts[index] = facts._replace(stamp=stamp)
         mask = self.reader.read(stored, facts, pair.mask_source.name)
-        return as_tensor(image), torch.from_numpy(mask)
+        if facts.no_data and not self.is_early:
+            mask[pair.survey().no_data] = self.reader.ignore_index
+        return as_tensor(in_deep_units(image, self.byte_white)), torch.from_numpy(mask)
 
     def subset(self, indices: Sequence[int]) -> "Split":
         part, ids = copy(self), self.group_ids
@@ -166,7 +173,8 @@ class Split(CheckedSplit):
     @property
     def dtypes(self) -> list[tuple[torch.dtype, torch.dtype]]:
         mask = torch.from_numpy(np.empty(0, self.reader.dtype)).dtype
-        return [(torch.float32 if facts.deep else torch.uint8, mask) for facts in self.facts]
+        of_bytes = torch.uint8 if self.byte_white == 1 else torch.float32
+        return [(torch.float32 if facts.deep else of_bytes, mask) for facts in self.facts]
 
     @property
     def image_paths(self) -> list[Path]:
@@ -174,7 +182,7 @@ class Split(CheckedSplit):
 
     @property
     def images_are_files(self) -> bool:
-        return all(pair.image_source is None for pair in self.pairs)
+        return self.byte_white == 1 and all(pair.image_source is None for pair in self.pairs)
 
     def pair_name(self, index: int) -> str:
         return self.pairs[index].name
@@ -183,9 +191,10 @@ class Split(CheckedSplit):
         totals = np.zeros(len(self.reader.classes), np.int64)
         for facts in self.facts:
             labels = self.reader.meanings(facts.kind, facts.values, facts.colours)
-            for label, count in zip(labels, facts.counts, strict=True):
+            no_data = {} if self.is_early else facts.no_data
+            for label, value, count in zip(labels, facts.values, facts.counts, strict=True):
                 if label != self.reader.ignore_index:
-                    totals[label] += count
+                    totals[label] += count - no_data.get(value, 0)
         return totals
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -14,6 +15,7 @@ from torch import Tensor
 from fastai_ext.base.limits import LARGEST_SIZE, MOST_ENLARGED_PIXELS, MOST_PIXELS
 from fastai_ext.base.ops import is_traced
 from fastai_ext.errors import InputError
+from fastai_ext.imaging.decoding import read_image, read_rgb
 
 __all__ = [
     "CAFFE",
@@ -25,6 +27,7 @@ __all__ = [
     "as_tensor",
     "enlargement_fault",
     "in_band_groups",
+    "in_deep_units",
     "resize_labels",
     "resize_pixels",
 ]
@@ -41,6 +44,12 @@ def as_array(image: Tensor) -> np.ndarray:
 def as_tensor(pixels: np.ndarray) -> Tensor:
     """View an `(H,W,C)` array as a `(C,H,W)` tensor."""
     return torch.from_numpy(pixels).permute(2, 0, 1)
+
+
+def in_deep_units(pixels: np.ndarray, byte_white: float) -> np.ndarray:
+    """Return bytes as floats up to `byte_white`, unless that is 1, as which they count anyway."""
+    is_scaled = byte_white != 1 and pixels.dtype == np.uint8
+    return pixels * np.float32(byte_white / 255) if is_scaled else pixels
 
 
 def in_band_groups(operation: Callable[[np.ndarray], np.ndarray], pixels: np.ndarray) -> np.ndarray:
@@ -106,6 +115,9 @@ class Preprocessing:
         rgb_only: Leave out the bands after the third.
         source_size: The shorter side of the data's images, if all have one size, as tiles do.
             A `Predictor` doesn't shrink a far larger image unless it is told to.
+        byte_white: What a byte's 255 is in the units of `levels`. It is 4095 / 65535 for a set
+            that has 8-bit images beside 12-bit ones.
+        early_tiffs: Don't invert deep TIFFs that are white at zero, as 0.2 didn't.
     """
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
@@ -117,6 +129,8 @@ class Preprocessing:
     levels: Levels | None = None
     rgb_only: bool = False
     source_size: int | None = field(default=None, compare=False)
+    byte_white: float = 1.0
+    early_tiffs: bool = field(default=False, compare=False)
 
     kept_on_export = normalises = True  # read by `compat.exports`
 
@@ -126,6 +140,8 @@ class Preprocessing:
                 raise InputError(
                     f"{name}={length} must be a length of 1 pixel or more, up to {LARGEST_SIZE:,}."
                 )
+        if not 0 < self.byte_white < float("inf"):
+            raise InputError(f"byte_white={self.byte_white} must be a number above 0.")
         if self.levels is None:
             return
         levels = tuple((float(low), float(high)) for low, high in self.levels)
@@ -136,7 +152,7 @@ class Preprocessing:
         object.__setattr__(self, "levels", levels)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"rgb_only": True} | state)  # the first release's exports lack it
+        vars(self).update({"rgb_only": True, "early_tiffs": True} | state)  # old exports lack them
 
     @property
     def bands(self) -> int:
@@ -153,6 +169,15 @@ class Preprocessing:
             return self
         mean, std = (tuple(islice(cycle(values), bands)) for values in (self.mean, self.std))
         return replace(self, mean=mean, std=std, levels=None)
+
+    def read(self, path: Path) -> np.ndarray:
+        """Return a file's `(H,W,C)` pixels, read as the model's training images were.
+
+        Args:
+            path: The image's file.
+        """
+        pixels = read_rgb(path) if self.rgb_only else read_image(path, self.bands, self.early_tiffs)
+        return in_deep_units(pixels, self.byte_white)
 
     def _checked(self, images: Tensor) -> Tensor:
         """Return the bands that the model takes."""
@@ -189,7 +214,9 @@ class Preprocessing:
         """
         if self.levels is None:
             return self._cleaned(images)
-        images = self._cleaned(images / 255 if images.dtype == torch.uint8 else images)
+        images = self._cleaned(
+            images / (255 / self.byte_white) if images.dtype == torch.uint8 else images
+        )
         low, high = self._bounds(images)
         return images.sub_(low).div_(high - low)
 

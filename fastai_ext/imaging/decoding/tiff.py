@@ -70,6 +70,7 @@ class Survey(NamedTuple):
 
     no_data: np.ndarray | None = None  # `(H,W)` booleans, if any pixel has no data
     last_band: LastBand = ""
+    stored_bands: int = 0  # with that band
     is_inverted: bool = False  # whether it is deeper than a byte, and white at zero
 
 
@@ -250,6 +251,7 @@ def survey(path: Path) -> Survey:
         is_placed, is_deep = _is_placed(page), page.bitspersample > 8
         may_lack_data = _NO_DATA in page.tags or (is_placed and page.dtype.kind == "f")
         needs_samples = may_lack_data or _is_in_doubt(page)
+        stored_bands = page.samplesperpixel
         is_inverted = is_deep and page.photometric == _WHITE_IS_ZERO
         gaps = [  # GDAL's validity mask, which a JPEG-compressed file has in place of a value
             _upright(series.asarray() == 0, _orientation_of(page))
@@ -265,7 +267,7 @@ def survey(path: Path) -> Survey:
         if may_lack_data:
             gaps.append(reduce(np.logical_and, (_gaps(band, stored.no_data) for band in bands)))
     no_data = reduce(np.logical_or, gaps) if any(gap.any() for gap in gaps) else None
-    return Survey(no_data, last_band, is_inverted)
+    return Survey(no_data, last_band, stored_bands, is_inverted)
 
 
 def _gaps(band: np.ndarray, no_data: float | None) -> np.ndarray:
