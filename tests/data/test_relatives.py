@@ -77,6 +77,11 @@ def test_overlapping_tiles_join_by_scene(stride, is_numbered):
     assert found == [[*range(9)], [*range(9, 18)]]
 
 
+def test_a_set_that_is_all_one_pan_is_one_group():
+    scene = texture(0)
+    assert groups_of([noisy(scene[:, 3 * n :][:, :180], n) for n in range(20)]) == [[*range(20)]]
+
+
 def test_frames_that_share_only_their_layout_join_by_clip_if_they_are_named_in_order():
     frames = []
     for clip in range(2):

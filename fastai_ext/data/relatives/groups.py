@@ -13,8 +13,9 @@ from fastai_ext.data.relatives.signatures import RECORD, unpack_detail
 
 __all__ = ["find_groups"]
 
-_RELATED = 0.15  # the least `agreement` of relatives. Unrelated photos stay under 0.06
-_SURELY_RELATED = 0.8
+_RELATED = 0.15  # the least `agreement` of relatives, in a set with no look-alikes
+_SURELY_RELATED = 0.8  # in any set
+_CENTRED = 5  # pixels of a signature's detail
 _FEWEST_TO_COMPARE = 16  # a smaller set can't show what is usual among its images
 _MOST_FAILURES = 10_000  # in a search, which bounds the time that look-alikes take
 _DISTANT = range(4, 68)  # places in the order of names
@@ -29,7 +30,9 @@ def _usual_agreement(records: np.ndarray) -> float:
         pair = records[rng.choice(len(records), 2, replace=False)]
         one, other = map(unpack_detail, pair["detail"])
         poses = [*likely_shifts(one, other), *(pose for _, _, pose in propose_pairs(pair))]
-        scores.append(max((agreement(one, other, pose) for pose in poses), default=0))
+        # Pairs that fit only when shifted are views of one scene, which must not raise the bar.
+        centred = [pose for pose in poses if np.hypot(*pose[:, 2]) <= _CENTRED]
+        scores.append(max((agreement(one, other, pose) for pose in centred), default=0))
     return max(float(np.quantile(scores, 0.25)), 0)
 
 
