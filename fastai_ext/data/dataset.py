@@ -425,7 +425,7 @@ def _notes_on_pixels(stats: list[SampleStats], byte_white: float) -> list[str]:
 
 def _without_split(folder: str) -> str:
     split, other_words = split_word(folder)
-    return other_words if split else folder
+    return (other_words or "*") if split else folder
 
 
 def _notes_on(groups: Groups, *, are_named: bool) -> list[str]:

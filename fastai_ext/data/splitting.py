@@ -199,16 +199,17 @@ class Splitter:
     def _sides_of(self, keys: Mapping[Pair, str], part: float | Fold) -> dict[str, Side]:
         """Give each key a side. Those that have one keep it, and new ones follow their group."""
         side_of = {key: side for side, text in self.sides.items() for key in text.split()}
-        if side_of.keys() >= set(keys.values()):
-            return side_of
         labelled = [pair for pair in keys if pair not in self._drafts]
-        is_one_scene = self.options.group is None and len({self.groups[it] for it in keys}) == 1
-        if is_one_scene and len(labelled) > 1:
-            val, train = hold_out_stretch(list(keys), labelled, part)
+        is_one_group = len({self.groups[pair] for pair in keys}) == 1
+        if is_one_scene := is_one_group and self.options.group is None and len(labelled) > 1:
             self.notes.append(
                 "All the images are related, as one video's frames are. So a stretch of them is "
                 "held out, in the order of their names. The score holds only for this scene."
             )
+        if side_of.keys() >= set(keys.values()):
+            return side_of
+        if is_one_scene:
+            val, train = hold_out_stretch(list(keys), labelled, part)
             stretches: dict[Side, list[Pair]] = {"neither": [*keys], "train": train, "val": val}
             fresh = {keys[pair]: side for side, pairs in stretches.items() for pair in pairs}
             return fresh | side_of

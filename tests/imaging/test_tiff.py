@@ -60,6 +60,12 @@ def test_a_tiff_of_bytes_is_what_pillow_shows(tmp_path, mode, options):
     np.testing.assert_array_equal(read_image(path), expected)
 
 
+def test_an_uncompressed_file_that_pillow_converts_is_turned_upright(saved):
+    inks = np.dstack([255 - PHOTO, 0 * LABELS])
+    path = saved(inks, photometric="separated", metadata=None, extratags=[(274, 3, 1, 6)])
+    np.testing.assert_array_equal(read_image(path), np.rot90(PHOTO, -1))
+
+
 def test_a_fourth_band_that_its_writer_called_alpha_is_kept_unless_it_looks_it(saved):
     infrared = np.dstack([PHOTO, PHOTO[::-1, :, 0]])
     np.testing.assert_array_equal(read_image(saved(infrared)), infrared)
@@ -106,6 +112,12 @@ def test_the_stored_value_is_the_label(saved, dtype, options):
         path = saved(LABELS.astype(dtype), **options)
     except NotImplementedError:
         pytest.skip("this imagecodecs can't write packed bits")
+    np.testing.assert_array_equal(read_mask(path).values, LABELS)
+
+
+def test_a_geotiff_masks_alpha_is_no_label(saved):
+    samples = np.dstack([LABELS, np.full_like(LABELS, 255)])
+    path = saved(samples, extrasamples=[2], extratags=PLACE, **PLAIN)
     np.testing.assert_array_equal(read_mask(path).values, LABELS)
 
 
