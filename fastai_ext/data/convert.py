@@ -16,10 +16,11 @@ from fastai_ext.base.progress import track
 from fastai_ext.data.dataset import SegmentationData
 from fastai_ext.data.discover.labels.class_files import EXACT_HEADER, read_class_table
 from fastai_ext.data.listing import READABLE_SUFFIXES, is_hidden
-from fastai_ext.data.pair import Pair
+from fastai_ext.data.pair import Decoded, Pair
 from fastai_ext.data.predicted import is_unchanged_prediction, pixel_signature
 from fastai_ext.data.splits import Split
 from fastai_ext.errors import DataError, InputError, some
+from fastai_ext.imaging.decoding import read_image
 from fastai_ext.imaging.georeference import companions, find_place
 
 __all__ = ["check_destination", "write_dataset"]
@@ -59,7 +60,7 @@ def write_dataset(dataset: SegmentationData, out: Path) -> int:
     check_destination(out, [dataset.root, *folders])  # links and lists may lead out of the root
     with locked(out / _STAGE, wait=False):
         _write_staged(dataset, splits, out)
-    remade = dict.fromkeys(pair.image for pair in pairs if pair.image_source is not None)
+    remade = dict.fromkeys(pair.image for pair in pairs if not _is_copied(pair))
     if placed := [image for image in remade if companions(image) or find_place(image).tags]:
         warnings.warn(
             f"{len(placed)} image(s) were cut or joined, and their copies have no place on the "
@@ -107,6 +108,8 @@ def _write_split(dataset: SegmentationData, split: Split, images: Path, masks: P
         labels = split.reader.read(source.read(), facts, source.name)
         values = labels.astype(np.uint8 if void == 255 else np.uint16)
         values[labels == dataset.ignore_index] = void
+        if facts.no_data and not _is_copied(pair):  # the new image won't mark it
+            values[pair.survey().no_data] = void
         has_void |= bool(values.max() == void)
         mask = Image.fromarray(values)
         if void == 255:
@@ -135,8 +138,15 @@ def _file_names(pairs: Iterable[Pair]) -> Iterator[str]:
         yield name
 
 
+def _is_copied(pair: Pair) -> bool:
+    """Return whether an image is one whole file. The copied set settles its bands alike."""
+    source = pair.image_source
+    is_whole = source is None or (isinstance(source, Decoded) and source.decode is read_image)
+    return is_whole and pair.image.suffix.lower() in READABLE_SUFFIXES
+
+
 def _write_image(pair: Pair, stem: Path) -> None:
-    if pair.image_source is None and pair.image.suffix.lower() in READABLE_SUFFIXES:
+    if _is_copied(pair):
         for path in (pair.image, *companions(pair.image)):
             shutil.copyfile(path, f"{stem}{path.name[len(pair.image.stem) :]}")
         return

@@ -25,7 +25,7 @@ from fastai_ext.errors import DataError, Fault, cause_of, printable, some
 from fastai_ext.imaging.decoding.pixels import refusal
 from fastai_ext.inference.areas import AreaRow, add_areas, earlier_rows
 from fastai_ext.inference.decision import RowScores
-from fastai_ext.inference.inputs import ImageMismatch, check_all_channels, read_for
+from fastai_ext.inference.inputs import ImageMismatch, check_all_channels
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
 from fastai_ext.inference.outputs import Output, OutputPlan, Prediction, identity, of_other_images
 from fastai_ext.inference.predictor import Predictor, read_scores
@@ -112,7 +112,7 @@ def predict_files(
     def read(job: _Job) -> _Job:
         files = job.files
         with job.blamed():
-            photo = read_for(files[0], steps) if len(files) == 1 else read_channels(files)
+            photo = steps.read(files[0]) if len(files) == 1 else read_channels(files)
             if plan.channel_files and len(files) == 1:
                 check_all_channels(photo)
             job.photo = photo

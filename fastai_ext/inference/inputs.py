@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastai_ext.base.files import PathLike
 from fastai_ext.errors import InputError
-from fastai_ext.imaging.decoding import CHANNELS, as_pixels, read_image, read_rgb, rgb_pixels
+from fastai_ext.imaging.decoding import CHANNELS, as_pixels, rgb_pixels
 from fastai_ext.imaging.preprocessing import DARK, Preprocessing, as_tensor
 
 __all__ = [
@@ -20,7 +20,6 @@ __all__ = [
     "as_batch",
     "as_image",
     "check_all_channels",
-    "read_for",
     "scene_fault",
 ]
 
@@ -58,11 +57,6 @@ def check_all_channels(pixels: np.ndarray) -> None:
         )
 
 
-def read_for(path: Path, preprocessing: Preprocessing) -> np.ndarray:
-    """Decode an image for a model, whose bands settle whether a TIFF's last one is alpha."""
-    return read_rgb(path) if preprocessing.rgb_only else read_image(path, preprocessing.bands)
-
-
 def as_batch(images: Sequence[Tensor]) -> Tensor:
     """Stack images, and don't copy a single one, which may be huge."""
     return images[0].unsqueeze(0) if len(images) == 1 else torch.stack([*images])
@@ -82,7 +76,7 @@ def as_image(
     if isinstance(image, Image.Image):
         image = rgb_pixels(ImageOps.exif_transpose(image))
     elif not isinstance(image, np.ndarray | Tensor):
-        image = read_for(Path(image), preprocessing)
+        image = preprocessing.read(Path(image))
     if channel_files and is_file:
         check_all_channels(np.asarray(image))
     kind = " RGB" if bands == CHANNELS else ""

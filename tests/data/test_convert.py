@@ -2,6 +2,7 @@ import os
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 
@@ -152,3 +153,17 @@ def test_predictions_stay_predictions_and_world_files_come_along(tmp_path, count
     pairs = fx.open_dataset(tmp_path / "out", val_share=0)["train"].pairs
     assert {pair.name: is_unchanged_prediction(pair) for pair in pairs} == {"a": True, "b": False}
     assert sorted(os.listdir(tmp_path / "out/images/train")) == ["a.png", "b.pgw", "b.png", "b.prj"]
+
+
+def test_the_parts_of_a_map_keep_their_no_data(tmp_path):
+    pixels = np.random.default_rng(0).integers(1, 256, (40, 600, 3), np.uint8)
+    pixels[:10] = 0
+    source = write(tmp_path / "in", {"masks/a.png": Image.fromarray(pixels[..., 0] % 3)})
+    (source / "images").mkdir()
+    tags = [(33922, "d", 6, (0, 0, 0, 5, 9, 0), True), (42113, "s", 0, "0", True)]
+    tifffile.imwrite(source / "images/a.tif", pixels, extratags=tags)
+    with pytest.warns(UserWarning, match="no place on the map"):
+        convert.write_dataset(fx.open_dataset(source, classes=list("abc")), tmp_path / "out")
+    for split in ("train", "val"):
+        [mask] = map(np.array, map(Image.open, (tmp_path / "out/masks" / split).iterdir()))
+        assert (mask == 255).mean(1).tolist() == [1] * 10 + [0] * 30

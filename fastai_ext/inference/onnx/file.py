@@ -15,7 +15,7 @@ from fastai_ext.base.files import Signature
 from fastai_ext.errors import CheckpointError, InputError, cause_of, printable
 from fastai_ext.imaging.card import ModelCard
 from fastai_ext.imaging.decoding import PixelType
-from fastai_ext.imaging.preprocessing import enlargement_fault
+from fastai_ext.imaging.preprocessing import enlargement_fault, in_deep_units
 from fastai_ext.imaging.row_chunks import resized_chunks
 from fastai_ext.inference.decision import RowScores
 from fastai_ext.inference.header import METADATA_KEY, Header, decode_header
@@ -157,6 +157,7 @@ class OnnxScorer:
             raise ImageMismatch(f"The image {finding}. Crop it.")
         if options.size is None and (finding := scene_fault(size, asked)):
             raise ImageMismatch(f"{finding} Only the run or a safetensors file takes a window.")
-        _, probabilities = self.run(as_batch(images))
+        pixels = in_deep_units(as_batch(images).numpy(), own.byte_white)
+        _, probabilities = self.run(torch.from_numpy(pixels))
         for rows, scores in resized_chunks(probabilities, size):
             yield RowScores(rows, scores, are_logits=False)
