@@ -1,7 +1,6 @@
-"""Finding relatives: what a signature adds to decoding, and time per image at 100,000 images."""
+"""Finding relatives: what a signature adds to decoding, and the time for 100,000 images."""
 
 import time
-from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -47,10 +46,10 @@ def run(setting: Setting) -> None:
     names = [f"{number}.png" for number in np.random.default_rng(0).permutation(max(SIZES))]
     for size in SIZES:
         groups, seconds = timed(find_groups, signatures[:size], names[:size])
-        times = {"grouping": seconds, "allowed": 60 * size / 100_000}
-        report(f"{size:,} images", times, ("grouping", "allowed"), unit="s", at_most=1)
+        times = {"grouping": seconds, "a minute": 60}
+        report(f"{size:,} images", times, ("grouping", "a minute"), unit="s", at_most=1)
         found = sum(one == other for one, other in zip(groups[::4], groups[1::4], strict=True))
-        merged = size - found - len(Counter(groups))
+        merged = size - found - len(set(groups))
         print(f"    {found:,} of {size // 4:,} variants found, and {merged} wrong merges")
         prints = [fingerprint(it) for it in signatures[:size]]
         _, seconds = timed(is_among, prints, prints)

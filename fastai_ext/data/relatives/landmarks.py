@@ -33,9 +33,8 @@ def _match_looks(looks: np.ndarray, owners: np.ndarray) -> Iterator[np.ndarray]:
             best = agreement.argmax(1)
             is_close = agreement[np.arange(len(best)), best] >= 64 - 2 * _MOST_DIFFERENT_BITS
             partners[start : start + _BLOCK] = np.where(is_close, block[best], block)
-        yield np.stack([np.minimum(order, partners), np.maximum(order, partners)])[
-            :, order != partners
-        ]
+        matches = np.stack([np.minimum(order, partners), np.maximum(order, partners)])
+        yield matches[:, order != partners]
 
 
 def _repeated_matches(records: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -49,10 +48,8 @@ def _repeated_matches(records: np.ndarray, shape: tuple[int, ...]) -> np.ndarray
     matches.sort()  # `np.unique` takes several times the memory
     matches = np.append(matches[:1], matches[1:][matches[1:] != matches[:-1]])
     pairs = matches // shape[-1] ** 2
-    is_same = pairs[1:] == pairs[:-1]
-    return (
-        matches[np.append(is_same, False) | np.append(False, is_same)] if len(matches) else matches
-    )
+    is_repeat = np.concatenate([[False], pairs[1:] == pairs[:-1], [False]])[: len(pairs) + 1]
+    return matches[is_repeat[1:] | is_repeat[:-1]]
 
 
 def _fit_poses(
@@ -98,9 +95,8 @@ def propose_pairs(records: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
     shape = (len(records),) * 2 + (landmarks.shape[1],) * 2  # two images, and a landmark of each
     matches = _repeated_matches(records, shape)
     for start in range(0, len(matches), _MOST_MATCHES):
-        one, other, slot, other_slot = np.unravel_index(
-            matches[start : start + _MOST_MATCHES], shape
-        )
+        chunk = matches[start : start + _MOST_MATCHES]
+        one, other, slot, other_slot = np.unravel_index(chunk, shape)
         pairs = one * len(records) + other
         fits.append(_fit_poses(pairs, landmarks[one, slot], landmarks[other, other_slot]))
     if fits:
