@@ -12,7 +12,7 @@ from fastai_ext.data.discover.folders import NothingFound, any_folders
 from fastai_ext.data.discover.left_over import check_left_over, unknown_annotations
 from fastai_ext.data.discover.lists import named_list, usual_lists
 from fastai_ext.data.discover.public_sets import PUBLIC_SETS, mapillary
-from fastai_ext.data.discover.regions import anomaly_set, by_region
+from fastai_ext.data.discover.regions import by_region, inspection_set
 from fastai_ext.data.discover.several_masks import folder_per_image
 from fastai_ext.data.discover.unused import (
     notes_on,
@@ -21,7 +21,7 @@ from fastai_ext.data.discover.unused import (
 )
 from fastai_ext.data.formats import sound_parts
 from fastai_ext.data.formats.labelme import is_converted
-from fastai_ext.data.formats.layout import TRAINING, Layout, Pairing, other_splits, subfolders
+from fastai_ext.data.formats.layout import TRAINING, Layout, other_splits, subfolders
 from fastai_ext.data.formats.readers import (
     ENDINGS,
     is_uncorrected,
@@ -40,7 +40,8 @@ __all__ = ["GUESSES", "discover", "find_annotations", "unreadable_halves"]
 _Guess = Callable[[Path, DataOptions], Layout | None]
 # The first that returns a layout wins, so the particular comes before the general.
 # The last one takes any folder, or raises the error that says what was expected.
-GUESSES: list[_Guess] = [*PUBLIC_SETS, usual_lists, folder_per_image, any_folders]
+GUESSES: list[_Guess] = [*PUBLIC_SETS, usual_lists, folder_per_image, inspection_set, any_folders]
+_SINCE_0_2 = (mapillary, inspection_set)
 _MASK_WORD = re.compile("(?i)mask|label|seg|gt|truth|ann|target")
 
 
@@ -59,7 +60,7 @@ def discover(
         DataError: There are none, or the files could be read in several ways.
     """
     unreadable = list_unreadable(path)
-    guesses = guesses or (GUESSES if is_early else [mapillary, anomaly_set, *GUESSES])
+    guesses = guesses or [guess for guess in GUESSES if not (is_early and guess in _SINCE_0_2)]
     try:
         layout = _find(path, options, guesses, is_early)
     except DataError as error:
@@ -103,10 +104,9 @@ def _find(path: Path, options: DataOptions, guesses: Sequence[_Guess], is_early:
         layout = annotations() or layout
     if is_early or layout.source.reader != "folders" or layout.source.layers or layout.table:
         return layout
-    has_sound = bool(sound_parts.among(layout)) and not options.skip_unpaired
-    if not layout.pairs or (has_sound and not layout.splits.get("train", Pairing()).pairs):
+    if not layout.pairs:
         return by_region(path, options) or layout
-    if has_sound:
+    if sound_parts.among(layout) and not options.skip_unpaired:
         layout.source = replace(layout.source, reader="folders with sound parts")
         sound_parts.add(layout, options)
     return layout

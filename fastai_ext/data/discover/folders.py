@@ -194,7 +194,12 @@ def _each_has_pairs(root: Path, options: DataOptions, parts: dict[str, _Part]) -
     """Return whether each folder is a patient or a kind, with the masks beside the images."""
     if any(part.keys() != {"train"} for part in parts.values()):
         return False
-    pairs = guess_pairs(root, root, options.mask_suffix).pairs if parts else []
+    is_deep = not all(_count_files(part["train"]) for part in parts.values())
+    if not parts or (is_deep and len(parts) == 1):  # an archive's own folder is entered later
+        return False
+    pairs = guess_pairs(root, root, options.mask_suffix).pairs
+    if is_deep and any(split_name(part) for pair in pairs for part in pair.name.split("/")[:-1]):
+        return False
     return look_like_masks([pair.files[1] for pair in pairs])
 
 

@@ -160,4 +160,4 @@ def mapillary(root: Path, options: DataOptions) -> Layout | None:
     return None
 
 
-PUBLIC_SETS = [voc, ade20k, cityscapes, camvid, oxford_pets, nnunet_raw]
+PUBLIC_SETS = [voc, ade20k, cityscapes, camvid, oxford_pets, nnunet_raw, mapillary]

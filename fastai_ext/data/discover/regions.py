@@ -1,34 +1,33 @@
 """Find images and masks whose folders lie deeper: by region, by site or by kind of defect."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from fastai_ext.data.discover.folders import question
+from fastai_ext.data.discover.folders import question, with_name_lists
 from fastai_ext.data.discover.labels.class_files import find_class_file
 from fastai_ext.data.discover.pairing import guess_names
 from fastai_ext.data.formats import regions
 from fastai_ext.data.formats.layout import Layout, split_name, split_word, subfolders
-from fastai_ext.data.listing import list_files
+from fastai_ext.data.listing import list_files, walk
 from fastai_ext.data.manifest import DataOptions, PairingRule, Source
 from fastai_ext.data.words import says_images, says_labels, says_other, says_sound
 
-__all__ = ["anomaly_set", "by_region"]
+__all__ = ["by_region", "inspection_set"]
 
 
-def anomaly_set(root: Path, options: DataOptions) -> Layout | None:
-    """Know train/good with test and ground_truth, as in MVTec AD, for one product or several.
+def inspection_set(root: Path, options: DataOptions) -> Layout | None:
+    """Know a folder such as `good` beside the kinds of defect, as in MVTec AD or VisA.
 
-    Each folder numbers its images from 0, so other guesses would give the sound parts masks.
+    Each folder may number its images from 0, so other guesses would give the sound parts masks.
     """
-    for product in [root, *subfolders(root).values()]:
-        train = subfolders(product).get("train")
-        if train and (kinds := subfolders(train)) and all(map(says_sound, kinds)):
-            return by_region(root, options)
-    return None
+    if not any(says_sound(os.path.basename(folder)) for folder, _, _ in walk(root)):
+        return None
+    return by_region(root, options, needs_sound=True)
 
 
-def by_region(root: Path, options: DataOptions) -> Layout | None:
+def by_region(root: Path, options: DataOptions, *, needs_sound: bool = False) -> Layout | None:
     """Pair the files whose paths differ only in folders such as `images` and `ground_truth`."""
     while len(inner := subfolders(root)) == 1 and not find_class_file(root):
         [(name, folder)] = inner.items()
@@ -48,6 +47,9 @@ def by_region(root: Path, options: DataOptions) -> Layout | None:
     paired = guess_names(root, found.images, found.masks, options.mask_suffix)
     if not (paired.pairs and paired.rule):
         return None
+    is_doubtful = paired.faults or len(paired.lone_masks) > len(paired.pairs)
+    if needs_sound and (is_doubtful or not found.sound):
+        return None
     # A set for anomaly detection trains on sound parts alone, from which no defect can be learnt.
     splits = {found.splits[pair.image.parent] or "train" for pair in paired.pairs}
     is_pooled = bool(found.sound) and "train" not in splits
@@ -63,7 +65,7 @@ def by_region(root: Path, options: DataOptions) -> Layout | None:
     layout.notes.append(f"Files are paired as {image} is with its mask {mask}.")
     if is_pooled:
         layout.notes.append("The set's own train split shows no defect, so all splits are pooled.")
-    return layout
+    return with_name_lists(layout)
 
 
 def _kind(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
@@ -45,6 +46,8 @@ def split_by_lists(layout: Layout) -> Layout:
         return layout
     everything, splits = layout.splits["train"], {}
     pairs = {pair.name: pair for pair in everything.pairs}
+    stems = Counter(name.rpartition("/")[2] for name in pairs)  # a list may leave out the folders
+    pairs |= {stem: it for it in everything.pairs if stems[stem := it.name.rpartition("/")[2]] == 1}
     remedy = "Restore the files, or take the name off the list."
     for path, split in lists.items():
         pairing = splits[split] = Pairing()

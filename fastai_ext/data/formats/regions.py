@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from fastai_ext.data.formats import sound_parts
 from fastai_ext.data.formats.layout import Layout, Pairing, split_name, split_word
+from fastai_ext.data.formats.lists import split_by_lists
 from fastai_ext.data.formats.pairing import Named, by_name, pair_names
 from fastai_ext.data.listing import list_files, without_arrays
 from fastai_ext.data.manifest import DataOptions, PairingRule, Source
-from fastai_ext.data.words import says_sound
+from fastai_ext.data.words import says_other, says_sound
 
 __all__ = ["FILES", "FOLDERS", "Sorted", "read", "sorted_files"]
 
@@ -30,14 +31,21 @@ def sorted_files(root: Path, kinds: PairingRule) -> Sorted:
     """Sort the files under `root` by the names of their folders."""
     found = Sorted({}, {}, [], {})
     masks = _in_folders(root, list_files(root, predictions=True), kinds.mask_words, kinds)
-    images = _in_folders(root, list_files(root), kinds.image_words, kinds)
-    places = {folder: _place(folder.relative_to(root), kinds) for folder in [*masks, *images]}
+    files = list_files(root)
+    images, others = (_in_folders(root, files, words, kinds) for words in (kinds.image_words, ()))
+    places = {it: _place(it.relative_to(root), kinds) for it in [*masks, *images, *others]}
     # MVTec's ground_truth lies beside the splits, and has none of its own.
     has_splits = any(places[folder][0] for folder in masks)
     names = {
         folder: [split or "train"] * has_splits + rest for folder, (split, rest) in places.items()
     }
     masked = {tuple(names[folder]) for folder in masks}
+    # Having no masks, `good` may need no inner folder of images, as `crack` beside it does.
+    beside = {name[:-1] for name in masked if name}
+    for folder in others:
+        is_sound = says_sound(folder.name) and not says_other(folder.name)
+        if is_sound and tuple(names[folder][:-1]) in beside:
+            images[folder] = others[folder]
     for side, folders in ((found.masks, masks), (found.images, images)):
         for folder, files in folders.items():
             found.splits[folder] = places[folder][0]
@@ -92,4 +100,4 @@ def read(source: Source, root: Path, options: DataOptions) -> Layout:
     for mask in paired.lone_masks:
         side(mask).lone_masks.append(mask)
     layout.faults += paired.faults
-    return sound_parts.add(layout, options)
+    return split_by_lists(sound_parts.add(layout, options))

@@ -26,9 +26,8 @@ def read(files: Sequence[Path], found: Annotations) -> Layout:
     """Read the files, for the images in the folders of those that they are named after."""
     finder, labels = found.finder, dict[Path, Path]()
     folders = {path.parent for path in files}
-    texts = (path for path in list_files(finder.root, {".txt"}) if path.parent in folders)
-    empty = [path for path in texts if path.stat().st_size < 8 and not path.read_bytes().strip()]
-    for path in [*files, *empty]:
+    # An empty or a damaged file isn't among `files`, and counts if it is named after an image.
+    for path in (path for path in list_files(finder.root, {".txt"}) if path.parent in folders):
         name = path.relative_to(finder.root).with_suffix("").as_posix()
         image = finder.find(name, path, finder.split_of(path))
         if image and (first := labels.setdefault(image, path)) != path:
@@ -41,10 +40,8 @@ def read(files: Sequence[Path], found: Annotations) -> Layout:
         if split and path not in labels.values()
         for image in yolo.listed_images(path, split, found)
     }
-    images, paired = (
-        list(splits) or sorted([*labels, *finder.beside(set(labels))]),
-        {*labels.values()},
-    )
+    images = list(splits) or sorted([*labels, *finder.beside(set(labels))])
+    paired = set(labels.values())
     entries = [yolo.annotation(it, labels.get(it), splits.get(it), None) for it in images]
     entries += [yolo.annotation(None, path, None, None) for path in files if path not in paired]
     # Until here a shape's label is its number.
@@ -55,7 +52,7 @@ def read(files: Sequence[Path], found: Annotations) -> Layout:
         found.images.append(entry._replace(shapes=own))
     found.declared += names.values()
     yolo.check_backgrounds(found, paired)
-    return found.layout([*files, *empty], by_area=True)
+    return found.layout(files, by_area=True)
 
 
 def _names(files: Sequence[Path], used: set[int], found: Annotations) -> dict[int, str]:
@@ -75,11 +72,14 @@ def _names(files: Sequence[Path], used: set[int], found: Annotations) -> dict[in
 
 def _listed(path: Path) -> list[dict[int, str]]:
     """Return a class file's readings, from the likeliest. In the last, no line is a heading."""
+    rows = read_rows(path)
+    is_list = all(len(row.cells) == 1 for row in rows)
+    lines = [dict(enumerate(class_name(row.text) for row in rows))] * is_list
+    if len(rows) == 1 and rows[0].text.isalpha():  # such as "label", which is then no heading
+        return lines
     table = read_class_table(path)
     readings = [
         {value: IGNORED if at is None else class_name(it.names[at]) for value, at in it.ids.items()}
         for it in filter(None, (table, table.alternative))
     ]
-    rows = read_rows(path)
-    is_list = all(len(row.cells) == 1 for row in rows)
-    return readings + [dict(enumerate(class_name(row.text) for row in rows))] * is_list
+    return readings + lines

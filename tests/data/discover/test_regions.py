@@ -35,6 +35,23 @@ def test_folders_by_region(tmp_path, image, mask):
     assert rows_in(tmp_path) == {"train": ROWS[:2], "val": ROWS[2:]}
 
 
+def test_lists_of_names_split_the_regions(tmp_path):
+    files = each("{split}ton/img/x{n}.png", PHOTOS) | each("{split}ton/gt/x{n}.png", LABELS)
+    write(tmp_path, files | CLASSES | {"train.txt": "x1.png\nx10.png", "val.txt": "x11\nx12"})
+    assert rows_in(tmp_path) == {"train": ROWS[:2], "val": ROWS[2:]}
+
+
+def test_normal_maps_are_no_sound_parts(tmp_path):
+    files = each("a/images/{n}.png", PHOTOS) | each("a/masks/{n}.png", LABELS) | CLASSES
+    assert rows_in(write(tmp_path, files | each("normal/{n}.png", PHOTOS))) == {"train": ROWS}
+
+
+def test_an_archives_folders_keep_the_splits_of_masks_beside_images(tmp_path):
+    files = each("{split}/{n}.png", PHOTOS) | each("{split}/{n}_mask.png", LABELS) | CLASSES
+    write(tmp_path / "zip" / "set", files)
+    assert rows_in(tmp_path) == {"train": ROWS[:2], "val": ROWS[2:]}
+
+
 def test_rival_masks_in_a_region(tmp_path):
     files = each("{split}/a/images/{n}.png", PHOTOS) | each("{split}/a/gt/{n}.png", LABELS)
     write(tmp_path, files | each("{split}/a/masks/{n}.png", OTHERS) | CLASSES)
@@ -49,6 +66,8 @@ def test_rival_masks_in_a_region(tmp_path):
         ("test/dent/{n}.png", "ground_truth/dent/{n}_mask.png", "train/good/1.png"),
         ("cap/test/ko/{n}.png", "cap/ground_truth/ko/{n}.png", "cap/test/ok/1.png"),
         ("Images/Anomaly/{n}.png", "Masks/Anomaly/{n}.png", "Images/Normal/1.png"),
+        ("crack/images/{n}.png", "crack/masks/{n}.png", "good/1.png"),
+        ("crack/{n}.png", "masks/crack/{n}.png", "good/1.png"),
         ("Crack/Imgs/{n}.jpg", "Crack/Imgs/{n}.png", "no_defect/Imgs/1.jpg"),
     ],
 )

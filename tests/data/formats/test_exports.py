@@ -96,6 +96,11 @@ def test_a_misnamed_yolo_file_makes_no_background(tmp_path, name):
     assert early_names(tmp_path) == {"train": ["a", "b"]}
 
 
+def test_a_damaged_yolo_file_makes_no_background(tmp_path):
+    with pytest.raises(DataError, match="b.txt: is damaged"):
+        opened(tmp_path, IMAGES | SETS["yolo text"] | {"labels/b.txt": "0 2 3 12 3 12 15"})
+
+
 def test_a_copy_of_a_labelled_image_is_no_background(tmp_path):
     with pytest.warns(UserWarning, match="copies.*c.jpg"):
         data = opened(tmp_path, IMAGES | SETS["yolo"] | {"images/c.jpg": None})
