@@ -47,9 +47,9 @@ def test_normal_maps_are_no_sound_parts(tmp_path):
 
 
 def test_an_archives_folders_keep_the_splits_of_masks_beside_images(tmp_path):
-    files = each("{split}/{n}.png", PHOTOS) | each("{split}/{n}_mask.png", LABELS) | CLASSES
+    files = each("{split}/{n}.png", PHOTOS) | each("{split}/{n}_mask.png", LABELS)
     write(tmp_path / "zip" / "set", files)
-    assert rows_in(tmp_path) == {"train": ROWS[:2], "val": ROWS[2:]}
+    assert rows_in(tmp_path, classes=["paper", "ink"]) == {"train": ROWS[:2], "val": ROWS[2:]}
 
 
 def test_rival_masks_in_a_region(tmp_path):
