@@ -268,7 +268,7 @@ def reopen(manifest: Manifest, root: PathLike, options: DataOptions) -> Segmenta
     if places(options) == places(then) and (labels or not source.guessed_classes):
         layout = read_source(source, path, options)
     else:
-        layout = discover(path, options)
+        layout = discover(path, options, is_early=manifest.is_early)
     split = attrgetter("val_share", "seed", "fold", "group")
     sides = manifest.sides if split(options) == split(then) else {}
     return open_layout(layout, options, Known.of(manifest)._replace(labels=labels, sides=sides))

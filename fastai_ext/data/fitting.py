@@ -81,10 +81,8 @@ def fitted(
             f"Build the model with in_channels={bands}."
         )
     result, levels = preprocessing.for_bands(bands), levels_of(split)
-    if split.facts and (result.byte_white, result.early_tiffs) != (
-        split.byte_white,
-        split.is_early,
-    ):
+    reading = split.byte_white, split.is_early
+    if split.facts and (result.byte_white, result.early_tiffs) != reading:
         result = replace(result, byte_white=split.byte_white, early_tiffs=split.is_early)
     whole = ((0.0, 1.0),) * bands
     is_flat = split.facts and _coverage(levels or whole, result.levels or whole) < DARK

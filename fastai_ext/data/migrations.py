@@ -52,7 +52,7 @@ def open_early_run(
     path, classes = existing(root), stored.classes if stored else classes
     layout = _layout_then(path, options, classes)
     if stored and stored.value_names and not layout.table:  # masks came to its annotations later
-        layout = find_annotations(path, options) or layout
+        layout = find_annotations(path, options, is_early=True) or layout
     if stored and stored.class_file:  # it was named in full, and may have moved with the data
         file, found = Path(stored.class_file), find_class_file(layout.root)
         file = found if found and found.name == file.name and not options.classes else file
@@ -67,7 +67,7 @@ def open_early_run(
 def _layout_then(path: Path, options: DataOptions, classes: list[str] | None) -> Layout:
     """Find the run's files. It may have begun on one mask for each image, where there are more."""
     try:
-        layout = discover(path, options)
+        layout = discover(path, options, is_early=True)
     except DataError as error:
         if plain := _one_mask_each(path, options, f"A new one has {error}"):
             return plain
@@ -86,7 +86,7 @@ def _one_mask_each(path: Path, options: DataOptions, remark: str) -> Layout | No
 
     if path.is_dir() and options.images is None and options.masks is None:
         with suppress(DataError):  # then the run didn't begin so
-            layout = discover(path, options, [guess])
+            layout = discover(path, options, [guess], is_early=True)
             if layout.pairs and not any(split.faults for split in layout.splits.values()):
                 return layout
     return None
