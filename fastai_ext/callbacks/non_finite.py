@@ -8,12 +8,11 @@ from fastai.core import is_listy
 from fastai.torch_core import get_model
 from torch import Tensor, nn
 
-from fastai_ext.base.devices import is_out_of_memory
 from fastai_ext.base.distributed import exchange
 from fastai_ext.base.targets import first_target
 from fastai_ext.callbacks.splitting import BatchSplitting
 from fastai_ext.compat.connections import loss_layers
-from fastai_ext.errors import InputError, NonFiniteError, printable, some
+from fastai_ext.errors import InputError, NonFiniteError, cause_of, printable, some
 from fastai_ext.inference.learner_card import stated_label
 from fastai_ext.loop.fit import Fit
 from fastai_ext.loop.handler import FitCallback
@@ -158,10 +157,8 @@ class FiniteLossGuard(FitCallback):
             return _Finding(text, has_diverged=True)
         try:
             trace = self._replayed(model, backward=backward)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            return _Finding("There was no memory to replay the batch. Try a lower lr, or set clip.")
+        except Exception as error:  # such as a lack of memory, which mustn't hide the NaN
+            return _Finding(f"A replay failed ({cause_of(error)}). Try a lower lr, or set clip.")
 
         culprit = trace.bad_output or trace.bad_gradient
         if trace.largest > _HUGE and (culprit or is_loss_bad):

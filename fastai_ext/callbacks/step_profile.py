@@ -34,14 +34,14 @@ _AFTER = {  # what fastai does once the callbacks have had a hook
     "step_end": "optimizer",  # it zeroes the gradients
     "batch_end": _DATA,
 }
-_MODEL = "set precision to auto, or try channels_last, compile, a smaller crop or a smaller model"
+_MODEL = "try precision auto, channels_last, compile, a smaller crop or a smaller model"
 _REMEDIES = {
     _DATA: "raise num_workers (data.workers in a config), or cache decoded images with cache_mb",
     _COPY: "set pin_memory on the loader, and send images as bytes",
     _TRANSFORMS: "make the dl_tfms cheaper, or move them into the data set and raise num_workers",
     "forward": _MODEL,
     "loss": "choose a cheaper loss or a smaller crop, or set compile",
-    "backward": f"freeze the early layers, {_MODEL}",
+    "backward": f"freeze the early layers, or {_MODEL}",
     "optimizer": "raise the batch size or accumulate, so that there are fewer steps",
     _VALIDATION: "raise validate_every",
     "Checkpointer": "save to a faster disk, raise checkpoint_every, or make the epochs longer",

@@ -113,6 +113,7 @@ class Tracking(FitCallback):
         self._open: dict[str, Tracker] = {}
         self._failed: set[str] = set()
         self._pictures: list[np.ndarray] = []
+        self._can_draw = True
 
     def _join(self, fit: Fit) -> None:
         self._fit = fit
@@ -172,10 +173,15 @@ class Tracking(FitCallback):
         return self.upload_pictures or not tracker.is_remote
 
     def on_batch_end(self, train: bool, **kwargs: Any) -> None:
-        if not train and (most := _PICTURES - len(self._pictures)):
-            for name in [name for name, it in self._working() if self._may_see(it)][:1]:
-                with self._guarded(name):
-                    self._pictures += _pictures(self._fit, most)
+        if train or not self._can_draw or len(self._pictures) >= _PICTURES:
+            return
+        try:
+            if any(self._may_see(tracker) for _, tracker in self._working()):
+                self._pictures += _pictures(self._fit, _PICTURES - len(self._pictures))
+        except Exception as error:  # a user's batch may hold anything
+            self._can_draw = False
+            message = f"Predictions can't be drawn ({cause_of(error)}), so trackers get only rows."
+            warnings.warn(printable(message), stacklevel=2)
 
     def on_epoch_end(self, **kwargs: Any) -> None:
         pictures, self._pictures = self._pictures, []

@@ -39,6 +39,7 @@ class Trace:
         self.bad_output: str | None = None
         self.bad_gradient: str | None = None
         self._running = [f"the model ({type(model).__name__})"]
+        self._had_bad_input = [False]
         self._nodes: set[Any] = set()
 
     def forward(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
@@ -49,7 +50,6 @@ class Trace:
                     enter = partial(self._enter, f"the module {path} ({type(layer).__name__})")
                     hooks.enter_context(layer.register_forward_pre_hook(enter))
                     hooks.enter_context(layer.register_forward_hook(self._leave))
-            self._had_bad_input = [False]
             output = function(*inputs)
         self._leave(self.model, inputs, output)
         return output

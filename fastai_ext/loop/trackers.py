@@ -1,4 +1,4 @@
-"""Talk to TensorBoard, MLflow and Weights & Biases, each through the same three methods."""
+"""Talk to TensorBoard, MLflow and Weights & Biases, each through the same few methods."""
 
 import os
 import re
@@ -27,7 +27,6 @@ class Tracker(ABC):
         is_remote: Whether what it gets may leave this machine.
     """
 
-    needs: ClassVar[str]  # a name that only the whole library has
     environment: ClassVar[dict[str, str]] = {}  # set before the import, unless the user has
     can_forget = False  # what it has from `next_epoch` on
     run_id = ""
@@ -36,6 +35,11 @@ class Tracker(ABC):
     @abstractmethod
     def __init__(self, files: RunFiles, run_id: str | None, next_epoch: int) -> None:
         self.next_epoch = next_epoch
+
+    @staticmethod
+    @abstractmethod
+    def import_library() -> None:
+        """Raise `ImportError` if anything that it needs is missing."""
 
     @abstractmethod
     def log_settings(self, settings: Mapping[str, Any]) -> None:
@@ -51,8 +55,11 @@ class Tracker(ABC):
 
 
 class _TensorBoard(Tracker):
-    needs = "torch.utils.tensorboard.SummaryWriter"
     can_forget = True
+
+    @staticmethod
+    def import_library() -> None:
+        import torch.utils.tensorboard  # noqa: F401
 
     def __init__(self, files: RunFiles, run_id: str | None, next_epoch: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -76,8 +83,14 @@ class _TensorBoard(Tracker):
 
 
 class _MLflow(Tracker):
-    needs = "mlflow.MlflowClient"
     environment: ClassVar = {"MLFLOW_DISABLE_TELEMETRY": "true"}
+
+    @staticmethod
+    def import_library() -> None:
+        from mlflow import get_tracking_uri
+
+        if get_tracking_uri().startswith("sqlite:"):  # the default, which mlflow-skinny can't open
+            import_module("alembic")
 
     def __init__(self, files: RunFiles, run_id: str | None, next_epoch: int) -> None:
         import mlflow
@@ -137,7 +150,6 @@ def _for_mlflow(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _WeightsAndBiases(Tracker):
-    needs = "wandb.init"
     environment: ClassVar = {"WANDB_ERROR_REPORTING": "false"}
     is_remote = True  # an offline run is there to be uploaded
     # By default W&B also sends the terminal's text, the code's state and facts of the machine.
@@ -150,6 +162,10 @@ class _WeightsAndBiases(Tracker):
         "x_disable_machine_info": True,
         "x_save_requirements": False,
     }
+
+    @staticmethod
+    def import_library() -> None:
+        from wandb import init  # noqa: F401 (a folder of runs can be imported as `wandb` too)
 
     def __init__(self, files: RunFiles, run_id: str | None, next_epoch: int) -> None:
         import wandb
@@ -202,10 +218,9 @@ def check_trackers(names: Sequence[str]) -> None:
             raise InputError(f"There is no tracker {name!r}. {suggestion(str(name), TRACKERS)}")
         for variable, value in TRACKERS[name].environment.items():
             os.environ.setdefault(variable, value)
-        module, _, attribute = TRACKERS[name].needs.rpartition(".")
-        try:  # a folder of W&B's runs can be imported as `wandb` too
-            getattr(import_module(module), attribute)
-        except (ImportError, AttributeError) as error:
+        try:
+            TRACKERS[name].import_library()
+        except ImportError as error:
             raise InputError(
                 f"The tracker {name} can't be imported ({cause_of(error)}). Install fastai_ext's "
                 f"extra [{name}], or run: pip install {name}"

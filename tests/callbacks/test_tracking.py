@@ -64,7 +64,8 @@ def fake(monkeypatch):
     """The tracker "fake", which is remote, draws random numbers, and fails in its `bad_epochs`."""
 
     class Fake(trackers.Tracker):
-        needs, is_remote, runs, bad_epochs = "os.name", True, {}, ()
+        is_remote, runs, bad_epochs = True, {}, ()
+        import_library = staticmethod(lambda: None)
 
         def __init__(self, files, run_id, next_epoch):
             self.run_id, self.next_epoch = run_id or str(len(self.runs)), next_epoch
