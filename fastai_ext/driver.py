@@ -128,7 +128,6 @@ def fit_and_log(
     compile: bool = False,
     sync_bn: bool = False,
     find_unused_parameters: bool = False,
-    tensorboard: bool = False,
     ema: float | None = None,
     checkpoint_every: int | str | None = None,
     trackers: Sequence[str] = (),
@@ -170,7 +169,6 @@ def fit_and_log(
         compile: Run the model, and the pack's losses, through `torch.compile`.
         sync_bn: Under torchrun, compute batch-norm statistics across all GPUs.
         find_unused_parameters: Under torchrun, allow a pass that leaves some parameters out.
-        tensorboard: The same as "tensorboard" among the `trackers`.
         ema: Validate and save as the best model a moving average of the weights, with this decay
             for each optimizer step, such as 0.999. See `AveragedWeights`.
         checkpoint_every: Also save within an epoch: after every so many optimizer steps, or after
@@ -199,7 +197,6 @@ def fit_and_log(
     precision, clip = _precision_and_clip(learn, precision, clip)
     if schedule is None:
         schedule = Flat() if no_one_cycle else OneCycle(pct_start=pct_start)
-    trackers = [*trackers, "tensorboard"] if tensorboard else trackers
     given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
 
     # Prepare the Learner, for this fit only.

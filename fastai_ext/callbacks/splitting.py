@@ -117,7 +117,7 @@ class BatchSplitting(FitCallback):
         fit.at("loss_begin", Order.FIRST, partial(self._reach, "loss"))
         fit.at("backward_end", Order.FIRST, partial(self._reach, "step"))
         fit.at("backward_end", Order.FIRST, self._until_gradients.close)
-        fit.at("batch_end", Order.RANKS + 1, lambda: self._agree(fit.requests))
+        fit.at("batch_end", Order.RANKS + 1, self._agree_on_training)
         fit.at("epoch_end", Order.RANKS, self._agree_on_validation)
 
     def _reach(self, stage: str) -> None:
@@ -201,9 +201,9 @@ class BatchSplitting(FitCallback):
         while True:
             self._stage = "model"
             try:
-                return (
-                    self._run_in_pieces(run, model, done) if self._limits else run(model, loss_func)
-                )
+                if self._limits:
+                    return self._run_in_pieces(run, model, done)
+                return run(model, loss_func)
             except Exception as error:
                 if not (is_out_of_memory(error) and self._make_room()):
                     raise
@@ -240,24 +240,25 @@ class BatchSplitting(FitCallback):
             undo.callback(replace_next_forward(get_model(model), forward))
             return run(get_model(model) if done else model, loss)
 
-    def _agree(self, requests: set[Any]) -> None:
-        """Take the smallest pieces that any rank has asked for, and say so the first time."""
-        for key, limit in sorted(request for request in requests if isinstance(request, tuple)):
-            self._limits[key] = min(limit, self._limits.setdefault(key, limit))
-        if (
-            self._limits
-            and not self._has_said
-            and (self._fit.state["train"] or not self._fit.in_epoch)
-        ):
-            self._has_said = True
-            say(
-                f"Ran out of memory in {min(self._limits).split()[0]}, so batches are split into "
-                f"pieces of {min(self._limits.values())} sample(s), and no sample is left out. In "
-                "a new run, a lower batch size with a higher accumulate would be faster."
-            )
+    def _agree_on_training(self) -> None:
+        if self._fit.state["train"]:  # the ranks have just shared their requests
+            self._agree({request for request in self._fit.requests if isinstance(request, tuple)})
 
     def _agree_on_validation(self) -> None:
         self._agree(set().union(*exchange(set(self._limits.items()))))
+
+    def _agree(self, limits: set[tuple[str, int]]) -> None:
+        """Take the smallest pieces that any rank needs, and say so the first time."""
+        for key, limit in sorted(limits):
+            self._limits[key] = min(limit, self._limits.get(key, limit))
+        if self._limits and not self._has_said:
+            self._has_said, phase = True, min(self._limits).split()[0]
+            least = min(limit for key, limit in self._limits.items() if key.startswith(phase))
+            advice = " In a new run, a lower batch size with a higher accumulate would be faster."
+            say(
+                f"Ran out of memory in {phase}, so batches are split into pieces of {least} "
+                f"sample(s), and no sample is left out.{advice if phase == 'training' else ''}"
+            )
 
     def state_dict(self) -> dict[str, int]:
         """Return the most samples in a piece, for each part that is split."""

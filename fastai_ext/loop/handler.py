@@ -154,9 +154,9 @@ def _routed(stock: Callable[..., Any]) -> Callable[..., Any]:
             return stock(model, xb, yb, loss_func, opt, cb_handler)
 
         fit = getattr(cb_handler, "fastai_ext_fit", None)
-        return (
-            fit.run_batch(run, model, loss_func) if fit and fit.run_batch else run(model, loss_func)
-        )
+        if fit and fit.run_batch:
+            return fit.run_batch(run, model, loss_func)
+        return run(model, loss_func)
 
     return loss_batch
 

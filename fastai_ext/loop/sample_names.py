@@ -17,9 +17,8 @@ def _files(dataset: Any, index: int, part: str) -> list[str]:
     while isinstance(dataset, Subset):
         dataset, index = dataset.dataset, int(dataset.indices[index])
     if isinstance(dataset, LabelList):
-        return _files_among([(dataset.x if part == "input" else dataset.y).items], index) or (
-            _files_among([dataset.x.items], index)
-        )
+        masks = _files_among([dataset.y.items], index) if part == "target" else []
+        return masks or _files_among([dataset.x.items], index)
     lists = [
         value
         for value in getattr(dataset, "__dict__", {}).values()
@@ -43,8 +42,6 @@ def sample_name(loader: Any, batch: int, row: int, part: str) -> str:
     indices = loader.indices_of(batch) if isinstance(loader, PlannedLoader) else []
     if row >= len(indices):  # a stream, or a collate that adds rows
         return f"the batch's sample {row}"
-    index = indices[row]
-    files = (
-        _files(loader.dl.dataset, int(index), part) if isinstance(index, int | np.integer) else []
-    )
+    index, dataset = indices[row], loader.dl.dataset
+    files = _files(dataset, int(index), part) if isinstance(index, int | np.integer) else []
     return f"sample {index}" + (f" ({', '.join(files)})" if files else "")

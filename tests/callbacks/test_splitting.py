@@ -179,6 +179,18 @@ def test_where_the_least_piece_doesnt_fit_the_error_says_what_to_lower(tmp_path,
     assert all(parameter.requires_grad for parameter in learn.model.parameters())
 
 
+def test_validation_is_split_by_itself(tmp_path, capsys):
+    learners = [plain_learner(tmp_path / name) for name in "ab"]
+    cramped = Cramped(1, "forward")
+    learners[1].model[1].register_forward_hook(
+        lambda layer, inputs, output: None if layer.training else cramped(output)
+    )
+    assert_alike(learners, [fit(learn) for learn in learners], 1e-6)
+    assert (
+        capsys.readouterr().out.count("in validation, so batches are split into pieces of 1") == 1
+    )
+
+
 def test_a_recurrent_model_is_not_split(tmp_path):
     learn = tiny_learner(tmp_path, plain=True)
     learn.model[1], learn.model.reset = Cramped(2, "forward"), lambda: None
