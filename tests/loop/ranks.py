@@ -179,6 +179,11 @@ def decided_together(path):
             lambda learn, last_output, **state: {"last_output": last_output * math.nan},
             "on_loss_begin",
         )
+    spoilt = tiny_learner(path / "sample", n_train=32)
+    spoilt.data.train_ds.images[9, 0, 0, 0] = math.nan  # which only one rank reads
+    with pytest.raises(fx.NonFiniteError, match="input holds a NaN, in sample 9"):
+        fx.fit_and_log(spoilt, "valid_loss", epochs=1)
+    assert_same_weights(*exchange(dict(spoilt.model.named_parameters())))
     with pytest.raises(ZeroDivisionError if rank else fx.RankError, match="division by zero"):
         fit("error", lambda learn, **state: 1 / 0)
     with pytest.raises(fx.FastaiExtError, match="unfrozen during a distributed fit"):
