@@ -169,6 +169,8 @@ class Splitter:
         if len(self._digests("train")) <= 1 and not self._drafts:  # no split of it is any better
             self._hold_out_by_names(part)
             return
+        if self.options.group is None and len(set(self.groups.values())) == len(self.groups):
+            self.notes.append(f"No image has a relative, so there are {len(self.groups)} groups.")
         pool = self.pairs["train"]
         keys = {pair: self._key(pair) for pair in pool}
         side_of = self._sides_of(keys, part)
