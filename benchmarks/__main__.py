@@ -16,7 +16,17 @@ from fastai_ext.base.devices import default_device
 from fastai_ext.data.synthetic import write_scenes
 
 USUAL = ["kernels", "pipeline", "tiles", "upernet", "predict", "step", "loop", "startup"]
-LONG = ["growth", "large_image", "kills", "resume", "annotations", "choices", "audit", "relatives"]
+LONG = [
+    "growth",
+    "large_image",
+    "kills",
+    "resume",
+    "annotations",
+    "choices",
+    "audit",
+    "profile",
+    "relatives",
+]
 
 
 def camvid_like(root: Path) -> Path:

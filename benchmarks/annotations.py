@@ -92,7 +92,7 @@ class Epoch(Dataset):
 
 def open_and_fork(root: Path) -> tuple[float, float, float, float]:
     opened = []
-    with mock.patch("fastai_ext.data.dataset.scan_pairs", scan_one):
+    with mock.patch("fastai_ext.data.bands.scan_pairs", scan_one):
         seconds = seconds_of(lambda: opened.append(fx.open_dataset(root, val_share=0)))
     pairs = opened[0]["train"].pairs
     index = pairs[0].mask.index

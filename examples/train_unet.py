@@ -1,8 +1,9 @@
-"""Add the pack's callbacks to fastai's own data block and `unet_learner`.
+"""Train fastai's own `unet_learner`, and get a profile, a report and an ONNX file.
 
     python examples/train_unet.py NAME --data DIR --out DIR [--pretrained] [--bs 8] ...
 
 DIR holds images/{train,val}, 8-bit grey masks/{train,val} as PNG, and classes.txt.
+The ONNX file needs the `onnx` extra.
 """
 
 import argparse
@@ -38,7 +39,16 @@ def train(args: argparse.Namespace) -> None:
         path=args.out,
     )
     options = ("save", "epochs", "start_epoch", "lr", "wd", "load", "no_one_cycle", "pct_start")
-    fx.fit_and_log(learn, "miou", **{name: getattr(args, name) for name in options})
+    profile = fx.StepProfile(learn)
+    given = {name: getattr(args, name) for name in options}
+    fx.fit_and_log(learn, "miou", callbacks=[profile], **given)
+    print(profile)
+
+    learn.load(args.save)  # the best epoch
+    evaluation = fx.evaluate(learn)
+    print(evaluation, "See", evaluation.report(args.out / f"{args.save}.html"))
+    path = fx.Predictor.from_learner(learn).export_onnx(args.out / f"{args.save}.onnx")
+    print(f"{path}:", fx.evaluate(fx.Predictor.load(path), checked["val"]))
 
 
 if __name__ == "__main__":

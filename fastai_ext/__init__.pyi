@@ -85,10 +85,14 @@ from .models.weights import load_weights as load_weights
 from .parsers import basic_broden_parser as basic_broden_parser
 from .parsers import basic_train_parser as basic_train_parser
 from .parsers import get_args as get_args
+from .report.audit_files import Audit as Audit
+from .report.audit_files import audit as audit
 from .report.plots import plot_class_iou as plot_class_iou
 from .report.plots import plot_confusion as plot_confusion
 from .report.plots import plot_history as plot_history
 from .report.plots import plot_predictions as plot_predictions
+from .report.score_files import Evaluation as Evaluation
+from .report.score_files import evaluate as evaluate
 from .runs.learner import build_learner as build_learner
 from .runs.learner import fit_options as fit_options
 from .schedules import Flat as Flat

@@ -52,9 +52,9 @@ class UperNetAdapter:
         return loader.batch_size == 1 and not trains and not is_sized
 
     def preprocessing_in(self, loader: Any) -> Preprocessing:
-        """Return the nearest `Preprocessing` to what the adapter does in `loader`."""
-        size = UperNetValResize().short_size if self._resizes_in(loader) else None
-        return replace(self._normalisation(), size=size)
+        """Return a `Preprocessing` that does what the adapter does in `loader`."""
+        sizes = UperNetValResize().resizing if self._resizes_in(loader) else {}
+        return replace(self._normalisation(), **sizes)
 
     def exported_from(self, validation: Any) -> "UperNetAdapter":
         """Return a copy for `learn.export`, which predicts as that loader validates."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from fastai.core import defaults
-from fastai.data_block import LabelList, LabelLists
+from fastai.data_block import LabelList, LabelLists, PreProcessor
 from fastai.vision.data import ImageDataBunch, SegmentationItemList, SegmentationLabelList
 from fastai.vision.image import Image, ImageSegment
 from torch import Tensor
@@ -22,7 +22,7 @@ from fastai_ext.base.files import PathLike
 from fastai_ext.collates import StackPairs, set_collates
 from fastai_ext.compat.connections import FollowsLearner
 from fastai_ext.data.dataset import SegmentationData, checked_split
-from fastai_ext.data.fitting import fitted, pixel_type_of, source_size_of
+from fastai_ext.data.fitting import fitted, has_channel_files, pixel_type_of, source_size_of
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.cache import CachedPairs
 from fastai_ext.data.loading.decoded import DecodedPairs
@@ -81,11 +81,24 @@ def _mask_at(pairs: Any, index: int) -> ImageSegment:
     return ImageSegment(pairs[int(index)][1].unsqueeze(0).float())
 
 
+class PhotoReader(PreProcessor):
+    """Takes the preprocessing into an export, which keeps nothing of a list but its processors."""
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.preprocessing = preprocessing
+
+    def process(self, ds: Any) -> None:
+        pass
+
+
 class PhotoList(SegmentationItemList):
     """The inputs as fastai shows and exports them. Exported Learners refer to it by name."""
 
     def open(self, fn: Any) -> Image:
-        return _as_image(as_tensor(read_image(fn)))
+        readers = (it for it in self.processor or () if isinstance(it, PhotoReader))
+        read = next((reader.preprocessing.read for reader in readers), read_image)
+        return _as_image(as_tensor(read(fn)))
 
     def reconstruct(self, t: Tensor) -> Image:
         return (Image if len(t) == 3 else _Bands)(t.float().clamp(0, 1))
@@ -117,7 +130,7 @@ class _Pairs(LabelList):
         super().__init__(x, y)
         processor = y._processor(y)
         processor.palette = card.palette
-        self.process([], processor)
+        self.process([PhotoReader(card.preprocessing)], processor)
 
     def __len__(self) -> int:
         return len(self.pairs) if self.item is None else 1
@@ -154,6 +167,7 @@ class _Bunch(ImageDataBunch, FollowsLearner):
     """Normalises for its Learner's model, and keeps its batches stackable at any batch size."""
 
     card: ModelCard
+    splits: dict[str, CheckedSplit]  # whole images, before any crop or tile
     follows_model = False  # whether its normalisation was left open
 
     @property
@@ -321,6 +335,7 @@ def segmentation_bunch(
         ignore_index=ignore_index,
         palette=dataset.palette,
         preprocessing=preprocessing,
+        channel_files=has_channel_files(splits["train"]),
         pixel_type=pixel_type_of(splits["train"]),
     )
 
@@ -355,6 +370,6 @@ def segmentation_bunch(
         path=path,
         no_check=True,
     )
-    data.card, data.follows_model = card, follows_model
+    data.card, data.splits, data.follows_model = card, splits, follows_model
     data.label_list = LabelLists(path, data.train_ds, data.valid_ds)
     return set_collates(data, train=StackPairs(), valid=StackPairs(preprocessing))

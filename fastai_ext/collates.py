@@ -300,6 +300,15 @@ class UperNetValResize:
         self.padding_constant = padding_constant
         self.short_size, self.max_size = short_size, max_size
 
+    @property
+    def resizing(self) -> dict[str, Any]:
+        """The fields of a `Preprocessing` that resizes alike."""
+        return {
+            "size": self.short_size,
+            "longest": self.max_size,
+            "multiple": self.padding_constant,
+        }
+
     def resize(self, batch: Tensor) -> Tensor:
         """Resize a batch bilinearly.
 
@@ -329,7 +338,7 @@ class StackPairs:
     @property
     def sizes_images(self) -> bool:
         """Whether the images are scaled."""
-        return self.preprocessing is not None and self.preprocessing.size is not None
+        return self.preprocessing is not None and self.preprocessing.resizes
 
     def __call__(self, samples: Sequence[Sample]) -> tuple[Tensor, Any]:
         images, targets = _unzipped(samples)

@@ -1,11 +1,13 @@
 import re
 
+import pytest
 import torch
 
 from benchmarks import step
 from benchmarks.measure import Setting
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_shrunk_on_a_cpu(tmp_path, capsys):
     step.run(Setting(torch.device("cpu"), tmp_path, tmp_path))
     ratios = dict(re.findall(r"^  (.+): .* = ([\d.]+)$", capsys.readouterr().out, re.MULTILINE))

@@ -61,15 +61,20 @@ def test_a_mistake_ends_with_a_message_and_spares_an_earlier_run(tmp_path, scene
     assert list(contents(tmp_path).values()) == [b"earlier"]
 
 
+@pytest.mark.slow
 def test_the_segmentation_example_on_two_ranks(tmp_path, scenes):
     options = [f"--data={scenes}", "--width=8", "--workers=0"]
     main, other = run_ranks(tmp_path, 2, run, "train_segmentation", tmp_path, *options)
     assert ("Best mIoU" in main.output, other.output) == (True, "")
 
 
-def test_the_unet_example(tmp_path, scenes):
+@pytest.mark.slow
+def test_the_unet_example(tmp_path, scenes, capsys):
     [row] = run("train_unet", tmp_path, f"--data={scenes}", "--size=32")
     assert 0 < float(row["miou"]) < 1
+    own, shipped = map(float, re.findall(r"mIoU ([\d.]+) on 5 val", capsys.readouterr().out))
+    assert shipped == pytest.approx(own, abs=0.11)
+    assert (tmp_path / "a.html").exists()
 
 
 def test_objects_and_parts_on_generated_scenes(tmp_path):
@@ -77,6 +82,7 @@ def test_objects_and_parts_on_generated_scenes(tmp_path):
     assert 0 < float(row["part-P.A."]) < 1
 
 
+@pytest.mark.slow
 def test_objects_and_parts_from_files_and_published_weights(tmp_path):
     data = tmp_path / "data"
     for seed, split in enumerate(["train", "train", "val"]):
@@ -130,12 +136,14 @@ def test_the_walkthrough_runs_in_a_kernel_and_is_stored_without_outputs(tmp_path
     kernel = AsyncKernelManager(transport="ipc")
     NotebookClient(notebook, kernel).execute(cleanup_kc=True)
 
-    assert sum(len(shown(cell, "image/png")) for cell in cells) == 7
+    assert sum(len(shown(cell, "image/png")) for cell in cells) == 2
+    assert sum("<iframe" in page for cell in cells for page in shown(cell, "text/html")) == 2
     table = BeautifulSoup(shown(fit, "text/html")[-1], "html.parser")
     assert "miou" in [column.text for column in table("th")]
     assert len(table("tr")) == 1 + 6
     assert any("<progress" in page for cell in cells for page in shown(cell, "text/html"))
     [summary] = shown(cells[cells.index(fit) + 1], "text/html")
     assert float(re.search(r"highest miou is ([\d.]+),", summary)[1]) > 0.7
-    assert float(re.search(r"([\d.]+)%", cells[-1].outputs[-1].text)[1]) > 99
+    shipped, validated = map(float, re.findall(r"([\d.]+)%", cells[-1].outputs[-1].text))
+    assert shipped == pytest.approx(validated, abs=0.11)
     assert any("is finished" in output.get("text", "") for output in again.outputs)

@@ -3,6 +3,8 @@
 import ast
 import sysconfig
 
+import pytest
+
 from tests.processes import ROOT, output_of, python
 
 OLD_SCRIPT = """
@@ -24,6 +26,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_script_that_imports_only_fastai_trains_with_spawned_workers(tmp_path, scenes):
     (tmp_path / "old.py").write_text(OLD_SCRIPT)
     assert "train_loss" in output_of(python("old.py", scenes, cwd=tmp_path))

@@ -13,9 +13,9 @@ import torch
 from PIL import Image
 
 import fastai_ext as fx
+from fastai_ext import evaluate
 from fastai_ext.data.convert import write_dataset
 from fastai_ext.data.label_scheme import LabelScheme
-from fastai_ext.evaluation.scores import evaluate
 from fastai_ext.report.dataset import describe, summarise
 from fastai_ext.report.page import render_report
 from fastai_ext.report.pictures import Example

@@ -65,10 +65,10 @@ GROUPS = [
         Checkpointer RunLogger Autocast BnFreeze AddTargetClbk""",
     ),
     Group(
-        "Metrics",
+        "Scores and metrics",
         "[Scores, audits and folds](scores.md)",
-        """ConfusionMatrix BoundaryF1 PrecisionRecallCurve TopKAccuracy mean_rank true_class_rank
-        RunningAverage""",
+        """evaluate Evaluation audit Audit ConfusionMatrix BoundaryF1 PrecisionRecallCurve
+        TopKAccuracy mean_rank true_class_rank RunningAverage""",
     ),
     Group(
         "Prediction and plots",

@@ -40,7 +40,7 @@ LONGEST_NAME = 1_000  # characters in a class's name
 LABEL_VALUES = range(-(2**31), 2**31)
 LARGEST_CLASS_FILE = 2**24  # bytes
 
-LARGEST_HEADER = 2**24  # bytes, in a predictor file
+LARGEST_HEADER = 2**26  # bytes, in a predictor file: the fingerprints of a million images
 # What building its model may allocate. Libraries build some parts twice, and drop a classifier.
 TIMES_THE_FILE = 4
 SPARE_VALUES = 2**27

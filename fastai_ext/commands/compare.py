@@ -3,6 +3,7 @@
 import json
 import math
 from argparse import Namespace
+from collections import defaultdict
 from typing import Any
 
 from fastai_ext.commands.flags import (
@@ -55,7 +56,7 @@ def _as_json(found: Comparison) -> dict[str, Any]:
         return column(_MIOU, "miou") | {"per_class": per_class}
 
     runs = [
-        {"run": row.runs[0].name, **_facts(row), "baseline": baseline}
+        {"run": row.runs[0].name, **_facts(row), "baseline": baseline, "marks": row.runs[0].marks}
         | scores(row, with_spread=False)
         for row, baseline in zip(found.runs, found.baselines, strict=True)
     ]
@@ -107,7 +108,13 @@ def _as_text(found: Comparison) -> str:
         blocks.append(_key_table(names, sets, found.differences))
     if len(sets) == 1 and len(set(found.baselines)) == 1:
         names, sets = [row.runs[0].name for row in found.runs], found.runs
-    return "\n\n".join([*blocks, _class_table(names, sets, found.classes)])
+    blocks.append(_class_table(names, sets, found.classes))
+    marked = defaultdict(list)
+    for [scored] in (row.runs for row in found.runs):
+        for mark in scored.marks:
+            marked[mark].append(scored.name)
+    blocks += ["\n".join(f"Each of these {mark}: {some(marked[mark])}." for mark in marked)]
+    return "\n\n".join(filter(None, blocks))
 
 
 def _percent(value: float, sign: str = "") -> str:

@@ -9,7 +9,6 @@ from fastai_ext.commands.flags import (
     predict_options,
 )
 from fastai_ext.commands.output import say, say_written, short, show, stdout_kept_for_json
-from fastai_ext.data.dataset import checked_split
 from fastai_ext.errors import InputError
 from fastai_ext.evaluation.scores import percent
 from fastai_ext.report.score_files import score_files, write_score_files
@@ -36,14 +35,13 @@ def run(args: Namespace) -> None:
     with stdout_kept_for_json(args):
         model = TrainedModel.open(args.run, args.device, trust=args.trust)
         model.predictor.precision = args.precision or model.predictor.precision
-        dataset, split = model.open_data(data_request(args))
+        dataset, split, _ = opened = model.open_data(data_request(args))
         for note in dataset.notes:
             say(note)
-        evaluation = model.evaluate(dataset, split, options, args.tolerance)
+        evaluation = model.evaluate(opened, options, args.tolerance)
         if out is not None:
             data = dataset.root.resolve().name + (f", {split}" if len(dataset.splits) > 1 else "")
-            title, pairs = args.run.resolve().name, checked_split(dataset, split)
-            write_score_files(out, title, data, model.predictor, pairs, evaluation, options)
+            write_score_files(out, args.run.resolve().name, data, evaluation)
     scores = {"run": str(args.run), "split": split, **evaluation.as_dict()}
     show(args, scores, score_table(scores))
     if files:
@@ -95,5 +93,6 @@ def score_table(scores: dict[str, Any]) -> str:
         f"pixel accuracy {pixel_acc}, mean accuracy {mean_acc}\n"
         f"mean Dice {dice}, mean boundary F1 {boundary_f1} "
         f"(within {scores['boundary_tolerance']:g} px)",
+        "\n".join(scores["caveats"]),
     ]
     return "\n\n".join(filter(None, blocks))

@@ -21,6 +21,7 @@ def run(args: Namespace) -> int:
         args.images,
         args.out,
         predictor.preprocessing.bands,
+        channel_files=predictor.card.channel_files,
         overlays=args.overlay,
         confidence=args.confidence,
         polygons=args.polygons,

@@ -47,15 +47,14 @@ def train_and_report(
         if task is Task.START and (choices := plan.explanations()):
             say("\n  ".join(["Chosen for this run:", *choices]))
 
-    if (
-        evaluation := train(
-            file, overrides, out, trust=trust, callback_fns=[profiled] * profile, announce=announce
-        )
-    ) is not None:
-        folder = RunFolder(out)
+    more = [profiled] * profile
+    if found := train(file, overrides, out, trust=trust, callback_fns=more, announce=announce):
         for measured in profiles:
             say(f"\n{measured}")
-        say(f"\n{score_table(evaluation.as_dict())}\n")
+        for scores in found:
+            say(f"\n{score_table({'split': scores.split, **scores.as_dict()})}")
+        folder = RunFolder(out)
+        say("")
         say(f"CSV:         {folder.fit.csv}")
         say(f"Best model:  {folder.fit.best}, and as a predictor {folder.predictor}")
         say(f"Predictions: {folder.picture}")

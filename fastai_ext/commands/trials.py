@@ -234,7 +234,7 @@ class Trials:
             raise TrialError(next((line for line in lines if "error: " in line.lower()), lines[-1]))
         rows = list(csv.DictReader((out / "train.csv").read_text().splitlines()))
         model = TrainedModel.open(out, str(self.device))
-        alone = model.evaluate(*model.open_data(DataRequest())).confusion.miou
+        alone = model.evaluate(model.open_data(DataRequest())).miou
         _expect_close(
             "the ranks' mIoU differs", max(float(row["miou"]) for row in rows), alone, 0.01
         )

@@ -7,8 +7,6 @@ from fastai_ext.config.schema import KEYS
 
 __all__ = ["VERSION", "is_complete", "upgraded"]
 
-VERSION = 2
-
 # The keys that each version added, with the values that behave as runs did before.
 _ADDED: dict[int, dict[str, Any]] = {
     2: {
@@ -34,6 +32,7 @@ _ADDED: dict[int, dict[str, Any]] = {
         "upload_pictures": False,
     },
 }
+VERSION = max(_ADDED)
 
 
 def _place(raw: dict[str, Any], key: str) -> tuple[Any, str]:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 
+from fastai_ext.data.formats.nnunet import ChannelFiles
 from fastai_ext.data.levels import extremes, pooled_levels
 from fastai_ext.data.listing import READABLE_SUFFIXES
 from fastai_ext.data.splits import CheckedSplit, Split
@@ -11,7 +12,14 @@ from fastai_ext.errors import InputError
 from fastai_ext.imaging.decoding import CHANNELS, PixelType, deep_pixel_type
 from fastai_ext.imaging.preprocessing import DARK, IMAGENET, Levels, Preprocessing
 
-__all__ = ["fitted", "levels_of", "needs_levels", "pixel_type_of", "source_size_of"]
+__all__ = [
+    "fitted",
+    "has_channel_files",
+    "levels_of",
+    "needs_levels",
+    "pixel_type_of",
+    "source_size_of",
+]
 
 
 def levels_of(split: CheckedSplit) -> Levels | None:
@@ -38,6 +46,12 @@ def needs_levels(split: CheckedSplit) -> bool:
     sketches = [facts.sketch for facts in split.facts if facts.deep]
     low, high = extremes(sketches) if sketches else (0, 1)
     return low < 0 or high > 1
+
+
+def has_channel_files(split: CheckedSplit) -> bool:
+    """Return whether a split's images have a file for each band."""
+    pairs = split.pairs if isinstance(split, Split) else ()
+    return any(isinstance(pair.image_source, ChannelFiles) for pair in pairs)
 
 
 def pixel_type_of(split: CheckedSplit) -> PixelType | None:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from fastai_ext.base.progress import track
 from fastai_ext.base.targets import NO_LABEL
+from fastai_ext.data.formats.layout import split_name
+from fastai_ext.data.seen import are_among, unseen
 from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split
 from fastai_ext.errors import InputError, printable
 from fastai_ext.evaluation.score_names import (
@@ -25,7 +27,7 @@ from fastai_ext.inference.decision import RowScores, object_class
 from fastai_ext.inference.inputs import ImageMismatch
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
 from fastai_ext.inference.predictor import Predictor, read_scores
-from fastai_ext.metrics.bootstrap import count_groups, miou_interval
+from fastai_ext.metrics.bootstrap import count_groups, iou_scores, miou_interval
 from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE, BoundaryF1
 from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.metrics.counts import ratio
@@ -33,10 +35,11 @@ from fastai_ext.metrics.curve import PrecisionRecallCurve
 
 __all__ = [
     "IMAGE_HEADER",
-    "Evaluation",
+    "Scores",
     "as_split",
-    "evaluate",
+    "count_scores",
     "ignored_in",
+    "judged_pairs",
     "naming_pair",
     "percent",
 ]
@@ -50,8 +53,8 @@ _IMAGE_MEANS = {
 IMAGE_HEADER = ["image", *_IMAGE_MEANS]  # how each image's row starts, whatever the classes
 
 
-@dataclass(frozen=True)
-class Evaluation:
+@dataclass(frozen=True, repr=False)
+class Scores:
     """A predictor's counts on a split.
 
     Attributes:
@@ -60,7 +63,10 @@ class Evaluation:
         curve: For two classes, the object's scores at every threshold.
         by_image: Each image's value of some columns.
         split: The split's name. A threshold is tuned on "val" alone.
-        groups: Each image's patient or video, if the intervals are drawn over those.
+        pairs: The pairs that were scored.
+        n_trained_on: How many of the images the model was trained on, as far as is known.
+        n_chosen_on: How many of them took part in choosing its epoch.
+        n_left_out: How many more images the split has, which the model was trained on.
     """
 
     card: ModelCard
@@ -70,12 +76,25 @@ class Evaluation:
     curve: PrecisionRecallCurve | None
     by_image: dict[str, np.ndarray]
     split: str
-    groups: list[str] | None
+    pairs: CheckedSplit
+    n_trained_on: int
+    n_chosen_on: int
+    n_left_out: int
 
     @property
     def classes(self) -> list[str]:
         """The name of each class."""
         return self.card.classes
+
+    @property
+    def groups(self) -> list[str] | None:
+        """Each image's group of relatives, if the intervals are drawn over those."""
+        return self.pairs.groups
+
+    @property
+    def miou(self) -> float:
+        """The mean of the classes' IoUs, from 0 to 1."""
+        return self.confusion.miou
 
     def image_rows(self) -> Iterator[dict[str, float | None]]:
         """Yield each image's scores by column, with None for those that are 0/0."""
@@ -111,6 +130,41 @@ class Evaluation:
             "dice_interval": [2 * iou / (1 + iou) for iou in interval],  # Dice rises with IoU
         }
 
+    def _unrelated(self) -> dict[str, Any] | None:
+        """Return the scores of the images without a relative in train, if some have one."""
+        if not (is_related := np.array(self.pairs.is_related_to_train)).any():
+            return None
+        overlaps, index = self.overlaps[~is_related], object_class(self.classes)
+        scores = iou_scores(overlaps.sum(0))
+        found = None if index is None else _defined(scores[index + 1])
+        return {"images": len(overlaps), "miou": _defined(scores[0]), "object_iou": found}
+
+    def caveats(self) -> list[str]:
+        """Return a sentence for each thing that a reader of these scores must know."""
+        n_images, rule, found = len(self.overlaps), self.card.decision, []
+        if self.n_left_out:
+            found.append(f"{self.n_left_out} image(s) that the model was trained on are left out.")
+        if self.n_trained_on:
+            found.append(
+                f"The model was trained on {self.n_trained_on} of these {n_images} images, so "
+                "expect less on new ones."
+            )
+        if self.n_chosen_on:
+            some = "These" if self.n_chosen_on == n_images else f"{self.n_chosen_on} of these"
+            what = "the epoch and the threshold" if rule.tuned_on else "the epoch"
+            found.append(f"{some} images chose {what}, so expect a little less on new ones.")
+        if unrelated := self._unrelated():
+            related = f"{n_images - unrelated['images']} of these images have a relative in train"
+            is_object = unrelated["object_iou"] is not None
+            score = unrelated["object_iou" if is_object else "miou"]
+            others = f"the {'object IoU' if is_object else 'mIoU'} is {percent(score)}"
+            found.append(
+                f"{related}. On the {unrelated['images']} unrelated ones, {others}."
+                if unrelated["images"]
+                else f"All {related}, so expect less on new ones."
+            )
+        return found
+
     def _tuned(self) -> dict[str, Any] | None:
         if self.curve is None or self.split != "val":
             return None
@@ -129,6 +183,11 @@ class Evaluation:
         return {
             "images": len(self.overlaps),
             "groups": count_groups(self.groups),
+            "left_out": self.n_left_out,
+            "trained_on": self.n_trained_on,
+            "chosen_on": self.n_chosen_on,
+            "unrelated": self._unrelated(),
+            "caveats": self.caveats(),
             "object": self._object(),
             "average_precision": curve and _defined(curve.average_precision),
             "average_precision_error": curve and _defined(curve.average_precision_error),
@@ -165,6 +224,11 @@ def as_split(pairs: Any, card: ModelCard) -> CheckedSplit:
     return CustomSplit(pairs, len(card.classes), ignored)
 
 
+def judged_pairs(pairs: CheckedSplit, card: ModelCard, split: str) -> CheckedSplit:
+    """Leave out what the model was trained on, unless the training split itself is asked for."""
+    return pairs if split_name(split) == "train" else unseen(pairs, card.trained_on, split)
+
+
 def ignored_in(pairs: Any) -> int:
     """Return the label of the pixels that count in no score, in what `as_split` returns."""
     return (pairs.reader if isinstance(pairs, Split) else pairs).ignore_index
@@ -197,28 +261,29 @@ def _predict(
     return read_scores(predictor, [image], options, read)[0]
 
 
-def evaluate(
+def count_scores(
     predictor: Predictor,
     pairs: Any,
     options: PredictOptions = AS_TRAINED,
     *,
     split: str = "val",
     tolerance: float = DEFAULT_TOLERANCE,
-) -> Evaluation:
-    """Predict every pair once, and count.
+) -> Scores:
+    """Predict each pair once, and count. Images that the model was trained on are left out.
 
     Args:
         predictor, options: The model, and how it predicts.
         pairs: A data set's split, with its own ignore label, or any `(image, mask)` pairs, which
             get that of the predictor's card.
-        split: Its name.
+        split: Its name. Only "train" is scored with the images that the model was trained on.
         tolerance: That of boundary F1, in pixels.
 
     Raises:
-        InputError: An image doesn't fit the model, or no pixel is labelled.
+        InputError: An image doesn't fit the model, no pixel is labelled, or no image is left.
     """
     card, n_classes = predictor.card, len(predictor.classes)
-    ignored = ignored_in(pairs := as_split(pairs, card))
+    whole = as_split(pairs, card)
+    pairs, ignored = judged_pairs(whole, card, split), ignored_in(whole)
     found, columns = object_class(card.classes), _image_columns(card.classes)
     curve = None if found is None else PrecisionRecallCurve(found, ignore_index=ignored)
 
@@ -242,7 +307,19 @@ def evaluate(
         raise InputError(
             f"The split has {len(pairs)} images and no labelled pixel. Choose another."
         )
-    return Evaluation(card, total, overlaps, boundaries, curve, by_image, split, pairs.groups)
+    return Scores(
+        card=card,
+        confusion=total,
+        overlaps=overlaps,
+        boundaries=boundaries,
+        curve=curve,
+        by_image=by_image,
+        split=split,
+        pairs=pairs,
+        n_trained_on=sum(are_among(pairs, card.trained_on)) if split_name(split) == "train" else 0,
+        n_chosen_on=sum(are_among(pairs, card.chosen_on)),
+        n_left_out=len(whole) - len(pairs),
+    )
 
 
 def percent(score: float | None, sign: str = "") -> str:

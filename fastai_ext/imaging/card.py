@@ -6,7 +6,7 @@ from typing import Any
 from fastai_ext.imaging.palette import Palette
 from fastai_ext.imaging.preprocessing import Preprocessing
 
-__all__ = ["Decision", "ModelCard"]
+__all__ = ["Decision", "ImageSet", "ModelCard"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,27 @@ class Decision:
     tuned_on: str | None = None
 
 
+@dataclass(frozen=True, repr=False)
+class ImageSet:
+    """Hashes by which some images are known again. They tell neither a picture nor a name.
+
+    Args:
+        digests: Of the exact pixels, in hex.
+        fingerprints: Of what stays when an image is resized or saved again, in hex.
+    """
+
+    digests: tuple[str, ...] = ()
+    fingerprints: tuple[str, ...] = ()
+
+    def __or__(self, other: "ImageSet") -> "ImageSet":
+        digests, prints = {*self.digests, *other.digests}, {*self.fingerprints, *other.fingerprints}
+        return ImageSet(tuple(sorted(digests)), tuple(sorted(prints)))
+
+    def exact(self) -> "ImageSet":
+        """Return the set that knows an image only by its exact pixels."""
+        return ImageSet(self.digests)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelCard:
     """What a model's input and output mean.
@@ -34,7 +55,11 @@ class ModelCard:
         preprocessing: How an image becomes the model's input.
         decision: How the model's scores become labels.
         pixel_type: How the training images were stored, such as "uint16", if deeper than a byte.
+        channel_files: Whether those images had a file for each band, as nnU-Net's do.
         label_options: How its run read the masks, as JSON values, to read others alike.
+        trained_on: The images that it, and the models that it started from, were trained on. None
+            if they aren't known.
+        chosen_on: The images whose score chose its epoch.
     """
 
     classes: list[str]
@@ -43,4 +68,7 @@ class ModelCard:
     preprocessing: Preprocessing
     decision: Decision = Decision()
     pixel_type: str | None = None
+    channel_files: bool = False
     label_options: dict[str, Any] | None = None
+    trained_on: ImageSet | None = None
+    chosen_on: ImageSet = ImageSet()

@@ -1,5 +1,6 @@
 """How an image becomes a model's input: one object for training, evaluation and prediction."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -64,7 +65,8 @@ def resize_pixels(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """Resize an `(H,W,C)` photo bilinearly, or by averaging where that would skip pixels."""
     if pixels.shape[:2] == shape:
         return pixels
-    method = cv2.INTER_AREA if 2 * shape[0] <= pixels.shape[0] else cv2.INTER_LINEAR
+    skips = 2 * shape[0] <= pixels.shape[0] and shape[1] <= pixels.shape[1]
+    method = cv2.INTER_AREA if skips else cv2.INTER_LINEAR
     return in_band_groups(lambda part: cv2.resize(part, shape[::-1], interpolation=method), pixels)
 
 
@@ -109,6 +111,9 @@ class Preprocessing:
         gain: Multiplies the RGB values, which start in 0-1. Caffe's models need 255.
         bgr: Reverse the order of the channels.
         size: The length in pixels to which an image's shorter side is scaled. None keeps its size.
+        longest: With `size`, the most pixels that the longer side may get.
+        shape: The `(height, width)` to which every image is stretched, in place of `size`.
+        multiple: Each side is then stretched to a multiple of this many pixels.
         window: Validate and predict in square windows of this many pixels. None sees images whole.
         levels: For images deeper than a byte, each band's `(low, high)`, which become 0 and 1
             first. Values beyond are clipped, and NaN becomes 0. 16-bit integers count in 65535ths.
@@ -125,6 +130,9 @@ class Preprocessing:
     gain: float = 1.0
     bgr: bool = False
     size: int | None = None
+    longest: int | None = None
+    shape: tuple[int, int] | None = None
+    multiple: int = 1
     window: int | None = None
     levels: Levels | None = None
     rgb_only: bool = False
@@ -135,7 +143,11 @@ class Preprocessing:
     kept_on_export = normalises = True  # read by `compat.exports`
 
     def __post_init__(self) -> None:
-        for name, length in (("size", self.size), ("window", self.window)):
+        object.__setattr__(self, "shape", self.shape and tuple(self.shape))
+        lengths = [
+            (name, getattr(self, name)) for name in ("size", "longest", "multiple", "window")
+        ]
+        for name, length in [*lengths, *(("shape", side) for side in self.shape or ())]:
             if length is not None and (isinstance(length, str) or not 1 <= length <= LARGEST_SIZE):
                 raise InputError(
                     f"{name}={length} must be a length of 1 pixel or more, up to {LARGEST_SIZE:,}."
@@ -158,6 +170,11 @@ class Preprocessing:
     def bands(self) -> int:
         """The number of channels in the model's input."""
         return len(self.mean)
+
+    @property
+    def resizes(self) -> bool:
+        """Whether the model may see an image at another size than its own."""
+        return self.size is not None or self.shape is not None or self.multiple > 1
 
     def for_bands(self, bands: int) -> "Preprocessing":
         """Return a copy for another number of bands, repeating the colours as timm's stems do.
@@ -234,12 +251,17 @@ class Preprocessing:
 
     def scale_for(self, height: int, width: int) -> float:
         """Return the factor by which an image of this shape is scaled."""
-        return 1.0 if self.size is None else self.size / min(height, width)
+        if self.size is None:
+            return 1.0
+        return min(self.size / min(height, width), (self.longest or math.inf) / max(height, width))
 
     def shape_for(self, height: int, width: int, zoom: float = 1.0) -> tuple[int, int]:
         """Return the shape to which an image is scaled, times `zoom`."""
-        scale = zoom * self.scale_for(height, width)
-        return max(round(height * scale), 1), max(round(width * scale), 1)
+        scale = zoom if self.shape else zoom * self.scale_for(height, width)
+        sides, step = [side * scale for side in self.shape or (height, width)], self.multiple
+        # Rounded down first, as UPerNet's authors do.
+        down, across = (round(it) if step == 1 else -(-int(it) // step) * step for it in sides)
+        return max(down, step), max(across, step)
 
     def resize(self, image: Tensor, zoom: float = 1.0) -> Tensor:
         """Scale an image so that its shorter side is `size`, keeping its aspect ratio and dtype.

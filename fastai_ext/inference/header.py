@@ -108,7 +108,7 @@ def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {
         "spec": spec,
         "ignore_index": ignore_index_for(len(stored["classes"])),
-        "preprocessing": {"rgb_only": True, **stored["preprocessing"]},
+        "preprocessing": {"rgb_only": True, "early_tiffs": True, **stored["preprocessing"]},
         "decision": {"threshold": threshold, "tuned_on": tuned_on},
     }
 

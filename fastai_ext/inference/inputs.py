@@ -101,6 +101,8 @@ def as_image(
     if image.dtype != torch.uint8 and not image.is_floating_point():
         raise ImageMismatch(f"Pixels must be uint8, or floats in 0-1; these are {image.dtype}.")
     image = image.detach().cpu() if image.dtype == torch.uint8 else image.detach().float().cpu()
+    if image.dtype == torch.uint8 and preprocessing.byte_white != 1:  # for an ONNX file's sake
+        image = image * (preprocessing.byte_white / 255)
     if preprocessing.levels is not None:
         _compare_with_levels(image, preprocessing)
     elif image.is_floating_point():

@@ -13,9 +13,19 @@ from fastai_ext.base.targets import NO_LABEL, IgnoreIndex
 from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.losses.pixels import SegmentationLoss
 
-__all__ = ["LearnerCard", "card_of", "loss_layers", "stated_label", "with_submodules"]
+__all__ = [
+    "UNNORMALISED",
+    "LearnerCard",
+    "card_of",
+    "is_a",
+    "loss_layers",
+    "name_of",
+    "sizes_in",
+    "stated_label",
+    "with_submodules",
+]
 
-_UNNORMALISED = Preprocessing(mean=(0.0,) * 3, std=(1.0,) * 3)
+UNNORMALISED = Preprocessing(mean=(0.0,) * 3, std=(1.0,) * 3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +37,14 @@ class LearnerCard:
         ignore_index: The label that the loss leaves out, or else the data's, or else "auto".
         pad_label: That label, if it is safe to pad with: the whole loss is known to leave it out.
         preprocessing: How validation images are prepared, or None if by a user's own code.
+        obstacle: The name of the transform of those that no `Preprocessing` can repeat.
     """
 
     classes: list[str] | None
     ignore_index: IgnoreIndex
     pad_label: int | None
     preprocessing: Preprocessing | None
+    obstacle: str | None = None
 
 
 def card_of(learn: Any) -> LearnerCard:
@@ -45,11 +57,14 @@ def card_of(learn: Any) -> LearnerCard:
     of_one_term = of_terms.pop() if len(of_terms) == 1 else None  # within a user's own module
     stated = [label for label in (of_loss, of_one_term, of_data) if label is not None]
     classes = getattr(learn.data, "classes", None)
+    loader = vars(learn.data).get("valid_dl")
+    obstacle = _unknown_transform(loader)
     return LearnerCard(
         classes=list(map(str, classes)) if isinstance(classes, Collection) else None,
         ignore_index=stated[0] if stated else "auto",
         pad_label=of_loss,
-        preprocessing=_preprocessing_in(vars(learn.data).get("valid_dl")),
+        preprocessing=None if obstacle else _preprocessing_in(loader),
+        obstacle=obstacle,
     )
 
 
@@ -75,38 +90,67 @@ def with_submodules(layers: list[Any]) -> list[Any]:
     return [module for modules in parts for module in modules]
 
 
+def _lists_in(loader: Any) -> dict[str, Any]:
+    """Return the attributes of a loader's data set, if that is from fastai's data block."""
+    dataset = getattr(getattr(loader, "dl", None), "dataset", None)
+    return vars(dataset) if is_a(dataset, "LabelList") else {}
+
+
+def _is_ours(step: Any) -> bool:
+    # The adapter lies in a higher layer.
+    return isinstance(step, Preprocessing) or hasattr(type(step), "preprocessing_in")
+
+
+def _unknown_transform(loader: Any) -> str | None:
+    items = (name_of(getattr(step, "tfm", step)) for step in _lists_in(loader).get("tfms") or ())
+    batches = (name_of(step) for step in getattr(loader, "tfms", ()) if not _is_ours(step))
+    known = "crop_pad", "_normalize_batch", "batch_to_half"
+    return next((name for name in (*items, *batches) if name not in known), None)
+
+
 def _preprocessing_in(loader: Any) -> Preprocessing | None:
-    """Return a `Preprocessing` that does to images what a loader does, if there is one."""
+    """Return a `Preprocessing` that does what a loader's known transforms do, if they say so."""
     if not (hasattr(loader, "dl") and hasattr(loader, "tfms")):
         return None
-    dataset, collate = (getattr(loader.dl, name, None) for name in ("dataset", "collate_fn"))
-    lists = vars(dataset) if _is_a(dataset, "LabelList") else {}  # fastai's data block
-    if any(_name(getattr(step, "tfm", step)) != "crop_pad" for step in lists.get("tfms") or ()):
-        return None
-    found = _UNNORMALISED if _is_a(lists.get("x"), "ImageList") else None
+    lists = _lists_in(loader)
+    found = UNNORMALISED if is_a(lists.get("x"), "ImageList") else None
     for step in loader.tfms:
-        if isinstance(step, Preprocessing):
-            found = step
-        elif hasattr(type(step), "preprocessing_in"):  # the adapter, which lies in a higher layer
-            found = step.preprocessing_in(loader)
-        elif _name(getattr(step, "func", None)) == "_normalize_batch":
+        if _is_ours(step):
+            found = step if isinstance(step, Preprocessing) else step.preprocessing_in(loader)
+        elif name_of(step) == "_normalize_batch":
             mean, std = step.keywords["mean"], step.keywords["std"]
-            found = _normalised_again(found or _UNNORMALISED, mean, std)
-        elif _name(step) != "batch_to_half":
-            return None
-    size = getattr(collate, "short_size", (lists.get("tfmargs") or {}).get("size"))
-    if found is None or found.size is not None or size is None:
-        return found
-    return replace(found, size=int(min(size[-2:]) if isinstance(size, tuple | list) else size))
+            found = _normalised_again(found or UNNORMALISED, mean, std)
+    return found if found is None or found.resizes else replace(found, **sizes_in(loader))
 
 
-def _is_a(value: Any, name: str) -> bool:
+def sizes_in(loader: Any) -> dict[str, Any]:
+    """Return the fields of a `Preprocessing` that resizes as a loader's collate or data block."""
+    if sizes := getattr(getattr(loader.dl, "collate_fn", None), "resizing", None):
+        return sizes
+    arguments = _lists_in(loader).get("tfmargs") or {}
+    if (size := arguments.get("size")) is None:
+        return {}
+    is_pair = np.ndim(size) > 0
+    shape = tuple(map(int, size[-2:] if is_pair else (size, size)))
+    method = getattr(arguments.get("resize_method"), "name", "SQUISH" if is_pair else "CROP")
+    # A prediction is of the whole image, at the scale of the part that validation crops or pads.
+    by_method: dict[str, dict[str, Any]] = {
+        "CROP": {"size": min(shape)},
+        "PAD": {"size": min(shape), "longest": max(shape)},
+        "SQUISH": {"size": min(shape), "shape": shape},
+    }
+    return by_method.get(method, {})
+
+
+def is_a(value: Any, name: str) -> bool:
     """Go by the names of its classes, since this layer doesn't import fastai."""
     return any(kind.__name__ == name for kind in type(value).__mro__)
 
 
-def _name(function: Any) -> str:
-    return getattr(function, "__name__", "")
+def name_of(function: Any) -> str:
+    """Return the name of a function, of the one in a `partial`, or of an object's class."""
+    function = function.func if isinstance(function, partial) else function
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _normalised_again(first: Preprocessing, mean: Tensor, std: Tensor) -> Preprocessing:

@@ -39,9 +39,11 @@ class PredictOptions:
 
     def applied_to(self, preprocessing: Preprocessing) -> Preprocessing:
         """Return a model's preprocessing with the size and the window that these ask for."""
-        size = preprocessing.size if self.size is None else self.size
-        window = preprocessing.window if self.window is None else self.window
-        return replace(preprocessing, size=None if size == "native" else size, window=window)
+        steps = replace(preprocessing, window=self.window or preprocessing.window)
+        if self.size is None:
+            return steps
+        size = None if self.size == "native" else self.size
+        return replace(steps, size=size, longest=None, shape=None)
 
 
 AS_TRAINED = PredictOptions()

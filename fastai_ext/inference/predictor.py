@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
-from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeVar
@@ -21,6 +20,7 @@ from fastai_ext.imaging.card import Decision, ModelCard
 from fastai_ext.imaging.palette import Palette, default_palette
 from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.inference.decision import RowScores, check_threshold
+from fastai_ext.inference.from_learner import model_of, proven_card
 from fastai_ext.inference.header import Header
 from fastai_ext.inference.inputs import ImageLike, as_image
 from fastai_ext.inference.onnx.export import checked_onnx
@@ -129,6 +129,23 @@ class Predictor:
         predictor.card, predictor.precision = card, precision
         return predictor
 
+    @classmethod
+    def from_learner(cls, learn: Any, classes: Sequence[str] | None = None) -> Self:
+        """Make a predictor with a Learner's model, classes, size, normalisation and ignore label.
+
+        It proves itself on a validation image: its input must be the Learner's, but for the way of
+        resampling, and so must its probabilities. The model is shared, and not copied.
+
+        Args:
+            learn: With fastai's data block, `DataBunch.create`, `segmentation_bunch`, or from
+                `load_learner`.
+            classes: The name of each class, if `learn.data` has none. By default, their ids.
+
+        Raises:
+            InputError: A transform, a collate or a callback can't be repeated, and is named.
+        """
+        return cls.from_card(model_of(learn), proven_card(learn, classes))
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "scorer" not in state:  # a release pickled each part as an attribute of its own
             model, classes = state["model"], state["classes"]
@@ -229,7 +246,7 @@ class Predictor:
         with atomic_write(path) as file:
             file.write(encode_predictor(header, self.model.state_dict()))
             file.flush()
-            self._check_file(Path(file.name), None if header.spec else copy.deepcopy(self.model))
+            self._check_file(Path(file.name), None if header.spec else self._copied_model())
         return Path(path)
 
     def export_onnx(self, path: PathLike, *, dtype: str | None = None) -> Path:
@@ -253,10 +270,22 @@ class Predictor:
             OSError: The file can't be written. An earlier one stays whole.
         """
         header = replace(self._header(), precision="fp32")
-        content = checked_onnx(copy.deepcopy(self.model).cpu().float().eval(), header, dtype)
+        content = checked_onnx(self._copied_model().cpu().float().eval(), header, dtype)
         remove_leftovers(Path(path), shared=True)
         write_bytes(path, content)
         return Path(path)
+
+    def _probe(self) -> Tensor:
+        """Return a batch of one random image, of a size that the model takes."""
+        steps = self.preprocessing
+        shape = 1, steps.bands, *steps.shape_for(96, 96)
+        return steps.unstretch(torch.rand(shape, generator=torch.Generator().manual_seed(0)))
+
+    def _copied_model(self) -> nn.Module:
+        # A model may keep tensors of its last pass, which can't be copied while they have a graph.
+        with evaluating(self.model):
+            TorchScorer(self.model).logits(self._probe(), self.card)
+        return copy.deepcopy(self.model)
 
     def _check_file(self, path: Path, model: nn.Module | None) -> None:
         """Load the file, into `model` if given, and compare its logits with the live model's."""
@@ -266,10 +295,7 @@ class Predictor:
         except CheckpointError as error:
             raise CheckpointError(f"The predictor wasn't saved. {error} {remedy}") from None
         loaded.model.to(first_weight(self.model).dtype)
-        size = self.preprocessing.size or 96
-        shape = 1, self.preprocessing.bands, size, size
-        probe = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-        probe = self.preprocessing.unstretch(probe)
+        probe = self._probe()
         with evaluating(self.model):  # both unfolded and in full precision
             live, saved = (TorchScorer(it.model).logits(probe, it.card) for it in (self, loaded))
         if not (live - saved).abs().max() <= 1e-2 * live.abs().max():  # a GPU may round in TF32
@@ -335,7 +361,8 @@ def read_scores(
     Returns:
         Each of those tensors for the whole images, as `(...,H,W)`.
     """
-    photos = [*map(partial(as_image, preprocessing=predictor.preprocessing), images)]
+    steps, has_files = predictor.preprocessing, predictor.card.channel_files
+    photos = [as_image(image, steps, channel_files=has_files) for image in images]
     height, width = size = photos[0].shape[1:]
 
     def advice() -> str:

@@ -44,9 +44,9 @@ def _resampled_scores(overlaps: np.ndarray, groups: Groups) -> Iterator[np.ndarr
 def miou_interval(overlaps: np.ndarray, groups: Groups = None) -> tuple[float, float]:
     """Return a 95% bootstrap interval from `(images, 2, classes)` intersections and unions.
 
-    A single group says nothing of how groups vary, so its interval is 0 to 1.
+    A single image or group says nothing of how they vary, so its interval is 0 to 1.
     """
-    if count_groups(groups) == 1:
+    if (count_groups(groups) or len(overlaps)) == 1:
         return 0.0, 1.0
     mious = [scores[0] for scores in _resampled_scores(overlaps, groups)]
     low, high = np.nanpercentile(mious, _BOUNDS)
@@ -59,7 +59,7 @@ def gain_intervals(
     """Return `(2, 1 + classes)` bounds on the gain in mean `iou_scores`, on the same images.
 
     Each side has the overlaps of one model or more. A score that a side lacks has NaN bounds, and
-    a single group gives -1 to 1.
+    a single image or group gives -1 to 1.
     """
 
     def mean_draws(models: Sequence[np.ndarray]) -> np.ndarray:
@@ -69,7 +69,7 @@ def gain_intervals(
     gains = mean_draws(others) - mean_draws(baselines)
     known = ~np.isnan(gains).all(0)
     bounds = np.full((2, len(known)), np.nan)
-    is_one_group = count_groups(groups) == 1
+    is_one_group = (count_groups(groups) or len(others[0])) == 1
     bounds[:, known] = (
         [[-1], [1]] if is_one_group else np.nanpercentile(gains[:, known], _BOUNDS, 0)
     )

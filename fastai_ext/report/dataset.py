@@ -44,6 +44,7 @@ def summarise(data: SegmentationData) -> dict[str, Any]:
             }
             for name, split in splits.items()
         },
+        "groups_of_relatives": len(data.relatives),
         "identical_images": [
             [path for _, path in same] for same in copies.values() if len(dict(same)) > 1
         ],
@@ -97,5 +98,5 @@ def describe(summary: dict[str, Any]) -> str:
     if same := summary["identical_images"]:
         lines.append(f"{len(same)} image(s) are in more than one split, which inflates scores:")
         lines += [f"  {' = '.join(paths)}" for paths in same[:10]]
-    lines.append("Every file was read, and the data is ready to train on.")
+    lines.append("Every pair was read, and the data is ready to train on.")
     return "\n".join(map(printable, lines))

@@ -7,15 +7,17 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from markupsafe import escape
 from PIL import Image
+from torch import Tensor
 
 from fastai_ext.base.files import Signature
 from fastai_ext.errors import printable
-from fastai_ext.evaluation.scores import Evaluation, percent
+from fastai_ext.evaluation.scores import Scores, percent
 from fastai_ext.imaging.card import ModelCard
-from fastai_ext.report.pictures import Example, panels
+from fastai_ext.report.pictures import Example, panels, thumbnail
 
-__all__ = ["TEMPLATES", "gallery_entry", "page_signature", "render_report"]
+__all__ = ["TEMPLATES", "framed", "gallery_entry", "page_signature", "render_report"]
 
 _ERRORS_LISTED = 12
 TEMPLATES = jinja2.Environment(
@@ -32,6 +34,13 @@ TEMPLATES.filters.update(percent=percent, thousands="{:,}".format)
 def page_signature(generator: str) -> Signature:
     """Return what tells the pages of the command `generator`."""
     return Signature(f'<meta name="generator" content="{generator}">'.encode(), reach=512)
+
+
+def framed(page: str) -> str:
+    """Return a page for a notebook, in a frame that keeps its styles to itself."""
+    return (
+        f'<iframe sandbox srcdoc="{escape(page)}" style="width:100%;height:40em;border:0"></iframe>'
+    )
 
 
 def _data_url(content: bytes, kind: str) -> str:
@@ -69,7 +78,7 @@ def _commonest_errors(
     ]
 
 
-def _threshold_marks(evaluation: Evaluation) -> dict[str, float]:
+def _threshold_marks(evaluation: Scores) -> dict[str, float]:
     rule = evaluation.card.decision
     used = 0.5 if rule.threshold is None else rule.threshold
     marks = {f"in use: {used}{f', tuned on {rule.tuned_on}' if rule.tuned_on else ''}": used}
@@ -81,12 +90,14 @@ def _threshold_marks(evaluation: Evaluation) -> dict[str, float]:
 def render_report(
     title: str,
     *,
-    evaluation: Evaluation,
+    evaluation: Scores,
     examples: Mapping[str, Sequence[Example]],
     history: Sequence[Mapping[str, Any]] = (),
     rates: Sequence[float] = (),
     best_epoch: int | None = None,
     monitor: str = "miou",
+    test: Scores | None = None,
+    relatives: Sequence[Mapping[str, Tensor]] = (),
     data: str | None = None,
     generator: str = "fastai-ext train",
 ) -> str:
@@ -101,6 +112,8 @@ def render_report(
         rates: The learning rate at each step.
         best_epoch: The epoch of the best model, counted from 0.
         monitor: The column that chose it.
+        test: The counts on a test split, which then lead the page.
+        relatives: A few groups of related images, each by its name.
         data: What was scored, unless it is the run's validation split.
         generator: The command that writes the page, by which it knows its own file.
     """
@@ -126,6 +139,11 @@ def render_report(
         best_epoch=best_epoch,
         data_seconds=sum(row.get("data_time_s") or 0 for row in history),
         scores=evaluation.as_dict(),
+        test=test and test.as_dict(),
+        relatives=[
+            {name: _panel_url(name, thumbnail(image)) for name, image in group.items()}
+            for group in relatives
+        ],
         charts={
             name: _data_url(plots.encode_figure(figure, "svg"), "svg+xml")
             for name, figure in figures.items()

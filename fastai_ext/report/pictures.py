@@ -13,7 +13,7 @@ from fastai_ext.base.ops import resize
 from fastai_ext.imaging.palette import Palette, as_picture, overlay, paint
 from fastai_ext.imaging.preprocessing import Preprocessing, as_array, as_tensor, resize_pixels
 
-__all__ = ["Example", "audit_panels", "panels", "write_overlay_sheet"]
+__all__ = ["Example", "audit_panels", "panels", "thumbnail", "write_overlay_sheet"]
 
 _ERROR_COLOUR = (255, 40, 40)
 _CELL, _COLUMNS, _MARGIN = 320, 4, 4
@@ -40,6 +40,11 @@ def _shrunk(
         small = as_tensor(resize_pixels(as_array(image), line))
     labels = [resize(torch.as_tensor(mask), small.shape[1:]).numpy() for mask in masks]
     return as_array(small), labels
+
+
+def thumbnail(image: torch.Tensor) -> np.ndarray:
+    """Return a small RGB picture of a `(C,H,W)` image."""
+    return _shrunk(image, [], 200)[0]
 
 
 def panels(example: Example, palette: Palette, longest: int = 400) -> dict[str, np.ndarray]:

@@ -1,25 +1,30 @@
-"""The files that show a model's scores: those of an evaluation, and those of a finished run."""
+"""Score any model with `evaluate`, and show the scores: in a notebook, a page or a run's files."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from torch import Tensor
 
-from fastai_ext.base.files import Signature, write_bytes, write_csv, write_text
+from fastai_ext.base.files import PathLike, Signature, claim, write_bytes, write_csv, write_text
 from fastai_ext.base.limits import LARGEST_HEADER
-from fastai_ext.data.splits import CheckedSplit
+from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.evaluation.score_names import PER_CLASS
-from fastai_ext.evaluation.scores import IMAGE_HEADER, Evaluation, percent
+from fastai_ext.evaluation.scores import IMAGE_HEADER, Scores, count_scores, percent
+from fastai_ext.evaluation.subject import model_and_pairs
 from fastai_ext.inference.decision import object_class
-from fastai_ext.inference.options import AS_TRAINED, PredictOptions
+from fastai_ext.inference.options import PredictOptions
 from fastai_ext.inference.predictor import Predictor
+from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE
 from fastai_ext.metrics.counts import ratio
-from fastai_ext.report.page import page_signature, render_report
+from fastai_ext.report.page import framed, page_signature, render_report
 from fastai_ext.report.pictures import Example
 
-__all__ = ["score_files", "write_run_report", "write_score_files"]
+__all__ = ["Evaluation", "evaluate", "score_files", "write_run_report", "write_score_files"]
 
 _EXAMPLES = 4
 _GENERATOR = "fastai-ext evaluate"
@@ -29,74 +34,144 @@ _HEADER = _HEADER.replace("SCORE", f"({'|'.join(PER_CLASS)})")
 _ROWS = Signature(rb"\A(\xef\xbb\xbf)?" + _HEADER.encode(), reach=LARGEST_HEADER)
 
 
+@dataclass(frozen=True, repr=False)
+class Evaluation(Scores):
+    """What `evaluate` returns. In a notebook it shows its report.
+
+    Attributes:
+        miou: The mean of the classes' IoUs, from 0 to 1.
+        confusion: The `ConfusionMatrix`, which has each class's IoU, Dice, precision and recall.
+        best_threshold: For two classes on validation data, the one with the object's best IoU.
+    """
+
+    predictor: Predictor
+    options: PredictOptions
+
+    def report(self, path: PathLike) -> Path:
+        """Write the scores, the commonest errors and the worst and best images as one HTML page.
+
+        Args:
+            path: The file. Only an earlier report of this kind is replaced.
+
+        Returns:
+            That path.
+        """
+        claim({Path(path): page_signature(_GENERATOR)})
+        write_text(path, self._page(Path(path).stem, self.split))
+        return Path(path)
+
+    def _page(self, title: str, data: str) -> str:
+        examples = self._examples()
+        return render_report(
+            title, evaluation=self, examples=examples, data=data, generator=_GENERATOR
+        )
+
+    def _examples(self) -> dict[str, list[Example]]:
+        """Predict a few of the worst and the best images again."""
+        name, scores = "mIoU", self.by_image["miou"]
+        intersection, union = self.overlaps.swapaxes(0, 1)
+        if (found := object_class(self.classes)) is not None and union[:, found].any():
+            name, scores = f"{self.classes[found]} IoU", ratio(intersection, union)[:, found]
+
+        def example(place: int) -> Example:
+            image, mask = self.pairs[place]
+            caption = f"{self.pairs.pair_name(place)} ({name} {percent(scores[place])})"
+            labels = self.predictor.predict(image, **self.options.changed())
+            return Example(caption, image, mask.numpy(), labels)
+
+        wrong = (union - intersection).sum(1)
+        ranked = np.lexsort((-wrong, scores))[: np.count_nonzero(~np.isnan(scores))].tolist()
+        n_worst = min(_EXAMPLES, math.ceil(len(ranked) / 2))
+        worst, best = ranked[:n_worst], ranked[n_worst:][::-1][:_EXAMPLES]
+        return {"Worst images": [*map(example, worst)], "Best images": [*map(example, best)]}
+
+    def __repr__(self) -> str:
+        headline = f"mIoU {percent(self.miou)} on {len(self.overlaps)} {self.split} images."
+        return " ".join([headline, *self.caveats()])
+
+    def _repr_html_(self) -> str:
+        return framed(self._page("Evaluation", self.split))
+
+
+def evaluate(
+    model: Any,
+    pairs: Any = None,
+    *,
+    split: str = "val",
+    tolerance: float = DEFAULT_TOLERANCE,
+    flip: bool = False,
+    scales: Sequence[float] = (1.0,),
+    window: int | None = None,
+    overlap: float = 0.25,
+    size: int | Literal["native"] | None = None,
+) -> Evaluation:
+    """Score a model on whole images at their masks' own size, as `fastai-ext evaluate` does.
+
+    Images that the model is known to have been trained on are left out.
+
+    Args:
+        model: A Learner, or a `Predictor`.
+        pairs: A data set of `(image, mask)`, such as `open_dataset(root)["test"]`. By default,
+            the Learner's own split, before its transforms.
+        split: What the pairs are: "val", "test" or "train". A threshold is tuned on "val" alone,
+            and no image of "train" is left out.
+        tolerance: The distance in pixels within which boundary F1 takes an outline for right.
+        flip, scales, window, overlap, size: As in `Predictor.predict`.
+
+    Raises:
+        InputError: `Predictor.from_learner` refuses the Learner, an image doesn't fit the model,
+            or no image or labelled pixel is left.
+    """
+    options = PredictOptions(flip, scales, window, overlap, size)
+    predictor, pairs = model_and_pairs(model, pairs, split)
+    scores = count_scores(predictor, pairs, options, split=split, tolerance=tolerance)
+    return Evaluation(**vars(scores), predictor=predictor, options=options)
+
+
 def score_files(folder: Path) -> dict[Path, Signature]:
     """Return what `write_score_files` writes, to `claim` before the scoring."""
     return {folder / "report.html": page_signature(_GENERATOR), folder / "image_scores.csv": _ROWS}
 
 
-def _worst_and_best(
-    predictor: Predictor, pairs: CheckedSplit, evaluation: Evaluation, options: PredictOptions
-) -> tuple[list[Example], list[Example]]:
-    """Predict a few images of each kind again, with the `options` that they were scored with."""
-    name, scores = "mIoU", evaluation.by_image["miou"]
-    intersection, union = evaluation.overlaps.swapaxes(0, 1)
-    if (found := object_class(evaluation.classes)) is not None and union[:, found].any():
-        name, scores = f"{evaluation.classes[found]} IoU", ratio(intersection, union)[:, found]
-
-    def example(place: int) -> Example:
-        image, mask = pairs[place]
-        caption = f"{pairs.pair_name(place)} ({name} {percent(scores[place])})"
-        return Example(caption, image, mask.numpy(), predictor.predict(image, **options.changed()))
-
-    wrong = (union - intersection).sum(1)
-    ranked = np.lexsort((-wrong, scores))[: np.count_nonzero(~np.isnan(scores))].tolist()
-    n_worst = min(_EXAMPLES, math.ceil(len(ranked) / 2))
-    worst, best = ranked[:n_worst], ranked[n_worst:][::-1][:_EXAMPLES]
-    return [*map(example, worst)], [*map(example, best)]
-
-
-def write_score_files(
-    folder: Path,
-    title: str,
-    data: str,
-    predictor: Predictor,
-    pairs: CheckedSplit,
-    evaluation: Evaluation,
-    options: PredictOptions = AS_TRAINED,
-) -> None:
-    """Write a report and each image's scores, for `pairs` that are called `data` in the report."""
-    worst, best = _worst_and_best(predictor, pairs, evaluation, options)
-    examples = {"Worst images": worst, "Best images": best}
-    page = render_report(
-        title, evaluation=evaluation, examples=examples, data=data, generator=_GENERATOR
-    )
+def write_score_files(folder: Path, title: str, data: str, evaluation: Evaluation) -> None:
+    """Write a report and each image's scores, for pairs that are called `data` in the report."""
+    page, name_of = evaluation._page(title, data), evaluation.pairs.pair_name
     header = [IMAGE_HEADER[0], *next(evaluation.image_rows())]
-    rows = ([pairs.pair_name(i), *row.values()] for i, row in enumerate(evaluation.image_rows()))
+    rows = ([name_of(i), *row.values()] for i, row in enumerate(evaluation.image_rows()))
     report, table = score_files(folder)
     write_csv(table, chain([header], rows), bom=True)
     write_text(report, page)
 
 
 def write_run_report(
-    folder: Path,
-    title: str,
-    predictor: Predictor,
-    pairs: CheckedSplit,
-    evaluation: Evaluation,
-    options: PredictOptions = AS_TRAINED,
-    **training: Any,
+    folder: Path, title: str, val: Evaluation, dataset: SegmentationData, **more: Any
 ) -> None:
     """Write a run's class_scores.csv, predictions.png and report.html.
 
-    `training` is the `history`, `rates`, `best_epoch` and `monitor` of `render_report`.
+    `more` is the `test`, `history`, `rates`, `best_epoch` and `monitor` of `render_report`.
     """
     from fastai_ext.report.plots import encode_figure, plot_predictions  # slow to import
 
-    rows = evaluation.per_class()
+    rows, examples = val.per_class(), val._examples()
     write_csv(folder / "class_scores.csv", [rows[0], *map(dict.values, rows)], bom=True)
-    worst, best = _worst_and_best(predictor, pairs, evaluation, options)
-    figure = plot_predictions(best[:2] + worst[:1], predictor.classes, palette=predictor.palette)
+    worst, best = examples.values()
+    figure = plot_predictions(best[:2] + worst[:1], val.classes, palette=val.card.palette)
     write_bytes(folder / "predictions.png", encode_figure(figure, "png"))
-    examples = {"Worst images": worst, "Best images": best}
-    page = render_report(title, evaluation=evaluation, examples=examples, **training)
+    page = render_report(
+        title, evaluation=val, examples=examples, relatives=_some_relatives(dataset), **more
+    )
     write_text(folder / "report.html", page)
+
+
+def _some_relatives(dataset: SegmentationData) -> list[dict[str, Tensor]]:
+    """Return a few images of a few groups, from the largest to the smallest."""
+
+    def spread(items: Sequence[Any]) -> list[Any]:
+        places = np.linspace(0, len(items) - 1, min(_EXAMPLES, len(items))).round().astype(int)
+        return [items[place] for place in places]
+
+    splits = {name: checked_split(dataset, name) for name in dataset}
+    return [
+        {f"{name}: {splits[name].pair_name(at)}": splits[name][at][0] for name, at in spread(group)}
+        for group in spread(dataset.relatives)
+    ]

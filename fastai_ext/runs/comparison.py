@@ -4,7 +4,9 @@ import json
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import combinations
+from operator import or_
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,15 +16,18 @@ from fastai_ext.config.load import as_json, values_of
 from fastai_ext.config.plan import Plan
 from fastai_ext.config.resolve import RULES
 from fastai_ext.config.schema import KEYS, KeyTag, keys_with
-from fastai_ext.data.dataset import SegmentationData
+from fastai_ext.data.dataset import checked_split
 from fastai_ext.data.formats.layout import split_name
+from fastai_ext.data.seen import unseen
 from fastai_ext.data.splits import Split
-from fastai_ext.errors import InputError
+from fastai_ext.imaging.card import ImageSet
 from fastai_ext.inference.options import PredictOptions
 from fastai_ext.metrics.bootstrap import iou_scores
 from fastai_ext.metrics.gains import Gain, Match, mean_and_spread, paired_gain
+from fastai_ext.report.score_files import Evaluation
+from fastai_ext.runs.model import images_seen_by
 from fastai_ext.runs.run import Run
-from fastai_ext.runs.scoring import DataRequest, TrainedModel
+from fastai_ext.runs.scoring import DataRequest, OpenedData, TrainedModel
 
 __all__ = ["Comparison", "RunSet", "ScoredRun", "compare_runs", "differing_keys", "find_sets"]
 
@@ -37,6 +42,7 @@ class ScoredRun(NamedTuple):
     pairs: Hashable
     overlaps: np.ndarray
     groups: list[str] | None
+    marks: list[str]  # what flatters its score
 
     @property
     def scores(self) -> np.ndarray:
@@ -83,34 +89,40 @@ def compare_runs(
     paths: Sequence[Path], request: DataRequest, options: PredictOptions, device: str, trust: bool
 ) -> Comparison:
     """Score runs on the first one's data. Where there are folds, each takes its own."""
-    plans = [None if path.is_file() else Run.open(path).plan for path in paths]
+    runs = [None if path.is_file() else Run.open(path) for path in paths]
+    plans = [run.plan if run else None for run in runs]
     has_folds = any(plan and plan.config.data.fold for plan in plans)
-    asked = split_name(request.split or "val")
+    asks_for_val = split_name(request.split or "val") == "val"
     first = TrainedModel.open(paths[0], device, trust=trust)
-    opened: dict[tuple[str, ...], tuple[SegmentationData, str]] = {}
+    opened: dict[tuple[str, ...], OpenedData] = {}
     scored: list[ScoredRun] = []
-    for path, plan in zip(paths, plans, strict=True):  # one model at a time
-        model = TrainedModel.open(path, device, trust=trust) if scored else first
-        own = _own_split(plan, request.root) if plan and has_folds and asked == "val" else ()
+    seen = list(map(images_seen_by, paths))
+    inherited = [run.inherited if run else ImageSet() for run in runs]
+    for place, (path, plan) in enumerate(zip(paths, plans, strict=True)):  # one model at a time
+        model = TrainedModel.open(path, device, trust=trust) if place else first
+        own = _own_split(plan, request.root) if plan and has_folds and asks_for_val else ()
         if own not in opened:
             split = "val" if own else request.split
             opened[own] = first.open_data(
                 DataRequest(request.root, [*own, *request.overrides], split)
             )
-        dataset, split = opened[own]
-        if plan and plan.config.data.fold and asked != "train":
-            dataset = _without_trained(model, dataset, split)
-        found, pairs = model.evaluate(dataset, split, options), dataset[split]
+        # Without folds, all are judged on the same images: those that none of them has seen.
+        judged = slice(place, place + 1) if has_folds else slice(None)
+        trained_on = reduce(or_, seen[judged])
+        if opened[own].is_own:  # as in `for_own_data`
+            trained_on = reduce(or_, inherited[judged], trained_on.exact())
+        data = _without(opened[own], trained_on)
+        found, pairs = model.evaluate(data, options), data.dataset[data.split]
         # A user's own split has no folds.
-        names = (
-            tuple((it.name, it.image) for it in pairs.pairs) if isinstance(pairs, Split) else split
+        names = tuple((it.name, it.image) for it in pairs.pairs) if isinstance(pairs, Split) else ()
+        scored.append(
+            ScoredRun(str(path), plan, names, found.overlaps, found.groups, _marks(found))
         )
-        scored.append(ScoredRun(str(path), plan, names, found.overlaps, found.groups))
 
     sets = [[scored[place] for place in members] for members in find_sets(plans)]
     baselines = [next((it for it in sets[0] if it.pairs == run.pairs), None) for run in scored]
     return Comparison(
-        split=next(iter(opened.values()))[1],
+        split=next(iter(opened.values())).split,
         classes=first.predictor.classes,
         runs=[
             _run_set([run], [it or scored[0]]) for run, it in zip(scored, baselines, strict=True)
@@ -118,7 +130,7 @@ def compare_runs(
         baselines=[baseline and baseline.name for baseline in baselines],
         sets=[_run_set(runs, sets[0]) for runs in sets],
         differences=differing_keys(plans),
-        notes=list(dict.fromkeys(note for data, _ in opened.values() for note in data.notes)),
+        notes=list(dict.fromkeys(note for data in opened.values() for note in data.dataset.notes)),
     )
 
 
@@ -130,22 +142,28 @@ def _own_split(plan: Plan, root: Path | None) -> tuple[str, ...]:
     return tuple(f"{key}={json.dumps(values[key], ensure_ascii=False)}" for key in _SPLIT_KEYS)
 
 
-def _without_trained(
-    model: TrainedModel, dataset: SegmentationData, split: str
-) -> SegmentationData:
-    """Leave out what a run trained on: copies of an image, or pairs that have changed folds."""
-    pairs, seen = dataset[split], model.trained_on(dataset, split)
-    if not any(seen) or not isinstance(pairs, Split):
-        return dataset
-    if all(seen):
-        raise InputError(
-            f"{model.path} was trained on all of these {split} images. Compare it on its own fold, "
-            "or on other data."
-        )
-    message = f"{model.path} was trained on {sum(seen)} of these images, which are left out."
-    warnings.warn(message, stacklevel=2)
-    unseen = [index for index, is_seen in enumerate(seen) if not is_seen]
-    return replace(dataset, splits={split: pairs.subset(unseen)})
+def _without(data: OpenedData, seen: ImageSet) -> OpenedData:
+    """Leave out the images that a model was trained on, unless train itself is asked for."""
+    pairs = checked_split(data.dataset, data.split)
+    if split_name(data.split) == "train":
+        return data
+    kept = unseen(pairs, seen, data.split)
+    if n_left_out := len(pairs) - len(kept):
+        message = f"{n_left_out} image(s) that a model was trained on are left out."
+        warnings.warn(message, stacklevel=2)
+    return data._replace(dataset=replace(data.dataset, splits={data.split: kept}))
+
+
+def _marks(found: Evaluation) -> list[str]:
+    """Return what flatters a model's score."""
+    rule = found.card.decision
+    is_tuned = rule.tuned_on is not None and (found.n_chosen_on or rule.tuned_on == found.split)
+    marks = {
+        "was trained on these images": found.n_trained_on,
+        "had its epoch chosen on these images": found.n_chosen_on,
+        f"has a threshold that was tuned on {rule.tuned_on}": is_tuned,
+    }
+    return [mark for mark, applies in marks.items() if applies]
 
 
 def _matches(baselines: list[ScoredRun], others: list[ScoredRun]) -> Iterator[Match]:

@@ -1,18 +1,20 @@
-"""pairs.json: a hash of each of a run's pairs, to tell how its data has changed."""
+"""pairs.json: hashes that tell how a run's data has changed, and what its model has seen."""
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 from zlib import crc32
 
-from pydantic import BaseModel, StringConstraints
+from pydantic import BaseModel, StringConstraints, TypeAdapter, model_validator
 
 from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.data.seen import images_of, short_digest
+from fastai_ext.imaging.card import ImageSet
 
 __all__ = ["DatasetFingerprint"]
 
-_Hashes = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{24} [0-9a-f]{8}$")]
-_IMAGE, _MASK = 0, 1
+_Hashes = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{24} [0-9a-f]{8}( [0-9a-f]{8})?$")]
+_IMAGE, _COUNTS = 0, 1  # and then the mask's pixels, which the first two releases left out
 
 
 def _parts(pairs: Iterable[str], part: int) -> set[str]:
@@ -21,52 +23,77 @@ def _parts(pairs: Iterable[str], part: int) -> set[str]:
 
 def _hashes(dataset: SegmentationData, split: str) -> list[str]:
     return [
-        f"{facts.digest} {crc32(repr((facts.values, facts.counts)).encode()):08x}"
-        for facts in checked_split(dataset, split).facts
+        f"{it.digest} {crc32(repr((it.values, it.counts)).encode()):08x} {it.mask_digest or 0:08x}"
+        for it in checked_split(dataset, split).facts
     ]
 
 
 class DatasetFingerprint(BaseModel):
-    """For each pair, a hash of its image and one of its mask's counts. Only files have them."""
+    """The hashes of a run's pairs, and of the images that its model has seen."""
 
-    train: list[_Hashes]
+    train: list[_Hashes]  # only files have these
     val: list[_Hashes]
-    trained_earlier: list[_Hashes] = []
+    inherited: ImageSet  # what the model in `model.weights` was trained on
+    trained_on: ImageSet  # that, and all that was ever in this training split
+    chosen_on: ImageSet
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, stored: Any) -> Any:
+        """The first two releases knew images by their exact pixels alone."""
+        if not isinstance(stored, dict) or "trained_on" in stored:
+            return stored
+
+        def images(*splits: str) -> ImageSet:
+            lists = TypeAdapter(list[list[str]]).validate_python(
+                [stored.get(it, []) for it in splits]
+            )
+            return ImageSet(tuple(short_digest(hashes) for pairs in lists for hashes in pairs))
+
+        seen = {"trained_on": images("train", "trained_earlier"), "chosen_on": images("val")}
+        return stored | seen | {"inherited": ImageSet()}
 
     @classmethod
-    def of(cls, dataset: SegmentationData, earlier: Self | None = None) -> Self:
-        """Hash a data set, and remember which of the `earlier` training pairs it has lost."""
-        train = _hashes(dataset, "train")
-        lost = {*earlier.train, *earlier.trained_earlier} - set(train) if earlier else ()
-        return cls(train=train, val=_hashes(dataset, "val"), trained_earlier=sorted(lost))
+    def of(cls, dataset: SegmentationData, inherited: ImageSet, earlier: ImageSet) -> Self:
+        """Hash a data set, for a model that has seen `inherited` and `earlier` images already."""
+        train, val = (checked_split(dataset, name) for name in ("train", "val"))
+        return cls(
+            train=_hashes(dataset, "train"),
+            val=_hashes(dataset, "val"),
+            inherited=inherited,
+            trained_on=inherited | earlier | images_of(train),
+            chosen_on=images_of(val),
+        )
 
-    def trained_on(self, dataset: SegmentationData, split: str) -> list[bool]:
-        """Return for each of a split's images whether it was ever in this training split."""
-        trained = _parts([*self.train, *self.trained_earlier], _IMAGE)
-        return [hashes.split()[_IMAGE] in trained for hashes in _hashes(dataset, split)]
+    def seen_elsewhere(self, dataset: SegmentationData) -> ImageSet:
+        """Return what the model was trained on, besides the data's present training split."""
+        train = {short_digest(stats.digest) for stats in checked_split(dataset, "train").facts}
+        return self.inherited | ImageSet(tuple(set(self.trained_on.digests) - train))
 
-    def overlaps(self, other: Self, *, by_masks_too: bool) -> bool:
+    def overlaps(self, dataset: SegmentationData, *, by_masks_too: bool) -> bool:
         """Return whether half of the smaller training split's images are in the other.
 
         With `by_masks_too`, half of its masks are enough, as when the images were saved again.
         """
-        for part in (_IMAGE, _MASK) if by_masks_too else (_IMAGE,):
-            own, others = _parts(self.train, part), _parts(other.train, part)
+        for part in (_IMAGE, _COUNTS) if by_masks_too else (_IMAGE,):
+            own, others = _parts(self.train, part), _parts(_hashes(dataset, "train"), part)
             if 2 * len(own & others) >= min(len(own), len(others)):
                 return True
         return False
 
-    def differences(self, now: Self) -> list[str]:
+    def differences(self, dataset: SegmentationData) -> dict[str, str]:
         """Return a sentence for each split that has changed."""
-        sentences = []
-        for name, before, after in (("train", self.train, now.train), ("val", self.val, now.val)):
+        sentences = {}
+        for name, before in (("train", self.train), ("val", self.val)):
+            length = len(before[0]) if before else None  # as many hashes as were stored
+            after = [hashes[:length] for hashes in _hashes(dataset, name)]
             gone, new = Counter(before) - Counter(after), Counter(after) - Counter(before)
             changed = len(_parts(gone, _IMAGE) & _parts(new, _IMAGE))
             counts = {"added": new.total() - changed, "removed": gone.total() - changed}
             counts["with another mask"] = changed
             if total := sum(counts.values()):
                 detail = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
-                sentences.append(
+                sentences[name] = (
                     f"{total} {name} pair(s) are new, gone or changed since the run last trained "
                     f"({detail})."
                 )

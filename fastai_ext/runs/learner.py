@@ -16,12 +16,13 @@ from fastai_ext.config.plan import Plan
 from fastai_ext.config.resolve import Statistics, resolve
 from fastai_ext.config.schema import Config
 from fastai_ext.data.dataset import SegmentationData, with_checked_splits
+from fastai_ext.data.seen import without_seen
 from fastai_ext.errors import some
 from fastai_ext.inference.predictor_file import SAFETENSORS_FILE, read_header
 from fastai_ext.loop.history import say
 from fastai_ext.models.foreign import Segmenter
 from fastai_ext.models.weights import load_for_other_classes, load_model_or_backbone
-from fastai_ext.runs.model import classes_and_weights
+from fastai_ext.runs.model import classes_and_weights, images_seen_by
 from fastai_ext.runs.run import Run
 
 __all__ = ["build_learner", "fit_options", "load_starting_weights", "plan_for"]
@@ -53,6 +54,7 @@ def build_learner(
         CheckpointError: The starting weights can't be read or downloaded.
     """
     dataset = open_data(config) if dataset is None else with_checked_splits(dataset)
+    dataset = without_seen(dataset, images_seen_by(config.model.weights))
     plan = plan_for(config, dataset, Path(path), trust=trust)
     learn = learner_for(plan.config, dataset, path, load_starting_weights)
     vars(learn)["plan"] = plan

@@ -18,17 +18,21 @@ from fastai_ext.config.schema import KEYS, Config, KeyTag, keys_with
 from fastai_ext.data.dataset import labels_under
 from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.errors import CheckpointError, ConfigError, MissingFileError
-from fastai_ext.imaging.card import ModelCard
+from fastai_ext.imaging.card import ImageSet, ModelCard
 from fastai_ext.inference.onnx.file import is_onnx
 from fastai_ext.inference.predictor import Predictor
-from fastai_ext.inference.predictor_file import read_header, read_weights
+from fastai_ext.inference.predictor_file import (
+    EXPORTED_FILE,
+    read_header,
+    read_weights,
+)
 from fastai_ext.models.weights import load_weights
 from fastai_ext.runs.run import Problem, Run
 
 __all__ = [
     "best_predictor",
     "classes_and_weights",
-    "embedded_labels",
+    "images_seen_by",
     "open_model",
     "read_embedded_labels",
 ]
@@ -48,7 +52,25 @@ def open_model(path: Path, device: str, *, trust: bool = False) -> tuple[Predict
     header, model = read_header(run.folder.predictor), None
     if header.spec is None and run.config.model.custom is not None:
         model = _built(run, len(header.card.classes))
-    return Predictor.load(run.folder.predictor, model=model, device=choose_device(device)), run
+    predictor = Predictor.load(run.folder.predictor, model=model, device=choose_device(device))
+    if predictor.card.trained_on is None:  # an earlier format, beside which the run knows more
+        known = {
+            key: it
+            for key, it in _known_of(run).items()
+            if key != "label_options" or not predictor.label_options
+        }
+        predictor.card = replace(predictor.card, **known)
+    return predictor, run
+
+
+def images_seen_by(weights: Path | None) -> ImageSet:
+    """Return the images that a run or an export is known to have seen. Other weights know none."""
+    if weights is not None and weights.is_dir():
+        if (run := Run.open(weights)).pairs:
+            return run.pairs.trained_on
+        weights = run.folder.predictor
+    is_export = weights is not None and EXPORTED_FILE.is_in(weights)
+    return (read_header(weights).card.trained_on if weights and is_export else None) or ImageSet()
 
 
 def classes_and_weights(path: Path) -> tuple[list[str], Weights]:
@@ -64,13 +86,21 @@ def best_predictor(run: Run, device: str) -> Predictor:
     """Return a predictor with the weights of the run's best checkpoint."""
     weights, record = _best_weights(run), run.record
     load_weights(model := _built(run, len(run.classes)), weights)
+    manifest, steps = record.manifest, preprocessing_of(run.config, model)
+    steps = replace(
+        steps,
+        source_size=record.source_size,
+        byte_white=manifest.byte_white if manifest else 1.0,
+        early_tiffs=manifest.is_early if manifest else not run.config.data.custom,
+    )
     card = ModelCard(
         classes=run.classes,
         ignore_index=ignore_index_for(len(run.classes), record.ignore_index),
         palette=record.palette,
-        preprocessing=replace(preprocessing_of(run.config, model), source_size=record.source_size),
+        preprocessing=steps,
         pixel_type=record.pixel_type,
-        label_options=embedded_labels(run),
+        channel_files=record.channel_files,
+        **_known_of(run),
     )
     model.to(choose_device(device)).eval()
     return Predictor.from_card(model, card, precision=run.config.predict_precision)
@@ -115,7 +145,15 @@ def _best_weights(run: Run) -> Weights:
     )
 
 
-def embedded_labels(run: Run) -> dict[str, Any]:
+def _known_of(run: Run) -> dict[str, Any]:
+    """Return the fields of a card that say how a run read its masks, and what it has seen."""
+    known: dict[str, Any] = {"label_options": _embedded_labels(run)} if run.plan else {}
+    if run.pairs:
+        known |= {"trained_on": run.pairs.trained_on, "chosen_on": run.pairs.chosen_on}
+    return known
+
+
+def _embedded_labels(run: Run) -> dict[str, Any]:
     """Return what an exported file keeps of how its run read the masks, to read others alike."""
     values, record = as_json(values_of(run.config)), run.record
     kept = {"settings": {key: values[key] for key in _EMBEDDED if values[key] != KEYS[key].default}}

@@ -23,11 +23,12 @@ from fastai_ext.config.plan import Plan
 from fastai_ext.config.resolve import RULES
 from fastai_ext.config.schema import CODE_KEYS, KEYS, Config, KeyTag, keys_with
 from fastai_ext.data.dataset import SegmentationData
+from fastai_ext.data.seen import without_seen
 from fastai_ext.errors import ConfigError
-from fastai_ext.runs.fingerprints import DatasetFingerprint
 from fastai_ext.runs.folder import RunFolder
 from fastai_ext.runs.learner import plan_for
 from fastai_ext.runs.locations import LOCATION_KEYS, as_moved
+from fastai_ext.runs.model import images_seen_by
 from fastai_ext.runs.run import Run
 
 __all__ = ["Request", "check_can_go_on", "read_request"]
@@ -48,8 +49,11 @@ class Request:
     trust: bool
 
     def open_data(self) -> SegmentationData:
-        """Open the data: by the run's manifest, if it has begun."""
-        return self.run.open_data(self.config) if self.run else open_data(self.config)
+        """Open the data, by the run's manifest if it has begun. No seen image validates."""
+        if self.run is None or not self.run.has_begun:
+            return without_seen(open_data(self.config), images_seen_by(self.config.model.weights))
+        dataset, pairs = self.run.open_data(self.config), self.run.pairs
+        return without_seen(dataset, pairs.seen_elsewhere(dataset)) if pairs else dataset
 
     def plan(self, dataset: SegmentationData) -> Plan:
         """Return the plan. A run that has begun keeps its own, and resolves nothing anew."""
@@ -162,10 +166,9 @@ def check_can_go_on(run: Run, config: Config, dataset: SegmentationData) -> None
 def _compare_pairs(
     run: Run, old: Path | None, new: Path | None, dataset: SegmentationData
 ) -> list[str]:
-    before, now = run.pairs, DatasetFingerprint.of(dataset)
-    if before and before.train:
-        if before.overlaps(now, by_masks_too=old == new):
-            return before.differences(now)
+    if (before := run.pairs) and before.train:
+        if before.overlaps(dataset, by_masks_too=old == new):
+            return list(before.differences(dataset).values())
         finding = f"most of its training images aren't in {dataset.root}"
     elif old == new:
         return []

@@ -31,6 +31,7 @@ from fastai_ext.errors import (
     UntrustedCodeError,
     some,
 )
+from fastai_ext.imaging.card import ImageSet
 from fastai_ext.runs.fingerprints import DatasetFingerprint
 from fastai_ext.runs.folder import RunFolder, file_hash
 from fastai_ext.runs.locations import relocated
@@ -159,6 +160,11 @@ class Run:
         """Return the config, with a hub's backbone under its name and options in timm."""
         return with_values(self.config, self.backbone)
 
+    @property
+    def inherited(self) -> ImageSet:
+        """The images that the model which the run started from was trained on."""
+        return self.pairs.inherited if self.pairs else ImageSet()
+
     def is_intact(self, path: Path) -> bool:
         """Return whether the run is finished, and that result is still as it was written."""
         return (self.record.results or {}).get(path.name) == file_hash(path)
@@ -174,7 +180,7 @@ class Run:
 
     def open_data(self, config: Config) -> SegmentationData:
         """Open the run's own data where `config` has it, as the run has always read it."""
-        if config.data.custom or not self.has_begun:
+        if config.data.custom:
             return open_data(config)
         root, options, record = data_root(config), data_options(config), self.record
         if not os.path.exists(root):

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,17 +14,18 @@ from fastai_ext.config.schema import Config
 from fastai_ext.data.dataset import SegmentationData, checked_split, open_for_model
 from fastai_ext.data.discover.labels.class_files import find_class_file
 from fastai_ext.data.label_scheme import LabelScheme
-from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import InputError, NoDataError, some
-from fastai_ext.evaluation.scores import Evaluation, evaluate
+from fastai_ext.evaluation.subject import for_own_data
+from fastai_ext.imaging.card import ImageSet
 from fastai_ext.inference.inputs import scene_fault
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE
+from fastai_ext.report.score_files import Evaluation, evaluate
 from fastai_ext.runs.model import open_model, read_embedded_labels
 from fastai_ext.runs.run import Run
 
-__all__ = ["DataRequest", "TrainedModel"]
+__all__ = ["DataRequest", "OpenedData", "TrainedModel"]
 
 
 class DataRequest(NamedTuple):
@@ -32,6 +34,14 @@ class DataRequest(NamedTuple):
     root: Path | None = None
     overrides: Sequence[str] = ()  # of the keys in `data`
     split: str | None = None
+
+
+class OpenedData(NamedTuple):
+    """A data set, the name of the split to use, and whether it is the run's own data."""
+
+    dataset: SegmentationData
+    split: str
+    is_own: bool
 
 
 @dataclass(frozen=True)
@@ -47,21 +57,25 @@ class TrainedModel:
         """Open a run's best model, or an exported file."""
         return cls(path, *open_model(path, device, trust=trust))
 
-    def open_data(self, request: DataRequest) -> tuple[SegmentationData, str]:
-        """Return the data, read as the model's own was, and the name of the split to score."""
+    def open_data(self, request: DataRequest) -> OpenedData:
+        """Open the data, as the model's own was read."""
         root, overrides, split = request
         if self.run is not None:
             config, labels = self.run.config_with(overrides), None
             if root is None or root.resolve() == (config.data.path and config.data.path.resolve()):
                 self.run.check_trust({"data.custom": config.data.custom})
-                return self.run.open_data(config), split or "val"
+                return OpenedData(self.run.open_data(config), split or "val", True)
         elif root is None:
             raise NoDataError(f"{self.path} doesn't say where its data is.")
         else:
             embedded = self.predictor.card.label_options
             config, labels = read_embedded_labels(embedded, overrides, str(self.path))
         dataset = self._open_other_data(root, config, labels, request)
-        return dataset, split or (next(iter(dataset)) if len(dataset.splits) == 1 else "val")
+        if split is None and len(dataset.splits) == 1:
+            [(name, pairs)] = dataset.splits.items()
+            split = "all" if name == "train" else name  # a set without splits is no training split
+            dataset = replace(dataset, splits={split: pairs})
+        return OpenedData(dataset, split or "val", False)
 
     def _open_other_data(
         self, root: Path, config: Config, labels: LabelScheme | None, request: DataRequest
@@ -84,46 +98,51 @@ class TrainedModel:
         else:
             labels = None
         decoder = decoder_of(config)
-        return open_for_model(root, options, classes=classes, labels=labels, decoder=decoder)
+        steps = self.predictor.preprocessing
+        return open_for_model(
+            root,
+            options,
+            classes=classes,
+            labels=labels,
+            decoder=decoder,
+            bands=None if steps.rgb_only else steps.bands,
+            is_early=steps.early_tiffs,
+        )
 
-    def pairs_of(
-        self, dataset: SegmentationData, split: str, options: PredictOptions
-    ) -> CheckedSplit:
-        """Return a split, or refuse it if it has other classes than the model.
+    def predictor_for(self, data: OpenedData, options: PredictOptions) -> Predictor:
+        """Return a copy of the predictor that suits the data, or refuse data of other classes.
 
         Far larger images are shrunk with a warning, where `predict` refuses: their masks will tell.
         """
-        predictor = self.predictor
-        if (classes := dataset.classes) != predictor.classes:
+        predictor = copy(self.predictor)
+        if data.is_own:
+            predictor = for_own_data(predictor, self.run.inherited if self.run else ImageSet())
+        if (classes := data.dataset.classes) != predictor.classes:
             raise InputError(
                 f"{self.path} predicts {len(predictor.classes)} classes ({some(predictor.classes)}"
                 f"), and the data has {len(classes)} ({some(classes)}). They must match."
             )
-        pairs = checked_split(dataset, split)
-        findings = (scene_fault(shape, predictor.preprocessing) for shape in pairs.shapes)
+        if predictor.card.trained_on is None and not data.is_own:
+            warnings.warn(
+                f"{self.path} doesn't record the images that it was trained on, so they can't be "
+                "left out. If it has a run, export it again.",
+                stacklevel=2,
+            )
+        shapes = checked_split(data.dataset, data.split).shapes
+        findings = (scene_fault(shape, predictor.preprocessing) for shape in shapes)
         if options.size is None and (finding := next(filter(None, findings), None)):
             warnings.warn(f"{finding} Here it is shrunk.", stacklevel=2)
             predictor.preprocessing = replace(predictor.preprocessing, source_size=None)
-        return pairs
-
-    def trained_on(self, dataset: SegmentationData, split: str) -> list[bool]:
-        """Return for each of a split's images whether it was trained on, or [] if unknown."""
-        return self.run.pairs.trained_on(dataset, split) if self.run and self.run.pairs else []
+        return predictor
 
     def evaluate(
-        self,
-        dataset: SegmentationData,
-        split: str,
-        options: PredictOptions = AS_TRAINED,
-        tolerance: float | None = None,
+        self, data: OpenedData, options: PredictOptions = AS_TRAINED, tolerance: float | None = None
     ) -> Evaluation:
-        """Score a split, by default with the run's tolerance, and warn of trained images in it."""
-        pairs, run = self.pairs_of(dataset, split, options), self.run
-        if seen := sum(self.trained_on(dataset, split)):
-            message = f"{self.path} was trained on {seen} of these {split} images."
-            warnings.warn(message, stacklevel=2)
+        """Score the data's split, by default with the run's tolerance."""
         if tolerance is None:
+            run = self.run
             tolerance = (
                 run.config_with().boundary_tolerance if run and run.plan else DEFAULT_TOLERANCE
             )
-        return evaluate(self.predictor, pairs, options, split=split, tolerance=tolerance)
+        predictor, pairs = self.predictor_for(data, options), data.dataset[data.split]
+        return evaluate(predictor, pairs, split=data.split, tolerance=tolerance, **vars(options))

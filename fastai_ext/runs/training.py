@@ -20,10 +20,12 @@ from fastai_ext.config.network import choose_device
 from fastai_ext.config.plan import Plan
 from fastai_ext.config.schema import Config
 from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.data.seen import AllSeenError
 from fastai_ext.driver import FitResult, fit_and_log
 from fastai_ext.errors import CheckpointError, ConfigError, InputError
-from fastai_ext.evaluation.scores import Evaluation, evaluate
-from fastai_ext.report.score_files import write_run_report
+from fastai_ext.evaluation.subject import for_own_data
+from fastai_ext.inference.predictor import Predictor
+from fastai_ext.report.score_files import Evaluation, evaluate, write_run_report
 from fastai_ext.runs import writer
 from fastai_ext.runs.folder import RunFolder
 from fastai_ext.runs.learner import load_starting_weights
@@ -50,7 +52,7 @@ def train(
     trust: bool = False,
     callback_fns: Sequence[Callable[[Learner], Callback]] = (),
     announce: Callable[[Task, Plan, SegmentationData], None] = lambda *_: None,
-) -> Evaluation | None:
+) -> list[Evaluation]:
     """Train the run in `out`, under a config file and overrides.
 
     Args:
@@ -58,7 +60,8 @@ def train(
         announce: Is called on rank 0, once it is known what there is to do.
 
     Returns:
-        The scores on rank 0, unless the run had finished already.
+        The scores on val, and then on any test split. There are none on the other ranks, or if
+        the run had finished already.
     """
     folder = RunFolder(out)
     with ExitStack() as held:
@@ -77,10 +80,10 @@ def train(
             task = on_main(partial(_prepare, request, plan, dataset))
             on_main(partial(announce, task, plan, dataset))
             if task is Task.NOTHING:
-                return None
+                return []
             result = _fit(request, task, plan, dataset, callback_fns)
         # The other ranks have nothing left to wait for.
-        return _finish(Run.open(out, trust=True), dataset, result) if is_main else None
+        return _finish(Run.open(out, trust=True), dataset, result) if is_main else []
 
 
 def _prepare(request: Request, plan: Plan, dataset: SegmentationData) -> Task:
@@ -144,8 +147,9 @@ def _fit(
     record = partial(writer.record_start, folder, run, plan, dataset)
     if not is_resumed:
         on_main(record)
-    callbacks = [TimeLeft(learn), CheckedStart(record if is_resumed else None)]
-    callbacks += [make(learn) for make in callback_fns]
+    changed = run.pairs.differences(dataset) if run and run.pairs and is_resumed else {}
+    start = CheckedStart(record if is_resumed else None, has_other_validation="val" in changed)
+    callbacks = [TimeLeft(learn), start, *(make(learn) for make in callback_fns)]
     options = fit_arguments(config, learn)
     return fit_and_log(learn, save=folder.NAME, resume=True, callbacks=callbacks, **options)
 
@@ -158,21 +162,33 @@ def _without_starting_weights(config: Config, run: Run) -> Config:
     return with_values(config, run.backbone | {"model.weights": None, "model.pretrained": False})
 
 
-def _finish(run: Run, dataset: SegmentationData, result: FitResult) -> Evaluation:
-    config, val = run.config, checked_split(dataset, "val")
-    predictor = best_predictor(run, config.device)
+def _finish(run: Run, dataset: SegmentationData, result: FitResult) -> list[Evaluation]:
+    config, predictor = run.config, best_predictor(run, run.config.device)
     with writer.staged_results(run) as stage:
         predictor.save(stage.predictor)
-        evaluation = evaluate(predictor, val, tolerance=config.boundary_tolerance)
+        predictor = for_own_data(predictor, run.inherited)
+        val, test = _final_scores(predictor, dataset, "val", config), None
+        if "test" in dataset.splits and checked_split(dataset, "test").class_pixels().any():
+            test = _final_scores(predictor, dataset, "test", config)
         write_run_report(
             stage.path,
             run.path.resolve().name,
-            predictor,
             val,
-            evaluation,
+            dataset,
+            test=test,
             history=result.history,
             rates=[float(config.optimizer.lr) * factor for factor in result.rate_factors],
             best_epoch=result.best_epoch,
             monitor=result.monitor,
         )
-    return evaluation
+    return [val, test] if test else [val]
+
+
+def _final_scores(
+    predictor: Predictor, dataset: SegmentationData, split: str, config: Config
+) -> Evaluation:
+    score = partial(evaluate, predictor, dataset[split], tolerance=config.boundary_tolerance)
+    try:
+        return score(split=split)
+    except AllSeenError:  # a trained run must finish, with a score that says what it is
+        return score(split="train")

@@ -16,12 +16,14 @@ from fastai_ext.base.files import remove_leftovers, write_text
 from fastai_ext.config.load import as_json, to_yaml, values_of
 from fastai_ext.config.plan import Plan
 from fastai_ext.data.dataset import SegmentationData, checked_split
-from fastai_ext.data.fitting import pixel_type_of, source_size_of
+from fastai_ext.data.fitting import has_channel_files, pixel_type_of, source_size_of
 from fastai_ext.errors import ConfigError, some
+from fastai_ext.imaging.card import ImageSet
 from fastai_ext.models.catalogue import look_up
 from fastai_ext.runs.fingerprints import DatasetFingerprint
 from fastai_ext.runs.folder import RunFolder, file_hash
 from fastai_ext.runs.locations import LOCATION_KEYS
+from fastai_ext.runs.model import images_seen_by
 from fastai_ext.runs.record import Record, Start
 from fastai_ext.runs.run import Run
 
@@ -49,13 +51,14 @@ def clear_leftovers(folder: RunFolder) -> None:
 
 def record_start(folder: RunFolder, run: Run | None, plan: Plan, dataset: SegmentationData) -> None:
     """Begin a run, or make the `run` that is there unfinished."""
+    pairs = _pairs_text(run, plan, dataset)  # while its predictor is still there
     if run is not None:
         replaced = folder.results + [folder.fit.csv] * (run.record.results is not None)
         _keep_copies(folder, [path for path in replaced if not run.is_intact(path)])
         for path in reversed(folder.results):  # the report first, which people take for the end
             path.unlink(missing_ok=True)
     _write_record(folder, run, plan, dataset, None)
-    _write_pairs(folder, dataset, run.pairs if run and run.has_begun else None)
+    write_text(folder.pairs, pairs)
 
 
 def repair(run: Run, plan: Plan, dataset: SegmentationData) -> None:
@@ -67,7 +70,7 @@ def repair(run: Run, plan: Plan, dataset: SegmentationData) -> None:
             return
     _write_record(run.folder, run, plan, dataset, run.record.results)
     if run.pairs is None:
-        _write_pairs(run.folder, dataset, None)
+        write_text(run.folder.pairs, _pairs_text(run, plan, dataset))
 
 
 @contextmanager
@@ -94,11 +97,18 @@ def _keep_copies(folder: RunFolder, paths: list[Path]) -> None:
         warnings.warn(f"The earlier {names} is kept in {place}.", stacklevel=2)
 
 
-def _write_pairs(
-    folder: RunFolder, dataset: SegmentationData, earlier: DatasetFingerprint | None
-) -> None:
-    pairs = DatasetFingerprint.of(dataset, earlier)
-    write_text(folder.pairs, pairs.model_dump_json(exclude_defaults=True))
+def _pairs_text(run: Run | None, plan: Plan, dataset: SegmentationData) -> str:
+    if run is None or not run.has_begun:
+        inherited, earlier = images_seen_by(plan.config.model.weights), ImageSet()
+    elif run.pairs is None:  # they are lost, but a whole predictor has what was seen
+        predictor = run.folder.predictor
+        inherited, earlier = (
+            ImageSet(),
+            images_seen_by(predictor if run.is_intact(predictor) else None),
+        )
+    else:
+        inherited, earlier = run.pairs.inherited, run.pairs.trained_on
+    return DatasetFingerprint.of(dataset, inherited, earlier).model_dump_json()
 
 
 def _write_record(
@@ -123,6 +133,7 @@ def _write_record(
         classes=dataset.classes,
         palette=dataset.palette,
         ignore_index=dataset.ignore_index,
+        channel_files=has_channel_files(checked_split(dataset, "train")),
         pixel_type=pixel_type_of(checked_split(dataset, "train")),
         source_size=source_size_of(checked_split(dataset, name) for name in dataset),
         results=results,

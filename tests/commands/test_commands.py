@@ -138,6 +138,8 @@ def test_an_export_scores_as_its_run_and_compare_pairs_the_images(tmp_path, scen
     # With the run's own predictions as the truth, any other model is surely worse.
     scenes = shutil.copytree(scenes, tmp_path / "data", ignore=shutil.ignore_patterns("masks"))
     cli("predict", run, scenes / "images", "--out", scenes / "masks")
+    for path in scenes.glob("masks/*/*.png"):  # without our mark, they count as labels
+        Image.fromarray(np.array(Image.open(path))).save(path)
     runs = run, same, worse.save(tmp_path / "worse.safetensors"), "--data", scenes
     rows = json.loads(cli("compare", *runs, "--json"))["runs"]
     assert (rows[1]["gain"], rows[1]["gain_interval"]) == (0, [0, 0])
@@ -168,7 +170,7 @@ def test_an_export_is_told_how_to_read_the_masks(tmp_path, scenes, run, cli):
     assert json.loads(scores)["miou"] == json.loads(cli("evaluate", run, "--json"))["miou"]
 
 
-def test_training_images_and_changed_data_get_a_warning(tmp_path, scenes, capsys):
+def test_a_training_image_that_is_copied_into_val_is_not_scored(tmp_path, scenes, capsys):
     data = shutil.copytree(scenes, tmp_path / "data")
     succeed(command := train_command(data, tmp_path / "run", "--epochs=1"))
     for kind in ("images", "masks"):
@@ -176,9 +178,10 @@ def test_training_images_and_changed_data_get_a_warning(tmp_path, scenes, capsys
     capsys.readouterr()
     succeed(command)
     succeed(["evaluate", tmp_path / "run"])
-    warned = capsys.readouterr().err
-    assert "1 val pair(s) are new, gone or changed" in warned
-    assert "was trained on 1 of these val images" in warned
+    out, err = capsys.readouterr()
+    assert "1 train pair(s) are new, gone or changed" in err
+    assert "over 5 val images" in out
+    assert "1 image(s) that the model was trained on are left out" in out
 
 
 def test_train_profiles_its_steps_and_tells_a_tracker_no_path(tmp_path, scenes, cli):
@@ -210,7 +213,7 @@ def test_check_counts_pixels_and_finds_leaks_and_absent_classes(tmp_path, scenes
     assert Image.open(tmp_path / "sheet.png").getcolors() is None  # many colours, so not blank
     text = cli("check", root)
     assert "Absent from train: bus" in text
-    assert "scene_000.png = " in text
+    assert "train: 7 images" in text
 
     (root / "masks/val/scene_009.png").unlink()
     assert "scene_009.png: has no mask" in cli("check", root, status=2)

@@ -10,8 +10,8 @@ from PIL import Image
 from sklearn import metrics as sk
 
 import fastai_ext as fx
+from fastai_ext import evaluate
 from fastai_ext.commands.evaluate import score_table
-from fastai_ext.evaluation.scores import evaluate
 from fastai_ext.report.page import render_report
 from tests.commands.running import succeed
 from tests.commands.test_commands import train_command
@@ -76,7 +76,9 @@ def test_the_object_leads_and_its_scores_match_sklearn(run, seen, cli):
     assert best == pytest.approx(object_scores(masks, maps, threshold))
 
     text, page = cli("evaluate", run), (run / "report.html").read_text()
-    assert text.splitlines()[1].startswith(f"=road IoU {100 * found['iou']:.1f} (95% interval")
+    assert next(line for line in text.splitlines() if "IoU" in line).startswith(
+        f"=road IoU {100 * found['iou']:.1f} (95% interval"
+    )
     assert f"best threshold {threshold}, tuned on val: IoU" in text
     assert page.index("=road IoU") < page.index("=road Dice") < page.index("mIoU")
     assert f"{threshold} <mark>tuned on val" in page

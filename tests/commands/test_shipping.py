@@ -86,6 +86,7 @@ def scores(cli, *arguments):
     return json.loads(cli("evaluate", *arguments, "--json"))
 
 
+@pytest.mark.slow
 def test_an_onnx_file_scores_as_its_run_does_at_the_tuned_threshold(cli, run, spots, tmp_path):
     best = scores(cli, run)["best_threshold"]
     file = tmp_path / "a.onnx"
@@ -124,6 +125,10 @@ def test_a_file_keeps_the_ids_of_a_class_file_that_is_gone(cli, tmp_path):
         assert str(tmp_path) not in stored.metadata()["fastai_ext"]
     # Annotation files number their classes themselves.
     cli("predict", file, data / "images/val", "--out", drawn := tmp_path / "drawn", "--polygons")
+    assert "nobody has changed" in cli("evaluate", file, "--data", drawn, status=2)
+    for path in drawn.glob("*.json"):  # a correction that draws the same
+        content = json.loads(path.read_text())
+        path.write_text(json.dumps(content | {"shapes": content["shapes"] * 2}))
     assert scores(cli, file, "--data", drawn)["pixel_acc"] == 1
 
 

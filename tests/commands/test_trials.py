@@ -11,6 +11,7 @@ def on_cpu(tmp_path_factory):
     return trials.Trials(CPU, tmp_path_factory.mktemp("trials"))
 
 
+@pytest.mark.slow
 def test_a_resume_that_loses_the_optimizer_is_noticed(on_cpu, monkeypatch):
     monkeypatch.setattr(torch.optim.Optimizer, "load_state_dict", lambda *args: None)
     with pytest.raises(trials.TrialError, match="resumed losses differ"):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import fastai_ext as fx
 from fastai_ext.config.load import to_yaml, with_values
+from fastai_ext.config.migrations import VERSION
 from fastai_ext.config.schema import KEYS
 
 
@@ -67,9 +68,9 @@ def test_code_is_found_beside_the_file_and_its_arguments_are_left_alone(tmp_path
     assert config.loss.class_weights == "none"
 
 
-@pytest.mark.parametrize("version", ["3", "0", "two", "true"])
+@pytest.mark.parametrize("version", [VERSION + 1, "0", "two", "true"])
 def test_a_config_of_an_unknown_version_is_refused(tmp_path, version):
-    with pytest.raises(fx.ConfigError, match="version must be from 1 to 2.*upgrade"):
+    with pytest.raises(fx.ConfigError, match=f"version must be from 1 to {VERSION}.*upgrade"):
         load(tmp_path, f"version: {version}")
 
 

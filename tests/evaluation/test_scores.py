@@ -3,8 +3,8 @@ from dataclasses import replace
 import torch
 
 import fastai_ext as fx
+from fastai_ext import evaluate
 from fastai_ext.data.splits import CustomSplit
-from fastai_ext.evaluation.scores import evaluate
 
 
 def test_the_ignore_label_is_the_splits_or_else_the_cards():

@@ -81,6 +81,7 @@ def test_the_callback_alone_shares_sizes_and_not_augmentations(tmp_path):
     assert ("train_loss" in main.output, "train_loss" in other.output) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_resumes_to_identical_weights_and_another_count_says_so(tmp_path):
     run_ranks(tmp_path, 3, ranks.resumable, tmp_path / "whole")
     assert all(
@@ -102,6 +103,7 @@ def test_all_ranks_hold_and_validate_the_average_that_is_saved(tmp_path):
     assert tiny_learner(tmp_path).load("run").validate()[0] == pytest.approx(best, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_groups_are_joined_and_left_again_and_again(tmp_path):
     run_ranks(tmp_path, 3, ranks.many_fits, tmp_path)
     assert len(list(tmp_path.glob("*/bestmodel.csv"))) == 15

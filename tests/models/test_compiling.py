@@ -69,6 +69,7 @@ def test_the_other_losses_are_one_graph():
     assert_compiles(torch.nn.Conv2d(3, 3, 4, stride=4), loss, 1, "aot_eager")
 
 
+@pytest.mark.slow
 def test_images_of_many_sizes_share_a_graph():
     model, counter = one_task(precise_pooling=True)[0].eval(), CompileCounter()
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)

@@ -6,8 +6,7 @@ import fastai_ext as fx
 from fastai_ext.base.files import claim, write_csv
 from fastai_ext.data.splits import CustomSplit
 from fastai_ext.errors import InputError
-from fastai_ext.evaluation.scores import evaluate
-from fastai_ext.report.score_files import score_files, write_run_report
+from fastai_ext.report.score_files import evaluate, score_files, write_run_report
 from tests.report.test_plots import HISTORY
 
 
@@ -25,7 +24,8 @@ def test_a_runs_report_has_its_table_its_picture_and_its_page(tmp_path):
     pairs = CustomSplit([(red, torch.tensor([[0, 0], [0, 1]]))], 3, 255)
     predictor = fx.Predictor(torch.nn.Identity(), "rgb")
     evaluation = evaluate(predictor, pairs)
-    write_run_report(tmp_path, "", predictor, pairs, evaluation, history=HISTORY, best_epoch=1)
+    dataset = fx.SegmentationData({"val": pairs}, list("rgb"))
+    write_run_report(tmp_path, "", evaluation, dataset, history=HISTORY, best_epoch=1)
     header, first, *_ = (tmp_path / "class_scores.csv").read_text().splitlines()
     assert header == "id,name,pixels,iou,dice,precision,recall,boundary_f1"
     assert first.startswith("0,r,3,0.75,")

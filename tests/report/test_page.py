@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fastai_ext as fx
-from fastai_ext.evaluation.scores import evaluate
+from fastai_ext import evaluate
 from fastai_ext.report.page import render_report
 from fastai_ext.report.pictures import Example
 from tests.report.test_plots import HISTORY

@@ -189,11 +189,12 @@ def test_moved_data_goes_on_with_changed_pairs_but_other_data_does_not(project, 
     succeed([*AGAIN, f"--data={moved}", f"data.classes=./{moved}/classes.txt", "--epochs=3"])
     out, err = capsys.readouterr()
     assert r"[caf\xe9\x1b]: 6 classes; 5 train" in out
-    assert all(change in err for change in ("(1 removed)", "(1 added)"))
+    assert "(1 removed)" in err
+    assert "1 val image(s) are left out, since the model was trained on them" in out
     succeed(AGAIN)
     succeed(["evaluate", "run"])
-    [warning] = capsys.readouterr().err.splitlines()
-    assert "was trained on 1 of these" in warning
+    out, err = capsys.readouterr()
+    assert ("1 image(s) that the model was trained on are left out" in out, err) == (True, "")
 
 
 def cut(path):

@@ -212,7 +212,9 @@ class Annotations:
                     drawn = [(values[shape.label], *shape[1:4]) for shape in shapes]
                     place = index.add(size, [*ground, *drawn])
                     mask = DrawnMask(index, place, file, image, embedded)
-                    pair = Pair(self.finder.pair_name(image), image, mask, embedded, file)
+                    pair = Pair(
+                        self.finder.pair_name(image, self.is_early), image, mask, embedded, file
+                    )
                     pairing.pairs.append(pair)
                     blanks += [image] * (not shapes)
             pairing.lone_images = [image for image in pairing.lone_images if image not in seen]

@@ -103,8 +103,11 @@ class ImageFinder:
         named = None if file.name in self.not_splits else split_in(file.stem)
         return named or self.split_of(file)
 
-    def pair_name(self, image: Path) -> str:
+    def pair_name(self, image: Path, is_early: bool = False) -> str:
         """Return an image's path within its split's folder of images, less the extension."""
+        # The name decides the split, so it mustn't depend on the path by which the set is opened.
+        if image.is_absolute() and not (is_early or image.is_relative_to(self.root)):
+            image = self.root / os.path.relpath(image, os.path.realpath(self.root))
         kept = (
             name
             for name in self._folders(image)

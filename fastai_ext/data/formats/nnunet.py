@@ -19,7 +19,7 @@ from fastai_ext.data.pair import Pair, file_key
 from fastai_ext.errors import DataError, Fault, some
 from fastai_ext.imaging.decoding import read_image
 
-__all__ = ["ChannelFiles", "channel_files", "read", "read_description"]
+__all__ = ["ChannelFiles", "read", "read_description"]
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 _FORM = 'Give it "channel_names", "file_ending", and "labels" such as {"background": 0, "cell": 1}.'
@@ -42,21 +42,6 @@ class ChannelFiles:
 
     def cache_key(self) -> Sequence[object]:
         return [file_key(path) for path in self.files]
-
-
-def channel_files(images: Sequence[Path], bands: int) -> dict[Path, tuple[Path, ...]] | None:
-    """Group files by case, if all are CASE_0000 up to the last of `bands` and the first is grey."""
-    cases = _by_case(images)
-    are_numbered = all(_CHANNEL.fullmatch(path.stem) for path in images)
-    if not (cases and are_numbered) or any(
-        files.keys() != set(range(bands)) for files in cases.values()
-    ):
-        return None
-    try:
-        ChannelFiles((images[0],)).read()
-    except DataError:  # frames in colour; or it is damaged, which predicting it will say
-        return None
-    return {case: tuple(files.values()) for case, files in cases.items()}
 
 
 def _by_case(images: Sequence[Path]) -> dict[Path, dict[int, Path]]:

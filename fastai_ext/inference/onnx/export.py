@@ -50,7 +50,7 @@ def checked_onnx(model: nn.Module, header: Header, dtype: str | None) -> bytes:
             f"The {header.model}'s weights are over the 2 GB that one ONNX file holds. "
             "Choose a smaller model, or export it as safetensors."
         )
-    network, reference = trace(model, card.preprocessing.bands), TorchScorer(model)
+    network, reference = trace(model, card.preprocessing), TorchScorer(model)
     for steps, shapes in _trials(card):
         variant = replace(header, card=replace(card, preprocessing=steps))
         content = encode_onnx(network, variant, pixel_type)
@@ -101,7 +101,7 @@ def _trials(card: ModelCard) -> list[tuple[Preprocessing, list[_Shape]]]:
     # smaller size shrinks by the same operators.
     size = min(side, math.isqrt(_MOST_SCORES // len(card.classes)) // _SHRINK)
     shrunk = 1, _SHRINK * size * 8 // 7, _SHRINK * size
-    if size < side:
+    if size < side and not steps.shape:
         return [(replace(steps, size=size), [shrunk]), (steps, shapes)]
     return [(steps, [*shapes, shrunk])]
 

@@ -55,6 +55,8 @@ def dtype_fault(card: ModelCard, pixel_type: str) -> str | None:
     """Say so if a type can't hold the values that the model tells apart."""
     if pixel_type in ("float32", trained := trained_type(card)):
         return None
+    if pixel_type == "uint8" and card.preprocessing.byte_white != 1:
+        return "uint8 is on another scale than the model's deep images"
     white, limits = white_of(pixel_type), np.iinfo(pixel_type)
     low, high = np.rint(np.array(card.preprocessing.levels or [(0, 1)]).T * white)
     is_rescaled = white != white_of(trained or "uint16")

@@ -46,8 +46,8 @@ def _preprocessed(op: Op, image: Value, steps: Preprocessing, pixel_type: str) -
             x = op.Where(op.IsInf(x), _clipped(op, x, low, high), x)
     if steps.levels is not None and pixel_type != "uint8":  # resampling would spread hot pixels
         x = _clipped(op, x, low, high)
-    if steps.size is not None:
-        x = _scaled(op, x, steps.size)
+    if steps.resizes:
+        x = _scaled(op, x, steps)
         if pixel_type == "uint8":
             x = op.Floor(op.Add(x, 0.5))
     if steps.levels is not None:
@@ -102,7 +102,7 @@ def encode_onnx(network: ir.Graph, header: Header, pixel_type: str) -> bytes:
         logits = score(op, x)
     else:
         logits = _blended(op, x, 2, window, lambda op, strip: _blended(op, strip, 3, window, score))
-    if steps.size is not None:
+    if steps.resizes:
         logits = _resized(op, logits, op.Shape(image, start=1, end=3))
     by_pixel = op.Softmax(op.Transpose(logits, perm=[0, 2, 3, 1]), axis=3)
     label_type = from_torch_dtype(label_dtype(card))
@@ -166,13 +166,22 @@ def _averaged_rows(op: Op, x: Value, new: Value) -> Value:
     return op.ReduceSum(terms, [0], keepdims=0)
 
 
-def _scaled(op: Op, x: Value, size: float) -> Value:
-    """Scale the shorter side to `size`, as `Preprocessing.resize` does before it rounds."""
-    old = op.Cast(
-        op.Shape(x, start=2), to=DataType.DOUBLE
-    )  # so that a half is rounded as in Python
-    lengths = op.Round(op.Mul(old, op.Div(float(size), op.ReduceMin(old))))
-    shape = op.Cast(lengths, to=DataType.INT64)
+def _scaled_shape(op: Op, x: Value, steps: Preprocessing) -> Value:
+    """Do the work of `Preprocessing.shape_for`, in doubles so that it rounds as Python does."""
+    sides = op.Cast(list(steps.shape) if steps.shape else op.Shape(x, start=2), to=DataType.DOUBLE)
+    if steps.size is not None and not steps.shape:
+        scale = op.Div(float(steps.size), op.ReduceMin(sides))
+        if steps.longest is not None:
+            scale = op.Min(scale, op.Div(float(steps.longest), op.ReduceMax(sides)))
+        sides = op.Mul(sides, scale)
+    if (step := float(steps.multiple)) > 1:
+        sides = op.Mul(op.Ceil(op.Div(op.Floor(sides), step)), step)
+    return op.Cast(op.Max(op.Round(sides), step), to=DataType.INT64)
+
+
+def _scaled(op: Op, x: Value, steps: Preprocessing) -> Value:
+    """Resize as `Preprocessing.resize` does before it rounds."""
+    shape = _scaled_shape(op, x, steps)
     height, width = op.Gather(shape, 0), op.Gather(shape, 1)
 
     def by_area(op: Op) -> Value:
@@ -181,7 +190,10 @@ def _scaled(op: Op, x: Value, size: float) -> Value:
         return op.Transpose(columns, perm=[1, 2, 3, 0])
 
     return op.If(
-        op.LessOrEqual(op.Mul(height, 2), _length(op, x, 2)),
+        op.And(
+            op.LessOrEqual(op.Mul(height, 2), _length(op, x, 2)),
+            op.LessOrEqual(width, _length(op, x, 3)),
+        ),
         then_branch=_subgraph(op, by_area, [], DataType.FLOAT),
         else_branch=_subgraph(op, lambda op: _resized(op, x, shape), [], DataType.FLOAT),
     )

@@ -14,13 +14,15 @@ from torch import Tensor, nn
 
 from fastai_ext.base.targets import class_scores
 from fastai_ext.errors import CheckpointError, cause_of, printable
+from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.models.foreign import Segmenter
 from fastai_ext.models.resampling import PoolingByMatrices
 
 __all__ = ["OPSET", "trace"]
 
 OPSET = 18  # the first whose Resize has antialiasing, for a transformer's positions
-_SHAPE = 419, 547  # primes, so that a branch for sizes that fit exactly isn't the one recorded
+# Odd after each halving, up or down, so that a branch for sizes that fit isn't the one recorded.
+_SHAPE = 449, 575
 _SWIN = "timm.models.swin_transformer"
 _ANY_SIZE = "Its code must take any batch, height and width, without branching on pixel values."
 
@@ -55,7 +57,7 @@ def _reason(error: BaseException) -> str:
     return printable(cause_of(error)[:300].rstrip(". "))
 
 
-def trace(model: nn.Module, bands: int) -> ir.Graph:
+def trace(model: nn.Module, steps: Preprocessing) -> ir.Graph:
     """Return the graph from normalised images to logits, for a float32 model on the CPU.
 
     Raises:
@@ -66,8 +68,9 @@ def trace(model: nn.Module, bands: int) -> ir.Graph:
             "A Swin transformer can't be exported to ONNX: torch doesn't finish tracing its "
             "shifted windows for any size. Choose another backbone, or export it as safetensors."
         )
-    free = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
-    images = torch.zeros(2, bands, *_SHAPE)
+    free = dict.fromkeys([0] if steps.shape else [0, 2, 3], torch.export.Dim.DYNAMIC)
+    odd = [steps.multiple * (side // steps.multiple | 1) for side in _SHAPE]
+    images = torch.zeros(2, steps.bands, *(steps.shape_for(1, 1) if steps.shape else odd))
     try:
         with _quiet(), torch.no_grad():
             # Given the module, torch.onnx would go on to try tracers that fix the size.

@@ -1,0 +1,67 @@
+"""Tell which of a split's images a model has seen, and leave them out."""
+
+from dataclasses import replace
+
+from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.data.fingerprints import is_among
+from fastai_ext.data.splits import CheckedSplit
+from fastai_ext.errors import InputError
+from fastai_ext.imaging.card import ImageSet
+
+__all__ = ["AllSeenError", "are_among", "images_of", "short_digest", "unseen", "without_seen"]
+
+
+class AllSeenError(InputError):
+    """A model was trained on every image that it was to be judged on."""
+
+
+def short_digest(digest: str) -> str:
+    """Return as much of the scan's digest as an `ImageSet` keeps."""
+    return digest[:16]
+
+
+def images_of(pairs: CheckedSplit) -> ImageSet:
+    """Return the hashes of a split's images, in an order that tells nothing of their names."""
+    digests = tuple(short_digest(stats.digest) for stats in pairs.facts)
+    return ImageSet() | ImageSet(digests, tuple(map(bytes.hex, pairs.fingerprints)))
+
+
+def are_among(pairs: CheckedSplit, images: ImageSet | None) -> list[bool]:
+    """Return for each of a split's images whether it is one of `images`."""
+    found = [False] * len(pairs)
+    if images and images.fingerprints:
+        found = is_among(pairs.fingerprints, list(map(bytes.fromhex, images.fingerprints)))
+    digests = set(images.digests if images else ())
+    for place, stats in enumerate(pairs.facts):
+        found[place] |= short_digest(stats.digest) in digests
+    return found
+
+
+def without_seen(dataset: SegmentationData, trained_on: ImageSet) -> SegmentationData:
+    """Return a data set whose validation split lacks what its model was trained on before.
+
+    Raises:
+        AllSeenError: Nothing is left to validate on.
+    """
+    if "val" not in dataset.splits or trained_on == ImageSet():
+        return dataset
+    if (kept := unseen(val := checked_split(dataset, "val"), trained_on, "val")) is val:
+        return dataset
+    note = f"{len(val) - len(kept)} val image(s) are left out, since the model was trained on them."
+    return replace(dataset, splits={**dataset.splits, "val": kept}, notes=[*dataset.notes, note])
+
+
+def unseen(pairs: CheckedSplit, trained_on: ImageSet | None, split: str) -> CheckedSplit:
+    """Return a split without the images that a model was trained on.
+
+    Raises:
+        AllSeenError: No image is left.
+    """
+    if not any(is_seen := are_among(pairs, trained_on)):
+        return pairs
+    if all(is_seen):
+        raise AllSeenError(
+            f"The model was trained on all of these {len(pairs)} {split} image(s), so their score "
+            "would say nothing of new ones. Use other images."
+        )
+    return pairs.subset([place for place in range(len(pairs)) if not is_seen[place]])
