@@ -42,6 +42,7 @@ __all__ = [
     "SegmentationData",
     "Split",
     "checked_split",
+    "count_groups_in",
     "existing",
     "open_dataset",
     "open_for_model",
@@ -98,7 +99,8 @@ class SegmentationData:
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(checked_split(self, name))} {name}" for name in self)
-        lines = [f"{self.root}: {len(self.classes)} classes; {sizes}", *self.notes]
+        groups = f"; {count_groups_in(self)} group(s)" if self.manifest else ""
+        lines = [f"{self.root}: {len(self.classes)} classes; {sizes}{groups}", *self.notes]
         return "\n".join(map(printable, lines))
 
     def _repr_html_(self) -> str:
@@ -141,6 +143,12 @@ def checked_split(dataset: SegmentationData, name: str) -> CheckedSplit:
     if isinstance(pairs, CheckedSplit):
         return pairs
     return CustomSplit(pairs, len(dataset.classes), dataset.ignore_index)
+
+
+def count_groups_in(dataset: SegmentationData) -> int:
+    """Return the number of groups of relatives. An image that has none is a group of its own."""
+    n_images = sum(len(checked_split(dataset, name)) for name in dataset)
+    return n_images - sum(len(group) - 1 for group in dataset.relatives)
 
 
 def with_checked_splits(dataset: SegmentationData) -> SegmentationData:

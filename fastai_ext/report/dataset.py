@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.data.dataset import SegmentationData, checked_split, count_groups_in
 from fastai_ext.data.fitting import levels_of
 from fastai_ext.errors import printable, some
 from fastai_ext.losses.weights import class_weights
@@ -44,7 +44,7 @@ def summarise(data: SegmentationData) -> dict[str, Any]:
             }
             for name, split in splits.items()
         },
-        "groups_of_relatives": len(data.relatives),
+        "groups": count_groups_in(data),
         "identical_images": [
             [path for _, path in same] for same in copies.values() if len(dict(same)) > 1
         ],
@@ -86,6 +86,7 @@ def describe(summary: dict[str, Any]) -> str:
         f"Layout: {summary['layout']}",
         *_image_lines(summary),
         f"Masks: {encodings}",
+        f"Groups of related images: {summary['groups']}",
         *summary["notes"],
     ]
     for name, split in splits.items():

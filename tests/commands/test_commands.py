@@ -214,6 +214,7 @@ def test_check_counts_pixels_and_finds_leaks_and_absent_classes(tmp_path, scenes
     text = cli("check", root)
     assert "Absent from train: bus" in text
     assert "train: 7 images" in text
+    assert "Groups of related images: 12" in text
 
     (root / "masks/val/scene_009.png").unlink()
     assert "scene_009.png: has no mask" in cli("check", root, status=2)

@@ -3,6 +3,7 @@
 import mmap
 import os
 import tempfile
+import weakref
 from collections.abc import Sequence
 from multiprocessing import reduction
 from multiprocessing.context import get_spawning_popen
@@ -44,6 +45,7 @@ class DecodedPairs(Dataset[tuple[Tensor, Tensor]]):
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  (it lives with self)
+            weakref.finalize(self, self._file.close)
             for index in track(self.indices, len(self.indices), "Decoding large images"):
                 stamp = np.array([pairs.stamp(index)], np.int64)
                 image, mask = pairs[index]
