@@ -36,7 +36,7 @@ def run(args: Namespace) -> None:
         data = model.open_data(data_request(args))
         if args.split is None and data.is_own:  # where wrong labels do most harm
             data = data._replace(split="train")
-        elif args.split is None and "train" in data.dataset.splits:
+        elif args.split is None and "train" in data.dataset.splits.keys() - {data.split}:
             data = _unseen_training_split(data, model)
         for note in data.dataset.notes:
             say(note)

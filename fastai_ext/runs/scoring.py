@@ -14,6 +14,8 @@ from fastai_ext.config.schema import Config
 from fastai_ext.data.dataset import SegmentationData, checked_split, open_for_model
 from fastai_ext.data.discover.labels.class_files import find_class_file
 from fastai_ext.data.label_scheme import LabelScheme
+from fastai_ext.data.seen import are_among
+from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import InputError, NoDataError, some
 from fastai_ext.evaluation.subject import for_own_data
 from fastai_ext.imaging.card import ImageSet
@@ -73,9 +75,17 @@ class TrainedModel:
         dataset = self._open_other_data(root, config, labels, request)
         if split is None and len(dataset.splits) == 1:
             [(name, pairs)] = dataset.splits.items()
-            split = "all" if name == "train" else name  # a set without splits is no training split
+            # A set without splits is called train, which it is only if it holds the originals.
+            is_train = name == "train" and self._are_originals(checked_split(dataset, name))
+            split = name if name != "train" or is_train else "all"
             dataset = replace(dataset, splits={split: pairs})
         return OpenedData(dataset, split or "val", False)
+
+    def _are_originals(self, pairs: CheckedSplit) -> bool:
+        """Return whether the model was trained on far smaller copies of all these images."""
+        card = self.predictor.card
+        are_larger = all(scene_fault(shape, card.preprocessing) for shape in pairs.shapes)
+        return are_larger and all(are_among(pairs, card.trained_on))
 
     def _open_other_data(
         self, root: Path, config: Config, labels: LabelScheme | None, request: DataRequest

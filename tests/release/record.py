@@ -32,22 +32,15 @@ from tests.release.programs import SLIM
 
 # These exist only during a fit or as bases, so no export names them.
 TRANSIENT = {
-    *("FiniteLossGuard", "FitCallback", "Supervisor", "ValidateEvery", "_Trunk"),
-    *("ProgressBarCtx", "SegmentationLoss", "_AnyDeviceDDP"),
-    *("_AsBatchNorm", "_AsLayerNorm", "_Losses", "_View"),
-    *(
-        "LastLabels",
-        "TimeLeft",
-        "_Logits",
-        "_OnceAccepted",
-        "_DataIsChecked",
-        "_Sweep",
-        "_SweepRates",
-    ),
-    "_Dpt",  # a megabyte at the least
+    *("FitCallback", "HasSwitches", "Network", "PaddedNetwork", "SegmentationLoss", "_Trunk"),
+    *("BatchSizes", "BatchSplitting", "CheckedStart", "FiniteLossGuard", "Replay", "TimeLeft"),
+    *("Tracking", "ValidateEvery", "_Losses", "_Supervisor", "_Sweep", "_SweepRates"),
+    *("_AnyDeviceDDP", "_AsBatchNorm", "_AsLayerNorm", "_Logits", "_PlainPositions", "_View"),
     *("_Synced1d", "_Synced2d", "_Synced3d", "_SyncedAct2d", "_SyncedAny"),
-    "HasSwitches",
+    *("Audit", "Evaluation", "ProgressBarCtx"),
+    "_Dpt",  # a megabyte at the least
 }
+
 SETTINGS = [
     *(f"model.backbone_options={json.dumps(SLIM)}", "model.pretrained=false", "model.width=8"),
     *("device=cpu", "keep=1", "data.batch_size=2", "optimizer.lr=2e-2", "precision=fp32"),
@@ -102,6 +95,7 @@ def by_hand():
         fx.SegmentationMetrics(learn),
         fx.ConfusionMatrixClbk(6, ignore_index=255),
         fx.ImagesPerSecond(learn),
+        fx.StepProfile(learn),
         fx.BnFreeze(learn, all_layers=True),
     ]
     learn.fit(1)

@@ -74,6 +74,13 @@ def test_an_export_leaves_out_its_training_images_and_names_none(run, data, tmp_
     assert "is the model of the run" in cli("export", file, run / "predictor.safetensors", status=2)
 
 
+def test_the_originals_of_its_training_images_are_scored_as_train(run, data, tmp_path, cli):
+    for path in pool(data, tmp_path, TRAINED[:2]).glob("*/*.png"):
+        Image.open(path).resize((256, 256), Image.NEAREST).save(path)
+    found = json.loads(cli("evaluate", run, "--data", tmp_path, "--json"))
+    assert (found["split"], found["trained_on"]) == ("train", 2)
+
+
 def test_a_fine_tuned_run_inherits_what_its_start_has_seen(run, data, tmp_path, cli):
     new = shutil.copytree(data, tmp_path / "new")
     for kind in ("images", "masks"):  # train and val change places, and one new image validates
