@@ -53,7 +53,8 @@ class UperNetAdapter:
 
     def preprocessing_in(self, loader: Any) -> Preprocessing:
         """Return a `Preprocessing` that does what the adapter does in `loader`."""
-        sizes = UperNetValResize().resizing if self._resizes_in(loader) else {}
+        resizes = self._resizes_in(loader) if self._resizes_items is None else self._resizes_items
+        sizes = UperNetValResize().resizing if resizes else {}
         return replace(self._normalisation(), **sizes)
 
     def exported_from(self, validation: Any) -> "UperNetAdapter":

@@ -36,6 +36,7 @@ from fastai_ext.data.loading.tiles import (
     validation_tiles,
 )
 from fastai_ext.data.loading.workers import LastingLoader
+from fastai_ext.data.seen import images_of
 from fastai_ext.data.splits import CheckedSplit, CustomSplit
 from fastai_ext.errors import DataError, Fault, InputError
 from fastai_ext.imaging.card import ModelCard
@@ -48,6 +49,7 @@ from fastai_ext.imaging.preprocessing import (
     as_tensor,
     enlargement_fault,
 )
+from fastai_ext.inference.learner_card import note_seen
 from fastai_ext.losses.pixels import CrossEntropyLoss
 from fastai_ext.models.foreign import Segmenter
 
@@ -187,6 +189,10 @@ class _Bunch(ImageDataBunch, FollowsLearner):
             self.card = replace(self.card, preprocessing=now)
             for steps in (self.dl_tfms, *(loader.tfms for loader in (*self.dls, self.valid_dl))):
                 steps[:] = [now if step is before else step for step in steps]
+
+    def _trains(self, model: Any) -> None:
+        if "splits" in vars(self):  # an export has none
+            note_seen(model, images_of(self.splits["train"]))
 
     @property
     def batch_size(self) -> int:

@@ -47,6 +47,9 @@ class FollowsLearner:
     def _follow(self, learn: Any) -> None:
         raise NotImplementedError
 
+    def _trains(self, model: Any) -> None:
+        """Hear that a model is about to be trained on it."""
+
 
 def connect(learn: Any, *, trains: bool = False) -> None:
     """Pass the ignore label and the normalisation between a Learner's data, loss and model.
@@ -64,6 +67,8 @@ def connect(learn: Any, *, trains: bool = False) -> None:
     for part in (data, *(getattr(loader, "collate_fn", None) for loader in loaders)):
         if isinstance(part, FollowsLearner):
             part._follow(learn)
+            if trains:
+                part._trains(model)
     if trains or vars(model).get("trained_input") is None:
         preprocessing = card_of(learn).preprocessing
         # Plain values, so that a pickled model doesn't need the pack for them.

@@ -1,6 +1,8 @@
 """Tell which of a split's images a model has seen, and leave them out."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.fingerprints import is_among
@@ -8,7 +10,15 @@ from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import InputError
 from fastai_ext.imaging.card import ImageSet
 
-__all__ = ["AllSeenError", "are_among", "images_of", "short_digest", "unseen", "without_seen"]
+__all__ = [
+    "AllSeenError",
+    "are_among",
+    "images_of",
+    "seen_in",
+    "short_digest",
+    "unseen",
+    "without_seen",
+]
 
 
 class AllSeenError(InputError):
@@ -37,15 +47,26 @@ def are_among(pairs: CheckedSplit, images: ImageSet | None) -> list[bool]:
     return found
 
 
+def seen_in(splits: Mapping[str, Any], trained_on: ImageSet) -> ImageSet:
+    """Return what counts as seen in some data: not a mere look-alike of its own training images.
+
+    The data's own split stands, and opening the data has reported such images.
+    """
+    if not isinstance(train := splits.get("train"), CheckedSplit) or not trained_on.fingerprints:
+        return trained_on
+    return trained_on - ImageSet(fingerprints=images_of(train).fingerprints)
+
+
 def without_seen(dataset: SegmentationData, trained_on: ImageSet) -> SegmentationData:
-    """Return a data set whose validation split lacks what its model was trained on before.
+    """Return a data set whose validation split lacks what its model saw in other training.
 
     Raises:
         AllSeenError: Nothing is left to validate on.
     """
     if "val" not in dataset.splits or trained_on == ImageSet():
         return dataset
-    if (kept := unseen(val := checked_split(dataset, "val"), trained_on, "val")) is val:
+    elsewhere = trained_on - images_of(checked_split(dataset, "train"))
+    if (kept := unseen(val := checked_split(dataset, "val"), elsewhere, "val")) is val:
         return dataset
     note = f"{len(val) - len(kept)} val image(s) are left out, since the model was trained on them."
     return replace(dataset, splits={**dataset.splits, "val": kept}, notes=[*dataset.notes, note])

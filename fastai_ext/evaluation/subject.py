@@ -1,15 +1,16 @@
 """What `evaluate` and `audit` are asked about: a predictor, and some pairs."""
 
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
 from typing import Any
 
+from fastai_ext.data.seen import seen_in
 from fastai_ext.errors import InputError
-from fastai_ext.imaging.card import ImageSet
-from fastai_ext.inference.from_learner import original_pairs
+from fastai_ext.inference.from_learner import all_seen_by, original_pairs
 from fastai_ext.inference.predictor import Predictor
 
-__all__ = ["for_own_data", "model_and_pairs"]
+__all__ = ["for_splits", "model_and_pairs"]
 
 
 def model_and_pairs(model: Any, pairs: Any, split: str) -> tuple[Predictor, Any]:
@@ -20,18 +21,18 @@ def model_and_pairs(model: Any, pairs: Any, split: str) -> tuple[Predictor, Any]
                 'A Predictor has no data. Pass pairs, such as open_dataset(root)["val"].'
             )
         return model, pairs
-    predictor = Predictor.from_learner(model)
-    if pairs is not None:
-        return predictor, pairs
-    return for_own_data(predictor, ImageSet()), original_pairs(model, split, predictor.card)
+    predictor, splits = Predictor.from_learner(model), vars(model.data).get("splits", {})
+    if pairs is None:
+        return for_splits(predictor, splits), original_pairs(model, split, predictor.card)
+    if any(pairs is own for own in splits.values()):
+        return for_splits(predictor, splits), pairs
+    if not splits:  # a user's own data is hashed only now, since that reads it all
+        predictor.card = replace(predictor.card, trained_on=all_seen_by(model, predictor.card))
+    return predictor, pairs
 
 
-def for_own_data(predictor: Predictor, inherited: ImageSet) -> Predictor:
-    """Return a copy that keeps the user's split: a variant of a training image is scored too.
-
-    Args:
-        inherited: What the model had seen before it was trained on that split.
-    """
+def for_splits(predictor: Predictor, splits: Mapping[str, Any]) -> Predictor:
+    """Return a copy for scoring one of a data set's splits. `seen_in` says what it leaves out."""
     predictor, seen = copy(predictor), predictor.card.trained_on
-    predictor.card = replace(predictor.card, trained_on=seen and seen.exact() | inherited)
+    predictor.card = replace(predictor.card, trained_on=seen and seen_in(splits, seen))
     return predictor

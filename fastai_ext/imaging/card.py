@@ -39,9 +39,10 @@ class ImageSet:
         digests, prints = {*self.digests, *other.digests}, {*self.fingerprints, *other.fingerprints}
         return ImageSet(tuple(sorted(digests)), tuple(sorted(prints)))
 
-    def exact(self) -> "ImageSet":
-        """Return the set that knows an image only by its exact pixels."""
-        return ImageSet(self.digests)
+    def __sub__(self, other: "ImageSet") -> "ImageSet":
+        digests = set(self.digests).difference(other.digests)
+        prints = set(self.fingerprints).difference(other.fingerprints)
+        return ImageSet(tuple(sorted(digests)), tuple(sorted(prints)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,26 +13,36 @@ from torch.utils.data import Dataset
 from fastai_ext.base.ops import resize
 from fastai_ext.base.targets import (
     NO_LABEL,
+    IgnoreIndex,
     class_scores,
     first_target,
     ignore_index_for,
     whole_labels,
 )
+from fastai_ext.data.classes import VOID_NAMES
 from fastai_ext.data.formats.layout import split_name
 from fastai_ext.data.seen import images_of
 from fastai_ext.data.splits import CustomSplit
 from fastai_ext.errors import InputError
-from fastai_ext.imaging.card import ModelCard
+from fastai_ext.imaging.card import ImageSet, ModelCard
 from fastai_ext.imaging.palette import default_palette
 from fastai_ext.imaging.preprocessing import Preprocessing
-from fastai_ext.inference.learner_card import UNNORMALISED, card_of, is_a, name_of, sizes_in
+from fastai_ext.inference.learner_card import (
+    UNNORMALISED,
+    card_of,
+    is_a,
+    name_of,
+    noted_as_seen,
+    sizes_in,
+)
 from fastai_ext.inference.scorer import TorchScorer, evaluating, first_weight
 from fastai_ext.models.foreign import Segmenter
 
-__all__ = ["model_of", "original_pairs", "proven_card"]
+__all__ = ["all_seen_by", "model_of", "original_pairs", "proven_card"]
 
 _SAMPLES = 16  # from which the range of a data set of tensors is taken
 _MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
+_SIZES = ("size", "longest", "shape", "multiple")
 _CELLS = 6  # along each side: their means survive another way of resampling
 _INPUT_TOLERANCE = 0.005  # of the pixels' range: a grey level, or half precision
 _OUTPUT_TOLERANCE = 0.01  # in the mean probability, which mixed precision also keeps
@@ -58,7 +68,7 @@ class _Originals(Dataset):
     """A Learner's data set as `(C,H,W)` images and `(H,W)` masks, before its transforms."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+        self.dataset, self.ignored = dataset, NO_LABEL
         self.is_block = is_a(dataset, "LabelList") and "pairs" not in vars(dataset)  # as ours has
 
     def __len__(self) -> int:
@@ -75,7 +85,9 @@ class _Originals(Dataset):
                 f"Sample {index} has the shapes {tuple(image.shape)} and {tuple(mask.shape)}. "
                 "Segmentation needs a (C,H,W) image, and an (H,W) mask of class ids."
             )
-        return image, whole_labels(mask.reshape(mask.shape[-2:]))
+        labels = whole_labels(mask.reshape(mask.shape[-2:]))
+        # torch's losses leave out their own label, whatever else is stated.
+        return image, labels.masked_fill(labels == NO_LABEL, self.ignored)
 
 
 class _NamedSplit(CustomSplit):
@@ -96,7 +108,8 @@ def original_pairs(learn: Any, split: str, card: ModelCard) -> Any:
             f'The Learner has no {split} data. Pass pairs, such as open_dataset(root)["val"].'
         )
     ignored = ignore_index_for(len(card.classes), card.ignore_index)
-    pairs = _NamedSplit(originals, len(card.classes), NO_LABEL if ignored is None else ignored)
+    originals.ignored = NO_LABEL if ignored is None else ignored
+    pairs = _NamedSplit(originals, len(card.classes), originals.ignored)
     pairs.names = dataset.x.items if originals.is_block else ()
     return pairs
 
@@ -113,6 +126,9 @@ def proven_card(learn: Any, classes: Sequence[str] | None) -> ModelCard:
     if steps.levels is None and len(loader.dl.dataset) and not is_a(loader.dl.dataset, "LabelList"):
         steps = _with_any_range(steps, _Originals(loader.dl.dataset))
     _prove_input(steps, image, batch[0], loader)
+    is_export, noted = not len(_Originals(loader.dl.dataset)), vars(model).get("trained_input")
+    if is_export and noted and not steps.resizes:  # `learn.export` drops the collates
+        steps = replace(steps, **{key: noted[key] for key in _SIZES if key in noted})
 
     with evaluating(model):
         output = class_scores(learn.pred_batch(batch=batch, activ=_unchanged))
@@ -120,6 +136,10 @@ def proven_card(learn: Any, classes: Sequence[str] | None) -> ModelCard:
             steps = _with_sizes_that_fit(steps, model, batch[0])
     names = list(classes or known.classes or map(str, range(output.shape[1])))
     names = ["background", *names] if len(names) == 1 else names
+    voids = (label for label, name in enumerate(names) if name.casefold() in VOID_NAMES)
+    ignored: IgnoreIndex = (
+        next(voids, "auto") if known.ignore_index == "auto" else known.ignore_index
+    )
     card = data.get("card") or ModelCard(
         classes=names,
         ignore_index=None,
@@ -130,12 +150,19 @@ def proven_card(learn: Any, classes: Sequence[str] | None) -> ModelCard:
     card = replace(
         card,
         classes=names,
-        ignore_index=ignore_index_for(len(names), known.ignore_index),
+        ignore_index=ignore_index_for(len(names), ignored),
         preprocessing=steps,
-        trained_on=images_of(data["splits"]["train"]) if "splits" in data else None,
+        trained_on=noted_as_seen(model),
     )
     _prove_output(model, card, batch[0], output)
-    return card
+    return replace(card, trained_on=all_seen_by(learn, card)) if "splits" in data else card
+
+
+def all_seen_by(learn: Any, card: ModelCard) -> ImageSet | None:
+    """Return the images on a card, and those of the Learner's training split if it has one."""
+    if not len(_Originals(learn.data.train_dl.dl.dataset)):
+        return card.trained_on
+    return images_of(original_pairs(learn, "train", card)) | (card.trained_on or ImageSet())
 
 
 def _unchanged(output: Any) -> Any:
@@ -148,6 +175,9 @@ def _first_sample(learn: Any, loader: Any) -> tuple[Tensor, Any]:
         return originals[0][0], loader.proc_batch(loader.dl.collate_fn([dataset[0]]))
     # An exported Learner has no data, but prepares any image as it did in validation.
     steps = card_of(learn).preprocessing or UNNORMALISED
+    stem = next((it for it in learn.model.modules() if isinstance(it, nn.Conv2d)), None)
+    if stem and stem.in_channels == 1:  # an export forgets its `convert_mode`
+        steps = steps.for_bands(1)
     noise = torch.rand(steps.bands, 4, 5, generator=torch.Generator().manual_seed(0))
     image = steps.unstretch(resize(noise, steps.shape or (192, 256)))
     item = learn.data.single_ds.x.reconstruct(image)

@@ -93,6 +93,8 @@ def as_image(
         raise ImageMismatch(f"A tensor must be {expected}, not {tuple(image.shape)}.")
     if preprocessing.rgb_only and bands == CHANNELS and len(image) == 4:
         image = image[:CHANNELS]
+    if bands == 1 and is_file and len(image) == CHANNELS and (image == image[0]).all():
+        image = image[:1]  # a grey file is read as RGB
     if len(image) != bands:
         raise ImageMismatch(
             f"The image has {len(image)} bands, and the model takes {bands}. It must be "

@@ -1,7 +1,7 @@
 """Work out a model's card from any Learner, as far as its data and its loss tell."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from fastai_ext.base.targets import NO_LABEL, IgnoreIndex
+from fastai_ext.imaging.card import ImageSet
 from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.losses.pixels import SegmentationLoss
 
@@ -20,6 +21,8 @@ __all__ = [
     "is_a",
     "loss_layers",
     "name_of",
+    "note_seen",
+    "noted_as_seen",
     "sizes_in",
     "stated_label",
     "with_submodules",
@@ -68,6 +71,17 @@ def card_of(learn: Any) -> LearnerCard:
     )
 
 
+def noted_as_seen(model: nn.Module) -> ImageSet | None:
+    """Return the images that a model is known to have been trained on."""
+    note = vars(model).get("trained_on")
+    return ImageSet(**note) if note else None
+
+
+def note_seen(model: nn.Module, images: ImageSet) -> None:
+    """Add to those, in plain values, so that a pickled model doesn't need the pack for them."""
+    vars(model)["trained_on"] = asdict(images | (noted_as_seen(model) or ImageSet()))
+
+
 def stated_label(owner: Any) -> int | None:
     """Return the ignore label of a DataBunch or of one layer of a loss, if it has one."""
     label = getattr(owner, "ignore_index", None)
@@ -104,7 +118,7 @@ def _is_ours(step: Any) -> bool:
 def _unknown_transform(loader: Any) -> str | None:
     items = (name_of(getattr(step, "tfm", step)) for step in _lists_in(loader).get("tfms") or ())
     batches = (name_of(step) for step in getattr(loader, "tfms", ()) if not _is_ours(step))
-    known = "crop_pad", "_normalize_batch", "batch_to_half"
+    known = "crop_pad", "_normalize_batch", "batch_to_half", "_half_if_the_model_is"
     return next((name for name in (*items, *batches) if name not in known), None)
 
 
@@ -133,9 +147,13 @@ def sizes_in(loader: Any) -> dict[str, Any]:
     is_pair = np.ndim(size) > 0
     shape = tuple(map(int, size[-2:] if is_pair else (size, size)))
     method = getattr(arguments.get("resize_method"), "name", "SQUISH" if is_pair else "CROP")
+    side, items = min(shape), _lists_in(loader)["x"]
+    if method == "CROP" and shape[0] != shape[1] and len(items.items):  # it covers both sides
+        sides = items[0].shape[-2:]
+        side = round(min(sides) * max(np.divide(shape, sides)))
     # A prediction is of the whole image, at the scale of the part that validation crops or pads.
     by_method: dict[str, dict[str, Any]] = {
-        "CROP": {"size": min(shape)},
+        "CROP": {"size": side},
         "PAD": {"size": min(shape), "longest": max(shape)},
         "SQUISH": {"size": min(shape), "shape": shape},
     }

@@ -18,7 +18,7 @@ from fastai_ext.config.resolve import RULES
 from fastai_ext.config.schema import KEYS, KeyTag, keys_with
 from fastai_ext.data.dataset import checked_split
 from fastai_ext.data.formats.layout import split_name
-from fastai_ext.data.seen import unseen
+from fastai_ext.data.seen import AllSeenError, seen_in, unseen
 from fastai_ext.data.splits import Split
 from fastai_ext.imaging.card import ImageSet
 from fastai_ext.inference.options import PredictOptions
@@ -97,7 +97,6 @@ def compare_runs(
     opened: dict[tuple[str, ...], OpenedData] = {}
     scored: list[ScoredRun] = []
     seen = list(map(images_seen_by, paths))
-    inherited = [run.inherited if run else ImageSet() for run in runs]
     for place, (path, plan) in enumerate(zip(paths, plans, strict=True)):  # one model at a time
         model = TrainedModel.open(path, device, trust=trust) if place else first
         own = _own_split(plan, request.root) if plan and has_folds and asks_for_val else ()
@@ -106,12 +105,14 @@ def compare_runs(
             opened[own] = first.open_data(
                 DataRequest(request.root, [*own, *request.overrides], split)
             )
-        # Without folds, all are judged on the same images: those that none of them has seen.
-        judged = slice(place, place + 1) if has_folds else slice(None)
-        trained_on = reduce(or_, seen[judged])
-        if opened[own].is_own:  # as in `for_own_data`
-            trained_on = reduce(or_, inherited[judged], trained_on.exact())
-        data = _without(opened[own], trained_on)
+        # All are judged on what none has seen, unless they are folds that together saw it all.
+        data = opened[own]
+        try:
+            data = _without(data, seen[place] if own else reduce(or_, seen))
+        except AllSeenError:
+            if not has_folds:
+                raise
+            data = _without(data, seen[place])
         found, pairs = model.evaluate(data, options), data.dataset[data.split]
         # A user's own split has no folds.
         names = tuple((it.name, it.image) for it in pairs.pairs) if isinstance(pairs, Split) else ()
@@ -147,11 +148,12 @@ def _without(data: OpenedData, seen: ImageSet) -> OpenedData:
     pairs = checked_split(data.dataset, data.split)
     if split_name(data.split) == "train":
         return data
-    kept = unseen(pairs, seen, data.split)
+    kept = unseen(pairs, seen_in(data.dataset.splits, seen), data.split)
     if n_left_out := len(pairs) - len(kept):
         message = f"{n_left_out} image(s) that a model was trained on are left out."
         warnings.warn(message, stacklevel=2)
-    return data._replace(dataset=replace(data.dataset, splits={data.split: kept}))
+    splits = {**data.dataset.splits, data.split: kept}
+    return data._replace(dataset=replace(data.dataset, splits=splits))
 
 
 def _marks(found: Evaluation) -> list[str]:

@@ -33,8 +33,7 @@ class DatasetFingerprint(BaseModel):
 
     train: list[_Hashes]  # only files have these
     val: list[_Hashes]
-    inherited: ImageSet  # what the model in `model.weights` was trained on
-    trained_on: ImageSet  # that, and all that was ever in this training split
+    trained_on: ImageSet  # all that was ever in this training split, or in its starting model's
     chosen_on: ImageSet
 
     @model_validator(mode="before")
@@ -51,24 +50,18 @@ class DatasetFingerprint(BaseModel):
             return ImageSet(tuple(short_digest(hashes) for pairs in lists for hashes in pairs))
 
         seen = {"trained_on": images("train", "trained_earlier"), "chosen_on": images("val")}
-        return stored | seen | {"inherited": ImageSet()}
+        return stored | seen
 
     @classmethod
-    def of(cls, dataset: SegmentationData, inherited: ImageSet, earlier: ImageSet) -> Self:
-        """Hash a data set, for a model that has seen `inherited` and `earlier` images already."""
+    def of(cls, dataset: SegmentationData, earlier: ImageSet) -> Self:
+        """Hash a data set, for a model that has seen the `earlier` images already."""
         train, val = (checked_split(dataset, name) for name in ("train", "val"))
         return cls(
             train=_hashes(dataset, "train"),
             val=_hashes(dataset, "val"),
-            inherited=inherited,
-            trained_on=inherited | earlier | images_of(train),
+            trained_on=earlier | images_of(train),
             chosen_on=images_of(val),
         )
-
-    def seen_elsewhere(self, dataset: SegmentationData) -> ImageSet:
-        """Return what the model was trained on, besides the data's present training split."""
-        train = {short_digest(stats.digest) for stats in checked_split(dataset, "train").facts}
-        return self.inherited | ImageSet(tuple(set(self.trained_on.digests) - train))
 
     def overlaps(self, dataset: SegmentationData, *, by_masks_too: bool) -> bool:
         """Return whether half of the smaller training split's images are in the other.

@@ -18,6 +18,7 @@ from fastai_ext.config.schema import Config
 from fastai_ext.data.dataset import SegmentationData, with_checked_splits
 from fastai_ext.data.seen import without_seen
 from fastai_ext.errors import some
+from fastai_ext.inference.learner_card import note_seen
 from fastai_ext.inference.predictor_file import SAFETENSORS_FILE, read_header
 from fastai_ext.loop.history import say
 from fastai_ext.models.foreign import Segmenter
@@ -54,10 +55,11 @@ def build_learner(
         CheckpointError: The starting weights can't be read or downloaded.
     """
     dataset = open_data(config) if dataset is None else with_checked_splits(dataset)
-    dataset = without_seen(dataset, images_seen_by(config.model.weights))
+    dataset = without_seen(dataset, seen := images_seen_by(config.model.weights))
     plan = plan_for(config, dataset, Path(path), trust=trust)
     learn = learner_for(plan.config, dataset, path, load_starting_weights)
     vars(learn)["plan"] = plan
+    note_seen(learn.model, seen)
     return learn
 
 

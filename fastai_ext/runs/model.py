@@ -27,6 +27,7 @@ from fastai_ext.inference.predictor_file import (
     read_weights,
 )
 from fastai_ext.models.weights import load_weights
+from fastai_ext.runs.folder import RunFolder
 from fastai_ext.runs.run import Problem, Run
 
 __all__ = [
@@ -64,13 +65,16 @@ def open_model(path: Path, device: str, *, trust: bool = False) -> tuple[Predict
 
 
 def images_seen_by(weights: Path | None) -> ImageSet:
-    """Return the images that a run or an export is known to have seen. Other weights know none."""
-    if weights is not None and weights.is_dir():
-        if (run := Run.open(weights)).pairs:
-            return run.pairs.trained_on
-        weights = run.folder.predictor
-    is_export = weights is not None and EXPORTED_FILE.is_in(weights)
-    return (read_header(weights).card.trained_on if weights and is_export else None) or ImageSet()
+    """Return the images that a run, its checkpoint or an export is known to have seen."""
+    if weights is None:
+        return ImageSet()
+    if weights.is_dir():
+        return Run.open(weights).trained_on
+    if EXPORTED_FILE.is_in(weights):
+        return read_header(weights).card.trained_on or ImageSet()
+    folder = RunFolder(weights.absolute().parent.parent)
+    is_checkpoint = folder.is_run() and weights.absolute().parent == folder.fit.best.parent
+    return Run.open(folder.path).trained_on if is_checkpoint else ImageSet()
 
 
 def classes_and_weights(path: Path) -> tuple[list[str], Weights]:
@@ -148,7 +152,7 @@ def _best_weights(run: Run) -> Weights:
 def _known_of(run: Run) -> dict[str, Any]:
     """Return the fields of a card that say how a run read its masks, and what it has seen."""
     known: dict[str, Any] = {"label_options": _embedded_labels(run)} if run.plan else {}
-    if run.pairs:
+    if run.pairs and run.pairs.trained_on.digests:  # a release hashed only files
         known |= {"trained_on": run.pairs.trained_on, "chosen_on": run.pairs.chosen_on}
     return known
 

@@ -52,8 +52,7 @@ class Request:
         """Open the data, by the run's manifest if it has begun. No seen image validates."""
         if self.run is None or not self.run.has_begun:
             return without_seen(open_data(self.config), images_seen_by(self.config.model.weights))
-        dataset, pairs = self.run.open_data(self.config), self.run.pairs
-        return without_seen(dataset, pairs.seen_elsewhere(dataset)) if pairs else dataset
+        return without_seen(self.run.open_data(self.config), self.run.trained_on)
 
     def plan(self, dataset: SegmentationData) -> Plan:
         """Return the plan. A run that has begun keeps its own, and resolves nothing anew."""

@@ -32,6 +32,7 @@ from fastai_ext.errors import (
     some,
 )
 from fastai_ext.imaging.card import ImageSet
+from fastai_ext.inference.predictor_file import read_header
 from fastai_ext.runs.fingerprints import DatasetFingerprint
 from fastai_ext.runs.folder import RunFolder, file_hash
 from fastai_ext.runs.locations import relocated
@@ -161,9 +162,12 @@ class Run:
         return with_values(self.config, self.backbone)
 
     @property
-    def inherited(self) -> ImageSet:
-        """The images that the model which the run started from was trained on."""
-        return self.pairs.inherited if self.pairs else ImageSet()
+    def trained_on(self) -> ImageSet:
+        """The images that its model is known to have seen. Its predictor has a copy of them."""
+        if self.pairs:
+            return self.pairs.trained_on
+        predictor = self.folder.predictor
+        return (self.is_intact(predictor) and read_header(predictor).card.trained_on) or ImageSet()
 
     def is_intact(self, path: Path) -> bool:
         """Return whether the run is finished, and that result is still as it was written."""

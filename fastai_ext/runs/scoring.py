@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +16,7 @@ from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.data.seen import are_among
 from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import InputError, NoDataError, some
-from fastai_ext.evaluation.subject import for_own_data
-from fastai_ext.imaging.card import ImageSet
+from fastai_ext.evaluation.subject import for_splits
 from fastai_ext.inference.inputs import scene_fault
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
 from fastai_ext.inference.predictor import Predictor
@@ -124,9 +122,8 @@ class TrainedModel:
 
         Far larger images are shrunk with a warning, where `predict` refuses: their masks will tell.
         """
-        predictor = copy(self.predictor)
-        if data.is_own:
-            predictor = for_own_data(predictor, self.run.inherited if self.run else ImageSet())
+        others = {name: it for name, it in data.dataset.splits.items() if name != data.split}
+        predictor = for_splits(self.predictor, others)
         if (classes := data.dataset.classes) != predictor.classes:
             raise InputError(
                 f"{self.path} predicts {len(predictor.classes)} classes ({some(predictor.classes)}"

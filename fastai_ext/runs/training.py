@@ -23,7 +23,7 @@ from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.seen import AllSeenError
 from fastai_ext.driver import FitResult, fit_and_log
 from fastai_ext.errors import CheckpointError, ConfigError, InputError
-from fastai_ext.evaluation.subject import for_own_data
+from fastai_ext.evaluation.subject import for_splits
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.report.score_files import Evaluation, evaluate, write_run_report
 from fastai_ext.runs import writer
@@ -166,10 +166,13 @@ def _finish(run: Run, dataset: SegmentationData, result: FitResult) -> list[Eval
     config, predictor = run.config, best_predictor(run, run.config.device)
     with writer.staged_results(run) as stage:
         predictor.save(stage.predictor)
-        predictor = for_own_data(predictor, run.inherited)
+        predictor = for_splits(predictor, dataset.splits)
         val, test = _final_scores(predictor, dataset, "val", config), None
         if "test" in dataset.splits and checked_split(dataset, "test").class_pixels().any():
-            test = _final_scores(predictor, dataset, "test", config)
+            try:
+                test = _final_scores(predictor, dataset, "test", config)
+            except AllSeenError as error:  # no reason to lose the trained model
+                warnings.warn(f"The run has no test score. {error}", stacklevel=2)
         write_run_report(
             stage.path,
             run.path.resolve().name,
@@ -191,4 +194,6 @@ def _final_scores(
     try:
         return score(split=split)
     except AllSeenError:  # a trained run must finish, with a score that says what it is
+        if split == "test":
+            raise
         return score(split="train")

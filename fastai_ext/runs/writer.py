@@ -18,7 +18,6 @@ from fastai_ext.config.plan import Plan
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.fitting import has_channel_files, pixel_type_of, source_size_of
 from fastai_ext.errors import ConfigError, some
-from fastai_ext.imaging.card import ImageSet
 from fastai_ext.models.catalogue import look_up
 from fastai_ext.runs.fingerprints import DatasetFingerprint
 from fastai_ext.runs.folder import RunFolder, file_hash
@@ -98,17 +97,8 @@ def _keep_copies(folder: RunFolder, paths: list[Path]) -> None:
 
 
 def _pairs_text(run: Run | None, plan: Plan, dataset: SegmentationData) -> str:
-    if run is None or not run.has_begun:
-        inherited, earlier = images_seen_by(plan.config.model.weights), ImageSet()
-    elif run.pairs is None:  # they are lost, but a whole predictor has what was seen
-        predictor = run.folder.predictor
-        inherited, earlier = (
-            ImageSet(),
-            images_seen_by(predictor if run.is_intact(predictor) else None),
-        )
-    else:
-        inherited, earlier = run.pairs.inherited, run.pairs.trained_on
-    return DatasetFingerprint.of(dataset, inherited, earlier).model_dump_json()
+    earlier = run.trained_on if run and run.has_begun else images_seen_by(plan.config.model.weights)
+    return DatasetFingerprint.of(dataset, earlier).model_dump_json()
 
 
 def _write_record(

@@ -1,5 +1,7 @@
 """From a user's own Learner to a predictor, scores and a report."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,7 @@ from fastai.vision import (
     imagenet_stats,
     unet_learner,
 )
+from PIL import Image
 from sklearn.metrics import jaccard_score
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -196,3 +199,58 @@ def test_the_audit_finds_a_spoilt_mask_in_one_call(tmp_path):
     assert [row.image for row in found.rows if row.suspicion] == ["image 4"]
     assert "image 4" in found.report(tmp_path / "audit.html").read_text()
     assert found._repr_html_().startswith("<iframe")
+
+
+def test_a_crop_to_another_aspect_ratio_keeps_its_scale(scenes, tmp_path):
+    learn = stock_learner(scenes, tmp_path, size=(24, 48), resize_method=ResizeMethod.CROP)
+    assert fx.Predictor.from_learner(learn).preprocessing.shape_for(48, 64) == (36, 48)
+
+
+def test_an_exported_learner_keeps_the_size_that_its_collate_gave(scenes, tmp_path):
+    learn = stock_learner(scenes, tmp_path)
+    fx.set_collates(learn.data, valid=fx.UperNetValResize(short_size=96))
+    learn.loss_func = fx.CrossEntropyLoss()
+    learn.fit(1)
+    learn.export()
+    for it in (learn, load_learner(tmp_path)):
+        assert fx.Predictor.from_learner(it).preprocessing.shape_for(48, 64) == (96, 128)
+
+
+def test_a_grey_learner_predicts_grey_files_also_once_exported(scenes, tmp_path):
+    lists = stock_lists(scenes)
+    lists.train.x.convert_mode = lists.valid.x.convert_mode = "L"
+    learn = Learner(lists.databunch(tmp_path, bs=2, num_workers=0), nn.Conv2d(1, 6, 1))
+    Image.open(lists.valid.items[0]).convert("L").save(file := tmp_path / "grey.png")
+    learn.export()
+    for it in (learn, load_learner(tmp_path)):
+        found = fx.Predictor.from_learner(it).probabilities(file)
+        np.testing.assert_allclose(found, learn.get_preds()[0][0], atol=1e-4)
+
+
+def test_torchs_own_ignore_label_and_a_void_class_are_left_out(tmp_path):
+    x, y = torch.rand(2, 3, 8, 8), torch.randint(3, (2, 8, 8))
+    y[:, 0] = -100
+    data = DataBunch.create(*[TensorDataset(x, y)] * 2, path=tmp_path, bs=2, num_workers=0)
+    learn = Learner(data, sharp_model(3), loss_func=nn.CrossEntropyLoss())
+    miou = jaccard_score(y[y >= 0], learn.model(x).argmax(1)[y >= 0], average="macro")
+    assert fx.evaluate(learn).miou == pytest.approx(miou)
+    assert fx.Predictor.from_learner(learn, ["road", "car", "Void"]).card.ignore_index == 2
+
+
+def test_a_stock_learner_is_not_judged_on_its_training_images(scenes, tmp_path):
+    learn, dataset = stock_learner(scenes, tmp_path), fx.open_dataset(scenes)
+    assert len(fx.evaluate(learn, dataset["val"]).overlaps) == len(dataset["val"])
+    with pytest.raises(fx.InputError, match="trained on all of these 8"):
+        fx.evaluate(learn, dataset["train"])
+
+
+def test_a_model_remembers_the_data_of_an_earlier_fit(scenes, tmp_path):
+    dataset = fx.open_dataset(scenes)
+    swapped = replace(dataset, splits={"train": dataset["val"], "val": dataset["train"]})
+    first, second = (
+        fx.segmentation_bunch(it, bs=2, size=32, num_workers=0, path=tmp_path)
+        for it in (dataset, swapped)
+    )
+    Learner(first, model := sharp_model()).fit(1)
+    with pytest.raises(fx.InputError, match="trained on all of these 8"):
+        fx.evaluate(Learner(second, model))

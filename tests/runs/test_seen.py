@@ -111,3 +111,39 @@ def test_an_earlier_runs_export_knows_its_training_images(release, tmp_path, cli
     cli("export", stored / "finished", file := tmp_path / "model.safetensors")
     mixed = pool(stored / "scenes", tmp_path / "mixed", range(12))
     assert json.loads(cli("evaluate", file, "--data", mixed, "--json"))["images"] == 4
+
+
+def test_a_look_alike_in_the_users_own_split_counts_for_every_form_of_the_model(
+    data, tmp_path, cli
+):
+    new = shutil.copytree(data, tmp_path / "new")
+    image = Image.open(new / "images/train/scene_001.png")
+    image.save(new / "images/val/again.jpg", quality=97)
+    shutil.copy(new / "masks/train/scene_001.png", new / "masks/val/again.png")
+    cli("train", "--data", new, "--out", run := tmp_path / "run", *TINY)
+    cli("export", run, file := tmp_path / "model.safetensors")
+    for command in (
+        ["evaluate", run],
+        ["evaluate", file, "--data", new],
+        ["compare", file, run, "--data", new],
+    ):
+        assert json.loads(cli(*command, "--json"))["images"] == 4
+    tuned = cli(
+        "train", "--data", new, "--out", tmp_path / "on", "--epochs=1", f"model.weights={run}"
+    )
+    assert "left out" not in tuned
+
+
+def test_a_checkpoint_knows_its_runs_images_and_a_seen_test_split_loses_no_run(
+    run, data, tmp_path, capsys
+):
+    new = shutil.copytree(data, tmp_path / "new")
+    for kind in ("images", "masks"):
+        for old, name in (("train", "was"), ("test", "train"), ("was", "test")):
+            (new / kind / old).rename(new / kind / name)
+    weights = f"model.weights={run}/checkpoints/train.pth"
+    succeed(
+        ["train", "--data", new, "--out", tmp_path / "tuned", *TINY, "data.batch_size=2", weights]
+    )
+    assert "no test score. The model was trained on all of these 6" in capsys.readouterr().err
+    assert (tmp_path / "tuned/predictor.safetensors").is_file()
