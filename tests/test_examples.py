@@ -131,6 +131,8 @@ def test_the_walkthrough_runs_in_a_kernel_and_is_stored_without_outputs(tmp_path
     assert not any(cell.outputs or cell.execution_count for cell in cells)
     [fit] = [cell for cell in cells if "fit_and_log" in cell.source]
     notebook.cells.append(again := nbformat.v4.new_code_cell(fit.source))
+    tools = "learn.lr_find(num_it=3)\nlearn.show_results(rows=1)"  # the first leaves its bar
+    notebook.cells.append(stock := nbformat.v4.new_code_cell(tools))
     monkeypatch.delenv("MPLBACKEND")  # the kernel then draws inline
     monkeypatch.chdir(tmp_path)
     kernel = AsyncKernelManager(transport="ipc")
@@ -141,7 +143,8 @@ def test_the_walkthrough_runs_in_a_kernel_and_is_stored_without_outputs(tmp_path
     table = BeautifulSoup(shown(fit, "text/html")[-1], "html.parser")
     assert "miou" in [column.text for column in table("th")]
     assert len(table("tr")) == 1 + 6
-    assert any("<progress" in page for cell in cells for page in shown(cell, "text/html"))
+    assert any("<progress" in page for page in shown(stock, "text/html"))
+    assert len(shown(stock, "image/png")) == 1
     [summary] = shown(cells[cells.index(fit) + 1], "text/html")
     assert float(re.search(r"highest miou is ([\d.]+),", summary)[1]) > 0.7
     shipped, validated = map(float, re.findall(r"([\d.]+)%", cells[-1].outputs[-1].text))
