@@ -37,7 +37,7 @@ class DataOptions:
         InputError: An option is out of range.
     """
 
-    classes: Path | list[str] | None = None
+    classes: list[str] | Path | None = None  # in this order, or pydantic 2.7 dumps a list as a path
     ignore_index: int | None = None
     label_map: dict[int, int | None] | None = None
     first_label: int = 0

@@ -61,7 +61,7 @@ class Prediction(NamedTuple):
             return self
         value = np.uint8(255) if len(self.card.classes) <= 255 else np.int32(65535)
         return self._replace(
-            mask=np.where(pixels, value, self.mask),
+            mask=np.where(pixels, [value], self.mask),  # NumPy 1 keeps only an array's dtype
             confidence=self.confidence * ~pixels if self.confidence.size else self.confidence,
             no_data=int(value),
         )

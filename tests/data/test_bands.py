@@ -66,7 +66,9 @@ def test_a_band_that_may_be_either_is_refused_with_a_remedy_that_works(tmp_path,
 
 @pytest.mark.parametrize("factor", [np.uint16(1), np.uint16(16), np.uint16(257), np.float32(1)])
 def test_bytes_beside_deep_images_look_the_same_to_the_model(tmp_path, factor):
-    dataset = opened(write(tmp_path, [PHOTO, PHOTO * factor], photometric="rgb"))
+    dataset = opened(
+        write(tmp_path, [PHOTO, PHOTO.astype(factor.dtype) * factor], photometric="rgb")
+    )
     steps = fx.segmentation_bunch(dataset, bs=1, num_workers=0).preprocessing
     shallow, deep = (steps.stretch(image) for image, _ in dataset["train"])
     as_given = steps.stretch(as_tensor(PHOTO))
