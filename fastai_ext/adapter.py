@@ -44,24 +44,26 @@ class UperNetAdapter:
         if self.resize != "single":
             return self.resize == "always"
         if (validation := vars(loader).get("stands_for")) is not None:  # that of `learn.predict`
-            if self._resizes_items is not None:
-                return self._resizes_items
-            loader = validation
+            return self._resizes_predictions(validation)
         trains = vars(loader).get("is_for_training") or isinstance(loader.sampler, RandomSampler)
         is_sized = getattr(loader.dl.collate_fn, "sizes_images", False)
         return loader.batch_size == 1 and not trains and not is_sized
 
+    def _resizes_predictions(self, validation: Any) -> bool:
+        """A prediction is resized as validation is, or as it was before the export."""
+        if self.resize == "single" and self._resizes_items is not None:
+            return self._resizes_items
+        return self._resizes_in(validation)
+
     def preprocessing_in(self, loader: Any) -> Preprocessing:
         """Return a `Preprocessing` that does what the adapter does in `loader`."""
-        resizes = self._resizes_in(loader) if self._resizes_items is None else self._resizes_items
-        sizes = UperNetValResize().resizing if resizes else {}
+        sizes = UperNetValResize().resizing if self._resizes_predictions(loader) else {}
         return replace(self._normalisation(), **sizes)
 
     def exported_from(self, validation: Any) -> "UperNetAdapter":
         """Return a copy for `learn.export`, which predicts as that loader validates."""
         exported = copy(self)
-        if self._resizes_items is None:
-            exported._resizes_items = self._resizes_in(validation)
+        exported._resizes_items = self._resizes_predictions(validation)
         return exported
 
     def __call__(self, batch: tuple[Tensor, Any]) -> tuple[Tensor, Any]:

@@ -254,3 +254,17 @@ def test_a_model_remembers_the_data_of_an_earlier_fit(scenes, tmp_path):
     Learner(first, model := sharp_model()).fit(1)
     with pytest.raises(fx.InputError, match="trained on all of these 8"):
         fx.evaluate(Learner(second, model))
+
+
+@pytest.mark.parametrize(("resize", "resizes"), [("single", True), ("never", False)])
+def test_an_exported_adapter_resizes_as_it_did_also_from_a_release(
+    scenes, tmp_path, resize, resizes
+):
+    data = stock_lists(scenes).databunch(tmp_path, bs=2, val_bs=1, num_workers=0)
+    data.add_tfm(fx.UperNetAdapter(resize=resize))
+    Learner(data, sharp_model(), loss_func=fx.CrossEntropyLoss()).export()
+    learn = load_learner(tmp_path)
+    assert fx.Predictor.from_learner(learn).preprocessing.resizes == resizes
+    [adapter] = [it for it in learn.data.valid_dl.tfms if isinstance(it, fx.UperNetAdapter)]
+    del adapter._resizes_items  # as 0.2.0 pickled it
+    assert fx.Predictor.from_learner(learn).preprocessing.resizes == resizes
