@@ -2,11 +2,15 @@
 
 import multiprocessing
 import os
+import random
 import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
+
+import numpy as np
+import torch
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -27,7 +31,9 @@ _CONTEXT.set_forkserver_preload(
 )
 
 
-def _run(log, environment, function, args):
+def _run(log, environment, seed, function, args):
+    for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+        set_seed(seed)
     os.setpgid(0, 0)
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)
@@ -44,7 +50,8 @@ class Child:
     def __init__(self, log, function, *args, **environment):
         self.log = Path(log)
         environment = {"XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"], **environment}
-        self.process = _CONTEXT.Process(target=_run, args=(log, environment, function, args))
+        seed = random.getrandbits(32)  # another for each child, and the same in each run of a test
+        self.process = _CONTEXT.Process(target=_run, args=(log, environment, seed, function, args))
         self.process.start()
 
     @property

@@ -124,13 +124,14 @@ def loader_options(folder, scenes):
 
 
 def tta_workers(folder, scenes):
-    from fastai.vision import ImageList, Learner, get_transforms, simple_cnn
+    from fastai.vision import ImageList, Learner, get_transforms
 
     photos = ImageList.from_folder(scenes / "images").split_by_folder("train", "val")
     labelled = photos.label_from_func(lambda path: int(path.stem[-1]) % 2)
     labelled = labelled.transform(get_transforms(), size=16)
     data = labelled.databunch(path=folder, bs=4, num_workers=1, persistent_workers=True)
-    learn = Learner(data, simple_cnn((3, 4, 2)))
+    # With no ReLU, which may be dead for every input.
+    learn = Learner(data, torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 16 * 16, 2)))
     plain = learn.get_preds()[0]
     assert not any(torch.equal(plain, varied) for varied in learn.tta_only())
     assert torch.equal(plain, learn.get_preds()[0])
