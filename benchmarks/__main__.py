@@ -24,7 +24,7 @@ LONG = [
     "annotations",
     "choices",
     "audit",
-    "profile",
+    "step_profile",
     "relatives",
 ]
 

@@ -55,6 +55,8 @@ class ModelCard:
         palette: An RGB colour in 0-255 for each class.
         preprocessing: How an image becomes the model's input.
         decision: How the model's scores become labels.
+        overlapping: Whether a pixel may have several classes, or none. Each channel is then a
+            sigmoid of its own, no class is the background, and a mask is `(C,H,W)` of 0 and 1.
         pixel_type: How the training images were stored, such as "uint16", if deeper than a byte.
         channel_files: Whether those images had a file for each band, as nnU-Net's do.
         label_options: How its run read the masks, as JSON values, to read others alike.
@@ -68,6 +70,7 @@ class ModelCard:
     palette: Palette
     preprocessing: Preprocessing
     decision: Decision = Decision()
+    overlapping: bool = False
     pixel_type: str | None = None
     channel_files: bool = False
     label_options: dict[str, Any] | None = None
