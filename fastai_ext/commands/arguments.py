@@ -72,7 +72,9 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
         metavar="CONFIG.yaml | KEY.PATH=VALUE",
         help="a config, and changes to it",
     )
-    add("--data", type=Path, metavar="DIR", help="the data set")
+    add(
+        "--data", type=Path, action="append", metavar="DIR", help="the data set; repeat it for more"
+    )
     add("--epochs", type=int, metavar="N", help="number of epochs in all")
     add(
         "--size",
@@ -117,6 +119,9 @@ def _parser() -> argparse.ArgumentParser:
     train = command("train", "train a model, or go on with the run that is in --out")
     _add_training_options(train)
     train.add_argument("--out", type=Path, metavar="RUN", required=True, help="the run's folder")
+    add = train.add_argument
+    add("--unlabelled", type=Path, metavar="DIR", help="also learn from these images without masks")
+    add("--teacher", type=Path, metavar="RUN", help="the run or exported file that labels them")
     train.add_argument("--profile", action="store_true", help="show where a step's time goes")
 
     find_lr = command("find-lr", "try rising learning rates, and suggest one")
@@ -125,6 +130,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="RUN", default=Path(), help="folder for find_lr.png (.)")
     add("--steps", type=int, metavar="N", default=100, help="number of rates to try (100)")
     add("--json", action="store_true", help="print only JSON")
+
+    add = command("suggest", "choose the images that are most worth labelling").add_argument
+    add("images", type=Path, metavar="DIR", help="a folder of images without masks")
+    add("--count", type=int, metavar="N", default=20, help="number of images to choose (20)")
+    add("--run", type=Path, metavar="RUN", help="a run or an exported file, to go on from")
+    add("--out", type=Path, metavar="DIR", help="copy them into this folder")
+    add("--backbone", metavar="NAME", help="the pretrained network that describes the images")
+    add("--json", action="store_true", help="print only JSON")
+    add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
+    add("--trust", action="store_true", help="run the code that a run's config names")
 
     evaluate = command("evaluate", "score a run's best model at the masks' own size")
     evaluate.add_argument("run", type=Path, metavar="RUN", help="a run folder, or an exported file")

@@ -48,7 +48,7 @@ def file_and_overrides(args: Namespace) -> tuple[Path | None, list[str]]:
             f"{files[0]} is a folder, not a config file. For data, write --data {files[0]}."
         )
     flags = {"epochs": args.epochs, "data.size": args.size}
-    overrides = [] if args.data is None else [data_override(args.data)]
+    overrides = [] if args.data is None else [data_override(args.data[0])]
     overrides += [f"{key}={value}" for key, value in flags.items() if value is not None]
     overrides += [word for word in args.settings if word not in files]
     return Path(files[0]) if files else None, overrides
