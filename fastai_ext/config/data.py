@@ -8,7 +8,7 @@ from fastai_ext.data.dataset import SegmentationData, open_for_model, with_check
 from fastai_ext.data.manifest import DataOptions, Decoder
 from fastai_ext.errors import ConfigError, NoDataError
 
-__all__ = ["data_options", "data_root", "decoder_of", "open_data"]
+__all__ = ["data_options", "data_root", "data_roots", "decoder_of", "open_data"]
 
 
 def data_options(config: Config) -> DataOptions:
@@ -21,6 +21,12 @@ def data_root(config: Config) -> Path:
     if config.data.path is None:
         raise NoDataError("No data was named. Set data.path.")
     return config.data.path
+
+
+def data_roots(config: Config) -> list[Path]:
+    """Return the places that `data.path` names: none, one or several."""
+    path = config.data.path
+    return path if isinstance(path, list) else [] if path is None else [path]
 
 
 def decoder_of(config: Config) -> Decoder:

@@ -74,6 +74,8 @@ class SegmentationData:
         layout: How those files are arranged, in words.
         notes: What was decided for you, such as the meaning of 255.
         manifest: How the files were read, which a run stores. None for data sets of your own.
+        overlapping: Whether a pixel may have several classes. No class is then a background, and
+            a mask is `(C,H,W)` uint8: for each class 0, 1 or `ignore_index`.
     """
 
     splits: Mapping[str, Dataset]
@@ -84,6 +86,7 @@ class SegmentationData:
     layout: str = "your own"
     notes: Sequence[str] = ()
     manifest: Manifest | None = None
+    overlapping: bool = False
 
     def __post_init__(self) -> None:
         splits = {split_name(name) or name: split for name, split in self.splits.items()}
@@ -142,7 +145,7 @@ def checked_split(dataset: SegmentationData, name: str) -> CheckedSplit:
     pairs = dataset[name]
     if isinstance(pairs, CheckedSplit):
         return pairs
-    return CustomSplit(pairs, len(dataset.classes), dataset.ignore_index)
+    return CustomSplit(pairs, len(dataset.classes), dataset.ignore_index, dataset.overlapping)
 
 
 def count_groups_in(dataset: SegmentationData) -> int:

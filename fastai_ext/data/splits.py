@@ -36,7 +36,7 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
     groups: list[str] | None = None  # each pair's patient, video or relatives, unless all are alone
     group_ids: Sequence[str] = ()  # the same even then, since a group may go on in another split
 
-    byte_white, is_early = 1.0, False  # as in the `Manifest`
+    byte_white, is_early, overlapping = 1.0, False, False  # as in the `Manifest`
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -87,6 +87,10 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
     def pair_name(self, index: int) -> str:
         """Return what a report calls a pair."""
         return f"image {index}"
+
+    def mask_to_score(self, index: int, mask: Tensor, predicted: Tensor | np.ndarray) -> Tensor:
+        """Return a pair's `mask` as a prediction is scored against it. See `partial_labels`."""
+        return mask
 
     @abstractmethod
     def class_pixels(self) -> np.ndarray:
@@ -211,8 +215,11 @@ class CustomSplit(CheckedSplit):
 
     _numbers: Sequence[int] = ()  # of a subset's pairs in the whole
 
-    def __init__(self, pairs: Any, n_classes: int, ignore_index: int) -> None:
+    def __init__(
+        self, pairs: Any, n_classes: int, ignore_index: int, overlapping: bool = False
+    ) -> None:
         self.pairs, self.n_classes, self.ignore_index = pairs, n_classes, ignore_index
+        self.overlapping = overlapping
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -226,7 +233,8 @@ class CustomSplit(CheckedSplit):
             del self._contents
 
     def subset(self, indices: Sequence[int]) -> "CustomSplit":
-        part = CustomSplit(Subset(self.pairs, indices), self.n_classes, self.ignore_index)
+        part = copy(self)
+        part.pairs = Subset(self.pairs, indices)
         columns: list[Any] = [[column[index] for index in indices] for column in self._contents]
         part._contents = _Contents(*columns)
         part._numbers = [self._numbers[index] for index in indices] if self._numbers else indices
@@ -243,7 +251,7 @@ class CustomSplit(CheckedSplit):
     def _contents(self) -> _Contents:
         contents = _Contents([], [], [], [], [])
         for index in range(len(self)):
-            image, mask = _checked_pair(index, *self[index])
+            image, mask = _checked_pair(index, *self[index], self.n_classes * self.overlapping)
             contents.bands.append(len(image))
             if len(image) != contents.bands[0]:
                 raise InputError(
@@ -251,7 +259,14 @@ class CustomSplit(CheckedSplit):
                     "the same number for every image."
                 )
             labels, counts = count_values(mask.numpy(force=True))
-            contents.shapes.append((mask.shape[0], mask.shape[1]))
+            if self.overlapping:
+                if stray := set(labels.tolist()) - {0, 1, self.ignore_index}:
+                    raise InputError(
+                        f"Mask {index} has the value {min(stray)}. Where classes overlap, each "
+                        f"plane holds 0, 1 and ignore_index, which is {self.ignore_index}."
+                    )
+                labels, counts = np.arange(len(mask)), (mask == 1).sum((1, 2)).numpy(force=True)
+            contents.shapes.append((mask.shape[-2], mask.shape[-1]))
             contents.dtypes.append((image.dtype, mask.dtype))
             contents.pixels.append(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
             pixels = as_array(
@@ -285,7 +300,7 @@ class CustomSplit(CheckedSplit):
                 f"A mask has the label {min(stray)}; expected 0 to {self.n_classes - 1}. Give "
                 f"SegmentationData ignore_index={min(stray)} if it marks unlabelled pixels."
             )
-        counts = [pixels[label] * (label != self.ignore_index) for label in labels]
+        counts = [pixels[it] * (self.overlapping or it != self.ignore_index) for it in labels]
         return np.array(counts, np.int64)
 
 
@@ -294,11 +309,13 @@ def counts_own_pixels(dataset: Any) -> bool:
     return hasattr(type(dataset), "class_pixels")
 
 
-def _checked_pair(index: int, image: Any, mask: Any) -> tuple[Tensor, Tensor]:
+def _checked_pair(index: int, image: Any, mask: Any, planes: int) -> tuple[Tensor, Tensor]:
+    depth = (planes,) if planes else ()
     are_tensors = isinstance(image, Tensor) and isinstance(mask, Tensor)
-    if not are_tensors or mask.ndim != 2 or image.shape[1:] != mask.shape:
+    if not are_tensors or image.ndim != 3 or mask.shape != (*depth, *image.shape[1:]):
         found = " and ".join(
             f"{type(part).__name__} {tuple(getattr(part, 'shape', ()))}" for part in (image, mask)
         )
-        raise InputError(f"Pair {index} is {found}. Return tensors of (C,H,W) and (H,W).")
+        wanted = f"({planes},H,W)" if planes else "(H,W)"
+        raise InputError(f"Pair {index} is {found}. Return tensors of (C,H,W) and {wanted}.")
     return image, mask

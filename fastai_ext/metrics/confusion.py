@@ -11,7 +11,7 @@ from fastai_ext.base.targets import is_labelled
 from fastai_ext.errors import InputError
 from fastai_ext.metrics.counts import label_pair, mean_score, ratio
 
-__all__ = ["ConfusionMatrix"]
+__all__ = ["ClassScores", "ConfusionMatrix"]
 
 _CHUNK = 1 << 15  # labels at a time: the temporaries of a chunk stay in the CPU's cache
 _BYTES_AT_ONCE = 1 << 20  # OpenCV counts in float32, which is exact up to 2**24
@@ -29,7 +29,70 @@ def _as_bytes(labels: np.ndarray, limit: int) -> np.ndarray | None:
     return narrow
 
 
-class ConfusionMatrix:
+class ClassScores:
+    """The scores that follow from each class's right, true and predicted pixels."""
+
+    def _totals(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        raise NotImplementedError
+
+    @property
+    def true_pixels(self) -> np.ndarray:
+        """Per class, the pixels that have it as their target."""
+        return self._totals()[1]
+
+    @property
+    def intersection(self) -> np.ndarray:
+        """Per class, the pixels that were predicted correctly."""
+        return self._totals()[0]
+
+    @property
+    def union(self) -> np.ndarray:
+        """Per class, the pixels that have it as their target or their prediction."""
+        right, true, predicted = self._totals()
+        return true + predicted - right
+
+    @property
+    def iou(self) -> np.ndarray:
+        """Per class, intersection over union."""
+        return ratio(self.intersection, self.union)
+
+    @property
+    def dice(self) -> np.ndarray:
+        """Per class, the Dice score, which is F1."""
+        return ratio(2 * self.intersection, self.union + self.intersection)
+
+    @property
+    def precision(self) -> np.ndarray:
+        """Per class, the fraction of its predictions that were correct."""
+        return ratio(self.intersection, self._totals()[2])
+
+    @property
+    def recall(self) -> np.ndarray:
+        """Per class, the fraction of its pixels that were found."""
+        return ratio(self.intersection, self.true_pixels)
+
+    @property
+    def miou(self) -> float:
+        """The mean IoU."""
+        return mean_score(self.iou)
+
+    @property
+    def mean_dice(self) -> float:
+        """The mean Dice score."""
+        return mean_score(self.dice)
+
+    @property
+    def mean_precision(self) -> float:
+        """The mean precision. A class that is present and never predicted counts as 0."""
+        return mean_score(np.nan_to_num(self.precision)[self.union > 0])
+
+    @property
+    def mean_recall(self) -> float:
+        """The mean recall, or mean accuracy, over the classes that are in the truth."""
+        return mean_score(self.recall)
+
+
+class ConfusionMatrix(ClassScores):
     """A confusion matrix with its scores. Rows are targets, and columns are predictions.
 
     Per-class scores are float arrays, NaN where they are 0/0. A class that is in neither the truth
@@ -161,56 +224,9 @@ class ConfusionMatrix:
             del self._on_device[device]
         return self._counts.reshape(self.n_classes, self.n_classes).copy()
 
-    @property
-    def intersection(self) -> np.ndarray:
-        """Per class, the pixels that were predicted correctly."""
-        return self.matrix.diagonal().copy()
-
-    @property
-    def union(self) -> np.ndarray:
-        """Per class, the pixels that have it as their target or their prediction."""
+    def _totals(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         matrix = self.matrix
-        return matrix.sum(0) + matrix.sum(1) - matrix.diagonal()
-
-    @property
-    def iou(self) -> np.ndarray:
-        """Per class, intersection over union."""
-        return ratio(self.intersection, self.union)
-
-    @property
-    def dice(self) -> np.ndarray:
-        """Per class, the Dice score, which is F1."""
-        return ratio(2 * self.intersection, self.union + self.intersection)
-
-    @property
-    def precision(self) -> np.ndarray:
-        """Per class, the fraction of its predictions that were correct."""
-        return ratio(self.intersection, self.matrix.sum(0))
-
-    @property
-    def recall(self) -> np.ndarray:
-        """Per class, the fraction of its pixels that were found."""
-        return ratio(self.intersection, self.matrix.sum(1))
-
-    @property
-    def miou(self) -> float:
-        """The mean IoU."""
-        return mean_score(self.iou)
-
-    @property
-    def mean_dice(self) -> float:
-        """The mean Dice score."""
-        return mean_score(self.dice)
-
-    @property
-    def mean_precision(self) -> float:
-        """The mean precision. A class that is present and never predicted counts as 0."""
-        return mean_score(np.nan_to_num(self.precision)[self.union > 0])
-
-    @property
-    def mean_recall(self) -> float:
-        """The mean recall, or mean accuracy, over the classes that are in the truth."""
-        return mean_score(self.recall)
+        return matrix.diagonal().copy(), matrix.sum(1), matrix.sum(0)
 
     @property
     def pixel_accuracy(self) -> float:
