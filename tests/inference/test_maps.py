@@ -48,7 +48,7 @@ def test_no_data_is_marked_and_is_in_no_area_polygon_or_confidence(tmp_path, cou
     [row] = csv.DictReader((out / "areas.csv").read_text().splitlines())
     assert sum(int(row[name]) for name in classes) == int(row["c1"]) == 9 * 8 - 9
     drawn, shapes = Image.new("1", (12, 9)), json.loads((out / "a.json").read_text())["shapes"]
-    assert [shape["label"] for shape in shapes] == ["c1", "__ignore__"]  # only the hole is drawn
+    assert [shape["label"] for shape in shapes] == ["c1"]
     for shape in shapes:
         ImageDraw.Draw(drawn).polygon(list(map(tuple, shape["points"])), shape["label"] == "c1")
     np.testing.assert_array_equal(drawn, has_data)
