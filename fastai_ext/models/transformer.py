@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fastai_ext.base.ops import resize, round2nearest_multiple
 from fastai_ext.models.backbone import STRIDES, check_stages
 from fastai_ext.models.catalogue import Entry, normalisation_of
+from fastai_ext.models.cpu_kernels import cpu_kernels
 from fastai_ext.models.decoder import block
 from fastai_ext.models.layers import leaves, other_leaves
 from fastai_ext.models.network import HasSwitches
@@ -98,9 +99,10 @@ class TransformerBackbone(HasSwitches):
 
     def _blocks(self, images: Tensor) -> list[Tensor]:
         taken = sorted(set(self.ends))  # fewer than four blocks share their ends
-        maps = self.body.forward_intermediates(
-            images, indices=taken, norm=self.normed, intermediates_only=True
-        )
+        with cpu_kernels(images):
+            maps = self.body.forward_intermediates(
+                images, indices=taken, norm=self.normed, intermediates_only=True
+            )
         return [maps[taken.index(end)] for end in self.ends]
 
     def _tokens(self, images: Tensor) -> list[Tensor]:
