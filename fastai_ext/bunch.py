@@ -3,6 +3,7 @@
 import inspect
 import os
 import pickle
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,8 +20,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from fastai_ext.base.devices import cuda_fault, default_device
 from fastai_ext.base.files import PathLike
+from fastai_ext.base.targets import PartialLabel
 from fastai_ext.collates import StackPairs, set_collates
-from fastai_ext.compat.connections import FollowsLearner
+from fastai_ext.compat.connections import FollowsLearner, loss_layers
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.fitting import fitted, has_channel_files, pixel_type_of, source_size_of
 from fastai_ext.data.loading.augment import Augmentation
@@ -50,7 +52,7 @@ from fastai_ext.imaging.preprocessing import (
     enlargement_fault,
 )
 from fastai_ext.inference.learner_card import note_seen
-from fastai_ext.losses.pixels import CrossEntropyLoss
+from fastai_ext.losses.pixels import CrossEntropyLoss, SegmentationLoss
 from fastai_ext.models.foreign import Segmenter
 
 __all__ = ["segmentation_bunch", "typical_side"]
@@ -80,7 +82,8 @@ def _photo_at(pairs: Any, index: int) -> Image:
 
 
 def _mask_at(pairs: Any, index: int) -> ImageSegment:
-    return ImageSegment(pairs[int(index)][1].unsqueeze(0).float())
+    mask = pairs[int(index)][1]
+    return ImageSegment(mask.reshape(-1, *mask.shape[-2:]).float())
 
 
 class PhotoReader(PreProcessor):
@@ -111,10 +114,20 @@ class PhotoList(SegmentationItemList):
         return super().process_one(self.open(item) if is_path else item, processor)
 
 
+class PlaneList(SegmentationLabelList):
+    """The masks of classes that overlap. Exported Learners refer to it by name."""
+
+    overlapping = True
+
+    def analyze_pred(self, pred: Tensor, thresh: float = 0.5) -> Tensor:
+        return (pred >= thresh).long()
+
+
 class _Pairs(LabelList):
     """A data set of tensor pairs, with the lists by which fastai shows, predicts and exports."""
 
     is_fixed = False
+    hides_partial_labels = False  # from a loss that doesn't know them
 
     def __init__(
         self, pairs: Any, split: CheckedSplit | Tiles, card: ModelCard, root: Path
@@ -126,7 +139,9 @@ class _Pairs(LabelList):
         x = PhotoList(paths or range(len(split)), path=root, ignore_empty=True)
         if not paths:
             x.open = partial(_photo_at, split)  # type: ignore[method-assign]
-        y = SegmentationLabelList(range(len(pairs)), classes=card.classes)
+        y = (PlaneList if card.overlapping else SegmentationLabelList)(
+            range(len(pairs)), classes=card.classes
+        )
         y.open = partial(_mask_at, split)
         y.loss_func = CrossEntropyLoss(ignore_index=card.ignore_index)
         super().__init__(x, y)
@@ -138,11 +153,16 @@ class _Pairs(LabelList):
         return len(self.pairs) if self.item is None else 1
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        return self.pairs[index] if self.item is None else (self.item, 0)
+        if self.item is not None:
+            return self.item, 0
+        image, mask = self.pairs[index]
+        if self.hides_partial_labels:
+            mask = mask.masked_fill(mask >= self.c, self.ignore_index)
+        return image, mask
 
     def fingerprint(self) -> tuple | None:
         """Return what decides the samples, or None if a user's code could change them unseen."""
-        return (self.pairs,) if self.is_fixed else None
+        return (self.pairs, self.hides_partial_labels) if self.is_fixed else None
 
     def new(self, x: Any, y: Any, **kwargs: Any) -> LabelList:
         return LabelList(x, y)  # for `add_test`
@@ -160,7 +180,8 @@ class _Crops(_Pairs):
         if not self.is_fixed or inspect.isroutine(self.pairs.transform):
             return None
         try:
-            return self.pairs.pairs, pickle.dumps(replace(self.pairs, pairs=None))
+            settings = replace(self.pairs, pairs=None), self.hides_partial_labels
+            return self.pairs.pairs, pickle.dumps(settings)
         except (pickle.PicklingError, AttributeError, TypeError):  # it holds a lambda, say
             return None
 
@@ -171,12 +192,19 @@ class _Bunch(ImageDataBunch, FollowsLearner):
     card: ModelCard
     splits: dict[str, CheckedSplit]  # whole images, before any crop or tile
     follows_model = False  # whether its normalisation was left open
+    partial_labels: Mapping[int, PartialLabel] = {}  # in the masks of sets that lack some classes
 
     @property
     def preprocessing(self) -> Preprocessing:
         return self.card.preprocessing
 
+    def _show_partial_labels(self, shown: bool) -> None:
+        for loader in (*self.dls, self.valid_dl) if self.partial_labels else ():
+            if isinstance(pairs := loader.dl.dataset, _Pairs):
+                pairs.hides_partial_labels = not shown
+
     def _follow(self, learn: Any) -> None:
+        self._show_partial_labels(isinstance(loss_layers(learn.loss_func)[-1], SegmentationLoss))
         if not self.follows_model:
             return
         model, before = getattr(learn.model, "module", learn.model), self.preprocessing
@@ -246,6 +274,8 @@ def _sources(
     sources: dict[str, Dataset] = {**splits, **dataset.splits}
     budget = cache_mb << 20
     for name, split in splits.items():
+        if split.partial_labels:
+            sources[name] = split = split.with_partial_labels()
         if not split.is_fixed:
             continue
         tile = tile_shapes.get(name)
@@ -310,12 +340,14 @@ def segmentation_bunch(
     Returns:
         A DataBunch of normalised float `(B,C,H,W)` images and int64 `(B,1,H,W)` masks. Its
         `.preprocessing` says how it scales and normalises them, and its `.card` also holds the
-        classes, their palette and the ignore label.
+        classes, their palette and the ignore label. Where classes overlap, masks are `(B,C,H,W)`.
 
     Raises:
         InputError: `bs` exceeds an epoch, a pair of your own has the wrong shape, an image would
             be enlarged past the limit, or the cache doesn't fit into shared memory.
     """
+    if dataset.overlapping and len(dataset.classes) < 2:
+        raise InputError("A single class can't overlap with another. Leave overlapping out.")
     augmentation = (augmentation or Augmentation()).for_classes(dataset.classes)
     splits = {name: checked_split(dataset, name) for name in ("train", *dataset)}
     splits.setdefault("val", CustomSplit([], len(dataset.classes), dataset.ignore_index))
@@ -341,6 +373,7 @@ def segmentation_bunch(
         ignore_index=ignore_index,
         palette=dataset.palette,
         preprocessing=preprocessing,
+        overlapping=dataset.overlapping,
         channel_files=has_channel_files(splits["train"]),
         pixel_type=pixel_type_of(splits["train"]),
     )
@@ -377,5 +410,7 @@ def segmentation_bunch(
         no_check=True,
     )
     data.card, data.splits, data.follows_model = card, splits, follows_model
+    data.partial_labels = splits["train"].partial_labels
+    data._show_partial_labels(False)
     data.label_list = LabelLists(path, data.train_ds, data.valid_ds)
     return set_collates(data, train=StackPairs(), valid=StackPairs(preprocessing))

@@ -1,7 +1,7 @@
 """Read a user's targets and outputs as the losses and the metrics need them."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +12,15 @@ from fastai_ext.errors import InputError
 __all__ = [
     "NO_LABEL",
     "IgnoreIndex",
+    "PartialLabel",
     "class_scores",
     "first_target",
+    "has_planes",
     "ignore_index_for",
     "is_labelled",
     "logits_in",
+    "scored_labels",
+    "top_labels",
     "usual_ignore_index",
     "whole_labels",
 ]
@@ -24,6 +28,13 @@ __all__ = [
 IgnoreIndex = int | Literal["auto"] | None
 NO_LABEL = -100  # torch's own default, which no class has
 _LOGITS_NAMES = ("object", "out", "logits")  # MultiTaskUPerNet's, torchvision's and transformers'
+
+
+class PartialLabel(NamedTuple):
+    """The background of a set that lacks some classes: `stand_in`, or one of those."""
+
+    lacking: list[int]
+    stand_in: int  # the background, or where there is none, the commonest of the lacking classes
 
 
 def usual_ignore_index(n_classes: int) -> int:
@@ -91,3 +102,29 @@ def class_scores(output: Any) -> Tensor:
     if logits.ndim < 2 or logits.shape[1] != 1:
         return logits
     return torch.cat([torch.zeros_like(logits), logits], 1)
+
+
+def has_planes(target: Any, logits: Tensor) -> bool:
+    """Return whether a target has a plane for each of several channels, so that classes overlap."""
+    is_map = isinstance(target, Tensor) and target.ndim == logits.ndim == 4
+    return is_map and target.shape[1] == logits.shape[1] > 1
+
+
+def top_labels(planes: Tensor) -> Tensor:
+    """Return `(C,H,W)` planes as `(H,W)` labels to show: the smaller class on top, or -1."""
+    labels, inside = planes.new_full(planes.shape[1:], -1, dtype=torch.int32), planes == 1
+    for label in inside.sum((1, 2)).argsort(descending=True, stable=True).tolist():
+        labels.masked_fill_(inside[label], label)
+    return labels
+
+
+def scored_labels(
+    target: Tensor, predicted: Tensor, partial: Mapping[int, PartialLabel], ignore_index: int
+) -> Tensor:
+    """Replace partial labels. A predicted class that the set lacks is neither right nor wrong."""
+    for label, (lacking, stand_in) in partial.items():
+        may_be_right = torch.isin(predicted.long(), torch.tensor(lacking, device=predicted.device))
+        here = target == label
+        target = target.masked_fill(here, stand_in)
+        target.masked_fill_(here & may_be_right.view_as(target), ignore_index)
+    return target

@@ -17,15 +17,17 @@ from fastai_ext.base.targets import (
     IgnoreIndex,
     class_scores,
     first_target,
+    has_planes,
     ignore_index_for,
     logits_in,
+    scored_labels,
     whole_labels,
 )
 from fastai_ext.callbacks.extra_scores import ExtraScores
 from fastai_ext.callbacks.learner_metrics import LearnerMetrics
 from fastai_ext.compat.connections import running_learner
 from fastai_ext.errors import InputError
-from fastai_ext.imaging.row_chunks import labels_at
+from fastai_ext.imaging.row_chunks import labels_at, resized_chunks
 from fastai_ext.inference.learner_card import card_of, loss_layers
 from fastai_ext.loop.fit import Kind, current_kind
 from fastai_ext.loop.handler import FitCallback
@@ -33,6 +35,7 @@ from fastai_ext.loop.order import Order
 from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE
 from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.metrics.counts import to_tensor
+from fastai_ext.metrics.overlapping import OverlapCounts
 
 __all__ = ["ConfusionMatrixClbk", "SegmentationMetrics", "cm_pred_func", "cm_target_func"]
 
@@ -101,6 +104,22 @@ def _counted_labels(target: Any, given: IgnoreIndex, ignored: int | None) -> Ten
     return labels.masked_fill(labels == NO_LABEL, ignored)
 
 
+def _scored(target: Tensor, predicted: Tensor, ignored: int | None) -> Tensor:
+    """Settle the partial labels of the running Learner's data, if it has any."""
+    learn = running_learner()
+    if learn is None or ignored is None or not (labels := vars(learn.data).get("partial_labels")):
+        return target
+    return scored_labels(target, predicted, labels, ignored)
+
+
+def _planes_for(target: Tensor, scores: Tensor) -> Tensor:
+    """Return where each class's probability reaches a half, at the target's size."""
+    least: Any = 0
+    if _may_end_in_sigmoid(running_learner()):
+        least = ((scores >= 0) & (scores <= 1)).all() / 2
+    return torch.cat([chunk >= least for _, chunk in resized_chunks(scores, target.shape[-2:])], 2)
+
+
 class ConfusionMatrixClbk(FitCallback):
     """Count each epoch's validation batches into `.cm`, a `ConfusionMatrix`, and `.matrix`.
 
@@ -154,9 +173,10 @@ class ConfusionMatrixClbk(FitCallback):
             self.cm.ignore_index = _ignored("auto", self.n_classes)
         target = _counted_labels(self.target_func(last_target), self._given, self.cm.ignore_index)
         if self.pred_func is None:
-            self.cm.update(_labels_for(target, _scores_for(target, last_output)), target)
+            labels = _labels_for(target, _scores_for(target, last_output))
         else:
-            self.cm.update(self.pred_func(last_output, last_target), target)
+            labels = self.pred_func(last_output, last_target)
+        self.cm.update(labels, _scored(target, labels, self.cm.ignore_index))
 
     def on_epoch_end(self, **kwargs: Any) -> None:
         trains = current_kind(kwargs).trains
@@ -182,6 +202,10 @@ class SegmentationMetrics(LearnerMetrics):
     The last epoch's IoU of each class is in `.iou`, and its other results are in `.cm`, a
     `ConfusionMatrix`.
 
+    Classes may overlap: the target is then `(B,C,H,W)` of 0, 1 and the ignore label, and a class is
+    predicted wherever its sigmoid reaches a half. `.cm` has the same scores, and a 2x2 matrix for
+    each class.
+
     Args:
         learn: A Learner whose model returns `(B,C,h,w)` logits. They are resized to the masks.
             One channel is that of class 1, against class 0.
@@ -199,10 +223,9 @@ class SegmentationMetrics(LearnerMetrics):
         InputError: An extra column is unknown. The message says what is allowed.
     """
 
-    _result_matrices = ("cm",)
-
     higher_is_better = True
     _extra: ExtraScores | None = None  # also for one that an earlier release pickled
+    _cells = ConfusionMatrix(1)  # those of `OverlapCounts`, which a checkpoint can keep
 
     def __init__(
         self,
@@ -220,9 +243,28 @@ class SegmentationMetrics(LearnerMetrics):
             extra, n_classes = [extra] if isinstance(extra, str) else extra, len(names)
             self._extra = ExtraScores(extra, names, tolerance)
             columns += self._extra.columns
+            if getattr(vars(learn.data).get("card"), "overlapping", False):
+                self._extra.expect_planes()  # which refuses a column before any training
         super().__init__(learn, columns)
         self.n_classes, self.ignore_index = 2 if n_classes == 1 else n_classes, ignore_index
         self._reset()
+
+    @property
+    def _result_matrices(self) -> tuple[str, ...]:
+        return ("_cells",) if self._overlapping else ("cm",)
+
+    @property
+    def _overlapping(self) -> bool:
+        return self._cells.n_classes > 1
+
+    @property
+    def cm(self) -> ConfusionMatrix | OverlapCounts:
+        """The last epoch's counts, with their scores."""
+        return OverlapCounts.over(self._cells) if self._overlapping else vars(self)["cm"]
+
+    @cm.setter
+    def cm(self, counts: ConfusionMatrix) -> None:
+        vars(self)["cm"] = counts
 
     @property
     def iou(self) -> np.ndarray:
@@ -230,7 +272,7 @@ class SegmentationMetrics(LearnerMetrics):
         return self.cm.iou
 
     def _reset(self) -> None:
-        self.cm = ConfusionMatrix(self.n_classes or 1)
+        self.cm, self._cells = ConfusionMatrix(self.n_classes or 1), ConfusionMatrix(1)
         if self._extra is not None:
             self._extra.reset()
 
@@ -239,21 +281,30 @@ class SegmentationMetrics(LearnerMetrics):
             return
         target = whole_labels(cm_target_func(last_target))
         scores = _scores_for(target, last_output)
-        self._grow_to(scores.shape[1])
-        self.cm.ignore_index = ignored = _ignored(self.ignore_index, self.cm.n_classes)
-        labels = _labels_for(target, scores)
-        target = _counted_labels(target, self.ignore_index, ignored)
+        overlapping = has_planes(target, scores)
+        self._grow_to(scores.shape[1], overlapping)
+        counts = self.cm
+        ignored = _ignored(self.ignore_index, 2 if overlapping else counts.n_classes)
+        labels = (_planes_for if overlapping else _labels_for)(target, scores)
+        target = _scored(_counted_labels(target, self.ignore_index, ignored), labels, ignored)
         if self._extra is not None:
             self._extra.update(scores, labels, target, ignored)
-        self.cm.update(labels, target)
+        counts.ignore_index = ignored
+        counts.update(labels, target)
 
-    def _grow_to(self, n_classes: int) -> None:
-        if self.n_classes is None and self.cm.n_classes < n_classes:
+    def _grow_to(self, n_classes: int, overlapping: bool) -> None:
+        if overlapping and not self._overlapping:
+            self._cells = OverlapCounts(n_classes).cells
+            if self._extra is not None:
+                self._extra.expect_planes()
+        elif self.n_classes is None and self.cm.n_classes < n_classes:
             self.cm = ConfusionMatrix(n_classes)
 
     def on_epoch_end(self, last_metrics: list, **kwargs: Any) -> dict[str, Any]:
         if current_kind(kwargs).trains:
-            self._grow_to(max(exchange(self.cm.n_classes)))  # a rank may have seen no batch
+            # A rank may have seen no batch.
+            overlapping, n_classes = max(exchange((self._overlapping, self.cm.n_classes)))
+            self._grow_to(n_classes, overlapping)
             self.cm.sum_over_ranks()
             if self._extra is not None:
                 self._extra.sum_over_ranks()

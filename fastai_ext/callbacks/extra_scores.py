@@ -10,8 +10,9 @@ from fastai_ext.evaluation.score_names import find_columns, read_columns
 from fastai_ext.imaging.row_chunks import resized_chunks
 from fastai_ext.inference.decision import object_class
 from fastai_ext.metrics.boundary import BoundaryF1
-from fastai_ext.metrics.confusion import ConfusionMatrix
+from fastai_ext.metrics.confusion import ClassScores
 from fastai_ext.metrics.curve import PrecisionRecallCurve
+from fastai_ext.metrics.overlapping import OverlapBoundaryF1
 
 __all__ = ["ExtraScores"]
 
@@ -27,6 +28,17 @@ class ExtraScores:
             self.counters["boundaries"] = BoundaryF1(len(classes), tolerance=tolerance)
         if "curve" in needed and (positive := object_class(classes)) is not None:
             self.counters["curve"] = PrecisionRecallCurve(positive)
+
+    def expect_planes(self) -> None:
+        """Count classes that overlap from now on, or raise if a column has no meaning for them."""
+        if curves := [name for name, source in self.columns.items() if source.counter == "curve"]:
+            raise InputError(
+                f"{curves[0]} is for one object on a background, and these classes overlap. Use "
+                "mean_dice, or a class's own score, such as iou/CLASS."
+            )
+        if type(outlines := self.counters.get("boundaries")) is BoundaryF1:
+            tolerance = outlines.tolerance
+            self.counters["boundaries"] = OverlapBoundaryF1(self.n_classes, tolerance=tolerance)
 
     def update(self, logits: Tensor, labels: Tensor, target: Tensor, ignored: int | None) -> None:
         """Count a batch. `labels` are the best classes of `logits`, at the target's size."""
@@ -53,6 +65,6 @@ class ExtraScores:
         for counter in self.counters.values():
             counter.sum_over_ranks()
 
-    def values(self, cm: ConfusionMatrix) -> list[float]:
+    def values(self, cm: ClassScores) -> list[float]:
         """Return each column's value. `cm` has counted the same batches."""
         return list(read_columns(self.columns, cm=cm, **self.counters).values())

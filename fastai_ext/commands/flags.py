@@ -33,9 +33,14 @@ def named_data(args: Namespace) -> SegmentationData:
     return open_for_model(args.data, data_options(load_config(None, _data_overrides(args))))
 
 
-def data_override(path: Path) -> str:
-    """Return the override that names this data."""
-    return f"data.path={os.path.abspath(path.expanduser())}"  # so "[a]" and "null" stay names
+def data_override(*paths: Path) -> str:
+    """Return the override that names these data sets."""
+    places = [os.path.abspath(path.expanduser()) for path in paths]  # "[a]" and "null" stay names
+    if len(places) == 1:
+        return f"data.path={places[0]}"
+    # Python's escapes are YAML's too.
+    escaped = (place.encode("unicode_escape").decode().replace('"', r"\"") for place in places)
+    return 'data.path=["' + '", "'.join(escaped) + '"]'
 
 
 def file_and_overrides(args: Namespace) -> tuple[Path | None, list[str]]:
@@ -48,7 +53,7 @@ def file_and_overrides(args: Namespace) -> tuple[Path | None, list[str]]:
             f"{files[0]} is a folder, not a config file. For data, write --data {files[0]}."
         )
     flags = {"epochs": args.epochs, "data.size": args.size}
-    overrides = [] if args.data is None else [data_override(args.data[0])]
+    overrides = [] if args.data is None else [data_override(*args.data)]
     overrides += [f"{key}={value}" for key, value in flags.items() if value is not None]
     overrides += [word for word in args.settings if word not in files]
     return Path(files[0]) if files else None, overrides

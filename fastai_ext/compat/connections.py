@@ -63,6 +63,9 @@ def connect(learn: Any, *, trains: bool = False) -> None:
             if label is None and isinstance(n_classes, int):
                 label = usual_ignore_index(n_classes)
             loss.follow_data("auto" if label is None else label)
+            loss.partial_labels = vars(data).get("partial_labels", {})
+            if card := vars(data).get("card"):
+                loss.overlapping = getattr(card, "overlapping", False)
     loaders = (getattr(vars(data).get(name), "dl", None) for name in _LOADERS)
     for part in (data, *(getattr(loader, "collate_fn", None) for loader in loaders)):
         if isinstance(part, FollowsLearner):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastai_ext.base.ops import resize
+from fastai_ext.base.targets import top_labels
 from fastai_ext.compat.patch import patch, wrap
 from fastai_ext.imaging.palette import Palette, default_palette, paint
 
@@ -25,7 +26,7 @@ class _Key(NamedTuple):
     palette: Palette
 
     def labels_of(self, mask: Any) -> np.ndarray:
-        labels = mask.data[0].cpu().numpy()
+        labels = (mask.data[0] if len(mask.data) == 1 else top_labels(mask.data)).cpu().numpy()
         return np.where((labels >= 0) & (labels < len(self.classes)), labels, len(self.classes))
 
     @property
@@ -63,7 +64,9 @@ def _reconstruct_with_key(original: Any, self: Any, t: Any) -> Any:
         return EmptyLabel()
     mask = original(self, t)
     # A single class names a binary mask's object, which isn't label 0.
-    if self.classes is not None and len(self.classes) > 1 and t.ndim == 3 and len(t) == 1:
+    n_classes = 0 if self.classes is None else len(self.classes)
+    planes = n_classes if getattr(type(self), "overlapping", False) else 1
+    if n_classes > 1 and t.ndim == 3 and len(t) == planes:
         # The processor is what an export keeps of a list.
         own = [vars(processor).get("palette") for processor in np.ravel(self.processor or [])]
         palette = next(filter(None, own), None) or default_palette(len(self.classes))

@@ -31,7 +31,7 @@ from fastai_ext.evaluation.score_names import find_column, find_columns
 from fastai_ext.losses.custom import CustomLoss
 from fastai_ext.losses.lovasz import LovaszLoss
 from fastai_ext.losses.pixels import CrossEntropyLoss, DiceLoss, FocalLoss, WeightedSum
-from fastai_ext.losses.weights import class_weights, read_class_weights
+from fastai_ext.losses.weights import class_weights, plane_weights, read_class_weights
 from fastai_ext.models.defaults import group_rates
 from fastai_ext.models.foreign import Segmenter
 from fastai_ext.models.layers import set_batch_norm_momentum
@@ -161,8 +161,11 @@ def _bunch(
 def _class_weights(config: Config, dataset: SegmentationData) -> Tensor | None:
     weights, n_classes = config.loss.class_weights, len(dataset.classes)
     if weights == "auto":
-        pixels = checked_split(dataset, "train").class_pixels()
-        return class_weights(pixels, power=config.loss.class_weight_power)
+        train, power = checked_split(dataset, "train"), config.loss.class_weight_power
+        if dataset.overlapping:
+            area = sum(height * width for height, width in train.shapes)
+            return plane_weights(train.class_pixels(), area, power=power)
+        return class_weights(train.class_pixels(), power=power)
     if isinstance(weights, Path):
         return read_class_weights(weights, dataset.classes)
     if isinstance(weights, list) and len(weights) != n_classes:

@@ -5,22 +5,16 @@ from pathlib import Path
 from fastai_ext.config.imports import call_import
 from fastai_ext.config.schema import Config, KeyTag, values_with
 from fastai_ext.data.dataset import SegmentationData, open_for_model, with_checked_splits
+from fastai_ext.data.joining import join_datasets, options_for_each
 from fastai_ext.data.manifest import DataOptions, Decoder
 from fastai_ext.errors import ConfigError, NoDataError
 
-__all__ = ["data_options", "data_root", "data_roots", "decoder_of", "open_data"]
+__all__ = ["data_options", "data_roots", "decoder_of", "open_data"]
 
 
 def data_options(config: Config) -> DataOptions:
     """Return how the data is read. `seed` isn't passed on, so other seeds have the same split."""
     return DataOptions(**values_with(config, KeyTag.FOR_OPEN_DATASET))
-
-
-def data_root(config: Config) -> Path:
-    """Return `data.path`, or raise a `NoDataError`."""
-    if config.data.path is None:
-        raise NoDataError("No data was named. Set data.path.")
-    return config.data.path
 
 
 def data_roots(config: Config) -> list[Path]:
@@ -37,8 +31,10 @@ def decoder_of(config: Config) -> Decoder:
 def open_data(config: Config) -> SegmentationData:
     """Discover the config's data set, or call the user's code for it."""
     if config.data.custom is None:
-        options, decoder = data_options(config), decoder_of(config)
-        return open_for_model(data_root(config), options, classes=None, decoder=decoder)
+        if not (roots := data_roots(config)):
+            raise NoDataError("No data was named. Set data.path.")
+        each = zip(roots, options_for_each(roots, data_options(config)), strict=True)
+        return join_datasets(*(open_for_model(*one, decoder=decoder_of(config)) for one in each))
     if config.data.fold is not None or config.data.group is not None:
         raise ConfigError(
             "data.fold and data.group can't apply to data.custom, which makes its own splits. "

@@ -45,6 +45,8 @@ def _anchored(value: Any, folder: Path, location: tuple[Any, ...] = ()) -> Any:
             }
         if isinstance(value, list):
             return [_anchored(item, folder, location) for item in value]
+    elif isinstance(value, list) and location == ("data", "path"):
+        return [_anchored(item, folder, location) for item in value]
     elif isinstance(value, str):
         tags = _tags_at(location)
         if "\0" in value and (KeyTag.CODE in tags or KeyTag.PATH in tags):

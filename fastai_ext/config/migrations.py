@@ -14,6 +14,7 @@ _ADDED: dict[int, dict[str, Any]] = {
         "data.masks": None,
         "data.fold": None,
         "data.group": None,
+        "data.overlapping": False,
         "data.coverage": "images",
         "data.window": None,
         "data.levels": None,

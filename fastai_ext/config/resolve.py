@@ -66,14 +66,16 @@ class Statistics:
     def shares(self) -> np.ndarray:
         """Each class's fraction of the labelled pixels."""
         pixels = self.train.class_pixels()
-        return pixels / max(pixels.sum(), 1)
+        area = sum(map(math.prod, self.train.shapes)) if self.train.overlapping else pixels.sum()
+        return pixels / max(area, 1)
 
     @cached_property
     def widths(self) -> dict[int, float]:
-        """The width of each class but the commonest, in an image of the typical size."""
+        """The width of each class but the background, in an image of the typical size."""
         side = None if self.train.is_region else self.side
         widths = class_widths(self.train, len(self.classes), side)
-        widths[self.shares.argmax()] = math.nan
+        if not self.train.overlapping:  # or the commonest class is an object too
+            widths[self.shares.argmax()] = math.nan
         return {label: width for label, width in enumerate(widths.tolist()) if width > 0}
 
     def thin_finding(self, size: int) -> str | None:
@@ -257,6 +259,8 @@ def _bn_momentum(plan: _Draft) -> Choice:
 
 def _monitor(plan: _Draft) -> Choice | None:
     classes, val = plan.data.classes, plan.data.splits.get("val")
+    if plan.data.train.overlapping:  # both of two classes are objects
+        return None
     # Without the object in val, no epoch would be the best.
     if (index := object_class(classes)) is None or val is None or not val.class_pixels()[index]:
         return None

@@ -109,6 +109,14 @@ def _height_and_width(crop: int | tuple[int, int] | None) -> tuple[int, int] | N
     return (crop, crop) if isinstance(crop, int) else crop
 
 
+def _one_or_several(paths: list[Path] | Path | None) -> list[Path] | Path | None:
+    return paths if not isinstance(paths, list) or len(paths) > 1 else next(iter(paths), None)
+
+
+def _none_for_auto(value: Any) -> Any:
+    return None if _lower(value) == "auto" else value
+
+
 def _lower(name: Any) -> Any:
     return name.lower() if isinstance(name, str) else name
 
@@ -130,7 +138,7 @@ class Section(BaseModel):
     def _refuse_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
         """Keep `clip: true` from passing as the number 1."""
         kind = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and kind is not bool:
+        if isinstance(value, bool) and kind not in (bool, bool | None):
             raise ValueError("a number or a name, and not true or false")
         return value
 
@@ -156,8 +164,9 @@ class Import(Section):
 class DataConfig(Section):
     """Where the data is, what its labels mean, and how it is loaded."""
 
-    path: Annotated[Path | None, KeyTag.PATH] = None
-    """The data set's folder, or its list of pairs. `--data` sets it too."""
+    path: Annotated[list[Path] | Path | None, AfterValidator(_one_or_several), KeyTag.PATH] = None
+    """The data set's folder, or its list of pairs. `--data` sets it too. A list of several sets
+    joins them, by the names of their classes."""
     classes: Annotated[Path | list[str] | None, KeyTag.PATH, KeyTag.FOR_OPEN_DATASET] = None
     """The class file or the class names, if the data has no class file of a usual name."""
     ignore_index: Annotated[int | None, KeyTag.FOR_OPEN_DATASET] = None
@@ -186,6 +195,11 @@ class DataConfig(Section):
     ] = None
     """A regular expression that finds the patient or the video in a pair's name, such as `^[^_]+`.
     A group is held out whole, and intervals are drawn over groups."""
+    overlapping: Annotated[
+        bool | None, BeforeValidator(_none_for_auto), KeyTag.FOR_OPEN_DATASET
+    ] = None
+    """Whether a pixel may have several classes, each with a sigmoid of its own. With `null` or
+    `auto`, the masks decide."""
     size: Length | Literal["auto", "native"] = "auto"
     """Scale each image's shorter side to this many pixels. `native` scales nothing. `auto` is the
     median, up to 512, or more where that would erase a thin class. With fewer large images than

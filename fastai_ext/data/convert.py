@@ -3,9 +3,11 @@
 import csv
 import io
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +15,12 @@ from PIL import Image, PngImagePlugin
 
 from fastai_ext.base.files import locked, write_text, writing
 from fastai_ext.base.progress import track
+from fastai_ext.base.tables import plain
+from fastai_ext.data.classes import BACKGROUNDS, VOID_NAMES
 from fastai_ext.data.dataset import SegmentationData
 from fastai_ext.data.discover.labels.class_files import EXACT_HEADER, read_class_table
+from fastai_ext.data.formats.folders import Layer
+from fastai_ext.data.formats.layout import split_name
 from fastai_ext.data.listing import READABLE_SUFFIXES, is_hidden
 from fastai_ext.data.pair import Decoded, Pair
 from fastai_ext.data.predicted import is_unchanged_prediction, pixel_signature
@@ -41,6 +47,8 @@ def check_destination(out: Path, sources: Iterable[Path]) -> None:
 def write_dataset(dataset: SegmentationData, out: Path) -> int:
     """Write `images/SPLIT`, `masks/SPLIT` and `classes.txt`, which read back as `dataset`.
 
+    Classes that overlap get a folder each, within `masks/SPLIT`.
+
     Args:
         dataset: What `open_dataset` returned.
         out: A new or empty folder outside the data.
@@ -55,11 +63,15 @@ def write_dataset(dataset: SegmentationData, out: Path) -> int:
     splits = {name: split for name, split in dataset.splits.items() if isinstance(split, Split)}
     if len(splits) < len(dataset.splits):
         raise InputError("Only a data set that was opened from files can be converted.")
+    if dataset.manifest and dataset.manifest.others:
+        raise InputError("Joined data sets can't be converted. Convert each of them by itself.")
     pairs = [pair for split in splits.values() for pair in split.pairs]
     folders = {path.parent for pair in pairs for path in pair.files}
     check_destination(out, [dataset.root, *folders])  # links and lists may lead out of the root
     with locked(out / _STAGE, wait=False):
         _write_staged(dataset, splits, out)
+    if dataset.overlapping and dataset.manifest and dataset.manifest.options.overlapping:
+        warnings.warn(f"{out} can't store overlapping=True. Set it there too.", stacklevel=2)
     remade = dict.fromkeys(pair.image for pair in pairs if not _is_copied(pair))
     if placed := [image for image in remade if companions(image) or find_place(image).tags]:
         warnings.warn(
@@ -78,9 +90,11 @@ def _write_staged(dataset: SegmentationData, splits: dict[str, Split], out: Path
         # Readers skip hidden folders, so there is no set until the images get their name.
         has_void = False
         for name, split in splits.items():
-            has_void |= _write_split(
-                dataset, split, stage / ".images" / name, stage / ".masks" / name
-            )
+            write = _write_planes if dataset.overlapping else _write_split
+            has_void |= write(dataset, split, stage / ".images" / name, stage / ".masks" / name)
+        if dataset.overlapping:  # as such files are read: 0 is what is in none of them
+            colours = dataset.colours and [(0, 0, 0), *dataset.colours]
+            dataset = replace(dataset, classes=["background", *dataset.classes], colours=colours)
         _write_classes(dataset, stage / ".classes", has_void)
         check_destination(out, [])  # something else may have been written there meanwhile
         for name in ("classes.txt", "masks", "images"):
@@ -121,6 +135,39 @@ def _write_split(dataset: SegmentationData, split: Split, images: Path, masks: P
         with writing(masks / f"{name}.png"):
             (masks / name).parent.mkdir(parents=True, exist_ok=True)
             mask.save(masks / f"{name}.png", pnginfo=text)
+    return has_void
+
+
+def _class_folders(classes: list[str]) -> list[str]:
+    """Return a folder for each class and one for ignored pixels: by name, if all can be so."""
+    keys = {plain(name) for name in classes} - VOID_NAMES - BACKGROUNDS
+    are_plain = all(
+        re.fullmatch(r"[A-Za-z][\w -]{0,60}(?<! )", name)
+        and Layer(name, Path()).label == name
+        and not split_name(name)
+        for name in classes
+    )
+    if are_plain and len(keys) == len(classes):
+        return [*classes, "ignore"]
+    return [*map(str, range(1, len(classes) + 1)), "255" if len(classes) < 255 else "65535"]
+
+
+def _write_planes(dataset: SegmentationData, split: Split, images: Path, masks: Path) -> bool:
+    """Write the pairs with a file for each class, and return whether any pixel is ignored."""
+    *folders, void = _class_folders(dataset.classes)
+    has_void, work = False, enumerate(_file_names(split.pairs))
+    for index, name in track(work, len(split), f"Writing {images.name}"):
+        with writing(images / name):
+            (images / name).parent.mkdir(parents=True, exist_ok=True)
+            _write_image(split.pairs[index], images / name)
+        planes = split[index][1].numpy()
+        layers = dict(zip(folders, planes == 1, strict=True))
+        if (ignored := planes[0] == dataset.ignore_index).any():
+            layers[void], has_void = ignored, True
+        for folder, inside in layers.items():
+            with writing(path := masks / folder / f"{name}.png"):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                Image.fromarray(inside * np.uint8(255)).save(path)
     return has_void
 
 
@@ -167,7 +214,11 @@ def _write_classes(dataset: SegmentationData, path: Path, has_void: bool) -> Non
     names = dataset.classes
     write_text(path, "".join(f"{name}\n" for name in names))
     # With two classes, a reader may take 255 for the object.
-    if dataset.colours or (has_void and len(names) <= 2) or not _lists_exactly(path, names):
+    if (
+        dataset.colours
+        or (has_void and (len(names) <= 2 or dataset.overlapping))
+        or not _lists_exactly(path, names)
+    ):
         rows = [[label, name, "class"] for label, name in enumerate(names)]
         for row, colour in zip(rows, dataset.colours or (), strict=False):
             row.append(f"#{bytes(colour).hex()}")

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 from fastai_ext.base.files import PathLike
 from fastai_ext.base.notebooks import paragraph, swatch, table
 from fastai_ext.data.bands import decide_byte_white, scan_alike
+from fastai_ext.data.class_maps import JointClasses, MappedSplit
 from fastai_ext.data.classes import NO_TABLE
 from fastai_ext.data.discover.arrangement import discover, unreadable_halves
 from fastai_ext.data.discover.labels.class_files import given_classes
@@ -28,8 +29,10 @@ from fastai_ext.data.formats.layout import Layout, split_name, split_word
 from fastai_ext.data.formats.readers import read_source
 from fastai_ext.data.held_out import Groups, find_groups, group_warnings
 from fastai_ext.data.label_scheme import LabelScheme
+from fastai_ext.data.layers import SMALLER_WINS
 from fastai_ext.data.listing import UNREADABLE_REMEDY, unreadable_faults, unreadable_formats
 from fastai_ext.data.manifest import DataOptions, Decoder, Manifest, Sides
+from fastai_ext.data.overlap import blank_class, decide_overlap
 from fastai_ext.data.pair import Pair, file_hash
 from fastai_ext.data.scan import SampleStats, scan_pairs
 from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split  # pickles name Split here
@@ -175,6 +178,7 @@ def open_dataset(
     masks: str | None = None,
     fold: str | None = None,
     group: str | None = None,
+    overlapping: bool | None = None,
 ) -> SegmentationData:
     """Check every image and mask of a data set, and open it. Nothing is written under `root`.
 
@@ -197,6 +201,9 @@ def open_dataset(
         group: A regular expression that finds the patient or the video in a pair's name, such as
             "^[^_]+". A group is held out whole, and intervals are drawn over groups. Without it,
             the groups are found from the pixels: copies, variants and overlapping views.
+        overlapping: Whether a pixel may have several classes. By default yes, if on average a
+            twentieth of a class's pixels have another too. Edges don't count, nor do outlines that
+            are painted over others, as a car is over a road.
 
     Returns:
         The splits and the classes. Its `notes` say what was decided for you.
@@ -219,6 +226,7 @@ def open_dataset(
         masks=masks,
         fold=fold,
         group=group,
+        overlapping=overlapping,
     )
     return open_for_model(root, options)
 
@@ -254,9 +262,8 @@ def open_for_model(
     if not options.skip_unpaired:
         layout.faults += unreadable_halves(layout)
     labels = replace(labels, class_file=None) if labels and not layout.table else None
-    return open_layout(
-        layout, options, Known(classes, labels, decoder, bands=bands, is_early=is_early)
-    )
+    known = Known(classes, labels, decoder, bands=bands, is_early=is_early)
+    return open_layout(layout, options, known._replace(overlapping=False if is_early else None))
 
 
 def open_manifest(manifest: Manifest, root: PathLike) -> SegmentationData:
@@ -304,6 +311,7 @@ class Known(NamedTuple):
     byte_white: float | None = None
     is_early: bool = False
     sides: Sides = {}  # noqa: RUF012 (never changed)
+    overlapping: bool | None = None
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Known":
@@ -344,6 +352,10 @@ def open_layout(layout: Layout, options: DataOptions, known: Known) -> Segmentat
     if faults := [*faults, *damaged, *misread, *unmatched]:
         raise DataError(faults)
 
+    settled = known.overlapping if options.overlapping is None else options.overlapping
+    overlapping, overlap_notes = decide_overlap(stats.values(), labels, layout.source, settled)
+    kept = [note for note in layout.notes if not (overlapping and note == SMALLER_WINS)]
+    layout.notes = [*overlap_notes, *kept]
     groups = named or groups_of_relatives(stats)
     layout.notes += _notes_on(groups, are_named=bool(named))
     splitter = Splitter(pairs, stats, groups, options, known.sides, layout.notes, layout.warnings)
@@ -358,10 +370,19 @@ def open_layout(layout: Layout, options: DataOptions, known: Known) -> Segmentat
     trained = {groups[pair] for pair in pairs.get("train", ())}
     for warning in [*advice, *layout.warnings]:
         warnings.warn(printable(warning), stacklevel=4)
+    make_split: Callable[..., Split] = partial(Split, reader=labels)
+    classes, ignore_index, palette = labels.classes, labels.ignore_index, labels.palette
+    if overlapping:
+        blank = blank_class(labels, layout.source)
+        classes = [name for label, name in enumerate(classes) if label != blank]
+        palette = palette and [rgb for label, rgb in enumerate(palette) if label != blank]
+        joint = JointClasses(classes, overlapping=True)
+        maps = dict.fromkeys(stats, joint.map_of(labels, blank, root))
+        make_split = partial(MappedSplit, maps=maps, classes=joint, reader=labels)
+        ignore_index = joint.ignore_index
     splits: dict[str, Dataset] = {
-        name: Split(
+        name: make_split(
             {pair: stats[pair] for pair in pairs[name]},
-            labels,
             is_region=bool(regions),
             groups=groups,
             trained=() if name == "train" else trained,
@@ -382,10 +403,11 @@ def open_layout(layout: Layout, options: DataOptions, known: Known) -> Segmentat
         byte_white=byte_white,
         is_early=known.is_early,
         sides=splitter.sides,
+        overlapping=overlapping,
     )
     notes, name = [*labels.notes, *layout.notes, *layout.warnings], layout.source.name
     return SegmentationData(
-        splits, labels.classes, labels.ignore_index, labels.palette, root, name, notes, manifest
+        splits, classes, ignore_index, palette, root, name, notes, manifest, overlapping
     )
 
 

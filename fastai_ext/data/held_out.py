@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastai_ext.base.rng import derive_seed
-from fastai_ext.data.pair import Pair
+from fastai_ext.data.pair import Pair, Piece, pieces_of
 from fastai_ext.errors import Fault, InputError, printable, some
 from fastai_ext.imaging.decoding import RawMask, Survey
 
@@ -266,6 +266,16 @@ class _MaskStrip(_Strip):
     def read(self) -> RawMask:
         mask = self.pair.mask_source.read()
         return mask._replace(values=self._cut(mask.values))
+
+    def pieces(self, shape: tuple[int, int]) -> list[Piece]:
+        source, found = self.pair.mask_source, []
+        for piece in pieces_of(source, source.read().values.shape):
+            corner = [piece.top, piece.left]
+            first, last = (max(edge - corner[self.axis], 0) for edge in (self.start, self.stop))
+            corner[self.axis] = max(corner[self.axis] - self.start, 0)
+            pixels = piece.pixels[:, first:last] if self.axis else piece.pixels[first:last]
+            found += [Piece(piece.value, corner[0], corner[1], pixels, piece.is_outline)]
+        return [piece for piece in found if piece.pixels.size]
 
 
 def split_by_region(pair: Pair, shape: tuple[int, int], fraction: float) -> tuple[Pair, Pair]:

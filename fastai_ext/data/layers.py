@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from fastai_ext.data.pair import file_key
+from fastai_ext.data.pair import Piece, file_key
 from fastai_ext.errors import DataError, Fault, some
 from fastai_ext.imaging.decoding import RawMask, read_image, read_mask
 
-__all__ = ["UNLABELLED", "ClassLayers", "ObjectLayers", "levels"]
+__all__ = ["SMALLER_WINS", "UNLABELLED", "ClassLayers", "ObjectLayers", "levels"]
 
 UNLABELLED = 65535  # the id of a layer that marks pixels to ignore
+SMALLER_WINS = "Where the masks of two classes overlap, the smaller one wins."
 _SOFT_REMEDY = "Set threshold=128 for soft edges and JPEGs, or threshold=1 for the ids of objects."
 
 
@@ -94,6 +95,13 @@ class ClassLayers(_Layers):
         for label, places in layers:
             values.put(places, label)
         return RawMask(values, "grey")
+
+    def pieces(self, shape: tuple[int, int]) -> list[Piece]:
+        """Return each file's pixels, if there are several classes."""
+        if len(set(self.ids)) < 2:
+            return []
+        layers = zip(self.files, self.ids, _read_all(self.files), strict=True)
+        return [Piece(label, 0, 0, self._inside(path, mask)) for path, label, mask in layers]
 
     def _inside(self, path: Path, mask: RawMask) -> np.ndarray:
         grey = levels(mask)

@@ -50,6 +50,7 @@ class DataOptions:
     masks: str | None = None
     fold: str | None = None
     group: str | None = None
+    overlapping: bool | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.val_share < 1:
@@ -131,6 +132,8 @@ class Manifest(BaseModel):
     byte_white: float = 1.0  # what a byte's 255 is in the units of the set's deep images
     is_early: bool = False  # whether 0.1 or 0.2 began the run, whose split and pixels it keeps
     sides: Sides = {}  # where the hold-out put each image, so that none ever changes sides
+    overlapping: bool = False  # whether a mask is read as a plane for each class but the background
+    others: list["Manifest"] = []  # of the sets that are joined to this one
 
 
 def name_within(root: Path, path: Path) -> str:

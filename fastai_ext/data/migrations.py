@@ -61,7 +61,8 @@ def open_early_run(
     stored = stored and labels_under(stored, began_with or options, options)
     stored = with_class_file(stored, known_hash, layout.root, options)
     known = Known(classes, stored, decoder, decoder, known_hash, is_early=True)
-    return open_layout(layout, options, known)
+    # Without classes, the run may be a later one that has lost its record.
+    return open_layout(layout, options, known._replace(overlapping=False if classes else None))
 
 
 def _layout_then(path: Path, options: DataOptions, classes: list[str] | None) -> Layout:

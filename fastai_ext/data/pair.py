@@ -19,7 +19,17 @@ from fastai_ext.imaging.decoding import (
     survey,
 )
 
-__all__ = ["Decoded", "FileKey", "ImageSource", "MaskSource", "Pair", "file_hash", "file_key"]
+__all__ = [
+    "Decoded",
+    "FileKey",
+    "ImageSource",
+    "MaskSource",
+    "Pair",
+    "Piece",
+    "file_hash",
+    "file_key",
+    "pieces_of",
+]
 
 
 class MaskSource(Protocol):
@@ -34,6 +44,27 @@ class MaskSource(Protocol):
 
     def cache_key(self) -> Sequence[object]:
         """Return plain values that change whenever `read` would return something else."""
+
+
+class Piece(NamedTuple):
+    """One of the shapes or files that make a mask: its stored value, and its pixels in a window."""
+
+    value: int
+    top: int
+    left: int
+    pixels: np.ndarray
+    is_outline: bool = False  # from a tool in which one shape is painted over another
+
+    @property
+    def window(self) -> tuple[slice, slice]:
+        """The rows and columns of the mask that `pixels` are of."""
+        height, width = self.pixels.shape
+        return slice(self.top, self.top + height), slice(self.left, self.left + width)
+
+
+def pieces_of(source: MaskSource, shape: Sequence[int]) -> list[Piece]:
+    """Return the pieces of a mask of this shape, if it is made of several that may overlap."""
+    return source.pieces((shape[0], shape[1])) if hasattr(source, "pieces") else []
 
 
 class FileKey(NamedTuple):

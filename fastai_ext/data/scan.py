@@ -18,8 +18,9 @@ from fastai_ext.base.devices import usable_cores
 from fastai_ext.base.files import remove_leftovers, write_text
 from fastai_ext.base.progress import track
 from fastai_ext.data import relatives
+from fastai_ext.data.crossing import PairCounts, covered_pixels, crossed_pixels
 from fastai_ext.data.levels import Sketch, contrast_of, sketch_bands
-from fastai_ext.data.pair import Decoded, FileKey, Pair
+from fastai_ext.data.pair import Decoded, FileKey, Pair, pieces_of
 from fastai_ext.errors import DataError, Fault
 from fastai_ext.imaging.decoding import CHANNELS, LastBand, RawMask, deep_pixel_type
 from fastai_ext.imaging.decoding.place import displacement
@@ -36,7 +37,7 @@ __all__ = [
 ]
 __getattr__ = names_once_in(__name__)
 
-_VERSION = 7  # raise it when decoding or `SampleStats` changes
+_VERSION = 8  # raise it when decoding or `SampleStats` changes
 _MOST_VALUES = 4096  # a mask with more is a photo, and its first values are proof enough
 _PAIRS_IN_FLIGHT = 256
 
@@ -68,6 +69,8 @@ class SampleStats(NamedTuple):
     is_inverted: bool = False
     no_data: dict[int, int] = {}  # noqa: RUF012 (the mask's counts where the image has no data)
     misplaced: tuple[str, str] | None = None  # a mask's file that is elsewhere on the map, and how
+    covered: PairCounts = []  # noqa: RUF012 (see `covered_pixels`)
+    crossed: PairCounts = []  # noqa: RUF012 (see `crossed_pixels`)
 
 
 def cache_folder() -> Path:
@@ -138,6 +141,8 @@ def _describe(pair: Pair, image: np.ndarray, mask: RawMask) -> SampleStats | lis
         )
         no_data = dict(zip(*hidden, strict=True))
     is_file = pair.image_source is None or isinstance(pair.image_source, Decoded)
+    pieces = pieces_of(pair.mask_source, (height, width))
+    covered = covered_pixels(pieces, mask.values)
     return SampleStats(
         height,
         width,
@@ -162,6 +167,8 @@ def _describe(pair: Pair, image: np.ndarray, mask: RawMask) -> SampleStats | lis
         is_inverted=survey.is_inverted,
         no_data=no_data,
         misplaced=_misplaced(pair, (height, width)) if is_file and survey.stored_bands else None,
+        covered=covered,
+        crossed=crossed_pixels(pieces, (height, width)) if covered else [],
     )
 
 

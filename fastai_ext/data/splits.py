@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
+from fastai_ext.base.targets import PartialLabel
 from fastai_ext.data.changes import AnnotationWatch, read_unchanged
 from fastai_ext.data.fingerprints import fingerprint
 from fastai_ext.data.label_scheme import LabelScheme
@@ -20,7 +21,7 @@ from fastai_ext.data.pair import Pair
 from fastai_ext.data.relatives import signature
 from fastai_ext.data.scan import SampleStats, count_values, stamp_of
 from fastai_ext.errors import InputError
-from fastai_ext.imaging.decoding import CHANNELS
+from fastai_ext.imaging.decoding import CHANNELS, RawMask
 from fastai_ext.imaging.preprocessing import as_array, as_tensor, in_deep_units
 
 __all__ = ["CheckedSplit", "CustomSplit", "Split", "counts_own_pixels"]
@@ -35,6 +36,7 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
     reader: LabelScheme | None = None  # what the scanned masks were taken to mean
     groups: list[str] | None = None  # each pair's patient, video or relatives, unless all are alone
     group_ids: Sequence[str] = ()  # the same even then, since a group may go on in another split
+    partial_labels: Mapping[int, PartialLabel] = {}  # of joined sets that lack some classes
 
     byte_white, is_early, overlapping = 1.0, False, False  # as in the `Manifest`
 
@@ -87,6 +89,10 @@ class CheckedSplit(Dataset[tuple[Tensor, Tensor]], ABC):
     def pair_name(self, index: int) -> str:
         """Return what a report calls a pair."""
         return f"image {index}"
+
+    def with_partial_labels(self) -> "CheckedSplit":
+        """Return a view whose masks have the `partial_labels`, where this one's are ignored."""
+        return self
 
     def mask_to_score(self, index: int, mask: Tensor, predicted: Tensor | np.ndarray) -> Tensor:
         """Return a pair's `mask` as a prediction is scored against it. See `partial_labels`."""
@@ -142,10 +148,18 @@ class Split(CheckedSplit):
         image, stored, stamp = read_unchanged(pair, facts)
         if stamp != facts.stamp:  # it was only touched, and needn't be compared again
             self.facts[index] = facts._replace(stamp=stamp)
-        mask = self.reader.read(stored, facts, pair.mask_source.name)
-        if facts.no_data and not self.is_early:
-            mask[pair.survey().no_data] = self.reader.ignore_index
+        mask = self._mask(index, stored)
         return as_tensor(in_deep_units(image, self.byte_white)), torch.from_numpy(mask)
+
+    def _reader_of(self, index: int) -> LabelScheme:
+        return self.reader
+
+    def _mask(self, index: int, stored: RawMask) -> np.ndarray:
+        pair, facts, reader = self.pairs[index], self.facts[index], self._reader_of(index)
+        mask = reader.read(stored, facts, pair.mask_source.name)
+        if facts.no_data and not self.is_early:
+            mask[pair.survey().no_data] = reader.ignore_index
+        return mask
 
     def subset(self, indices: Sequence[int]) -> "Split":
         part, ids = copy(self), self.group_ids
@@ -191,15 +205,24 @@ class Split(CheckedSplit):
     def pair_name(self, index: int) -> str:
         return self.pairs[index].name
 
-    def class_pixels(self) -> np.ndarray:
-        totals = np.zeros(len(self.reader.classes), np.int64)
-        for facts in self.facts:
-            labels = self.reader.meanings(facts.kind, facts.values, facts.colours)
+    def _label_pixels(self) -> Counter[int | None]:
+        totals = Counter[int | None]()
+        for index, facts in enumerate(self.facts):
+            reader = self._reader_of(index)
+            labels = reader.meanings(facts.kind, facts.values, facts.colours)
             no_data = {} if self.is_early else facts.no_data
             for label, value, count in zip(labels, facts.values, facts.counts, strict=True):
-                if label != self.reader.ignore_index:
+                if label != reader.ignore_index:
                     totals[label] += count - no_data.get(value, 0)
         return totals
+
+    def class_pixels(self) -> np.ndarray:
+        totals = self._label_pixels()
+        return np.array([totals[label] for label in range(len(self.reader.classes))], np.int64)
+
+    def ignored_pixels(self) -> int:
+        """Return the number of pixels that count for no class."""
+        return sum(height * width for height, width in self.shapes) - self._label_pixels().total()
 
 
 class _Contents(NamedTuple):

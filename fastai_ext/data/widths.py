@@ -43,9 +43,13 @@ def class_widths(split: CheckedSplit, n_classes: int, side: int | None = None) -
     totals, pixels = np.zeros((2, n_classes)), 0
     for index in np.random.default_rng(0).permutation(len(split))[:_MOST_PAIRS].tolist():
         mask = split[index][1].numpy(force=True)
-        zoom = side / min(mask.shape) if side else 1
-        totals += _area_and_outline(mask, n_classes) * [[zoom**2], [zoom]]
-        if (pixels := pixels + mask.size) >= _MOST_PIXELS:
+        zoom = side / min(mask.shape[-2:]) if side else 1
+        if split.overlapping:
+            own = np.stack([_area_and_outline(plane, 2)[:, 1] for plane in mask], 1)
+        else:
+            own = _area_and_outline(mask, n_classes)
+        totals += own * [[zoom**2], [zoom]]
+        if (pixels := pixels + math.prod(mask.shape[-2:])) >= _MOST_PIXELS:
             break
     area, steps = totals
     length = steps * math.pi / 4  # a staircase is longer than its line, by 4/pi over all directions

@@ -1,6 +1,6 @@
 """A batch as the losses read it: whole in training, and in chunks of rows in validation."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from fastai_ext.base.ops import drop_channel_axis, histogram, resize
 from fastai_ext.base.targets import (
     IgnoreIndex,
+    PartialLabel,
     class_scores,
     ignore_index_for,
     is_labelled,
@@ -18,7 +19,9 @@ from fastai_ext.base.targets import (
 from fastai_ext.errors import InputError
 from fastai_ext.imaging.row_chunks import resized_chunks, row_chunks
 
-__all__ = ["Pixels", "RowChunk", "check_labels", "labels_and_known"]
+__all__ = ["NEVER", "Pixels", "RowChunk", "check_labels", "labels_and_known", "with_stand_ins"]
+
+NEVER = -1e4  # the logit of a class whose probability is counted as another's
 
 
 def labels_and_known(target: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
@@ -26,6 +29,21 @@ def labels_and_known(target: Tensor, ignore_index: int | None) -> tuple[Tensor, 
     labels = whole_labels(target).long()
     known = is_labelled(labels, ignore_index)
     return labels * known, known
+
+
+def with_stand_ins(labels: Tensor, partial: Mapping[int, PartialLabel]) -> Tensor:
+    """Replace each partial label by the class that stands for it."""
+    for label, meaning in partial.items():
+        labels = labels.masked_fill(labels == label, meaning.stand_in)
+    return labels
+
+
+def _merged(logits: Tensor, meaning: PartialLabel) -> Tensor:
+    """Give the stand-in the probability of all the classes that a partial label allows."""
+    allowed = torch.tensor(sorted({meaning.stand_in, *meaning.lacking}), device=logits.device)
+    merged = logits.index_fill(1, allowed, NEVER)
+    merged[:, meaning.stand_in] = logits.index_select(1, allowed).logsumexp(1)
+    return merged
 
 
 def check_labels(labels: Tensor, n_classes: int) -> None:
@@ -75,9 +93,19 @@ class Pixels:
 
     `labels` and `known` are `(B,N)`, and an ignored pixel's label is 0: such pixels are masked,
     because indexing them out would make the host wait for the device.
+
+    At a `partial` label, the classes that it allows count as one, so no loss prefers any of them.
+    Where classes overlap, each has its own `Pixels`, and `plane` says which of how many it is.
     """
 
-    def __init__(self, output: Any, target: Tensor, ignore_index: IgnoreIndex) -> None:
+    def __init__(
+        self,
+        output: Any,
+        target: Tensor,
+        ignore_index: IgnoreIndex,
+        partial: Mapping[int, PartialLabel] = {},
+        plane: tuple[int, int] | None = None,
+    ) -> None:
         logits, target = class_scores(output), drop_channel_axis(whole_labels(target))
         if logits.ndim != 4 or target.ndim != 3 or len(logits) != len(target):
             raise InputError(
@@ -89,6 +117,8 @@ class Pixels:
         self.has_one_logit = logits is not logits_in(output)
         ignored = ignore_index_for(self.n_classes, ignore_index)
         self.labels, self.known = labels_and_known(target.flatten(1), ignored)
+        self.partial = [(self.labels == label, meaning) for label, meaning in partial.items()]
+        self.labels, self.plane = with_stand_ins(self.labels, partial), plane
         check_labels(self.labels, self.n_classes)
         self._logits, self._size = logits, target.shape[-2:]
         is_whole = len(row_chunks(logits, self._size)) == 1
@@ -97,7 +127,10 @@ class Pixels:
     def _new_chunks(self) -> Iterator[RowChunk]:
         for rows, logits in resized_chunks(self._logits, self._size):
             span = slice(rows.start * self._size[1], rows.stop * self._size[1])
-            yield RowChunk(logits.flatten(2), self.labels[:, span], self.known[:, span])
+            logits = logits.flatten(2)
+            for here, meaning in self.partial:
+                logits = torch.where(here[:, None, span], _merged(logits, meaning), logits)
+            yield RowChunk(logits, self.labels[:, span], self.known[:, span])
 
     def per_pixel(self, values_of: Callable[[RowChunk], Tensor]) -> Tensor:
         """Join the `(B,n)` values of the chunks into `(B,N)`."""
@@ -125,6 +158,10 @@ class Pixels:
         classes = torch.arange(self.n_classes, device=self.device)
         if self._whole:
             yield classes, self._whole[0].probs
+            return
+        if self.partial:
+            for label in classes.split(1):
+                yield label, self.per_pixel(lambda it, at=label: it.probs[:, at][:, 0]).unsqueeze(1)  # type: ignore[misc]
             return
         log_total = self.per_pixel(lambda chunk: chunk.logits.logsumexp(1)).unsqueeze(1)
         for label, logits in zip(classes.split(1), self._logits.split(1, 1), strict=True):

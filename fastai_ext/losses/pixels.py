@@ -1,16 +1,23 @@
 """Losses over the pixels of one mask."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastai_ext.base.targets import IgnoreIndex, class_scores, ignore_index_for, logits_in
+from fastai_ext.base.targets import (
+    IgnoreIndex,
+    PartialLabel,
+    class_scores,
+    has_planes,
+    ignore_index_for,
+    logits_in,
+)
 from fastai_ext.errors import InputError
-from fastai_ext.losses.batch import Pixels, RowChunk, labels_and_known
+from fastai_ext.losses.batch import NEVER, Pixels, RowChunk, labels_and_known, with_stand_ins
 
 __all__ = [
     "CrossEntropyLoss",
@@ -47,12 +54,15 @@ class SegmentationLoss(nn.Module):
 
     Logits of another size are resized to the target. Pixels labelled `ignore_index` don't count,
     and a batch of only those gives a zero that can be backpropagated. One channel of logits is
-    that of class 1, against class 0.
+    that of class 1, against class 0. With a `(B,C,H,W)` target, each channel is so for its own
+    class, and the loss is their mean.
     """
 
     axis = 1
     gradient_scale: Tensor | None = None  # set by gradient accumulation, on a sum's terms
     _of_data: IgnoreIndex = "auto"  # what "auto" stands for, once a Learner has said
+    overlapping = False  # whether it has met classes that overlap
+    partial_labels: Mapping[int, PartialLabel] = {}  # those of its Learner's data
 
     def __init__(self, *, ignore_index: IgnoreIndex = "auto") -> None:
         super().__init__()
@@ -71,14 +81,15 @@ class SegmentationLoss(nn.Module):
 
     def probabilities(self, output: Any) -> Tensor:
         """Turn a model's output into each class's probability, for fastai's `predict`."""
-        return class_scores(output).softmax(1)
+        return logits_in(output).sigmoid() if self.overlapping else class_scores(output).softmax(1)
 
     def forward(self, logits: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
         """Compute the loss of a batch.
 
         Args:
             logits: `(B,C,h,w)` floats. They are resized bilinearly to the target's size.
-            target: `(B,H,W)` or `(B,1,H,W)` class ids.
+            target: `(B,H,W)` or `(B,1,H,W)` class ids, or for classes that overlap `(B,C,H,W)` of
+                0 and 1.
             reduction: "mean" for the whole batch, or "none" for each image by itself.
 
         Returns:
@@ -89,7 +100,17 @@ class SegmentationLoss(nn.Module):
         """
         if reduction != "mean":
             return by_image(self.forward, logits_in(logits), target, reduction)
-        return self._compute(Pixels(logits, target, self.ignored))
+        if not has_planes(target, scores := logits_in(logits)):
+            return self._compute(Pixels(logits, target, self.ignored, self.partial_labels))
+        if not torch.compiler.is_compiling():
+            self.overlapping = True
+        losses = [
+            self._compute(Pixels(own, plane, self.ignored, plane=(label, scores.shape[1])))
+            for label, (own, plane) in enumerate(
+                zip(scores.split(1, 1), target.split(1, 1), strict=True)
+            )
+        ]
+        return torch.stack(losses).mean()
 
     def _compute(self, pixels: Pixels) -> Tensor:
         raise NotImplementedError
@@ -109,7 +130,8 @@ class CrossEntropyLoss(SegmentationLoss):
     Call it with `(B,C,h,w)` logits and a `(B,H,W)` or `(B,1,H,W)` integer target.
 
     Args:
-        weight: A weight for each of the `C` classes, such as the result of `class_weights`.
+        weight: A weight for each of the `C` classes, such as the result of `class_weights`. Where
+            classes overlap, it is that of a class's pixels against 1 for all others.
         label_smoothing: The fraction of each target that is spread evenly over all classes.
         hardest: For hard-pixel mining, the fraction of the batch's labelled pixels that counts:
             those with the highest loss.
@@ -142,7 +164,12 @@ class CrossEntropyLoss(SegmentationLoss):
         losses = -pixels.log_prob_of_label * weights
         if self.label_smoothing:
             column = class_weights.unsqueeze(1)
-            spread = -pixels.per_pixel(lambda chunk: (chunk.log_probs * column).mean(1))
+
+            def spread_of(chunk: RowChunk) -> Tensor:
+                terms = chunk.log_probs * column
+                return (terms * (chunk.logits != NEVER) if pixels.partial else terms).mean(1)
+
+            spread = -pixels.per_pixel(spread_of)
             losses = torch.lerp(losses, spread * pixels.known, self.label_smoothing)
         if self.hardest < 1:
             most = math.ceil(self.hardest * losses.numel())
@@ -153,21 +180,24 @@ class CrossEntropyLoss(SegmentationLoss):
 
     def denominator(self, target: Tensor) -> Tensor:
         n_classes = 0 if self.weight is None else len(self.weight)
-        return labelled_weight(target, ignore_index_for(n_classes, self.ignored), self.weight)
+        weight = None if target.ndim == 4 and target.shape[1] > 1 else self.weight
+        labels = with_stand_ins(target, self.partial_labels)
+        return labelled_weight(labels, ignore_index_for(n_classes, self.ignored), weight)
 
     def _class_weights(self, pixels: Pixels) -> Tensor:
         if self.weight is None:
             return torch.ones(pixels.n_classes, dtype=pixels.dtype, device=pixels.device)
-        if self.weight.shape != (pixels.n_classes,):
+        label, n_classes = pixels.plane or (None, pixels.n_classes)
+        if self.weight.shape != (n_classes,):
             raise InputError(
                 f"The loss has {self.weight.numel()} class weights, but the model predicts "
-                f"{pixels.n_classes} classes. Give one weight for each."
+                f"{n_classes} classes. Give one weight for each."
             )
         weight = self.weight.to(pixels.device, pixels.dtype)
         # A Learner doesn't move its loss, so keep the copy that is on the device.
         if not torch.compiler.is_compiling():
             self.weight = weight
-        return weight
+        return weight if label is None else F.pad(weight.narrow(0, label, 1), (1, 0), value=1)
 
 
 class DiceLoss(SegmentationLoss):

@@ -13,7 +13,7 @@ from fastai_ext.base.files import PathLike
 from fastai_ext.base.tables import Row, plain, read_rows
 from fastai_ext.errors import InputError, some
 
-__all__ = ["class_weights", "read_class_weights"]
+__all__ = ["class_weights", "plane_weights", "read_class_weights"]
 
 
 def class_weights(pixels: Sequence[int] | np.ndarray, *, power: float = -0.4) -> Tensor:
@@ -35,6 +35,12 @@ def class_weights(pixels: Sequence[int] | np.ndarray, *, power: float = -0.4) ->
         raise InputError("No pixel has a class, so there are no weights. Check ignore_index.")
     weights = np.maximum(counts, counts[counts > 0].min()) ** power
     return torch.tensor(weights * counts.sum() / (weights @ counts), dtype=torch.float32)
+
+
+def plane_weights(pixels: np.ndarray, area: int, *, power: float = -0.4) -> Tensor:
+    """Return the weights of classes that overlap: each one's, against 1 for the rest of `area`."""
+    pairs = (class_weights([area - count, count], power=power) for count in pixels.tolist())
+    return torch.stack([inside / outside for outside, inside in pairs])
 
 
 def read_class_weights(path: PathLike, classes: Sequence[str]) -> Tensor:

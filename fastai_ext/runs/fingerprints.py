@@ -8,6 +8,7 @@ from zlib import crc32
 from pydantic import BaseModel, StringConstraints, TypeAdapter, model_validator
 
 from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.data.scan import SampleStats
 from fastai_ext.data.seen import images_of, short_digest
 from fastai_ext.imaging.card import ImageSet
 
@@ -22,8 +23,11 @@ def _parts(pairs: Iterable[str], part: int) -> set[str]:
 
 
 def _hashes(dataset: SegmentationData, split: str) -> list[str]:
+    def counts(facts: SampleStats) -> str:
+        return repr((facts.values, facts.counts)) + repr(facts.covered) * dataset.overlapping
+
     return [
-        f"{it.digest} {crc32(repr((it.values, it.counts)).encode()):08x} {it.mask_digest or 0:08x}"
+        f"{it.digest} {crc32(counts(it).encode()):08x} {it.mask_digest or 0:08x}"
         for it in checked_split(dataset, split).facts
     ]
 

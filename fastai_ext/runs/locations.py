@@ -54,7 +54,7 @@ def as_moved(before: Config, now: Config) -> Config:
 
     def place(key: str, old: Path) -> Path:
         new = places.get(key, old)
-        if key == "data.path" or new == old:
+        if key.startswith("data.path") or new == old:
             return new
         if not os.path.exists(old):  # the classes in a class file are compared later
             return new if new.name == old.name or key == "data.classes" else old

@@ -102,6 +102,7 @@ def best_predictor(run: Run, device: str) -> Predictor:
         ignore_index=ignore_index_for(len(run.classes), record.ignore_index),
         palette=record.palette,
         preprocessing=steps,
+        overlapping=record.overlapping,
         pixel_type=record.pixel_type,
         channel_files=record.channel_files,
         **_known_of(run),

@@ -82,6 +82,7 @@ class Record(BaseModel):
     classes: list[str]
     palette: Palette
     ignore_index: int | Literal["auto"] = "auto"
+    overlapping: bool = False
     channel_files: bool = False  # whether an image has a file for each band
     pixel_type: PixelType | None = None  # of images that are deeper than a byte
     source_size: int | None = None  # the images' shorter side, if all have one size

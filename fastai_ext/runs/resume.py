@@ -8,7 +8,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from fastai_ext.base.devices import precision_on, why_no_precision
-from fastai_ext.config.data import open_data
+from fastai_ext.config.data import data_roots, open_data
 from fastai_ext.config.load import (
     as_json,
     config_of,
@@ -142,7 +142,7 @@ def check_can_go_on(run: Run, config: Config, dataset: SegmentationData) -> None
     if run.plan is None:
         warnings.warn(f"{run.folder.config} is rebuilt from this command.", stacklevel=2)
     before = run.plan.config if run.plan else config
-    differences = _compare_pairs(run, before.data.path, config.data.path, dataset)
+    differences = _compare_pairs(run, before, config, dataset)
     old, new = as_json(values_of(as_moved(before, config))), as_json(values_of(config))
     changes = [
         f"{key}: {old[key]} -> {new[key]}" for key in KEYS if key in _FIXED and old[key] != new[key]
@@ -162,16 +162,15 @@ def check_can_go_on(run: Run, config: Config, dataset: SegmentationData) -> None
         warnings.warn(f"{difference} To start anew, choose another folder.", stacklevel=2)
 
 
-def _compare_pairs(
-    run: Run, old: Path | None, new: Path | None, dataset: SegmentationData
-) -> list[str]:
+def _compare_pairs(run: Run, then: Config, now: Config, dataset: SegmentationData) -> list[str]:
+    old, new = (as_json(config.data.path) for config in (then, now))
     if (before := run.pairs) and before.train:
         if before.overlaps(dataset, by_masks_too=old == new):
             return list(before.differences(dataset).values())
         finding = f"most of its training images aren't in {dataset.root}"
     elif old == new:
         return []
-    elif old is not None and not os.path.exists(old):
+    elif not all(map(os.path.exists, data_roots(then))):
         return [f"{new} is taken to be what was at {old}, though its pairs can't be compared."]
     else:
         finding = f"{old} is still there, and its pairs can't be compared with those in {new}"

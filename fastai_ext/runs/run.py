@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastai_ext.config.data import data_options, data_root, decoder_of, open_data
+from fastai_ext.config.data import data_options, data_roots, decoder_of, open_data
 from fastai_ext.config.imports import untrusted_targets
 from fastai_ext.config.load import (
     as_json,
@@ -22,6 +22,7 @@ from fastai_ext.config.plan import Plan
 from fastai_ext.config.schema import Config
 from fastai_ext.config.yaml_text import LARGEST_BYTES
 from fastai_ext.data.dataset import SegmentationData, reopen
+from fastai_ext.data.joining import join_datasets, only_from, options_for_each
 from fastai_ext.data.migrations import open_early_run
 from fastai_ext.errors import (
     CheckpointError,
@@ -182,17 +183,33 @@ class Run:
                 "pass trust=True."
             )
 
-    def open_data(self, config: Config) -> SegmentationData:
-        """Open the run's own data where `config` has it, as the run has always read it."""
-        if config.data.custom:
+    def open_data(self, config: Config, only: Path | None = None) -> SegmentationData:
+        """Open the run's own data where `config` has it, as the run has always read it.
+
+        Of several sets, `only` names the one whose pairs are wanted.
+        """
+        roots, options, record = data_roots(config), data_options(config), self.record
+        if config.data.custom or not roots:
             return open_data(config)
-        root, options, record = data_root(config), data_options(config), self.record
-        if not os.path.exists(root):
+        for root in (root for root in roots if not os.path.exists(root)):
             raise MovedDataError(f"The data of {self.path} is not at {root}.")
-        if record.manifest is not None:
-            return reopen(record.manifest, root, options)
+        manifests = [record.manifest, *record.manifest.others] if record.manifest else []
+        if self.plan and len(then := data_roots(self.plan.config)) != len(roots):
+            raise ConfigError(
+                f"{self.path} holds a run on {len(then)} data set(s) ({some(then)}), not on "
+                f"{len(roots)}. Name them all, in that order. For other data, choose another "
+                f"folder, and add model.weights={self.path} to start from this run's model."
+            )
+        if manifests:
+            each = zip(manifests, roots, options_for_each(roots, options), strict=True)
+            joined = join_datasets(*(reopen(*one) for one in each))
+            if only is None or len(roots) == 1:
+                return joined
+            return only_from(joined, [root.resolve() for root in roots].index(only.resolve()))
+        if len(roots) > 1:  # its record is lost
+            return open_data(config)
         return open_early_run(
-            root,
+            roots[0],
             options,
             classes=record.classes or None,
             labels=record.labels,

@@ -123,6 +123,7 @@ def _write_record(
         classes=dataset.classes,
         palette=dataset.palette,
         ignore_index=dataset.ignore_index,
+        overlapping=dataset.overlapping,
         channel_files=has_channel_files(checked_split(dataset, "train")),
         pixel_type=pixel_type_of(checked_split(dataset, "train")),
         source_size=source_size_of(checked_split(dataset, name) for name in dataset),

@@ -21,6 +21,7 @@ __all__ = [
     "have_own_ids",
     "look_like_masks",
     "mostly_overlap",
+    "nearly_coincide",
 ]
 
 T = TypeVar("T")
@@ -113,3 +114,21 @@ def mostly_overlap(groups: Sequence[Sequence[Path]]) -> bool:
             depth = np.sum([grey > grey.max() / 2 for grey in greys], axis=0)
             shared, covered = shared + (depth > 1).sum(), covered + (depth > 0).sum()
     return shared > 0.3 * covered
+
+
+def nearly_coincide(groups: Sequence[Sequence[Path]]) -> bool:
+    """Return whether each of an image's masks has a twin. Classes that only overlap have none."""
+    matched = []
+    for masks in map(_masks, few([files[:16] for files in groups if len(files) > 1])):
+        greys = map(levels, masks if _of_one_size(masks) else ())
+        inside = [grey > grey.max() / 2 for grey in greys if grey.any()]
+        near = [cv2.dilate(it.view(np.uint8), np.ones((3, 3), np.uint8)) > 0 for it in inside]
+        for one in range(len(inside)):
+            matched.append(
+                any(
+                    min(near[one][inside[other]].mean(), near[other][inside[one]].mean()) > 0.7
+                    for other in range(len(inside))
+                    if other != one
+                )
+            )
+    return 2 * sum(matched) >= len(matched)

@@ -9,7 +9,13 @@ from fastai_ext.base.tables import plain
 from fastai_ext.data.classes import BACKGROUNDS, VOID_NAMES, ClassTable, background_of
 from fastai_ext.data.discover.labels.class_files import given_classes
 from fastai_ext.data.discover.pairing import guess_pairs, paired_layout, rules_of
-from fastai_ext.data.discover.pixels import are_black_and_white, few, have_own_ids, mostly_overlap
+from fastai_ext.data.discover.pixels import (
+    are_black_and_white,
+    few,
+    have_own_ids,
+    mostly_overlap,
+    nearly_coincide,
+)
 from fastai_ext.data.formats.folders import (
     COUNT,
     Layer,
@@ -48,7 +54,7 @@ def folders_layout(root: Path, options: DataOptions, folders: Folders) -> Layout
     used = {path for pair in layout.pairs for path in pair.files}
     if all(layer.path in used for group in _groups(found) for layer in group):
         return layout
-    evidence = _Evidence(found, given_classes(root, options.classes), in_folders)
+    evidence = _Evidence(found, given_classes(root, options.classes), in_folders, options)
     if (kind := evidence.kind(is_needed=not layout.pairs)) is None:
         return layout
     layout.source = replace(layout.source, rules=layout.source.rules | rules_of(root, pairings))
@@ -60,7 +66,7 @@ def folder_per_image(root: Path, options: DataOptions) -> Layout | None:
     found = layers_per_image(root, options)
     if not _groups(found) or sum(len(split.images) for split in found.values()) < 2:
         return None
-    evidence = _Evidence(found, given_classes(root, options.classes), in_folders=False)
+    evidence = _Evidence(found, given_classes(root, options.classes), False, options)
     are_hashes = any(len(words_in(label)) > 4 for label in evidence.names)
     kind = "objects" if are_hashes else evidence.kind(is_needed=True) or "objects"
     source = Source(reader="a folder for each image", name="")
@@ -74,7 +80,14 @@ def _groups(found: Mapping[str, Layered]) -> list[list[Layer]]:
 class _Evidence:
     """The layers of all splits, and the classes that the user has listed."""
 
-    def __init__(self, found: Mapping[str, Layered], given: ClassTable, in_folders: bool) -> None:
+    def __init__(
+        self,
+        found: Mapping[str, Layered],
+        given: ClassTable,
+        in_folders: bool,
+        options: DataOptions,
+    ) -> None:
+        self.overlapping = bool(options.overlapping)
         self.found, self.given, self.in_folders = found, given, in_folders
         self.folder, self.groups = next(iter(found.values())).folder, _groups(found)
         self.layers = [layer for group in self.groups for layer in group]
@@ -105,7 +118,7 @@ class _Evidence:
         says_class = all("class" in tag.lower() for tag in tags)
         is_numbered = all(name.isdecimal() for name in names)
         are_versions = any(map(says_annotator, tags)) or (
-            not says_class and (any(map(says_other, names)) or mostly_overlap(files))
+            not says_class and (any(map(says_other, names)) or self._are_twins(files))
         )
         if are_versions and not (in_folders and is_numbered and listed > 2):
             if not is_needed:
@@ -141,6 +154,12 @@ class _Evidence:
         )
         return "classes" if is_likely else None
 
+    def _are_twins(self, files: list[list[Path]]) -> bool:
+        """Return whether the masks cover the same pixels, as two people's labels would."""
+        if self.overlapping or not mostly_overlap(files):
+            return False
+        return not self.in_folders or nearly_coincide(files)
+
     def _kind_of_numbers(self) -> _Kind:
         """Tell whether the numbers in x_1 and x_2 count objects or name classes."""
         if (
@@ -167,7 +186,7 @@ class _Evidence:
         layers, name = Layers(in_folders=self.in_folders), "a mask for each object"
         if kind == "classes":
             names = sorted(set(self.names.values()))
-            layout.table, ids = _class_table(names, self.given, self.folder)
+            layout.table, ids = _class_table(names, self.given, self.folder, self.overlapping)
             # Where absent classes have no file, an image of nothing but background has none at all.
             groups = (group for split in self.found.values() for group in split.layers.values())
             fewest = min(len({self.names[layer.label] for layer in group}) for group in groups)
@@ -180,7 +199,7 @@ class _Evidence:
 
 
 def _class_table(
-    names: list[str], given: ClassTable, folder: Path
+    names: list[str], given: ClassTable, folder: Path, overlapping: bool
 ) -> tuple[ClassTable, dict[str, int]]:
     """Return the classes, with a background, and the value to draw for each `layer_key`."""
     classes, keys = list(given.names), set(map(plain, names))
@@ -201,7 +220,7 @@ def _class_table(
         }
     else:
         classes = classes or [name for name in names if plain(name) not in VOID_NAMES | BACKGROUNDS]
-        if not classes or (not has_background and plain(classes[0]) in keys):
+        if not classes or (not has_background and (overlapping or plain(classes[0]) in keys)):
             classes = ["background", *classes]
         labels = dict.fromkeys(sorted(VOID_NAMES), UNLABELLED)
         labels |= dict.fromkeys(sorted(BACKGROUNDS), 0)

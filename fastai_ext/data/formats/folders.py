@@ -31,7 +31,7 @@ from fastai_ext.data.formats.pairing import (
     pair_names,
     pair_splits,
 )
-from fastai_ext.data.layers import ClassLayers, ObjectLayers
+from fastai_ext.data.layers import SMALLER_WINS, ClassLayers, ObjectLayers
 from fastai_ext.data.listing import list_pictures, without_arrays
 from fastai_ext.data.manifest import DataOptions, Layers, PairingRule, Source, name_within
 from fastai_ext.data.pair import MaskSource, Pair
@@ -237,8 +237,7 @@ def composed(layout: Layout, found: Mapping[str, Layered], options: DataOptions)
             else:
                 pairing.pairs.append(Pair(name, image, mask(image, layers or [])))
                 empty += [image] * (layers is None)
-    note = "Where the masks of two classes overlap, the smaller one wins."
-    note = "Where an image has several masks, they are united." if how.ids is None else note
+    note = "Where an image has several masks, they are united." if how.ids is None else SMALLER_WINS
     warning = (
         f"{len(empty)} image(s) have no mask of any class, and count as background: "
         f"{some(empty, 3)}. To leave them out, set skip_unpaired=True."

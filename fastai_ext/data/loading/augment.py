@@ -44,6 +44,17 @@ def _warped(image: np.ndarray, matrix: np.ndarray, shape: tuple[int, int]) -> np
     return cv2.cvtColor(_warped(padded, matrix, shape), cv2.COLOR_RGBA2RGB)
 
 
+def _warped_labels(
+    mask: np.ndarray, to_source: np.ndarray, shape: tuple[int, int], outside: int
+) -> np.ndarray:
+    if mask.ndim == 3:
+        return np.stack([_warped_labels(plane, to_source, shape, outside) for plane in mask])
+    # A warp reads out of order, which is slow from main memory. Copying the part that it needs
+    # brings that into the processor's cache.
+    part, to_part = _needed_part(mask, to_source, shape)
+    return cv2.warpAffine(part.copy(), to_part, shape[::-1], flags=_NEAREST, borderValue=(outside,))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
     """How training pairs are varied at random: one warp, and one change of colour.
@@ -125,7 +136,7 @@ class Augmentation:
 
         Args:
             image: `(H,W,C)`, uint8 or float32 in 0-1.
-            mask: `(H,W)` labels, as uint8, int16 or int32.
+            mask: `(H,W)` labels or `(C,H,W)` planes, as uint8, int16 or int32.
             rng: The source of all randomness.
             shape: The height and width of the result.
             ignore_index: The label of pixels outside the source, where the image is dark.
@@ -137,13 +148,8 @@ class Augmentation:
         """
         zoom = base_scale * math.exp(rng.uniform(math.log(self.scale[0]), math.log(self.scale[1])))
         aim = self._aim(mask, ignore_index, rng)
-        to_source = self._inverse_warp(mask.shape, shape, zoom, aim, rng)
-        # A warp reads out of order, which is slow from main memory. Copying the part that it needs
-        # brings that into the processor's cache.
-        part, to_part = _needed_part(mask, to_source, shape)
-        mask = cv2.warpAffine(
-            part.copy(), to_part, shape[::-1], flags=_NEAREST, borderValue=(ignore_index,)
-        )
+        to_source = self._inverse_warp(mask.shape[-2:], shape, zoom, aim, rng)
+        mask = _warped_labels(mask, to_source, shape, ignore_index)
         while zoom <= 0.5:  # bilinear sampling would skip pixels
             image, prepare = prepare(image) if prepare else image, None
             image, to_source, zoom = in_band_groups(cv2.pyrDown, image), to_source / 2, zoom * 2
@@ -156,13 +162,17 @@ class Augmentation:
         """Return the row and the column that the crop should hold."""
         chance, row, column = rng.random(3).tolist()
         if chance < self.focus:
-            step = max(min(mask.shape) // _FOCUS_GRID, 1)
-            grid = mask[::step, ::step]
-            if classes := [label for label in np.unique(grid).tolist() if label != ignore_index]:
-                places = np.flatnonzero(grid == classes[int(row * len(classes))])
-                cell = divmod(int(places[int(column * len(places))]), grid.shape[1])
+            step = max(min(mask.shape[-2:]) // _FOCUS_GRID, 1)
+            grid = mask[..., ::step, ::step]
+            if grid.ndim == 3:
+                classes = [inside for inside in grid == 1 if inside.any()]
+            else:
+                classes = [grid == it for it in np.unique(grid).tolist() if it != ignore_index]
+            if classes:
+                places = np.flatnonzero(classes[int(row * len(classes))])
+                cell = divmod(int(places[int(column * len(places))]), grid.shape[-1])
                 return [step * cell[0], step * cell[1]]
-        return [row * mask.shape[0], column * mask.shape[1]]
+        return [row * mask.shape[-2], column * mask.shape[-1]]
 
     def _inverse_warp(
         self,

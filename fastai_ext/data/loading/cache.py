@@ -25,9 +25,9 @@ class CachedPairs(Dataset[tuple[Tensor, Tensor]]):
 
     def __init__(self, split: CheckedSplit, budget: int) -> None:
         self.split, self._places, self.nbytes = split, [], 0
-        bands = split.bands
+        bands, planes = split.bands, (len(split.class_pixels()),) if split.overlapping else ()
         for area, (image_dtype, mask_dtype) in zip(split.shapes, split.dtypes, strict=True):
-            parts = [((*area, bands), image_dtype), (area, mask_dtype)]
+            parts = [((*area, bands), image_dtype), ((*planes, *area), mask_dtype)]
             end, place = self.nbytes, []
             for shape, dtype in parts:
                 size = math.prod(shape) * dtype.itemsize

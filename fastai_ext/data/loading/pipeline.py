@@ -44,7 +44,7 @@ class TrainingPairs:
         # Any sampler but ours gives plain indices.
         draw = index if isinstance(index, Draw) else Draw(index, draw_seed())
         image, mask = self.pairs[int(index)]
-        base_scale = self.preprocessing.scale_for(*mask.shape)
+        base_scale = self.preprocessing.scale_for(*mask.shape[-2:])
         stretch = self.preprocessing.stretch
         is_ready = image.dtype == torch.uint8 and len(image) == 3 and not self.preprocessing.levels
         if self.transform is not None:  # scaled first, so that its own sizes are the model's pixels
@@ -74,10 +74,13 @@ def _transformed(
     with seeded(seed):
         if hasattr(transform, "set_random_seed"):  # albumentations has generators of its own
             transform.set_random_seed(seed % 2**32)
-            result = transform(image=np.ascontiguousarray(as_array(image)), mask=mask.numpy())
+            labels = np.ascontiguousarray(as_array(mask)) if mask.ndim == 3 else mask.numpy()
+            result = transform(image=np.ascontiguousarray(as_array(image)), mask=labels)
             image, mask = result["image"], result["mask"]
             if isinstance(image, np.ndarray):
                 image, mask = as_tensor(np.ascontiguousarray(image)), torch.tensor(np.array(mask))
+            if labels.ndim == 3 and mask.shape[:2] == image.shape[1:]:  # the planes are still last
+                mask = mask.permute(2, 0, 1)
         elif type(transform).__module__ == "torchvision.transforms.transforms":
             raise InputError(
                 f"{type(transform).__name__} from torchvision.transforms takes no mask. Use the "
@@ -86,7 +89,7 @@ def _transformed(
         else:
             image, mask = transform(tv_tensors.Image(image), tv_tensors.Mask(mask))
     out_of_range = image.is_floating_point() and not (image.min() >= -1e-3 and image.max() <= 1.001)
-    if image.shape[-2:] != mask.shape or out_of_range:
+    if image.shape[-2:] != mask.shape[-2:] or out_of_range:
         raise InputError(
             f"The transform returned a {image.dtype} image of {tuple(image.shape)} and a mask of "
             f"{tuple(mask.shape)}. It must keep both the same size, and the image uint8 or in 0-1: "

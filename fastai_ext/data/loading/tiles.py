@@ -57,11 +57,11 @@ class Tiles(Dataset[tuple[Tensor, Tensor]]):
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         pair, top, bottom, first_row, left, right, first_column = self.boxes[index].tolist()
         image, mask = self.pairs[pair]
-        image, mask = image[:, top:bottom, left:right], mask[top:bottom, left:right]
+        image, mask = image[:, top:bottom, left:right], mask[..., top:bottom, left:right]
         if (first_row, first_column) != (top, left):
             limits = torch.iinfo(mask.dtype)
             mask = mask.clone() if limits.min <= self.ignore_index <= limits.max else mask.long()
-            mask[: first_row - top] = mask[:, : first_column - left] = self.ignore_index
+            mask[..., : first_row - top, :] = mask[..., : first_column - left] = self.ignore_index
         return image, mask
 
     @property

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from fastai_ext.base.limits import LONGEST_OUTLINE
+from fastai_ext.data.pair import Piece
 
 __all__ = [
     "Size",
@@ -23,6 +24,7 @@ __all__ = [
     "hidden",
     "integers",
     "may_cover",
+    "pieces",
 ]
 
 Size = tuple[int, int]  # height and width
@@ -326,6 +328,15 @@ def draw(
     for _, value, (top, left, pixels) in patches:
         mask[top : top + pixels.shape[0], left : left + pixels.shape[1]][pixels] = value
     return mask
+
+
+def pieces(shapes: Iterable[tuple[int, str, Any, int]], size: Size) -> list[Piece]:
+    """Draw each shape by itself. A table's run lengths are whole masks, and no outlines."""
+    return [
+        Piece(value, *_KINDS[kind](data, size), is_outline=kind not in ("column runs", "row runs"))
+        for value, kind, data, _ in shapes
+        if kind != "everything"
+    ]
 
 
 def hidden(shapes: Iterable[tuple[int, str, Any, int]], mask: np.ndarray) -> list[int]:

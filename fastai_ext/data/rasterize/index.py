@@ -13,8 +13,8 @@ import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
 from fastai_ext.base.limits import MOST_PIXELS
-from fastai_ext.data.pair import ImageSource
-from fastai_ext.data.rasterize.drawing import Size, draw, hidden, may_cover
+from fastai_ext.data.pair import ImageSource, Piece
+from fastai_ext.data.rasterize.drawing import Size, draw, hidden, may_cover, pieces
 from fastai_ext.errors import DataError, Fault
 from fastai_ext.imaging.decoding import RawMask, read_image
 
@@ -117,6 +117,13 @@ class DrawnMask:
     def shapes(self) -> list[tuple[int, str, Any, int]]:
         """Return the shapes, as `draw` takes them."""
         return pickle.loads(self.index[self.place])[1]
+
+    def pieces(self, size: Size) -> list[Piece]:
+        """Return each shape's pixels, if there are several classes."""
+        if len({shape[0] for shape in self.shapes()}) < 2:
+            return []
+        with reading(self.name), np.errstate(all="ignore"):
+            return pieces(self.shapes(), size)
 
     def hidden_values(self, classes: Collection[int], held: Collection[int]) -> list[int]:
         """Return the value of each shape of these `classes` that the mask shows nothing of.

@@ -19,6 +19,7 @@ from fastai_ext.data.discover.labels.rules import (
 from fastai_ext.data.formats.layout import Layout
 from fastai_ext.data.label_scheme import LabelScheme, mask_faults
 from fastai_ext.data.manifest import DataOptions, name_within
+from fastai_ext.data.overlap import decide_overlap
 from fastai_ext.data.pair import Pair, file_hash
 from fastai_ext.data.rasterize.index import DrawnMask
 from fastai_ext.data.scan import SampleStats
@@ -63,7 +64,6 @@ def decide_labels(
     for rule in RULES:
         if not draft.is_final and (may_infer or not rule.infers) and (note := rule.apply(draft)):
             notes.append(note)
-    notes += _hidden_shapes(layout, stats)
     options = replace(options, threshold=draft.options.threshold)
     table, void = draft.table, options.ignore_index
     table.check_limits()
@@ -77,13 +77,15 @@ def decide_labels(
         by_colour=draft.by_colour,
         threshold=options.threshold,
         ignore_index=void,
-        notes=[note.text for note in notes],
         kinds=frozenset(mask.kind for mask in stats.values()),
         palette=[colours[label] for label in classes] if colours.keys() >= set(classes) else None,
         class_file=name_within(layout.root, table.file) if table.file else None,
         palette_ids=draft.palette_ids,
         value_names=_value_names(layout) or None,
     )
+    if not decide_overlap(stats.values(), labels, layout.source, options.overlapping)[0]:
+        notes += _hidden_shapes(layout, stats)
+    labels = replace(labels, notes=[note.text for note in notes])
     faults = draft.faults or mask_faults(stats, labels, table.source)
     return labels, faults, [" ".join(note) for note in notes if note.advice]
 
