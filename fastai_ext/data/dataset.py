@@ -343,16 +343,19 @@ def open_layout(layout: Layout, options: DataOptions, known: Known) -> Segmentat
     named, unmatched = (
         (None, []) if options.group is None else find_groups(stats, options.group, plain_folder)
     )
+    said = options.overlapping, known.overlapping, layout.overlapping
+    settled = next((answer for answer in said if answer is not None), None)
     if known.labels:
         (labels, misread), advice = check_labels(layout, stats, known.labels), list[str]()
         class_file_hash = known.class_file_hash
     else:
-        labels, misread, advice = decide_labels(layout, stats, options, given, known.classes)
+        labels, misread, advice = decide_labels(
+            layout, stats, replace(options, overlapping=settled), given, known.classes
+        )
         class_file_hash = labels.class_file and file_hash(root / labels.class_file)
     if faults := [*faults, *damaged, *misread, *unmatched]:
         raise DataError(faults)
 
-    settled = known.overlapping if options.overlapping is None else options.overlapping
     overlapping, overlap_notes = decide_overlap(stats.values(), labels, layout.source, settled)
     kept = [note for note in layout.notes if not (overlapping and note == SMALLER_WINS)]
     layout.notes = [*overlap_notes, *kept]

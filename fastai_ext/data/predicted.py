@@ -17,6 +17,7 @@ import numpy as np
 from fastai_ext.base.tables import read_text
 from fastai_ext.data.listing import PREDICTION_SIGNATURE
 from fastai_ext.data.pair import Decoded, Pair
+from fastai_ext.data.rasterize.index import DrawnMask
 from fastai_ext.errors import DataError
 from fastai_ext.imaging.decoding import read_mask
 
@@ -111,6 +112,8 @@ def is_unchanged_prediction(pair: Pair) -> bool:
     it counts as unchanged for as long as it has the comment.
     """
     mask = pair.mask_source
+    if isinstance(mask, DrawnMask) and mask.is_draft is not None:
+        return mask.is_draft
     path = pair.annotation or (mask.path if isinstance(mask, Decoded) else None)
     if path is None or not (comment := comment_of(path)):
         return False

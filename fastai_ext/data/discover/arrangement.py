@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from fastai_ext.data.discover.unused import (
     unused_files,
     used_files,
 )
+from fastai_ext.data.drafts import RECORD_NAME
 from fastai_ext.data.formats import sound_parts
 from fastai_ext.data.formats.labelme import is_converted
 from fastai_ext.data.formats.layout import TRAINING, Layout, other_splits, subfolders
@@ -100,7 +101,7 @@ def _find(path: Path, options: DataOptions, guesses: Sequence[_Guess], is_early:
             raise DataError([*questions, *error.faults]) from None
         raise
     masks = {pair.image: pair.mask for pair in layout.pairs if isinstance(pair.mask, Path)}
-    if not _are_masks(layout, masks) or any(map(_has_corrected_polygons, masks.values())):
+    if not _are_masks(layout, masks) or _are_corrected(masks.values()):
         layout = annotations() or layout
     if is_early or layout.source.reader != "folders" or layout.source.layers or layout.table:
         return layout
@@ -136,6 +137,16 @@ def _are_masks(layout: Layout, masks: dict[Path, Path]) -> bool:
     return len(layout.pairs) - twins > lone or any(
         mask not in jpegs and (mask.parent, mask.suffix) != (image.parent, image.suffix)
         for image, mask in masks.items()
+    )
+
+
+def _are_corrected(masks: Collection[Path]) -> bool:
+    """Return whether masks were predicted with drafts, LabelMe's or COCO's, that have changed."""
+    folders = {folder for own in {mask.parent for mask in masks} for folder in (own, *own.parents)}
+    drafts = (folder for folder in folders if os.path.isfile(folder / RECORD_NAME))
+    return any(map(_has_corrected_polygons, masks)) or (
+        not all(is_uncorrected(file) for folder in drafts for file in folder.glob("*.json"))
+        and any(map(is_prediction, masks))
     )
 
 

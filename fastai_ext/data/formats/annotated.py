@@ -14,6 +14,7 @@ import numpy as np
 
 from fastai_ext.base.limits import MOST_CLASSES
 from fastai_ext.data.classes import ClassTable, background_of
+from fastai_ext.data.drafts import DraftRecord, are_unchanged
 from fastai_ext.data.formats.image_finder import ImageFinder
 from fastai_ext.data.formats.layout import Layout, Pairing
 from fastai_ext.data.listing import is_hidden
@@ -128,6 +129,8 @@ class Annotations:
     skip_unpaired: bool = False
     declared: list[str] = field(default_factory=list)
     exact: dict[str, str] = field(default_factory=dict)  # the classes of the model that drew them
+    overlapping: bool | None = None  # whether that model's classes overlap
+    records: dict[Path, DraftRecord | None] = field(default_factory=dict)  # of COCO drafts, by file
     images: list[ImageAnnotation] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)  # the shapes with no area, by kind
     unnamed_shapes: int = 0  # those without a class, whose pixels are ignored
@@ -142,7 +145,12 @@ class Annotations:
 
     def find_upload(self, name: str, file: Path, split: str | None) -> Path | None:
         """Find an image by its name on Label Studio's server, or else by its original name."""
-        find = self.finder.find
+        if file not in self.records:
+            self.records[file] = DraftRecord.of(file)
+        finder, record = self.finder, self.records[file]
+        if record and not finder.images and (image := record.image(name, file, finder.root)):
+            return image
+        find = finder.find
         return find(name, file, split) or find(_UPLOAD.sub("", name), file, split)
 
     def files_above(self, files: Iterable[Path], pattern: str) -> list[Path]:
@@ -187,6 +195,13 @@ class Annotations:
             DataError: `files` hold no outline, or none of their images is there.
         """
         self._check(files)
+        records = [*filter(None, self.records.values())]
+        if records and all(self.records.values()):  # beside the user's own files, theirs hold
+            self.exact = {class_name(name): name for record in records for name in record.classes}
+            self.overlapping = any(record.overlapping for record in records)
+        if self.overlapping:  # what nobody drew on then has no class, and isn't unlabelled
+            self.exact = {"background": "background", **self.exact}
+        unchanged = {it.image for it in self.images if are_unchanged(it.shapes or (), it.size)}
         used = {shape.label for entry in self.images for shape in entry.shapes or ()}
         title = f"the {self.source.name} files' classes"
         table, values = class_table(self.declared, used, title, self.exact)
@@ -211,7 +226,9 @@ class Annotations:
                 else:
                     drawn = [(values[shape.label], *shape[1:4]) for shape in shapes]
                     place = index.add(size, [*ground, *drawn])
-                    mask = DrawnMask(index, place, file, image, embedded)
+                    # An image with no shape can't show that anybody has looked at it.
+                    is_draft = image in unchanged or not shapes if unchanged or records else None
+                    mask = DrawnMask(index, place, file, image, embedded, is_draft)
                     pair = Pair(
                         self.finder.pair_name(image, self.is_early), image, mask, embedded, file
                     )
@@ -225,6 +242,7 @@ class Annotations:
                 splits.setdefault(split, Pairing()).lone_images.append(image)
         source = replace(self.source, skips_lone_images=lists_images)
         layout = Layout(source, self.finder.root, splits, table, ids_are_known=True)
+        layout.overlapping = self.overlapping
         if blanks:
             text = f"{len(blanks)} image(s) have no shape, and count as background"
             layout.notes.append(f"{text}: {some((image.name for image in blanks), 3)}.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastai_ext.base.tables import read_text
+from fastai_ext.data.drafts import DraftRecord
 from fastai_ext.data.formats.annotated import IGNORED, Annotations, Shape, class_name, stated_size
 from fastai_ext.data.formats.layout import Layout
 from fastai_ext.data.rasterize.drawing import box_corners, floats, integers
@@ -89,6 +90,7 @@ def _add_images(path: Path, content: dict[str, Any], found: Annotations) -> None
         raise DataError([Fault(str(path), "is in COCO's panoptic format", remedy)])
     names = _categories(content.get("categories") or [], notes)
     found.declared += names.values()
+    found.records[path] = DraftRecord.of(path, content.get("info"))
 
     shapes: dict[str, list[Shape]] = {str(image["id"]): [] for image in content["images"]}
     if len(shapes) != len(content["images"]):

@@ -54,16 +54,17 @@ def knows(path: Path, sample: str) -> bool:
 
 def read(files: Sequence[Path], found: Annotations) -> Layout:
     """Read the files. An image without one may be empty or not yet done, so it is unpaired."""
-    classes, all_predicted = {}, True
+    classes, all_predicted, overlapping = {}, True, False
     for path in files:
         with reading(path):
             content = json.loads(read_text(path))
             if is_predicted := has_signature(ascii(content.get("comment")).encode()):
                 classes.update({class_name(name): str(name) for name in content["classes"]})
+                overlapping |= content.get("overlapping") is True
             found.images.append(_annotation(path, content, found, is_predicted))
             all_predicted &= is_predicted
     if all_predicted:  # beside the user's own files, their numbering holds
-        found.exact = classes
+        found.exact, found.overlapping = classes, overlapping
     return found.layout(files, lists_images=False)
 
 

@@ -60,6 +60,7 @@ class Layout:
     splits: dict[str, Pairing]
     table: ClassTable | None = None  # the format's own classes
     ids_are_known: bool = False  # the masks hold exactly that table's ids, so nothing is inferred
+    overlapping: bool | None = None  # whether the classes overlap, if the files say so
     notes: list[str] = field(default_factory=list)  # what was decided
     warnings: list[str] = field(default_factory=list)  # notes that the user is also warned of
     faults: list[Fault] = field(default_factory=list)

@@ -93,6 +93,7 @@ class DrawnMask:
     file: Path
     image: Path
     image_source: ImageSource | None = None
+    is_draft: bool | None = None  # among COCO drafts, whether nobody has changed it
 
     @property
     def name(self) -> str:
@@ -130,7 +131,9 @@ class DrawnMask:
 
         The mask is drawn again only if the values that it `held`, or the outlines, leave a doubt.
         """
-        shapes = [shape for shape in self.shapes() if shape[0] in classes]
+        shapes = [
+            shape for shape in self.shapes() if shape[0] in classes and shape[1] != "everything"
+        ]
         is_lost = any(shape[0] not in held for shape in shapes)
         in_doubt = is_lost or (not self.index.by_area and may_cover(shapes))
         return hidden(shapes, self.read().values) if in_doubt else []
