@@ -86,9 +86,11 @@ def test_where_classes_overlap_a_lacking_one_is_ignored(tmp_path):
     for folder in other.glob("masks/*/dent"):
         shutil.rmtree(folder)
     data = joined(other, write_overlapping(tmp_path / "a", 2, 1))
-    assert data.overlapping and data.classes == ["rust", "scratch", "dent"]
+    assert data.overlapping
+    assert data.classes == ["rust", "scratch", "dent"]
     partial, whole = (data["val"][index][1] for index in (0, 1))
-    assert partial.amax((1, 2)).tolist() == [1, 1, 255] and partial[2].min() == 255
+    assert partial.amax((1, 2)).tolist() == [1, 1, 255]
+    assert partial[2].min() == 255
     assert torch.equal(whole, fx.open_dataset(tmp_path / "a")["val"][0][1][[1, 2, 0]])
 
 

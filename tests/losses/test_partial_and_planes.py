@@ -46,4 +46,5 @@ def test_no_loss_prefers_the_background_to_a_lacking_class(loss):
     loss.partial_labels = {4: PartialLabel([1], 0)}
     value = loss(logits, target + 4)
     torch.testing.assert_close(value, loss(logits[:, [1, 0, 2, 3]], target + 4))
-    assert value < 3 and torch.autograd.grad(value, logits)[0][:, 2].sum() > 0
+    assert value < 3
+    assert torch.autograd.grad(value, logits)[0][:, 2].sum() > 0
