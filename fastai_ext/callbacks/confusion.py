@@ -109,7 +109,7 @@ def _scored(target: Tensor, predicted: Tensor, ignored: int | None) -> Tensor:
     learn = running_learner()
     if learn is None or ignored is None or not (labels := vars(learn.data).get("partial_labels")):
         return target
-    return scored_labels(target, predicted, labels, ignored)
+    return scored_labels(target, to_tensor(predicted), labels, ignored)
 
 
 def _planes_for(target: Tensor, scores: Tensor) -> Tensor:
@@ -264,7 +264,7 @@ class SegmentationMetrics(LearnerMetrics):
 
     @cm.setter
     def cm(self, counts: ConfusionMatrix) -> None:
-        vars(self)["cm"] = counts
+        self.__dict__["cm"] = counts
 
     @property
     def iou(self) -> np.ndarray:

@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from fastai_ext.base.targets import PartialLabel
 from fastai_ext.data.bands import decide_byte_white
 from fastai_ext.data.class_maps import ClassMap, JointClasses, MappedSplit, find_class
 from fastai_ext.data.dataset import SegmentationData, existing
+from fastai_ext.data.discover.labels.class_files import find_class_file
 from fastai_ext.data.formats.readers import annotation_files
 from fastai_ext.data.manifest import DataOptions, Manifest
 from fastai_ext.data.overlap import blank_class
@@ -60,6 +62,13 @@ class _Set(NamedTuple):
         names, background = self.manifest.labels.classes, self.background
         return [name for label, name in enumerate(names) if label != background]
 
+    @property
+    def has_names(self) -> bool:
+        """Whether its files or its user named the classes, which are otherwise made up."""
+        labels, source = self.manifest.labels, self.manifest.source
+        given = self.manifest.options.classes
+        return bool(labels.class_file or labels.value_names or source.guessed_classes or given)
+
     def samples(self, number: int) -> Iterator[_Sample]:
         # A pattern's groups, such as patients, go on from one set into the next.
         prefix = "" if self.manifest.options.group else f"{number}/"
@@ -83,7 +92,8 @@ def join_datasets(first: SegmentationData, *others: SegmentationData) -> Segment
         others: More such results.
 
     Raises:
-        DataError: The sets' images differ in their bands or their depth.
+        DataError: The sets' images differ in their bands or their depth, or only one of the
+            sets names its classes.
         InputError: A set isn't from `open_dataset`, or is given twice.
     """
     if not others:
@@ -148,8 +158,15 @@ def options_for_each(roots: Sequence[Path], options: DataOptions) -> list[DataOp
     """Return each set's options. Those about files don't apply to a later set of annotations."""
     kept = ("skip_unpaired", "val_share", "seed", "fold", "group", "overlapping")
     bare = DataOptions(**{name: getattr(options, name) for name in kept})
-    later = (annotation_files(existing(root), bare).by_format for root in roots[1:])
-    return [options, *(bare if formats else options for formats in later)]
+
+    def of_later(root: Path) -> DataOptions:
+        if annotation_files(root, bare).by_format:
+            return bare
+        return (
+            replace(options, classes=None) if root.is_dir() and find_class_file(root) else options
+        )
+
+    return [options, *(of_later(existing(root)) for root in roots[1:])]
 
 
 def _check_alike(sets: list[_Set], samples: list[_Sample]) -> float:
@@ -159,6 +176,14 @@ def _check_alike(sets: list[_Set], samples: list[_Sample]) -> float:
     for number, own in enumerate(sets):
         if stamps[number] in stamps[:number]:
             raise InputError(f"{own.data.root} is named twice. Name each data set once.")
+        is_apart = all(find_class(name, first.objects) is None for name in own.objects)
+        if is_apart and own.has_names != first.has_names:
+            unnamed, named = (first, own) if own.has_names else (own, first)
+            finding = (
+                f"doesn't name its classes, so they can't be matched with {some(named.objects)}"
+            )
+            remedy = "Add a classes.txt, with the name of each of its labels on a line."
+            raise DataError([Fault(str(unnamed.data.root), finding, remedy)])
         if own.manifest.bands != first.manifest.bands:
             finding = (
                 f"has images of {own.manifest.bands} bands, and {first.data.root} of "
@@ -253,7 +278,7 @@ def _mapped(
             is_early=first.manifest.is_early,
         )
     # Where there is no background, a wrong find is charged to the commonest class that it may be.
-    pixels, partial = sum(split.class_pixels() for split in splits.values()), {}
+    pixels, partial = np.sum([split.class_pixels() for split in splits.values()], 0).tolist(), {}
     for each, class_map in zip(sets, maps, strict=True):
         if class_map.lacking and each.background is not None and not classes.overlapping:
             likeliest = max(class_map.lacking, key=pixels.__getitem__)

@@ -80,6 +80,10 @@ def class_pixels(dataset: Any, n_classes: int, *, ignore_index: IgnoreIndex = "a
     if counts_own_pixels(dataset):
         return dataset.class_pixels()
     counts = ConfusionMatrix(n_classes, ignore_index=ignore_index_for(n_classes, ignore_index))
-    for _, mask in _samples(dataset):
-        counts.update(_pixels(mask), _pixels(mask))
-    return counts.intersection
+    in_planes = np.zeros(n_classes, np.int64)
+    for _, item in _samples(dataset):
+        if (mask := _pixels(item)).ndim == 3 and len(mask) == n_classes > 1:  # they overlap
+            in_planes += (mask == 1).sum((1, 2)).numpy(force=True)
+        else:
+            counts.update(mask, mask)
+    return counts.intersection + in_planes

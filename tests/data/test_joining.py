@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 
 import fastai_ext as fx
-from fastai_ext.data.joining import join_datasets, with_classes
-from fastai_ext.errors import InputError
+from fastai_ext.data.joining import join_datasets, options_for_each, with_classes
+from fastai_ext.data.manifest import DataOptions
+from fastai_ext.errors import DataError, InputError
 from tests.data.annotated import SIZE, block, coco, encoded, polygon, write
 from tests.data.overlapping import write_overlapping
 
@@ -99,6 +100,20 @@ def test_a_set_takes_a_models_classes_only_if_it_has_no_others(tmp_path):
     assert with_classes(data, ["background", "fox"]) is data
     mask = with_classes(data, ["big dog", "background", "fox"])["val"][0][1]
     np.testing.assert_array_equal(mask, np.select([block(*DOG), block(*FOX)], [0, 2], 1))
+
+
+@pytest.mark.filterwarnings("ignore:There is no class file")
+def test_a_set_without_names_is_not_taken_for_new_classes(tmp_path):
+    (by_hand(tmp_path / "a") / "classes.txt").unlink()
+    with pytest.raises(DataError, match=r"(?s)a\b.*doesn't name its classes"):
+        joined(tmp_path / "a", drafts(tmp_path / "b"))
+
+
+def test_the_first_sets_options_dont_rename_a_later_sets_classes(tmp_path):
+    roots = by_hand(tmp_path / "a"), by_hand(tmp_path / "b"), drafts(tmp_path / "c")
+    each = options_for_each(roots, DataOptions(classes=["x", "y", "z"], first_label=1, fold="1/2"))
+    found = [(it.classes, it.first_label, it.fold) for it in each]
+    assert found == [(["x", "y", "z"], 1, "1/2"), (None, 1, "1/2"), (None, 0, "1/2")]
 
 
 def test_a_set_that_is_named_twice_is_refused(tmp_path):
