@@ -47,7 +47,7 @@ def _add_precision(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=choices, help="of prediction (the run's, or fp32)")
 
 
-def _add_scoring_options(parser: argparse.ArgumentParser, split: str = "val") -> None:
+def _add_data_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", type=Path, metavar="DIR", help="other data than the run's own")
     parser.add_argument(
         "--set",
@@ -57,6 +57,10 @@ def _add_scoring_options(parser: argparse.ArgumentParser, split: str = "val") ->
         metavar="data.KEY=VALUE",
         help="how to read it, as in a config",
     )
+
+
+def _add_scoring_options(parser: argparse.ArgumentParser, split: str = "val") -> None:
+    _add_data_options(parser)
     parser.add_argument("--split", help=f"train, val or test ({split})")
     parser.add_argument("--json", action="store_true", help="print only JSON")
     _add_prediction_options(parser)
@@ -165,22 +169,44 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--overlay", action="store_true", help="also write STEM.overlay.jpg")
     add = predict.add_argument
     add("--confidence", action="store_true", help="also write STEM.confidence.png")
-    add("--polygons", action="store_true", help="also write STEM.json, to correct in LabelMe")
+    add = predict.add_mutually_exclusive_group().add_argument
+    add(
+        "--drafts", choices=["coco", "labelme"], help="also write polygons, to correct in an editor"
+    )
+    add("--polygons", dest="drafts", action="store_const", const="labelme", help="--drafts labelme")
+    add = predict.add_argument
     add("--areas", action="store_true", help="also write areas.csv, with each class's pixels")
+    add("--objects", action="store_true", help="also write objects.csv, and any verdicts.csv")
+    add("--min-area", type=int, metavar="N", help="least pixels of an object (as the run chose)")
+    add("--pixel-size", metavar="LENGTH", help="such as 0.5mm, for the objects' areas")
     _add_prediction_options(predict)
     _add_precision(predict)
 
     export = command("export", "write a run's best model as one file")
     _add_trust(export)
     add = export.add_argument
-    add("run", type=Path, metavar="RUN", help="a run folder, or a safetensors file")
+    add(
+        "runs",
+        type=Path,
+        nargs="+",
+        metavar="RUN",
+        help="a run folder or a safetensors file; several are averaged",
+    )
     add("file", type=Path, metavar="FILE", help="model.safetensors or model.onnx")
     add(
         "--threshold",
         type=number_or_tuned,
         metavar="P|tuned",
-        help="for two classes, the probability from which a pixel is the object",
+        help="for two classes, or classes that overlap: the probability from which a pixel has one",
     )
+    add(
+        "--max-miss-rate",
+        type=float,
+        metavar="SHARE",
+        help="add a rule that rejects images, and misses at most this share of the faulty ones",
+    )
+    _add_data_options(export)
+    export.set_defaults(split=None)
     add("--dtype", help="of an ONNX file's input: uint8, uint16, int16 or float32 (as trained)")
 
     compare = command("compare", "tell whether runs differ by more than noise")

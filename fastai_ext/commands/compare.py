@@ -13,7 +13,6 @@ from fastai_ext.commands.flags import (
 from fastai_ext.commands.output import say, short, show, stdout_kept_for_json
 from fastai_ext.errors import some
 from fastai_ext.evaluation.scores import percent
-from fastai_ext.inference.decision import object_class
 from fastai_ext.metrics.bootstrap import count_groups
 from fastai_ext.report.terminal import text_table
 from fastai_ext.runs.comparison import Comparison, RunSet, compare_runs
@@ -69,7 +68,7 @@ def _as_json(found: Comparison) -> dict[str, Any]:
         "split": found.split,
         "images": runs[0]["images"],
         "groups": runs[0]["groups"],
-        "object_class": object_class(found.classes),
+        "object_class": found.object_class,
         "runs": runs,
         "sets": sets,
         "differences": {
@@ -97,7 +96,7 @@ def _as_text(found: Comparison) -> str:
     sets, has_sets = found.sets, any(len(row.runs) > 1 for row in found.sets)
     names = [f"#{place}" if has_sets else row.runs[0].name for place, row in enumerate(sets, 1)]
     # Two classes are judged by the object's IoU.
-    label = object_class(found.classes)
+    label = found.object_class
     lead, heading = (
         (_MIOU, "mIoU") if label is None else (label + 1, f"{short(found.classes[label])} IoU")
     )

@@ -16,7 +16,7 @@ from fastai_ext.report.terminal import text_table
 from fastai_ext.runs.folder import RunFolder
 from fastai_ext.runs.scoring import TrainedModel
 
-__all__ = ["run", "score_table"]
+__all__ = ["run", "score_table", "verdict_lines"]
 
 _HEADINGS = {
     "iou": "IoU",
@@ -75,6 +75,33 @@ def _object_lines(scores: dict[str, Any], over: str) -> list[str]:
     return lines
 
 
+def _counts_of_objects(objects: dict[str, Any] | None) -> str:
+    if objects is None:
+        return ""
+    named = [(short(row["name"]), row) for row in objects["per_class"]]
+    named += [("{:,} to {:,} px".format(*row["pixels"]), row) for row in objects["per_size"]]
+    keys = ["found", "missed", "invented"]
+    rows = [
+        ["objects", *keys],
+        *([name, *(f"{row[key]:,}" for key in keys)] for name, row in named),
+    ]
+    note = f"\nPredicted regions under {objects['min_area']:,} px don't count, as chosen on val."
+    return text_table(rows, ["left", *["right"] * len(keys)]) + note * bool(objects["min_area"])
+
+
+def verdict_lines(verdicts: dict[str, Any]) -> str:
+    """Format the rule and the rates of `ImageScores.as_dict`."""
+    lines = [f"An image is rejected from the score {verdicts['threshold']:.4g}."]
+    for title, key, errors, kind in (
+        ("miss rate", "miss_rate", "missed", "faulty"),
+        ("false-reject rate", "false_reject_rate", "false_rejects", "sound"),
+    ):
+        if verdicts[kind]:
+            rate = _with_interval(verdicts, key, f", over {verdicts[f'{kind}_groups']} group(s)")
+            lines.append(f"{title} {rate}: {verdicts[errors]} of {verdicts[kind]} {kind} images")
+    return "\n".join(lines)
+
+
 def score_table(scores: dict[str, Any]) -> str:
     """Format `Evaluation.as_dict()`: the object's scores, a row for each class, and the means."""
     rows = [["class", *_HEADINGS.values()]]
@@ -93,6 +120,8 @@ def score_table(scores: dict[str, Any]) -> str:
         f"pixel accuracy {pixel_acc}, mean accuracy {mean_acc}\n"
         f"mean Dice {dice}, mean boundary F1 {boundary_f1} "
         f"(within {scores['boundary_tolerance']:g} px)",
+        _counts_of_objects(scores["objects"]),
+        scores["verdicts"] and verdict_lines(scores["verdicts"]),
         "\n".join(scores["caveats"]),
     ]
     return "\n\n".join(filter(None, blocks))

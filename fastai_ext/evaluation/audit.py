@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastai_ext.base.progress import track
 from fastai_ext.data.scan import count_values
+from fastai_ext.errors import InputError
 from fastai_ext.evaluation.scores import as_split, ignored_in, naming_pair
 from fastai_ext.inference.decision import RowScores, label_dtype
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
@@ -61,6 +62,11 @@ def rank_pairs(
     predictor: Predictor, pairs: Any, options: PredictOptions = AS_TRAINED
 ) -> list[Suspect]:
     """Return all `(image, mask)` pairs of a split, the most suspect first."""
+    if predictor.card.overlapping:
+        raise InputError(
+            "The audit takes one class for each pixel, and this model's classes overlap. To find "
+            "wrong labels, evaluate it on train, and look at the report's worst images."
+        )
     pairs, suspects = as_split(pairs, predictor.card), []
     for place in track(range(len(pairs)), len(pairs), "Auditing"):
         image, mask = pairs[place]

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +15,7 @@ from fastai_ext.data.formats.layout import split_name
 from fastai_ext.data.seen import are_among, unseen
 from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split
 from fastai_ext.errors import InputError, printable
+from fastai_ext.evaluation.objects import ObjectMatches, match_objects
 from fastai_ext.evaluation.score_names import (
     PER_CLASS,
     Source,
@@ -22,16 +23,19 @@ from fastai_ext.evaluation.score_names import (
     find_columns,
     read_columns,
 )
+from fastai_ext.evaluation.verdicts import ImageScores
 from fastai_ext.imaging.card import ModelCard
-from fastai_ext.inference.decision import RowScores, object_class
+from fastai_ext.inference.decision import RowScores, background_class, object_of
 from fastai_ext.inference.inputs import ImageMismatch
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
 from fastai_ext.inference.predictor import Predictor, read_scores
+from fastai_ext.inference.verdict import FaultScores
 from fastai_ext.metrics.bootstrap import count_groups, iou_scores, miou_interval
 from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE, BoundaryF1
 from fastai_ext.metrics.confusion import ConfusionMatrix
 from fastai_ext.metrics.counts import ratio
 from fastai_ext.metrics.curve import PrecisionRecallCurve
+from fastai_ext.metrics.overlapping import OverlapBoundaryF1, OverlapCounts
 
 __all__ = [
     "IMAGE_HEADER",
@@ -62,23 +66,29 @@ class Scores:
         overlaps: `(images, 2, classes)` intersections and unions.
         curve: For two classes, the object's scores at every threshold.
         by_image: Each image's value of some columns.
+        objects: Each true and each invented object, if the classes are sparse objects.
+        verdicts: Each image's score for a fault, if the card has a rule.
         split: The split's name. A threshold is tuned on "val" alone.
         pairs: The pairs that were scored.
         n_trained_on: How many of the images the model was trained on, as far as is known.
         n_chosen_on: How many of them took part in choosing its epoch.
+        n_rule_chosen_on: How many of them took part in choosing its verdict rule.
         n_left_out: How many more images the split has, which the model was trained on.
     """
 
     card: ModelCard
-    confusion: ConfusionMatrix
+    confusion: ConfusionMatrix | OverlapCounts
     overlaps: np.ndarray
     boundaries: BoundaryF1
     curve: PrecisionRecallCurve | None
     by_image: dict[str, np.ndarray]
+    objects: ObjectMatches | None
+    verdicts: ImageScores | None
     split: str
     pairs: CheckedSplit
     n_trained_on: int
     n_chosen_on: int
+    n_rule_chosen_on: int
     n_left_out: int
 
     @property
@@ -108,7 +118,7 @@ class Scores:
         """Return each class's scores, with None for those that are 0/0."""
         counters = {"cm": self.confusion, "boundaries": self.boundaries}
         scores = {key: getattr(counters[it.counter], it.attribute) for key, it in PER_CLASS.items()}
-        pixels = self.confusion.matrix.sum(1).tolist()
+        pixels = self.confusion.true_pixels.tolist()
         return [
             {"id": index, "name": name, "pixels": pixels[index]}
             | {key: _defined(values[index]) for key, values in scores.items()}
@@ -121,7 +131,7 @@ class Scores:
 
     def _object(self) -> dict[str, Any] | None:
         """Return the object's scores, if there are two classes and it is true or predicted."""
-        index = object_class(self.classes)
+        index = object_of(self.card)
         if index is None or not self.confusion.union[index]:
             return None
         interval = self._interval([index])
@@ -134,7 +144,7 @@ class Scores:
         """Return the scores of the images without a relative in train, if some have one."""
         if not (is_related := np.array(self.pairs.is_related_to_train)).any():
             return None
-        overlaps, index = self.overlaps[~is_related], object_class(self.classes)
+        overlaps, index = self.overlaps[~is_related], object_of(self.card)
         scores = iou_scores(overlaps.sum(0))
         found = None if index is None else _defined(scores[index + 1])
         return {"images": len(overlaps), "miou": _defined(scores[0]), "object_iou": found}
@@ -153,6 +163,13 @@ class Scores:
             some = "These" if self.n_chosen_on == n_images else f"{self.n_chosen_on} of these"
             what = "the epoch and the threshold" if rule.tuned_on else "the epoch"
             found.append(f"{some} images chose {what}, so expect a little less on new ones.")
+        if count := self.n_rule_chosen_on:
+            some = "these same" if count == n_images else f"{count} of these"
+            found.append(
+                f"The verdict rule was chosen on {some} images, so expect more misses on new ones."
+            )
+        if self.verdicts and self.card.verdict:
+            found += filter(None, [self.verdicts.shortfall(self.card.verdict)])
         if unrelated := self._unrelated():
             related = f"{n_images - unrelated['images']} of these images have a relative in train"
             is_object = unrelated["object_iou"] is not None
@@ -176,6 +193,16 @@ class Scores:
         """The threshold with the object's best IoU. None but on val, with two classes present."""
         tuned = self._tuned()
         return None if tuned is None else tuned["threshold"]
+
+    def with_best_min_area(self) -> Self:
+        """Return the scores with the least area of an object on the card that does best here."""
+        least = self.objects.best_min_area() if self.objects and self.split == "val" else 0
+        return replace(self, card=replace(self.card, min_area=least))
+
+    def _verdicts(self) -> dict[str, Any] | None:
+        if self.verdicts is None or (rule := self.card.verdict) is None:
+            return None
+        return self.verdicts.as_dict(rule) | {"chosen_on": self.n_rule_chosen_on}
 
     def as_dict(self) -> dict[str, Any]:
         """Return all scores as plain values from 0 to 1, with 95% intervals over images."""
@@ -202,7 +229,10 @@ class Scores:
             "mean_precision": self.confusion.mean_precision,
             "mean_boundary_f1": _defined(self.boundaries.mean_f1),
             "boundary_tolerance": self.boundaries.tolerance,
+            "overlapping": self.card.overlapping,
             "per_class": self.per_class(),
+            "objects": self.objects and self.objects.as_dict(self.card),
+            "verdicts": self._verdicts(),
         }
 
 
@@ -210,9 +240,9 @@ def _defined(score: float) -> float | None:
     return None if math.isnan(score) else float(score)
 
 
-def _image_columns(classes: list[str]) -> dict[str, Source]:
-    columns = find_columns(PER_CLASS, classes) if len(classes) == 2 else {}
-    found = object_class(classes)
+def _image_columns(card: ModelCard) -> dict[str, Source]:
+    found = object_of(card)
+    columns = {} if found is None else find_columns(PER_CLASS, card.classes)
     return _IMAGE_MEANS | {name: source for name, source in columns.items() if source.item == found}
 
 
@@ -221,7 +251,7 @@ def as_split(pairs: Any, card: ModelCard) -> CheckedSplit:
     if isinstance(pairs, CheckedSplit):
         return pairs
     ignored = NO_LABEL if card.ignore_index is None else card.ignore_index
-    return CustomSplit(pairs, len(card.classes), ignored)
+    return CustomSplit(pairs, len(card.classes), ignored, card.overlapping)
 
 
 def judged_pairs(pairs: CheckedSplit, card: ModelCard, split: str) -> CheckedSplit:
@@ -249,16 +279,36 @@ def _predict(
     mask: Tensor,
     options: PredictOptions,
     curve: PrecisionRecallCurve | None,
-) -> np.ndarray:
-    """Return an image's labels. The same pass of the model gives `curve` its probabilities."""
-    if curve is None:
-        return predictor.predict(image, **options.changed())
+) -> tuple[np.ndarray, float]:
+    """Return an image's labels, and its score if there is a verdict rule. Add it to `curve`."""
+    card, faults = predictor.card, FaultScores(predictor.card)
+    if curve is None and card.verdict is None:
+        return predictor.predict(image, **options.changed()), math.nan
 
     def read(chunk: RowScores) -> list[Tensor]:
-        curve.update(chunk.probabilities()[0, curve.positive], mask[..., chunk.rows, :])
-        return [chunk.labels(predictor.card)[0]]
+        if curve is not None:
+            curve.update(chunk.probabilities()[0, curve.positive], mask[..., chunk.rows, :])
+        if card.verdict:
+            faults.read(chunk)
+        return [chunk.labels(card)[0]]
 
-    return read_scores(predictor, [image], options, read)[0]
+    return read_scores(predictor, [image], options, read)[0], float(faults.values[0])
+
+
+def _counters(card: ModelCard, tolerance: float, ignored: int | None) -> tuple[Any, BoundaryF1]:
+    """Return empty counts of the pixels and of the boundaries."""
+    n_classes, overlapping = len(card.classes), card.overlapping
+    pixels = (OverlapCounts if overlapping else ConfusionMatrix)(n_classes, ignore_index=ignored)
+    kind = OverlapBoundaryF1 if overlapping else BoundaryF1
+    return pixels, kind(n_classes, tolerance=tolerance, ignore_index=ignored)
+
+
+def _are_sparse(total: ConfusionMatrix | OverlapCounts, card: ModelCard) -> bool:
+    """Return whether most pixels are the background, or if classes overlap, lack each class."""
+    if card.overlapping:
+        return bool((2 * total.true_pixels < total.matrix.sum((1, 2))).all())
+    background = background_class(card)
+    return background is not None and 2 * total.true_pixels[background] > total.true_pixels.sum()
 
 
 def count_scores(
@@ -284,18 +334,24 @@ def count_scores(
     card, n_classes = predictor.card, len(predictor.classes)
     whole = as_split(pairs, card)
     pairs, ignored = judged_pairs(whole, card, split), ignored_in(whole)
-    found, columns = object_class(card.classes), _image_columns(card.classes)
+    if whole.overlapping != card.overlapping:
+        kinds = ("data", "model") if whole.overlapping else ("model", "data")
+        raise InputError(
+            "The {}'s classes overlap, and the {}'s don't. Read the data as the model's own was "
+            "read, with the data option overlapping.".format(*kinds)
+        )
+    found, columns, background = object_of(card), _image_columns(card), background_class(card)
     curve = None if found is None else PrecisionRecallCurve(found, ignore_index=ignored)
 
-    total, overlaps = ConfusionMatrix(n_classes), np.zeros((len(pairs), 2, n_classes), np.int64)
-    boundaries = BoundaryF1(n_classes, tolerance=tolerance)
+    total, boundaries = _counters(card, tolerance, None)
+    overlaps, objects, images = np.zeros((len(pairs), 2, n_classes), np.int64), [], []
     by_image = {column: np.empty(len(pairs)) for column in columns}
     for place in track(range(len(pairs)), len(pairs), "Evaluating"):
         image, mask = pairs[place]
         with naming_pair(pairs, place):
-            labels = _predict(predictor, image, mask, options, curve)
-        confusion = ConfusionMatrix(n_classes, ignore_index=ignored)
-        outlines = BoundaryF1(n_classes, tolerance=tolerance, ignore_index=ignored)
+            labels, fault = _predict(predictor, image, mask, options, curve)
+        mask = pairs.mask_to_score(place, mask, labels)
+        confusion, outlines = _counters(card, tolerance, ignored)
         confusion.update(labels, mask)
         outlines.update(labels, mask)
         overlaps[place] = confusion.intersection, confusion.union
@@ -303,7 +359,12 @@ def count_scores(
             by_image[column][place] = score
         total.add(confusion)
         boundaries.add(outlines)
-    if not overlaps.any():
+        if card.overlapping or background is not None:
+            objects.append(match_objects(labels, mask.numpy(force=True), card, ignored))
+        if card.verdict:
+            is_faulty = confusion.true_pixels[np.arange(n_classes) != background].any()
+            images.append((fault, is_faulty, not is_faulty and confusion.matrix.any()))
+    if not total.matrix.any():
         raise InputError(
             f"The split has {len(pairs)} images and no labelled pixel. Choose another."
         )
@@ -314,10 +375,13 @@ def count_scores(
         boundaries=boundaries,
         curve=curve,
         by_image=by_image,
+        objects=ObjectMatches(*np.concatenate(objects).T) if _are_sparse(total, card) else None,
+        verdicts=ImageScores.of(images, pairs.groups) if images else None,
         split=split,
         pairs=pairs,
         n_trained_on=sum(are_among(pairs, card.trained_on)) if split_name(split) == "train" else 0,
         n_chosen_on=sum(are_among(pairs, card.chosen_on)),
+        n_rule_chosen_on=sum(are_among(pairs, card.verdict.chosen_on if card.verdict else None)),
         n_left_out=len(whole) - len(pairs),
     )
 

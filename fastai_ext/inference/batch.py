@@ -20,16 +20,24 @@ from torch import Tensor
 from fastai_ext.base.files import leftovers, locked, write_bytes
 from fastai_ext.base.progress import track
 from fastai_ext.data.predicted import image_note
-from fastai_ext.data.scan import count_values
 from fastai_ext.errors import DataError, Fault, cause_of, printable, some
 from fastai_ext.imaging.decoding.pixels import refusal
-from fastai_ext.inference.areas import AreaRow, add_areas, earlier_rows
 from fastai_ext.inference.decision import RowScores
+from fastai_ext.inference.drafts import CocoDraft, add_coco, coco_draft, earlier_coco
 from fastai_ext.inference.inputs import ImageMismatch, check_all_channels
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
-from fastai_ext.inference.outputs import Output, OutputPlan, Prediction, identity, of_other_images
+from fastai_ext.inference.outputs import (
+    ImagePlan,
+    OutputPlan,
+    Prediction,
+    identity,
+    of_other_images,
+)
 from fastai_ext.inference.predictor import Predictor, read_scores
+from fastai_ext.inference.rows import entry_of, tables_of
 from fastai_ext.inference.sources import Files, no_data_of, read_channels
+from fastai_ext.inference.tables import Entry, add_entries, earlier_entries
+from fastai_ext.inference.verdict import FaultScores
 
 __all__ = ["predict_files"]
 
@@ -50,14 +58,10 @@ class _Job:
     """One image, on its way from its files to its outputs."""
 
     files: Files
-    outputs: dict[Path, Output]
+    plan: ImagePlan
     photo: np.ndarray = field(default_factory=lambda: np.empty(0))
-    maps: Iterable[Any] = ()  # the mask, and any confidence
+    results: dict[str, Any] = field(default_factory=dict)  # fields of its `Prediction`
     faults: list[Fault] = field(default_factory=list)
-
-    @property
-    def mask_path(self) -> Path:
-        return next(iter(self.outputs))
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -97,17 +101,27 @@ def predict_files(
         images go on.
 
     Raises:
-        InputError: The table of areas can't take this model's rows.
+        InputError: A table can't take this model's rows.
     """
     card, steps = predictor.card, predictor.preprocessing
     is_ours = type(predictor) is Predictor  # a subclass may have a `predict` of its own
     size = batch_size or (_GPU_BATCH if predictor.device.type != "cpu" else 1)
     size = size if is_ours and options == AS_TRAINED and steps.window is None else 1
-    masks = {next(iter(paths)) for paths in plan.images.values()}
-    if plan.areas:
-        earlier_rows(plan.areas, card.classes, masks)  # to refuse before the work
-    outputs = _Writer(leftovers(*(path for paths in plan.images.values() for path in paths)))
-    areas: list[AreaRow] = []
+    images, tables = plan.images.values(), tables_of(plan, card)
+    names, masks = {it.name for it in images}, {it.masks[0] for it in images}
+    for table in tables:
+        earlier_entries(table.path, table.header, masks)  # to refuse before the work
+    if plan.coco:
+        earlier_coco(plan.coco, card, names)
+    if plan.verdicts and (changed := options.changed()):
+        warnings.warn(
+            f"The verdict rule was chosen without {' and '.join(changed)}, so it may now miss more "
+            "faulty images.",
+            stacklevel=2,
+        )
+    outputs = _Writer(leftovers(*(path for image in images for path in image.outputs)))
+    entries: dict[Path, list[Entry]] = {table.path: [] for table in tables}
+    drafts: list[CocoDraft] = []
 
     def read(job: _Job) -> _Job:
         files = job.files
@@ -125,29 +139,29 @@ def predict_files(
         largest = max(height * width, math.prod(steps.shape_for(height, width)))
         return max(min(size, _PIXELS_IN_A_BATCH // largest), 1)
 
-    def read_maps(chunk: RowScores) -> Iterator[Tensor]:
-        yield (labels := chunk.labels(card))
-        if plan.confidence:
-            chosen = chunk.probabilities().gather(1, labels.long().unsqueeze(1))[:, 0]
-            yield chosen.mul_(255).round_().byte()
-
     def predict(jobs: list[_Job]) -> list[_Job]:
-        if is_ours or plan.confidence:
-            maps = read_scores(predictor, [job.photo for job in jobs], options, read_maps)
+        if is_ours or plan.confidence or plan.objects or plan.verdicts:
+            results = _results(predictor, [job.photo for job in jobs], options, plan)
         else:
-            maps = [predictor.predict(jobs[0].photo, **options.changed())[None]]
-        for job, *own in zip(jobs, *maps, strict=True):
-            job.maps = own
+            results = {"mask": [predictor.predict(jobs[0].photo, **options.changed())]}
+        for place, job in enumerate(jobs):
+            job.results = {name: values[place] for name, values in results.items()}
         return jobs
 
     def write(job: _Job) -> list[Fault]:
         if not job.faults:
             with job.blamed():
-                found = Prediction(job.files[0], job.photo, image_note(job.photo), card, *job.maps)
+                found = Prediction(
+                    job.files[0], job.photo, image_note(job.photo), card, **job.results
+                )
                 found = found.without(no_data_of(job.files))
                 outputs.write(found, job)
-                if plan.areas:
-                    areas.append(_area_row(found, job.mask_path.relative_to(plan.areas.parent)))
+                for table in tables:
+                    entries[table.path].append(entry_of(table, found, job.plan))
+                if plan.coco:
+                    drafts.append(
+                        coco_draft(found.mask, card, found.source, job.plan.name, plan.coco)
+                    )
         return job.faults
 
     with ThreadPoolExecutor(min(size, 4)) as readers, ThreadPoolExecutor(1) as writer:
@@ -156,8 +170,33 @@ def predict_files(
         done = (job for batch in _batches(loaded, room) for job in _tried(predict, batch))
         for writing in track(_started_ahead(writer, write, done, size), len(plan), "Predicting"):
             yield from (Fault(*map(printable, fault)) for fault in writing.result())
-    if plan.areas:
-        add_areas(plan.areas, card.classes, masks, areas)
+    if plan.coco:
+        add_coco(plan.coco, card, names, drafts)
+    for table in tables:
+        add_entries(table.path, table.header, masks, entries[table.path])
+
+
+def _results(
+    predictor: Predictor, photos: list[np.ndarray], options: PredictOptions, plan: OutputPlan
+) -> dict[str, Any]:
+    """Return the fields of a `Prediction` that the plan needs, each for all the images."""
+    faults = FaultScores(predictor.card)
+    asked = {"mask": True, "confidence": plan.confidence, "fine_confidence": plan.objects}
+
+    def read(chunk: RowScores) -> Iterator[Tensor]:
+        yield (labels := chunk.labels(predictor.card))
+        if plan.confidence or plan.objects:
+            confidence = chunk.confidence(labels)
+        if plan.confidence:
+            yield (confidence * 255).round_().byte()
+        if plan.objects:
+            yield confidence.half()
+        if plan.verdicts:
+            faults.read(chunk)
+
+    maps = read_scores(predictor, photos, options, read)
+    results: dict[str, Any] = dict(zip(filter(asked.get, asked), maps, strict=True))
+    return results | ({"verdict": faults.verdicts()} if plan.verdicts else {})
 
 
 def _started_ahead(
@@ -200,10 +239,10 @@ class _Writer:
 
     def write(self, found: Prediction, job: _Job) -> None:
         """Write one image's outputs, or raise a `DataError`."""
-        contents = {path: output.encode(found, path) for path, output in job.outputs.items()}
-        path = job.mask_path
+        contents = {path: output.encode(found, path) for path, output in job.plan.outputs.items()}
+        path = job.plan.name
         try:
-            with locked(job.mask_path):
+            with locked(path):
                 self._check(found, job)
                 for path, content in contents.items():
                     for leftover in self.leftovers.get(path, ()):  # under the lock, it is a kill's
@@ -218,12 +257,14 @@ class _Writer:
 
     def _check(self, found: Prediction, job: _Job) -> None:
         source = found.source
-        for path, output in job.outputs.items():
+        for path, output in job.plan.outputs.items():
             if identity(earlier := self.written.get(_key(path), source)) != identity(source):
                 raise refusal(source, f"and {earlier} would both be written to {path}.", _RENAME)
             if os.path.isfile(path) and (finding := output.signature.objection(path)):
                 raise refusal(source, f"would overwrite {path}, which {finding}.", _RENAME)
-        if others := [*of_other_images(job.mask_path, found.note)]:
+        if others := [
+            *of_other_images(dict.fromkeys([job.plan.name, *job.plan.masks]), found.note)
+        ]:
             finding = f"isn't known to be the image from which {some(others, 6)} came."
             raise refusal(source, finding, "Predict it into another folder, or delete those files.")
 
@@ -231,11 +272,3 @@ class _Writer:
 def _key(path: Path) -> object:
     """Identify a written file. Once another command replaces it, its number may be used again."""
     return identity(path), path.name.casefold()
-
-
-def _area_row(found: Prediction, mask: Path) -> AreaRow:
-    labels, counts = count_values(found.mask)
-    pixels, is_class = np.zeros(len(found.card.classes), np.int64), labels != found.no_data
-    pixels[labels[is_class]] = counts[is_class]
-    cells = [str(found.source), *found.mask.shape[::-1], *pixels.tolist()]
-    return AreaRow(mask.as_posix(), found.comment, cells)

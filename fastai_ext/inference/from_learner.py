@@ -1,5 +1,6 @@
 """Make the whole card of any Learner's model, and prove it on the Learner's own batches."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,13 +28,16 @@ from fastai_ext.errors import InputError
 from fastai_ext.imaging.card import ImageSet, ModelCard
 from fastai_ext.imaging.palette import default_palette
 from fastai_ext.imaging.preprocessing import Preprocessing
+from fastai_ext.inference.decision import activated, object_of
 from fastai_ext.inference.learner_card import (
     UNNORMALISED,
     card_of,
     is_a,
+    loss_layers,
     name_of,
     noted_as_seen,
     sizes_in,
+    with_submodules,
 )
 from fastai_ext.inference.scorer import TorchScorer, evaluating, first_weight
 from fastai_ext.models.foreign import Segmenter
@@ -65,7 +69,7 @@ def _tensor(item: Any) -> Tensor:
 
 
 class _Originals(Dataset):
-    """A Learner's data set as `(C,H,W)` images and `(H,W)` masks, before its transforms."""
+    """A Learner's data set as `(C,H,W)` images and their masks, before its transforms."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset, self.ignored = dataset, NO_LABEL
@@ -80,12 +84,13 @@ class _Originals(Dataset):
         if isinstance(image, list | tuple | dict):
             raise InputError("The model has several inputs, and a Predictor takes one image.")
         image, mask = _tensor(image), _tensor(first_target(target))
-        if image.ndim != 3 or mask.ndim not in (2, 3) or (mask.ndim == 3 and len(mask) > 1):
+        if image.ndim != 3 or mask.ndim not in (2, 3):
             raise InputError(
                 f"Sample {index} has the shapes {tuple(image.shape)} and {tuple(mask.shape)}. "
                 "Segmentation needs a (C,H,W) image, and an (H,W) mask of class ids."
             )
-        labels = whole_labels(mask.reshape(mask.shape[-2:]))
+        labels = whole_labels(mask.squeeze(0) if mask.ndim == 3 else mask)
+        labels = labels.byte() if labels.ndim == 3 and labels.dtype == torch.bool else labels
         # torch's losses leave out their own label, whatever else is stated.
         return image, labels.masked_fill(labels == NO_LABEL, self.ignored)
 
@@ -109,7 +114,7 @@ def original_pairs(learn: Any, split: str, card: ModelCard) -> Any:
         )
     ignored = ignore_index_for(len(card.classes), card.ignore_index)
     originals.ignored = NO_LABEL if ignored is None else ignored
-    pairs = _NamedSplit(originals, len(card.classes), originals.ignored)
+    pairs = _NamedSplit(originals, len(card.classes), originals.ignored, card.overlapping)
     pairs.names = dataset.x.items if originals.is_block else ()
     return pairs
 
@@ -121,6 +126,7 @@ def proven_card(learn: Any, classes: Sequence[str] | None) -> ModelCard:
         raise InputError(f"A Predictor can't repeat the transform {known.obstacle}. {_REMEDY}")
     loader = data["train_dl"] if data.get("valid_dl") is None else data["valid_dl"]
     image, batch = _first_sample(learn, loader)
+    overlapping = _classes_overlap(learn, _Originals(loader.dl.dataset))
     steps = known.preprocessing or replace(UNNORMALISED, **sizes_in(loader))
     steps = steps.for_bands(len(image)) if not steps.rgb_only else steps
     if steps.levels is None and len(loader.dl.dataset) and not is_a(loader.dl.dataset, "LabelList"):
@@ -136,7 +142,8 @@ def proven_card(learn: Any, classes: Sequence[str] | None) -> ModelCard:
             steps = _with_sizes_that_fit(steps, model, batch[0])
     names = list(classes or known.classes or map(str, range(output.shape[1])))
     names = ["background", *names] if len(names) == 1 else names
-    voids = (label for label, name in enumerate(names) if name.casefold() in VOID_NAMES)
+    labels = ["absent", "present"] if overlapping else names  # the values of a mask
+    voids = (label for label, name in enumerate(labels) if name.casefold() in VOID_NAMES)
     ignored: IgnoreIndex = (
         next(voids, "auto") if known.ignore_index == "auto" else known.ignore_index
     )
@@ -150,7 +157,8 @@ def proven_card(learn: Any, classes: Sequence[str] | None) -> ModelCard:
     card = replace(
         card,
         classes=names,
-        ignore_index=ignore_index_for(len(names), ignored),
+        ignore_index=ignore_index_for(len(labels), ignored),
+        overlapping=overlapping,
         preprocessing=steps,
         trained_on=noted_as_seen(model),
     )
@@ -163,6 +171,28 @@ def all_seen_by(learn: Any, card: ModelCard) -> ImageSet | None:
     if not len(_Originals(learn.data.train_dl.dl.dataset)):
         return card.trained_on
     return images_of(original_pairs(learn, "train", card)) | (card.trained_on or ImageSet())
+
+
+def _classes_overlap(learn: Any, pairs: _Originals) -> bool:
+    """Return whether a Learner trains a sigmoid for each class, and refuse one-hot masks."""
+    if card := vars(learn.data).get("card"):
+        return card.overlapping
+    terms = with_submodules(loss_layers(learn.loss_func))
+    is_binary = any(re.match("BCE|binary_cross_entropy", name_of(term)) for term in terms)
+    if any(getattr(term, "overlapping", None) is True for term in terms):
+        return True
+    if not len(pairs):  # an export
+        return is_binary and len(card_of(learn).classes or ()) > 2
+    if (mask := pairs[0][1]).ndim == 2:
+        return False
+    masks = (pairs[index][1] for index in range(0, len(pairs), -(-len(pairs) // _SAMPLES)))
+    if is_binary or any(((it == 1).sum(0) > 1).any() for it in masks):
+        return True
+    raise InputError(
+        f"Sample 0 has the shapes {tuple(pairs[0][0].shape)} and {tuple(mask.shape)}, and its "
+        "classes aren't seen to overlap. Segmentation needs an (H,W) mask of class ids. For a "
+        "sigmoid for each class, make Predictor(learn.model, classes, overlapping=True)."
+    )
 
 
 def _unchanged(output: Any) -> Any:
@@ -254,9 +284,14 @@ def _prove_output(model: nn.Module, card: ModelCard, images: Tensor, output: Ten
     steps, size = card.preprocessing, images.shape[2:]
     with evaluating(model):
         logits = TorchScorer(model).logits(steps.unstretch(steps.inverse(images.float())), card)
-    ours, output = resize(logits.cpu(), size).softmax(1), resize(output.float().cpu(), size)
-    readings = [output.softmax(1)]
-    if len(card.classes) == 2:  # a model of one channel may end in its sigmoid
+    logits, output = resize(logits.cpu(), size), resize(output.float().cpu(), size)
+    if card.overlapping and output.min() >= 0 and 0 < output.max() <= 1:
+        raise InputError(
+            "The model returns probabilities, and a Predictor of overlapping classes takes logits. "
+            "Move its sigmoid into the loss, as BCEWithLogitsLoss has it."
+        )
+    ours, readings = activated(logits, card.overlapping), [activated(output, card.overlapping)]
+    if object_of(card) is not None:  # a model of one channel may end in its sigmoid
         readings.append(torch.stack([1 - output[:, 1], output[:, 1]], 1))
     error = min(float((ours - theirs).abs().sum(1).mean()) / 2 for theirs in readings)
     if not error <= _OUTPUT_TOLERANCE:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import PureWindowsPath
+from types import GenericAlias
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError, create_model
@@ -11,7 +12,7 @@ from fastai_ext.base.devices import Precision
 from fastai_ext.base.limits import LONGEST_NAME, MOST_BANDS, MOST_CLASSES
 from fastai_ext.base.targets import ignore_index_for
 from fastai_ext.errors import CheckpointError
-from fastai_ext.imaging.card import Decision, ModelCard
+from fastai_ext.imaging.card import Decision, ModelCard, VerdictRule
 from fastai_ext.imaging.decoding import PixelType
 from fastai_ext.imaging.preprocessing import Preprocessing
 from fastai_ext.inference.decision import check_threshold
@@ -19,10 +20,18 @@ from fastai_ext.models.architectures import ARCHITECTURES
 from fastai_ext.models.catalogue import without_sources
 from fastai_ext.models.spec import ModelSpec
 
-__all__ = ["METADATA_KEY", "Header", "decode_header", "encode_header"]
+__all__ = ["METADATA_KEY", "Header", "Member", "decode_header", "encode_header"]
 
 FORMAT = 5
 METADATA_KEY = "fastai_ext"
+
+
+@dataclass(frozen=True)
+class Member:
+    """One of several models whose probabilities are averaged. `spec` is as in `Header`."""
+
+    spec: ModelSpec | None
+    preprocessing: Preprocessing
 
 
 @dataclass(frozen=True)
@@ -34,12 +43,14 @@ class Header:
         model: The name of the model's class, for messages.
         spec: What rebuilds the model, or None if only its author's code can.
         precision: That of the predictor.
+        members: The models of an average, which has no `spec` of its own.
     """
 
     card: ModelCard
     model: str
     spec: ModelSpec | None
     precision: Precision = "fp32"
+    members: tuple[Member, ...] = ()
 
 
 def _stored(kind: Any, *, extra: Literal["forbid", "ignore"] = "forbid", **limits: Any) -> Any:
@@ -63,6 +74,7 @@ _PREPROCESSING = _stored(
     size=int | float | None,
     source_size=Annotated[int, Field(ge=1)] | None,
 )
+_Share = Annotated[float, Field(ge=0, le=1)]
 _CARD = _stored(
     ModelCard,
     extra="ignore",
@@ -70,17 +82,26 @@ _CARD = _stored(
     palette=Annotated[list[tuple[_Level, _Level, _Level]], Field(max_length=MOST_CLASSES)],
     preprocessing=_PREPROCESSING,
     decision=_stored(Decision, tuned_on=Annotated[str, Field(max_length=LONGEST_NAME)] | None),
+    min_area=Annotated[int, Field(ge=0, lt=2**63)],
+    verdict=_stored(VerdictRule, threshold=_Share, max_miss_rate=_Share) | None,
     pixel_type=PixelType | None,
 )
-_HEADER: TypeAdapter[Header] = TypeAdapter(_stored(Header, extra="ignore", card=_CARD))
+_MEMBERS: Any = GenericAlias(tuple, (_stored(Member, preprocessing=_PREPROCESSING), ...))
+_HEADER: TypeAdapter[Header] = TypeAdapter(
+    _stored(Header, extra="ignore", card=_CARD, members=_MEMBERS)
+)
 
 
 def encode_header(header: Header) -> str:
     """Return a header as JSON, without any path of the machine that trained the model."""
-    card, spec = header.card, header.spec
+
+    def portable(spec: ModelSpec | None) -> ModelSpec | None:
+        return spec and replace(spec, options=without_sources(spec.options))
+
+    card = header.card
     card = replace(card, label_options=card.label_options and _without_paths(card.label_options))
-    spec = spec and replace(spec, options=without_sources(spec.options))
-    stored = asdict(replace(header, card=card, spec=spec))
+    members = tuple(replace(member, spec=portable(member.spec)) for member in header.members)
+    stored = asdict(replace(header, card=card, spec=portable(header.spec), members=members))
     return json.dumps({"format": FORMAT, **stored.pop("card"), **stored})
 
 
@@ -132,12 +153,20 @@ def decode_header(text: str, name: str) -> Header:
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    card, spec = header.card, header.spec
-    n_classes, std, bands = len(card.classes), card.preprocessing.std, card.preprocessing.bands
-    if len(std) != bands or min(map(abs, std)) < 1e-18:
+    card = header.card
+    check_threshold(card.decision.threshold, card.classes, card.overlapping)
+    members = tuple(_checked(member, card) for member in header.members)
+    spec = _checked(Member(header.spec, card.preprocessing), card).spec
+    return replace(header, spec=spec, members=members)
+
+
+def _checked(member: Member, card: ModelCard) -> Member:
+    """Return a model that fits the card, without its spec if we have no such architecture."""
+    spec, steps = member.spec, member.preprocessing
+    n_classes, bands = len(card.classes), card.preprocessing.bands
+    if not len(steps.std) == steps.bands == bands or min(map(abs, steps.std)) < 1e-18:
         raise ValueError("std must have a number other than 0 for each mean")
-    # Two classes may have one logit.
-    if spec and (max(spec.n_classes, min(n_classes, 2)), spec.in_channels) != (n_classes, bands):
+    fewest = 1 if card.overlapping else min(n_classes, 2)  # two classes may have one logit
+    if spec and (max(spec.n_classes, fewest), spec.in_channels) != (n_classes, bands):
         raise ValueError(f"its model is not for its {n_classes} classes and {bands} bands")
-    check_threshold(card.decision.threshold, card.classes)
-    return header if spec and spec.architecture in ARCHITECTURES else replace(header, spec=None)
+    return member if spec and spec.architecture in ARCHITECTURES else replace(member, spec=None)

@@ -22,6 +22,7 @@ from fastai_ext.errors import (
     cause_of,
     printable,
 )
+from fastai_ext.inference.averaging import Ensemble
 from fastai_ext.inference.header import METADATA_KEY, Header, decode_header, encode_header
 from fastai_ext.inference.onnx.file import ONNX_FILE, OnnxScorer, is_onnx
 from fastai_ext.models.architectures import build_from_spec
@@ -36,6 +37,7 @@ __all__ = [
     "read_predictor",
     "read_weights",
     "rebuild",
+    "rebuild_members",
 ]
 
 SAFETENSORS_FILE = Signature(rb'\A.{8}\{"__metadata__":\{"%s":' % METADATA_KEY.encode())
@@ -150,6 +152,21 @@ def rebuild(path: Path, spec: ModelSpec, tensors: Mapping[str, Tensor]) -> nn.Mo
     except CheckpointError as error:
         raise CheckpointError(f"{start} other than that of its tensors. {error}") from error
     return model
+
+
+def rebuild_members(path: Path, header: Header, tensors: Mapping[str, Tensor]) -> Ensemble:
+    """Do as `rebuild`, for a file of several models."""
+    models = []
+    for place, member in enumerate(header.members):
+        if member.spec is None:
+            raise CheckpointError(
+                f"{printable(str(path))} averages models of your own. Build them, and pass a "
+                "torch.nn.ModuleList of them as model=."
+            )
+        start = f"{place}."
+        own = {key.removeprefix(start): it for key, it in tensors.items() if key.startswith(start)}
+        models.append(rebuild(path, member.spec, own))
+    return Ensemble(models, [member.preprocessing for member in header.members])
 
 
 def read_predictor(path: Path) -> tuple[Header, dict[str, Tensor]]:

@@ -19,7 +19,7 @@ from fastai_ext.errors import InputError, some
 from fastai_ext.imaging.card import ModelCard
 from fastai_ext.imaging.preprocessing import enlargement_fault
 from fastai_ext.imaging.row_chunks import resized_chunks, resized_strips, row_chunks
-from fastai_ext.inference.decision import RowScores
+from fastai_ext.inference.decision import RowScores, activated
 from fastai_ext.inference.folding import FoldedWeights, can_be_folded
 from fastai_ext.inference.inputs import ImageMismatch, as_batch, scene_fault
 from fastai_ext.inference.options import PredictOptions
@@ -97,7 +97,7 @@ class TorchScorer:
             if self._folded is not None:
                 contexts.enter_context(self._folded)
             logits = Segmenter(self.model).logits(batch, coarse=coarse)
-        logits = class_scores(logits) if n_classes > 1 else logits
+        logits = class_scores(logits) if n_classes > 1 and not card.overlapping else logits
         if logits.ndim != 4 or logits.shape[1] != n_classes:
             raise InputError(
                 f"The model returned the shape {tuple(logits.shape)}; expected "
@@ -126,7 +126,7 @@ class TorchScorer:
         def score(rows: slice, columns: slice) -> Tensor:
             if n_views == 1:  # logits, just as validation scores them
                 return next(views(rows, columns))
-            probabilities = (view.softmax(1) for view in views(rows, columns))
+            probabilities = (activated(view, card.overlapping) for view in views(rows, columns))
             return reduce(Tensor.add_, probabilities).div_(n_views)
 
         with evaluating(self.model):
@@ -139,7 +139,7 @@ class TorchScorer:
             else:
                 chunks = _resized(score(slice(0, shape[0]), slice(0, shape[1])), size)
             for rows, scores in chunks:
-                yield RowScores(rows, scores, are_logits=n_views == 1)
+                yield RowScores(rows, scores, n_views == 1, card.overlapping)
 
 
 def _check_request(size: Sequence[int], card: ModelCard, options: PredictOptions) -> None:

@@ -15,6 +15,7 @@ from fastai_ext.base.files import Signature
 from fastai_ext.errors import printable
 from fastai_ext.evaluation.scores import Scores, percent
 from fastai_ext.imaging.card import ModelCard
+from fastai_ext.inference.decision import top_labels
 from fastai_ext.report.pictures import Example, panels, thumbnail
 
 __all__ = ["TEMPLATES", "framed", "gallery_entry", "page_signature", "render_report"]
@@ -57,10 +58,10 @@ def gallery_entry(
     example: Example, pictures: Mapping[str, np.ndarray], card: ModelCard
 ) -> dict[str, Any]:
     """Return an example's titled RGB `pictures` and its legend, as example.html takes them."""
-    labels = np.union1d(example.truth, example.prediction).tolist()
+    labels = np.union1d(top_labels(example.truth), top_labels(example.prediction)).tolist()
     legend = [(card.classes[i], card.palette[i]) for i in labels if 0 <= i < len(card.classes)]
     if len(legend) < len(labels):
-        legend.append(("unlabelled", (0, 0, 0)))
+        legend.append(("none" if card.overlapping else "unlabelled", (0, 0, 0)))
     urls = {title: _panel_url(title, pixels) for title, pixels in pictures.items()}
     return {"name": example.name, "pictures": urls, "legend": legend}
 
@@ -80,7 +81,7 @@ def _commonest_errors(
 
 def _threshold_marks(evaluation: Scores) -> dict[str, float]:
     rule = evaluation.card.decision
-    used = 0.5 if rule.threshold is None else rule.threshold
+    used = 0.5 if rule.threshold is None else float(np.ravel(rule.threshold)[0])
     marks = {f"in use: {used}{f', tuned on {rule.tuned_on}' if rule.tuned_on else ''}": used}
     if (best := evaluation.best_threshold) is not None and best != used:
         marks[f"best: {best}, tuned on {evaluation.split}"] = best
@@ -120,10 +121,13 @@ def render_report(
     from fastai_ext.report import plots  # matplotlib is slow to import
 
     card, confusion, curve = evaluation.card, evaluation.confusion, evaluation.curve
-    figures = {
-        "iou": plots.plot_class_iou(confusion.iou, card.classes, palette=card.palette),
-        "confusion": plots.plot_confusion(confusion.matrix, card.classes),
-    }
+    scores = evaluation.as_dict()
+    figures = {"iou": plots.plot_class_iou(confusion.iou, card.classes, palette=card.palette)}
+    if not card.overlapping:  # or no class is taken for another
+        figures["confusion"] = plots.plot_confusion(confusion.matrix, card.classes)
+    if evaluation.verdicts and (verdicts := scores["verdicts"])["faulty"] and verdicts["sound"]:
+        in_use = verdicts["miss_rate"], verdicts["false_reject_rate"]
+        figures["verdicts"] = plots.plot_verdicts(*evaluation.verdicts.curve(), in_use)
     if history:
         figures["history"] = plots.plot_history(history, rates=rates)
     if curve is not None and not np.isnan(curve.average_precision):
@@ -138,7 +142,7 @@ def render_report(
         history=history,
         best_epoch=best_epoch,
         data_seconds=sum(row.get("data_time_s") or 0 for row in history),
-        scores=evaluation.as_dict(),
+        scores=scores,
         test=test and test.as_dict(),
         relatives=[
             {name: _panel_url(name, thumbnail(image)) for name, image in group.items()}
@@ -148,7 +152,7 @@ def render_report(
             name: _data_url(plots.encode_figure(figure, "svg"), "svg+xml")
             for name, figure in figures.items()
         },
-        errors=_commonest_errors(confusion.matrix, card.classes),
+        errors=[] if card.overlapping else _commonest_errors(confusion.matrix, card.classes),
         galleries={
             heading: [gallery_entry(it, panels(it, card.palette), card) for it in shown]
             for heading, shown in examples.items()

@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from fastai_ext.errors import printable
 from fastai_ext.evaluation.score_names import PER_CLASS
 from fastai_ext.imaging.palette import Palette, default_palette
+from fastai_ext.inference.decision import top_labels
 from fastai_ext.metrics.curve import PrecisionRecallCurve
 from fastai_ext.metrics.direction import is_loss
 from fastai_ext.report.pictures import Example, panels
@@ -26,6 +27,7 @@ __all__ = [
     "plot_history",
     "plot_predictions",
     "plot_thresholds",
+    "plot_verdicts",
 ]
 
 _ROW_INCHES = 0.19
@@ -134,6 +136,18 @@ def plot_thresholds(
     return figure
 
 
+def plot_verdicts(misses: np.ndarray, false_rejects: np.ndarray, in_use: Sequence[float]) -> Figure:
+    """Plot the false-reject rate against the miss rate, and mark the pair of them `in_use`."""
+    figure = Figure((5.2, 3.9), layout="constrained")
+    ax = figure.add_subplot()
+    ax.plot(100 * misses, 100 * false_rejects)
+    ax.plot(*np.multiply(100, in_use), "o", color="black", label="the rule in use")
+    ax.set(xlabel="faulty images missed (%)", ylabel="sound images rejected (%)")
+    ax.legend(frameon=False)
+    _tidy(ax)
+    return figure
+
+
 def plot_class_iou(
     iou: np.ndarray, classes: Sequence[str], *, palette: Palette | None = None
 ) -> Figure:
@@ -207,7 +221,7 @@ def plot_predictions(
     """
     palette = palette or default_palette(len(classes))
     rows = [Example(*example) for example in examples]
-    masks = [mask for row in rows for mask in (row.truth, row.prediction)]
+    masks = [top_labels(np.asarray(mask)) for row in rows for mask in (row.truth, row.prediction)]
     labels = np.unique(np.concatenate([np.unique(mask) for mask in masks]))
     shown = [label for label in labels.tolist() if 0 <= label < len(classes)]
     aspect = min(max(rows[0].image.shape[1] / rows[0].image.shape[2], 0.1), 4)

@@ -16,7 +16,7 @@ from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.evaluation.score_names import PER_CLASS
 from fastai_ext.evaluation.scores import IMAGE_HEADER, Scores, count_scores, percent
 from fastai_ext.evaluation.subject import model_and_pairs
-from fastai_ext.inference.decision import object_class
+from fastai_ext.inference.decision import object_of
 from fastai_ext.inference.options import PredictOptions
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.metrics.boundary import DEFAULT_TOLERANCE
@@ -26,7 +26,7 @@ from fastai_ext.report.pictures import Example
 
 __all__ = ["Evaluation", "evaluate", "score_files", "write_run_report", "write_score_files"]
 
-_EXAMPLES = 4
+_EXAMPLES, _MISSES = 4, 24
 _GENERATOR = "fastai-ext evaluate"
 # The whole header, so that a table with a column of the user's notes isn't ours.
 _HEADER = rf'{",".join(IMAGE_HEADER)}(,(SCORE/[^,\n]*|"SCORE/([^"]|"")*"))+\r?\n'
@@ -41,6 +41,7 @@ class Evaluation(Scores):
     Attributes:
         miou: The mean of the classes' IoUs, from 0 to 1.
         confusion: The `ConfusionMatrix`, which has each class's IoU, Dice, precision and recall.
+            Where classes overlap, it is an `OverlapCounts`.
         best_threshold: For two classes on validation data, the one with the object's best IoU.
     """
 
@@ -61,23 +62,33 @@ class Evaluation(Scores):
         return Path(path)
 
     def _page(self, title: str, data: str) -> str:
-        examples = self._examples()
+        examples = self._misses() | self._examples()
         return render_report(
             title, evaluation=self, examples=examples, data=data, generator=_GENERATOR
         )
+
+    def _example(self, place: int, score: str) -> Example:
+        image, mask = self.pairs[place]
+        labels = self.predictor.predict(image, **self.options.changed())
+        return Example(f"{self.pairs.pair_name(place)} ({score})", image, mask.numpy(), labels)
+
+    def _misses(self) -> dict[str, list[Example]]:
+        """Predict the faulty images that were accepted again, from the lowest score."""
+        if self.verdicts is None or self.card.verdict is None:
+            return {}
+        places, scores = self.verdicts.missed(self.card.verdict.threshold), self.verdicts.scores
+        shown = [self._example(it, f"score {scores[it]:.4g}") for it in places[:_MISSES].tolist()]
+        return {f"Faulty images that were missed ({len(shown)} of {len(places)})": shown}
 
     def _examples(self) -> dict[str, list[Example]]:
         """Predict a few of the worst and the best images again."""
         name, scores = "mIoU", self.by_image["miou"]
         intersection, union = self.overlaps.swapaxes(0, 1)
-        if (found := object_class(self.classes)) is not None and union[:, found].any():
+        if (found := object_of(self.card)) is not None and union[:, found].any():
             name, scores = f"{self.classes[found]} IoU", ratio(intersection, union)[:, found]
 
         def example(place: int) -> Example:
-            image, mask = self.pairs[place]
-            caption = f"{self.pairs.pair_name(place)} ({name} {percent(scores[place])})"
-            labels = self.predictor.predict(image, **self.options.changed())
-            return Example(caption, image, mask.numpy(), labels)
+            return self._example(place, f"{name} {percent(scores[place])}")
 
         wrong = (union - intersection).sum(1)
         ranked = np.lexsort((-wrong, scores))[: np.count_nonzero(~np.isnan(scores))].tolist()

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastai_ext.config.data import data_roots
 from fastai_ext.config.load import as_json, values_of
 from fastai_ext.config.plan import Plan
 from fastai_ext.config.resolve import RULES
@@ -21,6 +22,7 @@ from fastai_ext.data.formats.layout import split_name
 from fastai_ext.data.seen import AllSeenError, seen_in, unseen
 from fastai_ext.data.splits import Split
 from fastai_ext.imaging.card import ImageSet
+from fastai_ext.inference.decision import object_of
 from fastai_ext.inference.options import PredictOptions
 from fastai_ext.metrics.bootstrap import iou_scores
 from fastai_ext.metrics.gains import Gain, Match, mean_and_spread, paired_gain
@@ -69,6 +71,7 @@ class Comparison:
     """What `compare_runs` found.
 
     Args:
+        object_class: Of two classes that don't overlap, the one by which runs are judged.
         runs: Each run by itself, in the order given.
         baselines: Each run's baseline: the first run, or the one of its fold in that run's set.
         sets: Each config's runs. The first is the baseline of the others.
@@ -78,6 +81,7 @@ class Comparison:
 
     split: str
     classes: list[str]
+    object_class: int | None
     runs: list[RunSet]
     baselines: list[str | None]
     sets: list[RunSet]
@@ -125,6 +129,7 @@ def compare_runs(
     return Comparison(
         split=next(iter(opened.values())).split,
         classes=first.predictor.classes,
+        object_class=object_of(first.predictor.card),
         runs=[
             _run_set([run], [it or scored[0]]) for run, it in zip(scored, baselines, strict=True)
         ],
@@ -137,8 +142,8 @@ def compare_runs(
 
 def _own_split(plan: Plan, root: Path | None) -> tuple[str, ...]:
     """Return the overrides that hold out what a run held out, or none on other data."""
-    path, values = plan.config.data.path, values_of(plan.config)
-    if root is not None and root.resolve() != (path and path.resolve()):
+    values = values_of(plan.config)
+    if root is not None and root.resolve() not in map(Path.resolve, data_roots(plan.config)):
         return ()
     return tuple(f"{key}={json.dumps(values[key], ensure_ascii=False)}" for key in _SPLIT_KEYS)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fastai_ext.config.data import data_options, decoder_of
+from fastai_ext.config.data import data_options, data_roots, decoder_of
 from fastai_ext.config.load import overridden_values
 from fastai_ext.config.schema import Config
 from fastai_ext.data.dataset import SegmentationData, checked_split, open_for_model
@@ -62,7 +62,7 @@ class TrainedModel:
         root, overrides, split = request
         if self.run is not None:
             config, labels = self.run.config_with(overrides), None
-            if root is None or root.resolve() == (config.data.path and config.data.path.resolve()):
+            if root is None or root.resolve() in map(Path.resolve, data_roots(config)):
                 self.run.check_trust({"data.custom": config.data.custom})
                 return OpenedData(self.run.open_data(config), split or "val", True)
         elif root is None:
@@ -98,7 +98,7 @@ class TrainedModel:
             options = replace(options, images=None)
         if "data.masks" not in typed and os.path.isabs(options.masks or ""):
             options = replace(options, masks=None)
-        own, classes = config.data.path, self.predictor.classes
+        own, classes = next(iter(data_roots(config)), None), self.predictor.classes
         if options.classes is None and not (root.is_dir() and find_class_file(root)):
             # The run's own file has the ids and the colours too.
             file = find_class_file(own) if own and own.is_dir() else None

@@ -13,6 +13,7 @@ from fastai_ext.errors import CheckpointError, InputError
 from fastai_ext.imaging.card import ModelCard
 from fastai_ext.imaging.decoding import PixelType
 from fastai_ext.imaging.preprocessing import Preprocessing
+from fastai_ext.inference.averaging import members_of, scorer_for
 from fastai_ext.inference.header import Header
 from fastai_ext.inference.onnx.file import (
     OnnxScorer,
@@ -21,8 +22,9 @@ from fastai_ext.inference.onnx.file import (
     trained_type,
     white_of,
 )
+from fastai_ext.inference.onnx.rule import with_reject
 from fastai_ext.inference.options import AS_TRAINED
-from fastai_ext.inference.scorer import TorchScorer
+from fastai_ext.inference.scorer import Scorer
 from fastai_ext.models.extras import import_extra
 
 __all__ = ["checked_onnx"]
@@ -50,10 +52,12 @@ def checked_onnx(model: nn.Module, header: Header, dtype: str | None) -> bytes:
             f"The {header.model}'s weights are over the 2 GB that one ONNX file holds. "
             "Choose a smaller model, or export it as safetensors."
         )
-    network, reference = trace(model, card.preprocessing), TorchScorer(model)
+    networks = [trace(it, own.preprocessing) for it, own in members_of(model, card)]
+    reference = scorer_for(model)
     for steps, shapes in _trials(card):
-        variant = replace(header, card=replace(card, preprocessing=steps))
-        content = encode_onnx(network, variant, pixel_type)
+        variant = replace(header, card=replace(card, preprocessing=steps, verdict=None))
+        cards = [own for _, own in members_of(model, variant.card)]
+        content = encode_onnx([*zip(networks, cards, strict=True)], variant, pixel_type)
         try:
             file = OnnxScorer.open(content, "The graph")
             for shape in shapes:
@@ -64,7 +68,7 @@ def checked_onnx(model: nn.Module, header: Header, dtype: str | None) -> bytes:
                 f"{error} The model may branch on the image's size. Choose another, or export it "
                 "as safetensors."
             ) from error
-    return content
+    return with_reject(content, card.verdict) if card.verdict else content
 
 
 def _pixel_type(card: ModelCard, asked: str | None) -> str:
@@ -117,7 +121,7 @@ def _probes(shape: _Shape, steps: Preprocessing, pixel_type: str) -> Tensor:
     return stored if pixel_type == "uint8" else stored.float() / white_of(pixel_type)
 
 
-def _compare(file: OnnxScorer, reference: TorchScorer, images: Tensor) -> None:
+def _compare(file: OnnxScorer, reference: Scorer, images: Tensor) -> None:
     """Raise a `CheckpointError` unless the file's labels and scores are the model's."""
     card = file.header.card
     card = replace(card, preprocessing=replace(card.preprocessing, source_size=None))

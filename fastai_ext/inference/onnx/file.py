@@ -112,9 +112,10 @@ class OnnxScorer:
             if METADATA_KEY not in metadata:
                 raise ValueError("its metadata has no classes and preprocessing of ours")
             inputs, outputs = session.get_inputs(), session.get_outputs()
-            if [value.name for value in (*inputs, *outputs)] != ["image", *_OUTPUTS]:
-                raise ValueError("it doesn't turn an image into labels and probabilities")
             header = decode_header(metadata[METADATA_KEY], name)
+            names = ["image", *_OUTPUTS, *["reject"] * bool(header.card.verdict)]
+            if [value.name for value in (*inputs, *outputs)] != names:
+                raise ValueError("it doesn't turn an image into labels and probabilities")
             if outputs[1].shape[1] != len(header.card.classes):
                 raise ValueError(f"its graph is not for its {len(header.card.classes)} classes")
             if finding := dtype_fault(header.card, pixel_type := _PIXEL_TYPES[inputs[0].type]):
@@ -162,4 +163,4 @@ class OnnxScorer:
         pixels = in_deep_units(as_batch(images).numpy(), own.byte_white)
         _, probabilities = self.run(torch.from_numpy(pixels))
         for rows, scores in resized_chunks(probabilities, size):
-            yield RowScores(rows, scores, are_logits=False)
+            yield RowScores(rows, scores, False, card.overlapping)

@@ -1,7 +1,7 @@
 """The whole graph, from stored pixels to labels, around a traced network."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from onnxscript import GraphBuilder
 from fastai_ext import __version__
 from fastai_ext.imaging.card import ModelCard
 from fastai_ext.imaging.preprocessing import Preprocessing
-from fastai_ext.inference.decision import label_dtype, object_class
+from fastai_ext.inference.decision import label_dtype, layer_thresholds, object_of
 from fastai_ext.inference.header import METADATA_KEY, Header, encode_header
 from fastai_ext.inference.onnx.file import PRODUCER, white_of
 from fastai_ext.inference.onnx.tracing import OPSET
@@ -64,7 +64,10 @@ def _inlined(op: Op, network: ir.Graph, x: Value) -> Value:
     logits, nodes = copy.outputs.pop(), list(copy)
     copy.inputs[0].replace_all_uses_with(x)
     for name in list(copy.initializers):
-        graph.register_initializer(copy.initializers.pop(name))
+        weight = copy.initializers.pop(name)
+        while weight.name in graph.initializers:  # another network's
+            weight.name = f"{weight.name}_"
+        graph.register_initializer(weight)
     copy.remove(nodes)
     graph.extend(nodes)
     return logits
@@ -72,7 +75,10 @@ def _inlined(op: Op, network: ir.Graph, x: Value) -> Value:
 
 def _labels(op: Op, probabilities: Value, card: ModelCard) -> Value:
     """Do the work of `RowScores.labels`, for `(B,H,W,C)` probabilities."""
-    threshold, found = card.decision.threshold, object_class(card.classes)
+    if card.overlapping:
+        layers = op.Transpose(probabilities, perm=[0, 3, 1, 2])
+        return op.GreaterOrEqual(layers, _per_band(op, layer_thresholds(card)))
+    threshold, found = card.decision.threshold, object_of(card)
     if threshold is None or found is None:
         return op.ArgMax(probabilities, axis=3, keepdims=0)
     is_object = op.GreaterOrEqual(op.Gather(probabilities, found, axis=3), threshold)
@@ -87,30 +93,43 @@ def _number_values(graph: ir.Graph) -> None:
             value.name = f"value_{number}"
 
 
-def encode_onnx(network: ir.Graph, header: Header, pixel_type: str) -> bytes:
-    """Return the contents of an ONNX file that predicts with the graph from `trace`."""
-    graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="predictor")
-    builder, card, steps = GraphBuilder(graph), header.card, header.card.preprocessing
-    op, image_type = builder.op, DataType.from_numpy(np.dtype(pixel_type))
-    image = builder.input("image", image_type, ["batch", "height", "width", steps.bands])
+def _probabilities(
+    op: Op, image: Value, network: ir.Graph, card: ModelCard, pixel_type: str
+) -> Value:
+    """Return one network's `(B,H,W,C)` probabilities."""
 
     def score(op: Op, x: Value) -> Value:
         return _resized(op, _inlined(op, network, x), op.Shape(x, start=2))
 
-    x = _preprocessed(op, image, steps, pixel_type)
+    x = _preprocessed(op, image, steps := card.preprocessing, pixel_type)
     if (window := steps.window) is None:
         logits = score(op, x)
     else:
         logits = _blended(op, x, 2, window, lambda op, strip: _blended(op, strip, 3, window, score))
     if steps.resizes:
         logits = _resized(op, logits, op.Shape(image, start=1, end=3))
-    by_pixel = op.Softmax(op.Transpose(logits, perm=[0, 2, 3, 1]), axis=3)
+    by_pixel = op.Transpose(logits, perm=[0, 2, 3, 1])
+    return op.Sigmoid(by_pixel) if card.overlapping else op.Softmax(by_pixel, axis=3)
+
+
+def encode_onnx(
+    networks: Sequence[tuple[ir.Graph, ModelCard]], header: Header, pixel_type: str
+) -> bytes:
+    """Return an ONNX file that averages graphs from `trace`, each with its own card."""
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="predictor")
+    builder, card, steps = GraphBuilder(graph), header.card, header.card.preprocessing
+    op, image_type = builder.op, DataType.from_numpy(np.dtype(pixel_type))
+    image = builder.input("image", image_type, ["batch", "height", "width", steps.bands])
+
+    each = [_probabilities(op, image, *network, pixel_type) for network in networks]
+    by_pixel = each[0] if len(each) == 1 else op.Div(op.Sum(*each), float(len(each)))
     label_type = from_torch_dtype(label_dtype(card))
     labels = op.Cast(_labels(op, by_pixel, card), to=label_type)
     probabilities = op.Transpose(by_pixel, perm=[0, 3, 1, 2])
-    labels.dtype, labels.shape = label_type, ir.Shape(["batch", "height", "width"])
-    probabilities.dtype = DataType.FLOAT
-    probabilities.shape = ir.Shape(["batch", len(card.classes), "height", "width"])
+    layers = ir.Shape(["batch", len(card.classes), "height", "width"])
+    probabilities.dtype, probabilities.shape = DataType.FLOAT, layers
+    labels.dtype = label_type
+    labels.shape = layers if card.overlapping else ir.Shape(["batch", "height", "width"])
     builder.add_output(labels, "labels")
     builder.add_output(probabilities, "probabilities")
 
