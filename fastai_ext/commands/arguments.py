@@ -205,6 +205,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SHARE",
         help="add a rule that rejects images, and misses at most this share of the faulty ones",
     )
+    add("--int8", action="store_true", help="quantise an ONNX file, and compare its score and time")
     _add_data_options(export)
     export.set_defaults(split=None)
     add("--dtype", help="of an ONNX file's input: uint8, uint16, int16 or float32 (as trained)")

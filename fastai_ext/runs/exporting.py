@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from fastai_ext.base.files import claim, write_bytes
 from fastai_ext.data.dataset import checked_split
-from fastai_ext.data.seen import AllSeenError, unseen
+from fastai_ext.data.seen import AllSeenError, are_among, unseen
 from fastai_ext.data.splits import CheckedSplit
 from fastai_ext.errors import InputError, NoDataError
 from fastai_ext.evaluation.tuning import choose_rule, tuned_threshold
@@ -19,16 +19,18 @@ from fastai_ext.inference.options import AS_TRAINED
 from fastai_ext.inference.predictor import Predictor, onnx_content, onnx_predictor
 from fastai_ext.inference.predictor_file import EXPORTED_FILE
 from fastai_ext.runs.folder import RunFolder
+from fastai_ext.runs.quantising import Quantised, quantise
 from fastai_ext.runs.scoring import DataRequest, OpenedData, TrainedModel
 
 __all__ = ["Export", "export_models"]
 
 
 class Export(NamedTuple):
-    """The written file's card, and the scores from which any verdict rule was chosen."""
+    """The written file's card, the scores that chose its verdict rule, and how int8 did."""
 
     card: ModelCard
     images: ImageScores | None
+    quantised: Quantised | None
 
 
 def export_models(
@@ -38,6 +40,7 @@ def export_models(
     *,
     threshold: float | Literal["tuned"] | None = None,
     max_miss_rate: float | None = None,
+    int8: bool = False,
     dtype: str | None = None,
     trust: bool = False,
 ) -> Export:
@@ -49,14 +52,20 @@ def export_models(
         request: The data on which rules are chosen: by default, the first run's val.
         threshold: As in `Predictor`, or "tuned" for the one with the best IoU.
         max_miss_rate: As in `with_verdicts`. The rule is chosen on the file's own scores.
+        int8: Quantise an ONNX file. A verdict rule that the model has is chosen again.
         dtype: As in `Predictor.export_onnx`.
         trust: Run the code that a run's config names.
     """
     _check_target(file, paths)
+    if not (is_onnx := file.suffix.lower() == ".onnx") and int8:
+        raise InputError(f"Only an ONNX file can be int8, and not {file}. End its name in .onnx.")
     if max_miss_rate is not None:
         check_miss_rate(max_miss_rate)
     model = _opened(paths, trust)
     predictor = model.predictor
+    if int8 and max_miss_rate is None and predictor.card.verdict:
+        max_miss_rate = predictor.card.verdict.max_miss_rate
+    training = _training(model, request) if int8 else None
     if threshold is not None:
         given = 0.5 if threshold == "tuned" else threshold
         check_threshold(given, predictor.classes, predictor.card.overlapping)
@@ -69,8 +78,9 @@ def export_models(
     if max_miss_rate is not None:
         predictor.card = replace(predictor.card, verdict=None)
 
-    content = onnx_content(predictor, dtype) if file.suffix.lower() == ".onnx" else None
-    images = None
+    content = onnx_content(predictor, dtype) if is_onnx else None
+    images, quantised = None, quantise(model, training, content) if training and content else None
+    content = quantised.content if quantised else content
     if max_miss_rate is not None:
         if content:
             model = replace(model, predictor=onnx_predictor(content, str(file)))
@@ -81,7 +91,7 @@ def export_models(
         write_bytes(file, content)
     else:
         predictor.save(file)
-    return Export(predictor.card, images)
+    return Export(predictor.card, images, quantised)
 
 
 def _check_target(file: Path, paths: Sequence[Path]) -> None:
@@ -100,6 +110,17 @@ def _opened(paths: Sequence[Path], trust: bool) -> TrainedModel:
         return models[0]
     average = Predictor.average([it.predictor for it in models], names=[*map(str, paths)])
     return replace(models[0], predictor=average)
+
+
+def _training(model: TrainedModel, request: DataRequest) -> OpenedData:
+    """Open the data that a model was trained on, without a val split that it has seen."""
+    if model.run is None and request.root is None:
+        raise NoDataError(f"{model.path} has no images to calibrate on. Name its run, or its data.")
+    data = model.open_data(DataRequest() if model.run else request._replace(split="val"))
+    train, val = (checked_split(data.dataset, name) for name in ("train", "val"))
+    if all(are_among(val, model.predictor.card.trained_on)):  # as for an average of folds
+        return OpenedData(replace(data.dataset, splits={"train": train}), "train", data.is_own)
+    return data
 
 
 def _validation(model: TrainedModel, request: DataRequest) -> tuple[OpenedData, CheckedSplit]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -99,6 +100,54 @@ def test_an_onnx_file_scores_as_its_run_does_at_the_tuned_threshold(cli, run, sp
         ["labels"], {"image": [np.array(Image.open(photo))]}
     )
     np.testing.assert_array_equal(Image.open(tmp_path / "masks/12.png"), labels[0])
+
+
+@pytest.fixture(scope="module")
+def parts(spots):
+    """Other images than the run's, of which every second is sound."""
+    root, rng = spots.parent / "parts", np.random.default_rng(1)
+    for index in range(8):
+        inside = np.zeros((40, 48), bool)
+        inside[3 * index : 3 * index + 14, 30:44] = index % 2
+        image = rng.integers(60, size=(40, 48, 3)) + 150 * inside[..., None]
+        for kind, pixels in (("images", image), ("masks", 1 + inside)):
+            (root / kind).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels.astype(np.uint8)).save(root / kind / f"{'abcdefgh'[index]}.png")
+    return root
+
+
+@pytest.mark.parametrize(
+    "target", ["a.safetensors", pytest.param("a.onnx --int8", marks=pytest.mark.slow)]
+)
+@pytest.mark.filterwarnings("ignore:There are too few faulty")
+def test_a_file_gives_the_verdicts_that_its_rule_was_chosen_for(cli, run, parts, tmp_path, target):
+    name, *flags = target.split()
+    export = "export", run, (file := tmp_path / name), *flags, "--max-miss-rate=0.05"
+    assert "is sound. Add some" in cli(*export, status=2)
+    assert not file.exists()
+    assert "0 of 4 faulty images" in cli(*export, "--data", parts)
+    found = scores(cli, file, "--data", parts)
+    rates = found["verdicts"]
+    assert (rates["miss_rate"], rates["false_reject_rate"], rates["chosen_on"]) == (0, 0, 8)
+    assert "would take 59 unrelated" in found["caveats"][-1]
+    assert (found["objects"]["found"], found["objects"]["missed"]) == (4, 0)
+
+    cli("predict", file, parts / "images", "--out", tmp_path / "out", "--objects")
+    rows = read_rows(tmp_path / "out/verdicts.csv")
+    assert [row["verdict"] for row in rows] == ["accept", "reject"] * 4
+    if flags:
+        images = np.stack([Image.open(row["image"]) for row in rows])
+        [rejects] = onnxruntime.InferenceSession(file).run(["reject"], {"image": images})
+        assert rejects.tolist() == [False, True] * 4
+
+
+def test_no_rule_is_chosen_on_what_one_of_several_models_was_trained_on(cli, run, spots, tmp_path):
+    other = fx.Predictor.load(run / "predictor.safetensors")
+    other.card = replace(other.card, trained_on=other.card.chosen_on)
+    export = "export", run, other.save(tmp_path / "other.safetensors"), tmp_path / "a.safetensors"
+    assert "No image is left to choose" in cli(*export, "--threshold=tuned", status=2)
+    cli(*export)
+    assert "trained on all of these" in cli("evaluate", export[-1], "--data", spots, status=2)
 
 
 def test_a_threshold_that_is_given_is_not_called_tuned(cli, run, spots, tmp_path):

@@ -14,6 +14,7 @@ from PIL import Image
 from torch import nn
 
 import fastai_ext as fx
+from fastai_ext.imaging.card import Decision, VerdictRule
 from tests.processes import ROOT
 from tests.test_docs import blocks
 
@@ -59,6 +60,28 @@ def test_the_file_is_standard_and_describes_itself(exported):
     assert metadata["classes"] == predictor.classes
     assert metadata["palette"] == list(map(list, predictor.palette))
     assert b"site-packages" not in path.read_bytes()
+
+
+def test_an_average_of_overlapping_classes_has_its_layers_and_its_verdict(tmp_path):
+    members = [predictor_of(), predictor_of(window=16, mean=(0.2, 0.3, 0.4))]
+    for member in members:
+        member.card = replace(member.card, overlapping=True)
+    members[0].model[0].bias.data[0] = -30  # where a coarse sigmoid fails the export's own check
+    predictor, images = fx.Predictor.average(members), noise(2, 24, 31, 3)
+    images[1] //= 9
+    highest = [predictor.probabilities(image).max() for image in images]
+    rule = VerdictRule(float(np.mean(highest)), 0.05)
+    predictor.card = replace(predictor.card, decision=Decision((0.2, 0.5, 0.6)), verdict=rule)
+    path = predictor.save(tmp_path / "a.onnx")
+    onnx.checker.check_model(path, full_check=True)
+    labels, probabilities, reject = onnxruntime.InferenceSession(path).run(None, {"image": images})
+    expected = [np.mean([it.probabilities(image) for it in members], 0) for image in images]
+    np.testing.assert_allclose(probabilities, expected, atol=1e-5)
+    np.testing.assert_array_equal(labels, probabilities >= np.float32([[[0.2]], [[0.5]], [[0.6]]]))
+    loaded = fx.Predictor.load(path)
+    assert (
+        [*reject] == [loaded.verdict(it).reject for it in images] == [*(highest > np.mean(highest))]
+    )
 
 
 def test_the_manuals_five_lines_run(exported, tmp_path, monkeypatch):

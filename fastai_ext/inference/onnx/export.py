@@ -127,7 +127,7 @@ def _compare(file: OnnxScorer, reference: Scorer, images: Tensor) -> None:
     card = replace(card, preprocessing=replace(card.preprocessing, source_size=None))
     for image, labels, found in zip(images, *file.run(images), strict=True):
         chunks = [*reference.scores([image], card, AS_TRAINED)]
-        same = labels == torch.cat([chunk.labels(card)[0] for chunk in chunks])
+        same = labels == torch.cat([chunk.labels(card)[0] for chunk in chunks], -2)
         expected = torch.cat([chunk.probabilities()[0] for chunk in chunks], 1)
         agreement, error = float(same.float().mean()), _relative_error(found, expected)
         if not (agreement > _LEAST_AGREEMENT and error < _LARGEST_ERROR):

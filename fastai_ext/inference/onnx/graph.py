@@ -74,14 +74,13 @@ def _inlined(op: Op, network: ir.Graph, x: Value) -> Value:
 
 
 def _labels(op: Op, probabilities: Value, card: ModelCard) -> Value:
-    """Do the work of `RowScores.labels`, for `(B,H,W,C)` probabilities."""
+    """Do the work of `RowScores.labels`."""
     if card.overlapping:
-        layers = op.Transpose(probabilities, perm=[0, 3, 1, 2])
-        return op.GreaterOrEqual(layers, _per_band(op, layer_thresholds(card)))
+        return op.GreaterOrEqual(probabilities, _per_band(op, layer_thresholds(card)))
     threshold, found = card.decision.threshold, object_of(card)
     if threshold is None or found is None:
-        return op.ArgMax(probabilities, axis=3, keepdims=0)
-    is_object = op.GreaterOrEqual(op.Gather(probabilities, found, axis=3), threshold)
+        return op.ArgMax(probabilities, axis=1, keepdims=0)
+    is_object = op.GreaterOrEqual(op.Gather(probabilities, found, axis=1), threshold)
     return op.Where(is_object, found, 1 - found)
 
 
@@ -96,7 +95,7 @@ def _number_values(graph: ir.Graph) -> None:
 def _probabilities(
     op: Op, image: Value, network: ir.Graph, card: ModelCard, pixel_type: str
 ) -> Value:
-    """Return one network's `(B,H,W,C)` probabilities."""
+    """Return one network's `(B,C,H,W)` probabilities."""
 
     def score(op: Op, x: Value) -> Value:
         return _resized(op, _inlined(op, network, x), op.Shape(x, start=2))
@@ -108,8 +107,11 @@ def _probabilities(
         logits = _blended(op, x, 2, window, lambda op, strip: _blended(op, strip, 3, window, score))
     if steps.resizes:
         logits = _resized(op, logits, op.Shape(image, start=1, end=3))
-    by_pixel = op.Transpose(logits, perm=[0, 2, 3, 1])
-    return op.Sigmoid(by_pixel) if card.overlapping else op.Softmax(by_pixel, axis=3)
+    # onnxruntime's own Sigmoid is coarse near 0, and its Softmax takes three times as long.
+    if card.overlapping:
+        return op.Reciprocal(op.Add(op.Exp(op.Neg(logits)), 1.0))
+    powers = op.Exp(op.Sub(logits, op.ReduceMax(logits, [1])))
+    return op.Div(powers, op.ReduceSum(powers, [1]))
 
 
 def encode_onnx(
@@ -122,10 +124,9 @@ def encode_onnx(
     image = builder.input("image", image_type, ["batch", "height", "width", steps.bands])
 
     each = [_probabilities(op, image, *network, pixel_type) for network in networks]
-    by_pixel = each[0] if len(each) == 1 else op.Div(op.Sum(*each), float(len(each)))
+    probabilities = each[0] if len(each) == 1 else op.Div(op.Sum(*each), float(len(each)))
     label_type = from_torch_dtype(label_dtype(card))
-    labels = op.Cast(_labels(op, by_pixel, card), to=label_type)
-    probabilities = op.Transpose(by_pixel, perm=[0, 3, 1, 2])
+    labels = op.Cast(_labels(op, probabilities, card), to=label_type)
     layers = ir.Shape(["batch", len(card.classes), "height", "width"])
     probabilities.dtype, probabilities.shape = DataType.FLOAT, layers
     labels.dtype = label_type
