@@ -12,7 +12,6 @@ HERE = Path(__file__).parent
 HOOK = "fastai_ext_compat.pth"
 EXTRAS = {
     "smp": ["segmentation-models-pytorch>=0.6"],
-    "transformers": ["transformers>=5"],
     "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.7"],
     "tensorboard": ["tensorboard"],
     # The last two are for MLflow's default store, an SQLite file.
@@ -24,7 +23,7 @@ EXTRAS = {
 NOTEBOOKS = ["ipykernel", "ipython", "nbclient", "nbconvert", "nbformat"]
 TOOLS = ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "responses", "ruff"]
 STUBS = ["types-PyYAML", "types-tabulate"]
-PEERS = ["albumentations", "scikit-image", "scikit-learn", "torchmetrics"]
+PEERS = ["albumentations", "scikit-image", "scikit-learn", "torchmetrics", "transformers>=5"]
 
 
 class BuildWithHook(build_py):

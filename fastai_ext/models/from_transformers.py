@@ -1,26 +1,32 @@
-"""Turn a vision transformer of the transformers library into the same network in timm.
+"""Read a vision transformer that the transformers library saved, as the same network in timm.
 
-transformers renames its layers between versions. Under timm's names, a checkpoint outlives such an
-upgrade, and an exported model opens without transformers.
+Only its files are read, so that library isn't needed. Under timm's names, a checkpoint also
+outlives its renaming of layers.
 """
 
+import json
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from timm.models import adapt_input_conv
+from huggingface_hub import snapshot_download
+from timm.models import adapt_input_conv, load_state_dict
 from torch import Tensor
 
-from fastai_ext.errors import CheckpointError, InputError, some
-from fastai_ext.models.extras import import_extra
+from fastai_ext.errors import CheckpointError, InputError, cause_of, some
 
 __all__ = ["PREFIX", "pretrained_weights", "timm_arguments"]
 
 PREFIX = "transformers:"
 
+_UNSAID = {"model_type": "unknown", "qkv_bias": True, "num_channels": 3}  # by the oldest configs
 _RENAMES = {  # applied in order, to the names of transformers 4 and 5
+    r"^(vit|dinov2\w*|dinov3_vit)\.": "",  # under a classifier
     r"^embeddings\.position_embeddings": "pos_embed",
     r"^embeddings\.register_tokens": "reg_token",
     r"^embeddings\.patch_embeddings(\.projection)?": "patch_embed.proj",
@@ -76,26 +82,35 @@ _FAMILIES: dict[str, Callable[[Any], tuple[str, dict[str, Any]]]] = {
 }
 
 
-def _fetch(name: str, loader: str, **options: Any) -> Any:
-    transformers = import_extra("transformers", "transformers", f"The backbone {name}")
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        return getattr(transformers, loader).from_pretrained(
-            name.removeprefix(PREFIX), trust_remote_code=False, **options
-        )
+        yield
     except Exception as error:  # the hub's client raises many kinds
         raise CheckpointError(
-            f"{name} can't be loaded: {str(error).partition(chr(10))[0]} Check the name and the "
-            "connection to huggingface.co, or name a folder that holds the model."
+            f"{name} can't be loaded: {cause_of(error).partition('. ')[0].rstrip('.')}. Check the "
+            "name and the connection to huggingface.co, name a folder that holds the model, or "
+            "train from scratch (in a config, model.pretrained=false)."
         ) from error
 
 
-def _normalisation(name: str) -> dict[str, list[float]]:
-    from transformers import ImageProcessingMixin
+def _files(name: str, pattern: str) -> list[Path]:
+    """Return the files that match, in a folder or downloaded from the hub."""
+    if not (folder := Path(name.removeprefix(PREFIX))).is_dir():
+        folder = Path(snapshot_download(name.removeprefix(PREFIX), allow_patterns=pattern))
+    return sorted(folder.glob(pattern))
 
+
+def _settings(name: str, file: str) -> dict[str, Any]:
+    with _explained(name):
+        return next((json.loads(path.read_bytes()) for path in _files(name, file)), {})
+
+
+def _normalisation(name: str) -> dict[str, list[float]]:
     try:
-        settings, _ = ImageProcessingMixin.get_image_processor_dict(name.removeprefix(PREFIX))
+        settings = _settings(name, "preprocessor_config.json")
         return {"mean": list(settings["image_mean"]), "std": list(settings["image_std"])}
-    except (OSError, KeyError):
+    except KeyError:
         warnings.warn(
             f"{name} has no image_mean and image_std in a preprocessor_config.json, so it gets "
             "the normalisation that is usual for its family.",
@@ -106,7 +121,7 @@ def _normalisation(name: str) -> dict[str, list[float]]:
 
 def timm_arguments(name: str) -> tuple[str, dict[str, Any]]:
     """Return the timm model and its options, as JSON values, that equal `transformers:NAME`."""
-    config = _fetch(name, "AutoConfig")
+    config = SimpleNamespace(**_UNSAID | _settings(name, "config.json"))
     if config.model_type not in _FAMILIES:
         raise InputError(
             f"{name} is of the type {config.model_type}, and only {some(_FAMILIES, 4)} are read "
@@ -131,10 +146,12 @@ def timm_arguments(name: str) -> tuple[str, dict[str, Any]]:
 
 def pretrained_weights(name: str, own: dict[str, Tensor]) -> dict[str, Tensor]:
     """Download the weights of `transformers:NAME`, laid out like the timm state dict `own`."""
-    model, report = _fetch(name, "AutoModel", dtype=torch.float32, output_loading_info=True)
-    if missing := [key for key in report["missing_keys"] if not re.search("pooler|mask_", key)]:
-        raise CheckpointError(f"{name} lacks the weights {some(missing)}. Choose another backbone.")
-    return _converted(name, model.state_dict(), own)
+    with _explained(name):
+        files = _files(name, "model*.safetensors") or _files(name, "pytorch_model*.bin")
+        state = {
+            key: it.float() for file in files for key, it in load_state_dict(str(file)).items()
+        }
+    return _converted(name, state, own)
 
 
 def _converted(name: str, state: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -147,7 +164,7 @@ def _converted(name: str, state: dict[str, Tensor], own: dict[str, Tensor]) -> d
         weights = {key: _weight(key, found) for key in own}
     except KeyError as error:
         raise CheckpointError(
-            f"{name} has no weight for {error} in this version of transformers. Upgrade "
+            f"{name} has no weight for {error}. Check that its download is whole, upgrade "
             "fastai_ext, or use the model's name in timm."
         ) from None
     if "pos_embed" in own and own["pos_embed"].shape != found["pos_embed"].shape:

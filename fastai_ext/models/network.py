@@ -51,18 +51,20 @@ class PaddedNetwork(Network):
 
     Attributes:
         multiple, smallest: What each side must be a multiple of, and its least length.
+        repeats_edges: Pad with the last row and column, and not with zeros.
     """
 
     spec: ModelSpec
     multiple: int
     smallest = 64  # at which a backbone's last batch norms still get several values
+    repeats_edges = False
 
     def _logits(self, images: Tensor) -> Tensor:
         raise NotImplementedError
 
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[-2:]
-        images = padded(images, self.multiple, self.smallest)
+        images = padded(images, self.multiple, self.smallest, repeats_edges=self.repeats_edges)
         with pooling_for(images):
             logits = self._logits(images.contiguous(memory_format=torch.channels_last))
         return logits[..., :height, :width].contiguous()
@@ -75,13 +77,18 @@ class PaddedNetwork(Network):
         self.train()
 
 
-def padded(images: Tensor, multiple: int, smallest: int = 0) -> Tensor:
-    """Return the images with zeros below and to the right, or themselves if they need none."""
+def padded(images: Tensor, multiple: int, smallest: int = 0, *, repeats_edges: bool) -> Tensor:
+    """Return the images with more pixels below and to the right, or themselves if they need none.
+
+    Zeros make an edge that no training crop had, and a model can take it for an object.
+    """
     below, right = (
         round2nearest_multiple(at_least(n, smallest) if smallest else n, multiple) - n
         for n in images.shape[-2:]
     )
-    return F.pad(images, (0, right, 0, below)) if is_traced(images) or below or right else images
+    if not (is_traced(images) or below or right):
+        return images
+    return F.pad(images, (0, right, 0, below), "replicate" if repeats_edges else "constant")
 
 
 def is_switch(key: str) -> bool:

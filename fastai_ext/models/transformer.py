@@ -47,12 +47,13 @@ class TransformerBackbone(HasSwitches):
     blocks. Those at 16 and 32 are the ends of the third and the last quarter.
     """
 
-    switches: ClassVar = {"plain_positions": False}
+    switches: ClassVar = {"plain_positions": False, "repeats_edges": False}
     own_norm = "mix.1"
+    repeats_edges = False  # as in `padded`, and for a pickled model from before it
 
     def __init__(self, entry: Entry, *, pretrained: bool = False, in_channels: int = 3) -> None:
         super().__init__()
-        self.in_channels = in_channels
+        self.in_channels, self.repeats_edges = in_channels, True
         options = {"dynamic_img_size": True} if entry.is_in(_RESAMPLE_POSITIONS) else {}
         self.body = entry.create(pretrained, num_classes=0, in_chans=in_channels, **options)
         self.ends = [-(-len(self.body.blocks) * quarter // 4) - 1 for quarter in (1, 2, 3, 4)]
@@ -109,7 +110,8 @@ class TransformerBackbone(HasSwitches):
         """Return the `(B,C,h,w)` tokens after each quarter, for the images padded to fit."""
         shape, unit = images.shape[-2:], self.window or self.patch
         height, width = (round2nearest_multiple(*pair) for pair in zip(shape, unit, strict=True))
-        images = F.pad(images, (0, width - shape[1], 0, height - shape[0]))
+        mode = "replicate" if self.repeats_edges else "constant"
+        images = F.pad(images, (0, width - shape[1], 0, height - shape[0]), mode)
         if self.window is None:
             return self._blocks(images)
         rows, columns = height // unit[0], width // unit[1]

@@ -1,7 +1,7 @@
 """A shallow U-Net (Ronneberger, Fischer and Brox, 2015) on a timm backbone, for thin structures."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from fastai_ext.models.backbone import Backbone
 from fastai_ext.models.catalogue import Kind, look_up
 from fastai_ext.models.decoder import block
 from fastai_ext.models.defaults import carried_defaults
-from fastai_ext.models.network import PaddedNetwork
+from fastai_ext.models.network import HasSwitches, PaddedNetwork
 from fastai_ext.models.spec import ModelSpec
 from fastai_ext.models.transformer import STEM_CHANNELS, TransformerBackbone
 
@@ -22,12 +22,15 @@ def _doubled(x: Tensor) -> Tensor:
     return F.interpolate(x, scale_factor=2.0)
 
 
-class UNet(PaddedNetwork):
+class UNet(PaddedNetwork, HasSwitches):
     """Climbs from the backbone's map at stride 16 to the image's own pixels.
 
     It has no pooling over the image and no map at stride 32. So a step is cheap, and what it learns
     from small crops holds for whole images, which isn't so for UPerNet.
     """
+
+    switches: ClassVar = {"repeats_edges": False}
+    own_norm = "pixels.1"
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class UNet(PaddedNetwork):
         # A rare class can end up where all ReLUs are off, and its logit is then capped by a bias.
         self.pixels[-1] = nn.LeakyReLU(0.1, inplace=True)
         self.classifier = nn.Conv2d(last, n_classes, 3, padding=1)
-        self.preprocessing = self.backbone.preprocessing
+        self.preprocessing, self.repeats_edges = self.backbone.preprocessing, True
         self.training_defaults = carried_defaults(entry.kind, pretrained)
         self.spec = ModelSpec("unet", n_classes, {**entry.arguments(), "width": width}, in_channels)
         self._freeze_unused()  # some backbones keep their last stage

@@ -85,7 +85,8 @@ class _Trunk(Network, HasSwitches):
 
     def _padded(self, images: Tensor) -> Tensor:
         # A transformer's tokens are resampled exactly, but not its stem's maps.
-        return padded(images, _STRIDE if isinstance(self.backbone, TransformerBackbone) else 32)
+        multiple = _STRIDE if isinstance(self.backbone, TransformerBackbone) else 32
+        return padded(images, multiple, repeats_edges=self.pads)
 
 
 class UPerNet(_Trunk):

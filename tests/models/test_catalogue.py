@@ -39,9 +39,12 @@ def saved(folder, model_type="dinov2", **options):
     ],
 )
 @pytest.mark.parametrize("size", [(40, 40), (24, 64)])
-def test_the_tokens_are_those_of_transformers(tmp_path, model_type, options, size):
+def test_the_tokens_are_those_of_transformers(tmp_path, monkeypatch, model_type, options, size):
     theirs, images = saved(tmp_path, model_type, **options), torch.randn(2, 3, *size)
+    library = sys.modules["transformers"]
+    monkeypatch.setitem(sys.modules, "transformers", None)
     ours = fx.UPerNet(3, f"transformers:{tmp_path}", width=8, pretrained=True).eval()
+    monkeypatch.setitem(sys.modules, "transformers", library)
     tokens = ours.backbone._tokens(images)[-1].flatten(2).mT
     resampling = {"interpolate_pos_encoding": True} if model_type == "vit" else {}
     expected = theirs(images, **resampling)[0]
@@ -78,7 +81,7 @@ def test_plain_positions_and_one_logit_export_to_onnx(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["transformers", "local-dir"])
-def test_an_export_needs_neither_the_source_nor_the_extra(tmp_path, monkeypatch, source):
+def test_an_export_needs_nothing_of_the_source(tmp_path, source):
     folder, image = tmp_path / "model", torch.rand(3, 30, 50)
     if source == "transformers":
         saved(folder)
@@ -88,17 +91,13 @@ def test_an_export_needs_neither_the_source_nor_the_extra(tmp_path, monkeypatch,
     live = fx.Predictor(model, "abc")
     live.save(tmp_path / "file")
     shutil.rmtree(folder)
-    monkeypatch.setitem(sys.modules, "transformers", None)
     loaded = fx.Predictor.load(tmp_path / "file")
     assert (loaded.predict(image) == live.predict(image)).all()
     assert loaded.model.preprocessing == model.preprocessing
 
 
 def test_a_missing_extra_is_named_with_its_command(monkeypatch):
-    for module in ("transformers", "segmentation_models_pytorch"):
-        monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(fx.InputError, match="transformers extra .* pip install transformers"):
-        fx.UPerNet(3, "transformers:facebook/dinov2-small")
+    monkeypatch.setitem(sys.modules, "segmentation_models_pytorch", None)
     with pytest.raises(fx.InputError, match="smp extra .* pip install segmentation-models-pytorch"):
         build_from_spec(ModelSpec("smp:FPN", 3))
 

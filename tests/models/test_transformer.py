@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from timm.layers import Attention
 
 import fastai_ext as fx
 from fastai_ext.models.catalogue import look_up
+from fastai_ext.models.cpu_kernels import cpu_kernels
 from fastai_ext.models.resampling import without_padding
 from fastai_ext.models.transformer import TransformerBackbone
 from fastai_ext.models.weights import load_model_or_backbone
@@ -78,3 +80,13 @@ def test_timms_own_file_loads_into_a_backbone_of_other_bands(tmp_path):
     stem = model.backbone.body.patch_embed.proj.weight
     torch.testing.assert_close(stem, source.patch_embed.proj.weight.sum(1, keepdim=True))
     assert torch.equal(model.backbone.body.pos_embed, source.pos_embed)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_the_cpus_kernels_give_what_torchs_do(mixed):
+    layer, tokens = Attention(32, 2, qkv_bias=True), torch.randn(3, 1000, 32)
+    with torch.no_grad():
+        expected = layer(tokens)
+        with cpu_kernels(tokens), torch.autocast("cpu", enabled=mixed):
+            found = layer(tokens).float()
+    torch.testing.assert_close(found, expected, atol=5e-3 if mixed else 1e-5, rtol=0)
