@@ -1,67 +1,107 @@
-"""`Predictor.predict` at 288x384, beside the first release's, which is taken from git."""
+"""Prediction beside onnxruntime, and what the commands take beyond the model, in CPU time."""
 
+import resource
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 import fastai_ext as fx
-from benchmarks.measure import Setting, race, report
+from benchmarks.measure import Setting, report
+from benchmarks.objects import cpu_race, predict
 from fastai_ext.base.devices import precision_on
+from fastai_ext.data.synthetic import write_scenes
+from fastai_ext.inference.predictor import onnx_content, onnx_predictor
 
-FIRST_RELEASE = "39ccb73"
-# It saves a predictor and its mask, and then predicts once for each line that it is sent.
-PEER = """
-import os, sys, numpy, torch, fastai_ext as fx
-assert os.path.realpath(fx.__file__).startswith(os.getcwd())
-torch.manual_seed(0)
-model = fx.UPerNet(11, width=64)
-for _ in range(20):  # statistics as after training, or all pixels would get one label
-    model(torch.randn(2, 3, 64, 64))
-fx.Predictor(model, list("abcdefghijk"), preprocessing=fx.Preprocessing(size=288)).save("model")
-predictor, image = fx.Predictor.load("model", device=sys.argv[1]), numpy.load("image.npy")
-numpy.save("mask.npy", predictor.predict(image))
-for _ in sys.stdin:
-    predictor.predict(image)
-    print(flush=True)
-"""
+BACKBONES = ["resnet18", "vit_small_patch14_dinov2"]
 
 
-def check_out(folder: Path) -> bool:
-    """Write the first release's package into `folder`, if this clone has that commit."""
-    command = ["git", "archive", FIRST_RELEASE, "fastai_ext"]
-    archive = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE)
-    if not archive.returncode:
-        subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)
-    return not archive.returncode
+def settled(n_classes: int, backbone: str, **options: int) -> fx.UPerNet:
+    model = fx.UPerNet(n_classes, backbone, pretrained=False, **options)
+    with torch.no_grad():
+        for _ in range(20):  # statistics as after training, or all pixels would get one label
+            model(torch.randn(2, 3, 64, 64))
+    return model
+
+
+def beside_onnxruntime(setting: Setting, backbone: str) -> None:
+    image = np.array(Image.open(fx.open_dataset(setting.data)["val"].image_paths[0]))
+    model, steps = settled(11, backbone, width=64), fx.Preprocessing(size=min(image.shape[:2]))
+    has_bf16 = precision_on(torch.device("cpu"), "auto") == "bf16"
+    targets = {"fp32": 1} | ({"bf16": 1.8} if has_bf16 else {})
+    ours = {
+        precision: fx.Predictor(model, "abcdefghijk", preprocessing=steps, precision=precision)
+        for precision in targets
+    }
+    session = onnx_predictor(onnx_content(ours["fp32"], None), backbone).scorer.session
+    rivals = {name: partial(predictor.predict, image) for name, predictor in ours.items()}
+    rivals["onnxruntime"] = partial(session.run, ["labels"], {"image": image[None]})
+    times = cpu_race(rivals, 5)
+    for precision, target in targets.items():
+        report(backbone, times, ("onnxruntime", precision), at_least=target)
+
+
+class Remembering(torch.nn.Module):
+    """Takes no time: it returns, at a quarter of the size, the mask that it was last shown."""
+
+    def __init__(self, pairs: list, n_classes: int) -> None:
+        super().__init__()
+        masks = [mask[2::4, 2::4].roll(1, 1).long() % n_classes for _, mask in pairs]
+        self.logits = 8.0 * torch.eye(n_classes)[masks[0]].permute(2, 0, 1)[None].contiguous()
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.logits
+
+
+def commands(setting: Setting, count: int, height: int, width: int) -> dict[str, float]:
+    """Return each command's milliseconds for an image, with a model that takes no time."""
+    root = setting.scratch / f"scenes_{width}"
+    dataset = fx.open_dataset(write_scenes(root, train=1, val=count, height=height, width=width))
+    pairs, out = dataset["val"], root.with_name(f"masks_{width}")
+    model = Remembering([pairs[0]], len(dataset.classes)).to(setting.device)
+    predictor = fx.Predictor(model, dataset.classes)
+    rivals = {
+        "decoding": lambda: [pairs[place] and None for place in range(count)],
+        "decoding the image": lambda: [
+            predictor.preprocessing.read(it).size for it in pairs.image_paths
+        ],
+        "evaluate": partial(fx.evaluate, predictor, pairs),
+        "audit": partial(fx.audit, predictor, pairs),
+        "predict": partial(predict, predictor, pairs.image_paths, out),
+    }
+    return {name: time / count for name, time in cpu_race(rivals, 2).items()}
+
+
+def child_seconds(*arguments: object) -> float:
+    def spent() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    start = spent()
+    subprocess.run([sys.executable, *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
+    return spent() - start
+
+
+def one_photo(setting: Setting) -> None:
+    file = fx.Predictor(settled(11, "resnet18"), "abcdefghijk").save(setting.scratch / "one")
+    photo = fx.open_dataset(setting.data)["val"].image_paths[0]
+    whole = child_seconds("-m", "fastai_ext", "predict", file, photo, "--out", file.with_name("1"))
+    times = {"beyond torch": whole - child_seconds("-c", "import torch"), "target": 1}
+    report("predict on one photo", times, ("beyond torch", "target"), unit="s", at_most=1)
+
+
+def beyond_the_model(setting: Setting) -> None:
+    large, small = commands(setting, 2, 1024, 2048), commands(setting, 1000, 32, 32) | {"target": 2}
+    for name in ("evaluate", "audit", "predict"):
+        decoding = "decoding the image" if name == "predict" else "decoding"
+        report("2048x1024", large, (name, decoding), at_most=2)
+        report("32x32", small, (name, "target"), at_most=1)
 
 
 def run(setting: Setting) -> None:
-    (folder := setting.scratch / "first_release").mkdir()
-    if not check_out(folder):
-        print(f"  not measured: it needs a clone that has the commit {FIRST_RELEASE}")
-        return
-    image = np.array(Image.open(fx.open_dataset(setting.data)["val"].pairs[0].image))
-    np.save(folder / "image.npy", image)
-    command, pipe = [sys.executable, "-c", PEER, str(setting.device)], subprocess.PIPE
-    with subprocess.Popen(command, cwd=folder, stdin=pipe, stdout=pipe, bufsize=0) as peer:
-
-        def first_release() -> None:
-            peer.stdin.write(b"\n")
-            if not peer.stdout.readline():
-                raise RuntimeError("The first release's process has failed.")
-
-        first_release()
-        for precision, target, agreement in (("fp32", 1.3, 0.999), ("bf16", 2, 0.97)):
-            if precision == "bf16" and precision_on(setting.device, "auto") != "bf16":
-                print("  bf16: not measured, since this device has no native bf16")
-                continue
-            predictor = fx.Predictor.load(folder / "model", device=setting.device)
-            predictor.precision = precision
-            same = np.mean(predictor.predict(image) == np.load(folder / "mask.npy"))
-            np.testing.assert_array_less(agreement, same)
-            rivals = {"first release": first_release, "ours": partial(predictor.predict, image)}
-            report(precision, race(rivals, 21), ("first release", "ours"), at_least=target)
+    for backbone in BACKBONES:
+        beside_onnxruntime(setting, backbone)
+    beyond_the_model(setting)
+    one_photo(setting)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastai_ext.base.ops import best_labels
 from fastai_ext.base.tables import plain
+from fastai_ext.base.targets import top_labels
 from fastai_ext.data.classes import BACKGROUNDS, background_of
 from fastai_ext.data.words import says_sound
 from fastai_ext.errors import InputError
@@ -24,7 +25,7 @@ __all__ = [
     "layer_thresholds",
     "object_class",
     "object_of",
-    "top_labels",
+    "shown_labels",
 ]
 
 
@@ -84,17 +85,9 @@ def label_dtype(card: ModelCard) -> torch.dtype:
     return torch.uint8 if card.overlapping or len(card.classes) <= 256 else torch.int32
 
 
-def top_labels(mask: np.ndarray) -> np.ndarray:
-    """Return the `(H,W)` labels that show a mask. Of `(C,H,W)` layers, the smallest is on top.
-
-    A pixel in no layer gets -1.
-    """
-    if mask.ndim == 2:
-        return mask
-    labels = np.full(mask.shape[1:], -1, np.int32)
-    for label in np.argsort([-np.count_nonzero(layer == 1) for layer in mask], kind="stable"):
-        labels[mask[label] == 1] = label
-    return labels
+def shown_labels(mask: np.ndarray) -> np.ndarray:
+    """Return the `(H,W)` labels that picture a mask, which may have a layer for each class."""
+    return mask if mask.ndim == 2 else top_labels(torch.as_tensor(mask)).numpy()
 
 
 class RowScores(NamedTuple):

@@ -25,7 +25,7 @@ from fastai_ext.imaging.card import ModelCard
 from fastai_ext.imaging.decoding.tiff import Place, encode_geotiff
 from fastai_ext.imaging.georeference import find_place, has_unread_place
 from fastai_ext.imaging.palette import Palette, overlay
-from fastai_ext.inference.decision import top_labels
+from fastai_ext.inference.decision import shown_labels
 from fastai_ext.inference.drafts import DRAFT, encode_labelme
 from fastai_ext.inference.pixel_size import PixelSize, square_metres
 from fastai_ext.inference.sources import Files, find_images
@@ -140,7 +140,7 @@ def _encode_map(found: Prediction, path: Path) -> bytes:
 
 
 def _encode_overlay(found: Prediction, path: Path) -> bytes:
-    blend = Image.fromarray(overlay(found.photo, top_labels(found.mask), found.card.palette))
+    blend = Image.fromarray(overlay(found.photo, shown_labels(found.mask), found.card.palette))
     blend.thumbnail((_LONGEST_JPEG, _LONGEST_JPEG))
     comment = PREDICTION_SIGNATURE + found.note
     blend.save(buffer := io.BytesIO(), "JPEG", quality=90, comment=comment)

@@ -1,14 +1,16 @@
 """What `open_dataset` understood, for `fastai-ext check`."""
 
 from collections import Counter, defaultdict
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from fastai_ext.data.dataset import SegmentationData, checked_split, count_groups_in
 from fastai_ext.data.fitting import levels_of
+from fastai_ext.data.splits import Split
 from fastai_ext.errors import printable, some
-from fastai_ext.losses.weights import class_weights
+from fastai_ext.losses.weights import class_weights, plane_weights
 from fastai_ext.report.terminal import text_table
 
 __all__ = ["describe", "summarise"]
@@ -16,7 +18,7 @@ __all__ = ["describe", "summarise"]
 
 def summarise(data: SegmentationData) -> dict[str, Any]:
     """Return a data set's layout, sizes and class counts as plain values, from its scan alone."""
-    splits = {name: checked_split(data, name) for name in data}
+    splits = {name: cast(Split, checked_split(data, name)) for name in data}
     pixels = {name: split.class_pixels() for name, split in splits.items()}
     copies: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for name, split in splits.items():
@@ -24,7 +26,8 @@ def summarise(data: SegmentationData) -> dict[str, Any]:
             copies[facts.digest].append((name, str(image)))
     training = pixels.get("train", np.zeros(1))
     first = splits.get("train", next(iter(splits.values())))
-    levels = levels_of(first)
+    levels, area = levels_of(first), sum(height * width for height, width in first.shapes)
+    weigh = partial(plane_weights, area=area) if data.overlapping else class_weights
     return {
         "root": str(data.root),
         "layout": data.layout,
@@ -32,6 +35,7 @@ def summarise(data: SegmentationData) -> dict[str, Any]:
         "levels": levels and [list(pair) for pair in levels],
         "encoding": dict(Counter(facts.kind for split in splits.values() for facts in split.facts)),
         "classes": data.classes,
+        "overlapping": data.overlapping,
         "ignore_index": data.ignore_index,
         "notes": list(data.notes),
         "splits": {
@@ -39,7 +43,8 @@ def summarise(data: SegmentationData) -> dict[str, Any]:
                 "images": len(split),
                 "sizes": {f"{w}x{h}": n for (h, w), n in Counter(split.shapes).most_common()},
                 "class_pixels": pixels[name].tolist(),
-                "ignored_pixels": sum(h * w for h, w in split.shapes) - int(pixels[name].sum()),
+                "pixels": sum(height * width for height, width in split.shapes),
+                "ignored_pixels": split.ignored_pixels(),
                 "absent_classes": [data.classes[i] for i in np.flatnonzero(pixels[name] == 0)],
             }
             for name, split in splits.items()
@@ -48,7 +53,7 @@ def summarise(data: SegmentationData) -> dict[str, Any]:
         "identical_images": [
             [path for _, path in same] for same in copies.values() if len(dict(same)) > 1
         ],
-        "class_weights": class_weights(training).tolist() if training.any() else None,
+        "class_weights": weigh(training).tolist() if training.any() else None,
     }
 
 
@@ -56,8 +61,7 @@ def _class_table(summary: dict[str, Any]) -> str:
     splits, weights = summary["splits"], summary["class_weights"]
 
     def amount(count: int, split: dict[str, Any]) -> str:
-        total = sum(split["class_pixels"]) + split["ignored_pixels"]
-        return f"{count:,} {count / max(total, 1):6.1%}"
+        return f"{count:,} {count / max(split['pixels'], 1):6.1%}"
 
     rows = [["id", "class", *(f"{name} pixels" for name in splits), "weight"]]
     for label, name in enumerate(summary["classes"]):

@@ -15,7 +15,7 @@ from fastai_ext.base.files import Signature
 from fastai_ext.errors import printable
 from fastai_ext.evaluation.scores import Scores, percent
 from fastai_ext.imaging.card import ModelCard
-from fastai_ext.inference.decision import top_labels
+from fastai_ext.inference.decision import shown_labels
 from fastai_ext.report.pictures import Example, panels, thumbnail
 
 __all__ = ["TEMPLATES", "framed", "gallery_entry", "page_signature", "render_report"]
@@ -58,7 +58,7 @@ def gallery_entry(
     example: Example, pictures: Mapping[str, np.ndarray], card: ModelCard
 ) -> dict[str, Any]:
     """Return an example's titled RGB `pictures` and its legend, as example.html takes them."""
-    labels = np.union1d(top_labels(example.truth), top_labels(example.prediction)).tolist()
+    labels = np.union1d(shown_labels(example.truth), shown_labels(example.prediction)).tolist()
     legend = [(card.classes[i], card.palette[i]) for i in labels if 0 <= i < len(card.classes)]
     if len(legend) < len(labels):
         legend.append(("none" if card.overlapping else "unlabelled", (0, 0, 0)))

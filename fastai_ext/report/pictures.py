@@ -12,7 +12,7 @@ from fastai_ext.base.files import NOT_OURS, Signature, atomic_write, claim
 from fastai_ext.base.ops import resize
 from fastai_ext.imaging.palette import Palette, as_picture, overlay, paint
 from fastai_ext.imaging.preprocessing import Preprocessing, as_array, as_tensor, resize_pixels
-from fastai_ext.inference.decision import top_labels
+from fastai_ext.inference.decision import shown_labels
 
 __all__ = ["Example", "audit_panels", "panels", "thumbnail", "write_overlay_sheet"]
 
@@ -58,7 +58,7 @@ def panels(example: Example, palette: Palette, longest: int = 400) -> dict[str, 
     is_wrong = (truth != prediction) & (truth >= 0) & (truth < n_labels)
     errors[is_wrong if truth.ndim == 2 else is_wrong.any(0)] = _ERROR_COLOUR
     masks = {"truth": truth, "prediction": prediction}
-    painted = {title: paint(top_labels(mask), palette) for title, mask in masks.items()}
+    painted = {title: paint(shown_labels(mask), palette) for title, mask in masks.items()}
     return {"photo": photo, **painted, "errors": errors}
 
 
@@ -101,6 +101,6 @@ def write_overlay_sheet(path: Path, pairs: Any, palette: Palette, *, count: int 
         image, mask = pairs[index]
         photo, [labels] = _shrunk(image, [mask], _CELL - 2 * _MARGIN)
         corner = place % _COLUMNS * _CELL + _MARGIN, place // _COLUMNS * _CELL + _MARGIN
-        sheet.paste(Image.fromarray(overlay(photo, top_labels(labels), palette)), corner)
+        sheet.paste(Image.fromarray(overlay(photo, labels, palette)), corner)
     with atomic_write(path) as file:
         sheet.save(file, "PNG")

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from fastai_ext.errors import printable
 from fastai_ext.evaluation.score_names import PER_CLASS
 from fastai_ext.imaging.palette import Palette, default_palette
-from fastai_ext.inference.decision import top_labels
+from fastai_ext.inference.decision import shown_labels
 from fastai_ext.metrics.curve import PrecisionRecallCurve
 from fastai_ext.metrics.direction import is_loss
 from fastai_ext.report.pictures import Example, panels
@@ -221,7 +221,7 @@ def plot_predictions(
     """
     palette = palette or default_palette(len(classes))
     rows = [Example(*example) for example in examples]
-    masks = [top_labels(np.asarray(mask)) for row in rows for mask in (row.truth, row.prediction)]
+    masks = [shown_labels(np.asarray(mask)) for row in rows for mask in (row.truth, row.prediction)]
     labels = np.unique(np.concatenate([np.unique(mask) for mask in masks]))
     shown = [label for label in labels.tolist() if 0 <= label < len(classes)]
     aspect = min(max(rows[0].image.shape[1] / rows[0].image.shape[2], 0.1), 4)

@@ -12,6 +12,7 @@ from fastai_ext.config.load import overridden_values
 from fastai_ext.config.schema import Config
 from fastai_ext.data.dataset import SegmentationData, checked_split, open_for_model
 from fastai_ext.data.discover.labels.class_files import find_class_file
+from fastai_ext.data.joining import with_classes
 from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.data.seen import are_among
 from fastai_ext.data.splits import CheckedSplit
@@ -64,13 +65,14 @@ class TrainedModel:
             config, labels = self.run.config_with(overrides), None
             if root is None or root.resolve() in map(Path.resolve, data_roots(config)):
                 self.run.check_trust({"data.custom": config.data.custom})
-                return OpenedData(self.run.open_data(config), split or "val", True)
+                return OpenedData(self.run.open_data(config, root), split or "val", True)
         elif root is None:
             raise NoDataError(f"{self.path} doesn't say where its data is.")
         else:
             embedded = self.predictor.card.label_options
             config, labels = read_embedded_labels(embedded, overrides, str(self.path))
         dataset = self._open_other_data(root, config, labels, request)
+        dataset = with_classes(dataset, self.predictor.classes)
         if split is None and len(dataset.splits) == 1:
             [(name, pairs)] = dataset.splits.items()
             # A set without splits is called train, which it is only if it holds the originals.
@@ -89,6 +91,7 @@ class TrainedModel:
         self, root: Path, config: Config, labels: LabelScheme | None, request: DataRequest
     ) -> SegmentationData:
         options, typed = data_options(config), overridden_values(request.overrides)
+        options = replace(options, overlapping=self.predictor.card.overlapping)
         if request.split != "val":  # it is scored whole
             options = replace(options, val_share=0)
         # A run's fold is of its own data. A file can't tell which that is, so the split says it.

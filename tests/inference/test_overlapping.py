@@ -1,5 +1,8 @@
 """Classes that overlap, from a model's card to its masks, its scores and its files."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +17,7 @@ import fastai_ext as fx
 from fastai_ext.evaluation.tuning import tuned_threshold
 from fastai_ext.inference.batch import predict_files
 from fastai_ext.inference.outputs import plan_outputs
-from tests.data.overlapping import CLASSES, overlapping_pair
+from tests.data.overlapping import CLASSES, overlapping_pair, write_overlapping
 from tests.inference.test_objects import colour_predictor
 from tests.learners import read_rows
 
@@ -69,3 +72,26 @@ def test_a_users_learner_with_a_binary_loss_gives_a_predictor_of_layers(tmp_path
     learn = Learner(data, nn.Sequential(learn.model, nn.Sigmoid()), loss_func=nn.BCELoss())
     with pytest.raises(fx.InputError, match="takes logits"):
         fx.Predictor.from_learner(learn)
+
+
+def test_a_run_ends_with_its_scores_and_its_masks_read_back_as_data(cli, tmp_path):
+    data, run, new = write_overlapping(tmp_path / "data"), tmp_path / "run", tmp_path / "new"
+    assert json.loads(cli("check", data, "--json"))["overlapping"]
+    small = "model.backbone=test_resnet", "model.pretrained=false", "model.width=8"
+    assert "scratch" in cli("train", "--data", data, "--out", run, "epochs=1", *small)
+    [row] = read_rows(run / "train.csv")
+    assert "The classes overlap" in (run / "report.html").read_text()
+    cli("export", run, file := tmp_path / "a.safetensors")
+    compared = json.loads(cli("compare", run, file, "--json"))
+    assert [it["miou"] for it in compared["runs"]] == pytest.approx(
+        [float(row["miou"])] * 2, abs=0.02
+    )
+    shipped = json.loads(cli("evaluate", file, "--data", data, "--json"))
+    assert shipped["miou"] == compared["runs"][1]["miou"]
+
+    shutil.copytree(data / "images/val", new / "images")
+    cli("predict", run, new / "images", "--out", new / "masks")
+    read = fx.open_dataset(new, val_share=0, overlapping=True)
+    image, mask = read["train"][0]
+    assert read.classes == CLASSES
+    np.testing.assert_array_equal(mask, fx.Predictor.load(file).predict(image))
