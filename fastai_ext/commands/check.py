@@ -6,9 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fastai_ext.base.targets import top_labels
-from fastai_ext.commands.flags import (
-    named_data,
-)
+from fastai_ext.commands.named_data import named_data
 from fastai_ext.commands.output import say, show
 from fastai_ext.errors import DataError, InputError
 from fastai_ext.report.dataset import describe, summarise

@@ -2,9 +2,7 @@
 
 from argparse import Namespace
 
-from fastai_ext.commands.flags import (
-    named_data,
-)
+from fastai_ext.commands.named_data import named_data
 from fastai_ext.commands.output import say
 from fastai_ext.data.convert import check_destination, write_dataset
 

@@ -4,14 +4,12 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from fastai_ext.config.data import data_options
-from fastai_ext.config.load import load_config
-from fastai_ext.data.dataset import SegmentationData, open_for_model
+from fastai_ext.commands.named_data import data_overrides
 from fastai_ext.errors import ConfigError
 from fastai_ext.inference.options import PredictOptions
 from fastai_ext.runs.scoring import DataRequest
 
-__all__ = ["data_override", "data_request", "file_and_overrides", "named_data", "predict_options"]
+__all__ = ["data_override", "data_request", "file_and_overrides", "predict_options"]
 
 
 def predict_options(args: Namespace) -> PredictOptions:
@@ -19,18 +17,9 @@ def predict_options(args: Namespace) -> PredictOptions:
     return PredictOptions(args.flip, args.scales, args.window, args.overlap, args.size)
 
 
-def _data_overrides(args: Namespace) -> list[str]:
-    return [word if word.startswith("data.") else f"data.{word}" for word in args.settings]
-
-
 def data_request(args: Namespace) -> DataRequest:
     """Return what --data, --set and --split ask for."""
-    return DataRequest(args.data, _data_overrides(args), args.split)
-
-
-def named_data(args: Namespace) -> SegmentationData:
-    """Open DATA, under the `data.KEY=VALUE` words."""
-    return open_for_model(args.data, data_options(load_config(None, _data_overrides(args))))
+    return DataRequest(args.data, data_overrides(args), args.split)
 
 
 def data_override(*paths: Path) -> str:

@@ -335,8 +335,8 @@ class LossConfig(Section):
     """With `class_weights: auto`, a class weighs its frequency to this power."""
     custom: Import | None = None
     """Returns a loss of logits and `(B,H,W)` labels of the same size. It gets the whole batch at
-    the masks' size, so its memory grows with classes times pixels. Offered: `n_classes`,
-    `ignore_index`."""
+    the masks' size, so its memory grows with classes times pixels. Where classes overlap, the
+    labels are `(B,C,H,W)`. Offered: `n_classes`, `ignore_index`."""
 
 
 class OptimizerConfig(Section):

@@ -1,8 +1,6 @@
 """Read a set's masks under other classes: those of several sets together, or ones that overlap."""
 
-import re
-import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastai_ext.base.targets import scored_labels, usual_ignore_index
-from fastai_ext.data.classes import background_of
+from fastai_ext.data.classes import background_of, find_class
 from fastai_ext.data.label_scheme import LabelScheme
 from fastai_ext.data.overlap import between_classes
 from fastai_ext.data.pair import Pair, pieces_of
@@ -21,19 +19,7 @@ from fastai_ext.data.scan import SampleStats
 from fastai_ext.data.splits import Split
 from fastai_ext.imaging.decoding import RawMask
 
-__all__ = ["ClassMap", "JointClasses", "MappedSplit", "find_class"]
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", str(name)).strip().casefold())
-
-
-def find_class(name: str, classes: Sequence[str]) -> int | None:
-    """Return the class of that name, or else one that differs in case, spaces or underscores."""
-    if name in classes:
-        return classes.index(name)
-    key = _folded(name)
-    return next((label for label, other in enumerate(classes) if _folded(other) == key), None)
+__all__ = ["ClassMap", "JointClasses", "MappedSplit"]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """A table of classes, from a file, a format or the user's list."""
 
-from collections.abc import Iterable, Mapping
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -17,6 +19,7 @@ __all__ = [
     "ClassTable",
     "Colour",
     "background_of",
+    "find_class",
 ]
 
 Colour = tuple[int, int, int]
@@ -28,6 +31,18 @@ BACKGROUNDS = frozenset({"background", "bg"})
 def background_of(names: Iterable[str]) -> int | None:
     """Return the first class that is named as a background, if there is one."""
     return next((label for label, name in enumerate(names) if plain(name) in BACKGROUNDS), None)
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", str(name)).strip().casefold())
+
+
+def find_class(name: str, classes: Sequence[str]) -> int | None:
+    """Return the class of that name, or else one that differs in case, spaces or underscores."""
+    if name in classes:
+        return classes.index(name)
+    key = _folded(name)
+    return next((label for label, other in enumerate(classes) if _folded(other) == key), None)
 
 
 @dataclass(frozen=True)

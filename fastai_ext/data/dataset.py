@@ -359,7 +359,7 @@ def open_layout(layout: Layout, options: DataOptions, known: Known) -> Segmentat
     overlapping, overlap_notes = decide_overlap(stats.values(), labels, layout.source, settled)
     kept = [note for note in layout.notes if not (overlapping and note == SMALLER_WINS)]
     layout.notes = [*overlap_notes, *kept]
-    groups = named or groups_of_relatives(stats)
+    groups = named or groups_of_relatives(stats, root)
     layout.notes += _notes_on(groups, are_named=bool(named))
     splitter = Splitter(pairs, stats, groups, options, known.sides, layout.notes, layout.warnings)
     (splitter.split_by_names if known.is_early else splitter.split)()

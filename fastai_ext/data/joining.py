@@ -12,7 +12,8 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from fastai_ext.base.targets import PartialLabel
 from fastai_ext.data.bands import decide_byte_white
-from fastai_ext.data.class_maps import ClassMap, JointClasses, MappedSplit, find_class
+from fastai_ext.data.class_maps import ClassMap, JointClasses, MappedSplit
+from fastai_ext.data.classes import find_class
 from fastai_ext.data.dataset import SegmentationData, existing
 from fastai_ext.data.discover.labels.class_files import find_class_file
 from fastai_ext.data.formats.readers import annotation_files

@@ -28,10 +28,12 @@ from fastai_ext.moved import names_once_in
 
 __all__ = [
     "SampleStats",
+    "cache_file",
     "cache_folder",
     "count_values",
     "image_digest",
     "mask_digest",
+    "remember",
     "scan_pairs",
     "stamp_of",
 ]
@@ -77,6 +79,22 @@ def cache_folder() -> Path:
     """Return where scans are remembered: `fastai_ext` in the user's cache."""
     # platformdirs itself ignores the variable on Windows, and where it is a relative path.
     return Path(os.environ.get("XDG_CACHE_HOME") or platformdirs.user_cache_dir(), "fastai_ext")
+
+
+def cache_file(kind: str, root: Path) -> Path:
+    """Return the file in which something is remembered of the data set at `root`."""
+    name = hashlib.blake2b(os.fsencode(root.resolve()), digest_size=12).hexdigest()
+    return cache_folder() / f"{kind}-{_VERSION}.{relatives.VERSION}-{name}.json"
+
+
+def remember(cache: Path, text: str) -> None:
+    """Write a `cache_file`, or warn that it can't be."""
+    try:
+        remove_leftovers(cache, shared=True)
+        write_text(cache, text)
+    except OSError as error:
+        message = f"The scan can't be remembered ({error}). Point XDG_CACHE_HOME elsewhere."
+        warnings.warn(message, stacklevel=3)
 
 
 def count_values(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -207,8 +225,7 @@ def _examine_all(pairs: list[Pair]) -> Iterator[SampleStats | list[Fault]]:
 
 def scan_pairs(root: Path, pairs: Sequence[Pair]) -> tuple[dict[Pair, SampleStats], list[Fault]]:
     """Return the statistics of the sound pairs, and the faults of the others."""
-    name = hashlib.blake2b(os.fsencode(root.resolve()), digest_size=12).hexdigest()
-    cache = cache_folder() / f"scan-{_VERSION}.{relatives.VERSION}-{name}.json"
+    cache = cache_file("scan", root)
     known, stamps, faults = _read_cache(cache), {pair: stamp_of(pair) for pair in pairs}, []
     new = [pair for pair, stamp in stamps.items() if stamp not in known]
     for pair, result in zip(new, track(_examine_all(new), len(new), "Checking files"), strict=True):
@@ -218,10 +235,5 @@ def scan_pairs(root: Path, pairs: Sequence[Pair]) -> tuple[dict[Pair, SampleStat
             faults += result
     sound = {pair: known[stamp] for pair, stamp in stamps.items() if stamp in known}
     if new:
-        try:
-            remove_leftovers(cache, shared=True)
-            write_text(cache, json.dumps(list(map(_as_row, sound.values()))))
-        except OSError as error:
-            message = f"The scan can't be remembered ({error}). Point XDG_CACHE_HOME elsewhere."
-            warnings.warn(message, stacklevel=2)
+        remember(cache, json.dumps(list(map(_as_row, sound.values()))))
     return sound, faults

@@ -1,10 +1,15 @@
 """Settle which pairs train and which are scored, so that no score comes from what was learnt."""
 
 import hashlib
+import json
+import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from fastai_ext import __version__
 from fastai_ext.data import relatives
 from fastai_ext.data.held_out import (
     Fold,
@@ -18,21 +23,41 @@ from fastai_ext.data.held_out import (
 from fastai_ext.data.manifest import DataOptions, Side, Sides
 from fastai_ext.data.pair import Pair
 from fastai_ext.data.predicted import is_unchanged_prediction
-from fastai_ext.data.scan import SampleStats
+from fastai_ext.data.scan import SampleStats, cache_file, remember
 from fastai_ext.errors import some
 
 __all__ = ["Splitter", "groups_of_relatives"]
 
 _SMALLEST_TO_SPLIT = 512  # pixels along the longer side of a set's only image
 _KEY_LENGTH = 12
+_FEWEST_TO_REMEMBER = 50  # images, of which fewer are grouped in no time
 _DRAFTS = "mask(s) are predictions that nobody has changed"
 
 
-def groups_of_relatives(stats: Mapping[Pair, SampleStats]) -> Groups:
-    """Return each pair's group, which is a number. Names can't serve: splits may repeat them."""
+def _group_numbers(signatures: list[bytes], names: list[str], root: Path | None) -> list[int]:
+    if root is None or len(names) < _FEWEST_TO_REMEMBER:
+        return relatives.find_groups(signatures, names)
+    cache, digest = cache_file("groups", root), hashlib.sha256(ascii([__version__, names]).encode())
+    for signature in signatures:
+        digest.update(signature)
+    # The file is `[key, numbers]`. Any other text is of other images, or damaged, and is replaced.
+    text = cache.read_text("ascii", "replace") if os.access(cache, os.R_OK) else ""
+    known = re.fullmatch(rf'\["{digest.hexdigest()}", \[([\d, ]+)\]\]', text)
+    if known and len(cells := known[1].replace(",", " ").split()) == len(names):
+        return list(map(int, cells))
+    numbers = relatives.find_groups(signatures, names)
+    remember(cache, json.dumps([digest.hexdigest(), numbers]))
+    return numbers
+
+
+def groups_of_relatives(stats: Mapping[Pair, SampleStats], root: Path | None = None) -> Groups:
+    """Return each pair's group, which is a number. Names can't serve: splits may repeat them.
+
+    The groups of a set at `root` are remembered for as long as its images stay the same.
+    """
     pairs = sorted(stats, key=lambda pair: pair.name)
     signatures = [stats[pair].signature for pair in pairs]
-    numbers = relatives.find_groups(signatures, [pair.name for pair in pairs])
+    numbers = _group_numbers(signatures, [pair.name for pair in pairs], root)
     by_digest: dict[str, str] = {}  # copies belong together even if they are blank
     return {
         pair: by_digest.setdefault(stats[pair].digest, str(number))

@@ -116,6 +116,11 @@ def test_the_first_sets_options_dont_rename_a_later_sets_classes(tmp_path):
     assert found == [(["x", "y", "z"], 1, "1/2"), (None, 1, "1/2"), (None, 0, "1/2")]
 
 
+def test_a_models_classes_order_those_of_annotations_in_another_case(tmp_path):
+    mask = fx.open_dataset(drafts(tmp_path), classes=["background", "big dog", "Fox"])["val"][0][1]
+    np.testing.assert_array_equal(mask, block(*DOG) + 2 * block(*FOX))
+
+
 def test_a_set_that_is_named_twice_is_refused(tmp_path):
     with pytest.raises(InputError, match="named twice"):
         joined(by_hand(tmp_path), tmp_path)

@@ -1,15 +1,18 @@
 """Join images into groups of relatives."""
 
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
 
 from fastai_ext.data.fingerprints import fingerprint
 from fastai_ext.data.relatives.landmarks import propose_pairs
 from fastai_ext.data.relatives.names import natural_key, numbered_neighbours, same_source
 from fastai_ext.data.relatives.overlay import agreement, are_related, likely_shifts
 from fastai_ext.data.relatives.signatures import RECORD, unpack_detail
+
+if TYPE_CHECKING:
+    from scipy.cluster.hierarchy import DisjointSet
 
 __all__ = ["find_groups"]
 
@@ -37,7 +40,7 @@ def _usual_agreement(records: np.ndarray) -> float:
 
 
 def _join_overlapping(
-    groups: DisjointSet,
+    groups: "DisjointSet",
     details: np.ndarray,
     proposals: Iterable[tuple[int, int, np.ndarray | None]],
     enough: float,
@@ -54,7 +57,7 @@ def _join_overlapping(
                 return
 
 
-def _successive_frames(groups: DisjointSet, layouts: np.ndarray) -> list[int]:
+def _successive_frames(groups: "DisjointSet", layouts: np.ndarray) -> list[int]:
     """Return the indices of the images that a video continues from, into the next image.
 
     Frames a second apart no longer fit over each other. But a frame is more like the next than
@@ -86,6 +89,8 @@ def find_groups(signatures: Sequence[bytes], names: Sequence[str]) -> list[int]:
         signatures: Each image's `signature`.
         names: Each image's path in its folder, as in `Pair.name`. Their order doesn't matter.
     """
+    from scipy.cluster.hierarchy import DisjointSet  # slow, and a set's groups are often cached
+
     keys = [natural_key(name) for name in names]
     order = sorted(range(len(names)), key=lambda it: (keys[it], names[it], signatures[it]))
     # An image's first copy stands for the others, which would crowd out its other relatives.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastai_ext.base.limits import MOST_CLASSES
 from fastai_ext.base.tables import plain
-from fastai_ext.data.classes import BACKGROUNDS, NO_TABLE, SPARE_IDS, ClassTable
+from fastai_ext.data.classes import BACKGROUNDS, NO_TABLE, SPARE_IDS, ClassTable, find_class
 from fastai_ext.data.discover.pixels import few, has_smoothed_rim, has_soft_edges
 from fastai_ext.data.label_scheme import ids_in
 from fastai_ext.data.manifest import DataOptions
@@ -113,10 +113,17 @@ def classes_by_name(draft: Draft) -> Note | None:
         return None
     names, has_background = table.names, plain(native.names[0]) in BACKGROUNDS
     if has_background and not BACKGROUNDS & set(map(plain, names)):
-        is_named = set(native.names[1:]) <= set(names)
-        if names[0] in native.names if is_named else len(names) == len(native.names) - 1:
+        is_named = all(find_class(name, names) is not None for name in native.names[1:])
+        if (
+            find_class(names[0], native.names) is not None
+            if is_named
+            else len(names) == len(native.names) - 1
+        ):
             names = [native.names[0], *names]
     places = {name: label for label, name in enumerate(names)}
+    for name in native.names:  # the list may have it in another case
+        if (label := find_class(name, names)) is not None and names[label] not in native.names:
+            places.setdefault(name, label)
     if has_background:
         first = next((label for name, label in places.items() if plain(name) in BACKGROUNDS), 0)
         places.setdefault(native.names[0], first)
