@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from fastai_ext.errors import CheckpointError
+from fastai_ext.models.extras import import_extra
 
 __all__ = ["quantised"]
 
@@ -122,10 +122,11 @@ def _calibrate(
     probe.CopyFrom(model)
     keys = _add_extremes(probe.graph, names)
     outputs = [output.name for output in probe.graph.output[len(model.graph.output) :]]
-    options = onnxruntime.SessionOptions()
+    runtime = import_extra("onnxruntime", "onnx", "Quantising")
+    options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     content = probe.SerializeToString()
-    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
     seen = np.array([session.run(outputs, {"image": batch}) for batch in batches])
     if not np.isfinite(seen).all():
         raise CheckpointError("The model gives NaN or infinity, so it can't be quantised.")
