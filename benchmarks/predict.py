@@ -24,7 +24,7 @@ def settled(n_classes: int, backbone: str, **options: int) -> fx.UPerNet:
     with torch.no_grad():
         for _ in range(20):  # statistics as after training, or all pixels would get one label
             model(torch.randn(2, 3, 64, 64))
-    return model
+    return model.eval()
 
 
 def beside_onnxruntime(setting: Setting, backbone: str) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import cv2
@@ -9,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_ext.base.progress import track
 from fastai_ext.data.scan import count_values
 from fastai_ext.errors import InputError
-from fastai_ext.evaluation.scores import as_split, ignored_in, naming_pair
+from fastai_ext.evaluation.passes import over_pairs
+from fastai_ext.evaluation.scores import as_split, ignored_in
 from fastai_ext.inference.decision import RowScores, label_dtype
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
 from fastai_ext.inference.predictor import Predictor, read_scores
@@ -67,13 +68,14 @@ def rank_pairs(
             "The audit takes one class for each pixel, and this model's classes overlap. To find "
             "wrong labels, evaluate it on train, and look at the report's worst images."
         )
-    pairs, suspects = as_split(pairs, predictor.card), []
-    for place in track(range(len(pairs)), len(pairs), "Auditing"):
-        image, mask = pairs[place]
-        with naming_pair(pairs, place):
-            scores = score_pixels(predictor, image, mask, ignored_in(pairs), options)
+    pairs = as_split(pairs, predictor.card)
+
+    def judge(place: int, mask: Tensor, scores: PixelScores) -> Suspect:
         _, changes = dispute(mask.numpy(), scores)
-        suspects.append(Suspect(place, suspicion(changes), scores.loss, changes))
+        return Suspect(place, suspicion(changes), scores.loss, changes)
+
+    score = partial(score_pixels, predictor, ignore_index=ignored_in(pairs), options=options)
+    suspects = over_pairs(predictor, pairs, "Auditing", score, judge)
     return sorted(suspects, key=lambda suspect: (-suspect.suspicion, -suspect.loss))
 
 
@@ -89,22 +91,25 @@ def score_pixels(
         known = labels != ignore_index
         [labelled] = probabilities.gather(0, (labels * known).unsqueeze(0))
         highest, best = probabilities.max(0)
-        losses.append(-labelled[known].clamp(min=1e-12).log().sum().item())
-        n_labelled.append(int(known.sum()))
-        return best.to(label_dtype(predictor.card)), (highest - labelled) * known
+        losses.append(-labelled.clamp(min=1e-12).log_().mul_(known).sum())
+        n_labelled.append(known.count_nonzero())
+        return best.to(label_dtype(predictor.card)), highest.sub_(labelled).mul_(known)
 
     prediction, margin = read_scores(predictor, [image], options, read)
-    return PixelScores(prediction, margin, sum(losses) / max(sum(n_labelled), 1))
+    return PixelScores(
+        prediction, margin, sum(map(float, losses)) / max(sum(map(int, n_labelled)), 1)
+    )
 
 
 def dispute(truth: np.ndarray, scores: PixelScores) -> tuple[np.ndarray, list[Change]]:
     """Return the disputed pixels as `(H,W)` booleans, and their changes, the likeliest first."""
     prediction = scores.prediction
     radius = max(round(_TOLERANCE * truth.size**0.5), 1)
-    sure = scores.margin >= _SURE
+    places = np.flatnonzero(sure := scores.margin >= _SURE)
     # Where each has the other's class nearby, only an outline differs. Eroding the regions
     # instead would erase thin classes.
-    sure &= ~(_is_near(prediction, truth, sure, radius) & _is_near(truth, prediction, sure, radius))
+    places = places[_is_near(prediction, truth, places, radius)]
+    sure.flat[places[_is_near(truth, prediction, places, radius)]] = False
     smallest, disputed = _SMALLEST_REGION * truth.size, np.zeros_like(sure)
     codes, counts = _counted(truth[sure].astype(np.int64) * _BASE + prediction[sure])
     pairs = [divmod(code, _BASE) for code in codes[counts >= smallest].tolist()]
@@ -148,17 +153,21 @@ def _sizes(regions: np.ndarray) -> np.ndarray:
     return np.bincount(*count_values(regions))
 
 
-def _is_near(own: np.ndarray, other: np.ndarray, asked: np.ndarray, radius: int) -> np.ndarray:
-    """Say, for the `asked` pixels, whether their class in `own` lies within `radius` in `other`.
+def _is_near(own: np.ndarray, other: np.ndarray, places: np.ndarray, radius: int) -> np.ndarray:
+    """Say, for some pixels, whether their class in `own` lies within `radius` in `other`.
 
     A large image is searched in square blocks, which is exact to within about a block.
     """
-    (height, width), block = own.shape, math.ceil(radius / _WIDEST_RADIUS)
+    block, labels = math.ceil(radius / _WIDEST_RADIUS), own.flat[places]
     disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * round(radius / block) + 1,) * 2)
-    near = np.zeros_like(asked)
-    for label in _counted(own[asked])[0].tolist():
-        found = cv2.dilate(_any_in_blocks(other == label, block).view(np.uint8), disc).view(bool)
-        near |= (own == label) & found.repeat(block, 1).repeat(block, 0)[:height, :width]
+    near = np.zeros(len(places), bool)
+    for label in _counted(labels)[0].tolist():
+        rows, columns = (it // block for it in np.divmod(places[labels == label], own.shape[1]))
+        top, left = (max(it.min() - len(disc), 0) for it in (rows, columns))
+        bottom, right = (it.max() + len(disc) for it in (rows, columns))
+        around = other[top * block : bottom * block, left * block : right * block]
+        found = cv2.dilate(_any_in_blocks(around == label, block).view(np.uint8), disc)
+        near[labels == label] = found[rows - top, columns - left]
     return near
 
 

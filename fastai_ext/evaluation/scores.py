@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
-from fastai_ext.base.progress import track
 from fastai_ext.base.targets import NO_LABEL
 from fastai_ext.data.formats.layout import split_name
 from fastai_ext.data.seen import are_among, unseen
 from fastai_ext.data.splits import CheckedSplit, CustomSplit, Split
-from fastai_ext.errors import InputError, printable
+from fastai_ext.errors import InputError
 from fastai_ext.evaluation.objects import ObjectMatches, match_objects
+from fastai_ext.evaluation.passes import over_pairs
 from fastai_ext.evaluation.score_names import (
     PER_CLASS,
     Source,
@@ -26,7 +26,6 @@ from fastai_ext.evaluation.score_names import (
 from fastai_ext.evaluation.verdicts import ImageScores
 from fastai_ext.imaging.card import ModelCard
 from fastai_ext.inference.decision import RowScores, background_class, object_of
-from fastai_ext.inference.inputs import ImageMismatch
 from fastai_ext.inference.options import AS_TRAINED, PredictOptions
 from fastai_ext.inference.predictor import Predictor, read_scores
 from fastai_ext.inference.verdict import FaultScores
@@ -44,7 +43,6 @@ __all__ = [
     "count_scores",
     "ignored_in",
     "judged_pairs",
-    "naming_pair",
     "percent",
 ]
 
@@ -264,21 +262,12 @@ def ignored_in(pairs: Any) -> int:
     return (pairs.reader if isinstance(pairs, Split) else pairs).ignore_index
 
 
-@contextmanager
-def naming_pair(pairs: CheckedSplit, place: int) -> Iterator[None]:
-    """Say which pair it is whose image doesn't fit the model."""
-    try:
-        yield
-    except ImageMismatch as error:
-        raise ImageMismatch(f"{printable(pairs.pair_name(place))}: {error}") from None
-
-
 def _predict(
     predictor: Predictor,
-    image: Tensor,
-    mask: Tensor,
     options: PredictOptions,
     curve: PrecisionRecallCurve | None,
+    image: Tensor,
+    mask: Tensor,
 ) -> tuple[np.ndarray, float]:
     """Return an image's labels, and its score if there is a verdict rule. Add it to `curve`."""
     card, faults = predictor.card, FaultScores(predictor.card)
@@ -346,21 +335,25 @@ def count_scores(
     total, boundaries = _counters(card, tolerance, None)
     overlaps, objects, images = np.zeros((len(pairs), 2, n_classes), np.int64), [], []
     by_image = {column: np.empty(len(pairs)) for column in columns}
-    for place in track(range(len(pairs)), len(pairs), "Evaluating"):
-        image, mask = pairs[place]
-        with naming_pair(pairs, place):
-            labels, fault = _predict(predictor, image, mask, options, curve)
-        mask = pairs.mask_to_score(place, mask, labels)
-        confusion, outlines = _counters(card, tolerance, ignored)
-        confusion.update(labels, mask)
-        outlines.update(labels, mask)
+
+    def count(place: int, mask: Tensor, predicted: tuple[np.ndarray, float]) -> tuple[Any, ...]:
+        (labels, fault), counters = predicted, _counters(card, tolerance, ignored)
+        mask, matches = pairs.mask_to_score(place, mask, labels), None
+        for counter in counters:
+            counter.update(labels, mask)
+        if card.overlapping or background is not None:
+            matches = match_objects(labels, mask.numpy(force=True), card, ignored)
+        return *counters, matches, fault
+
+    predict = partial(_predict, predictor, options, curve)
+    counted = over_pairs(predictor, pairs, "Evaluating", predict, count)
+    for place, (confusion, outlines, matches, fault) in enumerate(counted):
         overlaps[place] = confusion.intersection, confusion.union
         for column, score in read_columns(columns, cm=confusion, boundaries=outlines).items():
             by_image[column][place] = score
         total.add(confusion)
         boundaries.add(outlines)
-        if card.overlapping or background is not None:
-            objects.append(match_objects(labels, mask.numpy(force=True), card, ignored))
+        objects.append(matches)
         if card.verdict:
             is_faulty = confusion.true_pixels[np.arange(n_classes) != background].any()
             images.append((fault, is_faulty, not is_faulty and confusion.matrix.any()))

@@ -8,15 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from fastai_ext.base.progress import track
 from fastai_ext.data.seen import images_of
 from fastai_ext.errors import InputError, some
+from fastai_ext.evaluation.passes import over_pairs
 from fastai_ext.evaluation.scores import (
     as_split,
     count_scores,
     ignored_in,
     judged_pairs,
-    naming_pair,
 )
 from fastai_ext.evaluation.subject import model_and_pairs
 from fastai_ext.evaluation.verdicts import ImageScores, check_miss_rate
@@ -44,16 +43,16 @@ def tuned_threshold(predictor: Predictor, pairs: Any) -> float | tuple[float, ..
         for channel, label in positives.items()
     }
 
-    def read(chunk: RowScores) -> list[Tensor]:
-        [probabilities], truth = chunk.probabilities(), mask[..., chunk.rows, :]
-        for channel, curve in curves.items():
-            curve.update(probabilities[channel], truth[channel] if card.overlapping else truth)
-        return []
+    def count(image: Tensor, mask: Tensor) -> None:
+        def read(chunk: RowScores) -> list[Tensor]:
+            [probabilities], truth = chunk.probabilities(), mask[..., chunk.rows, :]
+            for channel, curve in curves.items():
+                curve.update(probabilities[channel], truth[channel] if card.overlapping else truth)
+            return []
 
-    for place in track(range(len(pairs)), len(pairs), "Tuning"):
-        image, mask = pairs[place]
-        with naming_pair(pairs, place):
-            read_scores(predictor, [image], AS_TRAINED, read)
+        read_scores(predictor, [image], AS_TRAINED, read)
+
+    list(over_pairs(predictor, pairs, "Tuning", count, lambda *_: None))
     best = {channel: curve.tuned["threshold"] for channel, curve in curves.items()}
     if len(absent := [card.classes[it] for it in best if math.isnan(best[it])]) == len(best):
         raise InputError("No val image has the object. Name a threshold.")

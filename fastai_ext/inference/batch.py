@@ -4,14 +4,14 @@ import errno
 import math
 import os
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import cv2
 import numpy as np
@@ -37,12 +37,14 @@ from fastai_ext.inference.predictor import Predictor, read_scores
 from fastai_ext.inference.rows import entry_of, tables_of
 from fastai_ext.inference.sources import Files, no_data_of, read_channels
 from fastai_ext.inference.tables import Entry, add_entries, earlier_entries
+from fastai_ext.inference.threads import in_threads, results_of
 from fastai_ext.inference.verdict import FaultScores
 
 __all__ = ["predict_files"]
 
-_GPU_BATCH = 16
+_GPU_BATCH, _WRITERS = 16, 4
 _PIXELS_IN_A_BATCH = 1 << 22
+_PIXELS_BEING_WRITTEN = 1 << 23
 # A write that fails for its name alone. A full disk would fail every image, and ends the command.
 _BAD_NAME = {
     *(errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL),
@@ -61,6 +63,8 @@ class _Job:
     plan: ImagePlan
     photo: np.ndarray = field(default_factory=lambda: np.empty(0))
     results: dict[str, Any] = field(default_factory=dict)  # fields of its `Prediction`
+    entries: dict[Path, Entry] = field(default_factory=dict)  # its part of each table
+    draft: CocoDraft | None = None
     faults: list[Fault] = field(default_factory=list)
 
     @contextmanager
@@ -148,7 +152,7 @@ def predict_files(
             job.results = {name: values[place] for name, values in results.items()}
         return jobs
 
-    def write(job: _Job) -> list[Fault]:
+    def write(job: _Job) -> _Job:
         if not job.faults:
             with job.blamed():
                 found = Prediction(
@@ -156,20 +160,18 @@ def predict_files(
                 )
                 found = found.without(no_data_of(job.files))
                 outputs.write(found, job)
-                for table in tables:
-                    entries[table.path].append(entry_of(table, found, job.plan))
+                job.entries = {table.path: entry_of(table, found, job.plan) for table in tables}
                 if plan.coco:
-                    drafts.append(
-                        coco_draft(found.mask, card, found.source, job.plan.name, plan.coco)
-                    )
-        return job.faults
+                    job.draft = coco_draft(found.mask, card, found.source, job.plan.name, plan.coco)
+        return job
 
-    with ThreadPoolExecutor(min(size, 4)) as readers, ThreadPoolExecutor(1) as writer:
-        jobs = (_Job(*item) for item in plan.images.items())
-        loaded = (it.result() for it in _started_ahead(readers, read, jobs, size))
-        done = (job for batch in _batches(loaded, room) for job in _tried(predict, batch))
-        for writing in track(_started_ahead(writer, write, done, size), len(plan), "Predicting"):
-            yield from (Fault(*map(printable, fault)) for fault in writing.result())
+    loaded = in_threads(read, (_Job(*item) for item in plan.images.items()), size)
+    done = (job for batch in _batches(loaded, room) for job in _tried(predict, batch))
+    for job in track(_written(write, done, size), len(plan), "Predicting"):
+        yield from (Fault(*map(printable, fault)) for fault in job.faults)
+        for path, entry in job.entries.items():
+            entries[path].append(entry)
+        drafts += filter(None, [job.draft])
     if plan.coco:
         add_coco(plan.coco, card, names, drafts)
     for table in tables:
@@ -199,16 +201,18 @@ def _results(
     return results | ({"verdict": faults.verdicts()} if plan.verdicts else {})
 
 
-def _started_ahead(
-    pool: Executor, work: Callable[[_Job], object], jobs: Iterable[_Job], ahead: int
-) -> Iterator[Future]:
-    """Yield the `work` on each job, with that on the next few begun. `pool.map` begins all."""
-    begun: deque[Future] = deque()
-    for job in jobs:
-        begun.append(pool.submit(work, job))
-        if len(begun) > ahead:
-            yield begun.popleft()
-    yield from begun
+def _written(write: Callable[[_Job], _Job], jobs: Iterable[_Job], batch: int) -> Iterator[_Job]:
+    """Write in several threads, whose encoding and waits for the disk then overlap."""
+
+    def begin(job: _Job) -> tuple[Future[_Job], int]:
+        # Images that may collide go to one thread, so that the first always wins.
+        writer = writers[crc32(os.fsencode(job.plan.name.name.casefold())) % _WRITERS]
+        room = _PIXELS_BEING_WRITTEN // max(math.prod(job.photo.shape[:2]), 1)
+        return writer.submit(write, job), max(min(room, 4 * _WRITERS), batch)
+
+    with ExitStack() as stack:
+        writers = [stack.enter_context(ThreadPoolExecutor(1)) for _ in range(_WRITERS)]
+        yield from results_of(map(begin, jobs))
 
 
 def _batches(jobs: Iterable[_Job], room: Callable[[_Job], int]) -> Iterator[list[_Job]]:

@@ -69,8 +69,9 @@ class _Uses(TorchFunctionMode):
 
 def can_be_folded(model: nn.Module) -> bool:
     """Return whether the weights are real float32 ones, and no hook watches a layer's output."""
-    are_plain = (x.dtype == torch.float32 and not is_traced(x.data) for x in model.parameters())
-    layers = model.modules()
+    layers = [*model.modules()]
+    weights = (x for layer in layers for x in layer._parameters.values() if x is not None)
+    are_plain = (x.dtype == torch.float32 and not is_traced(x.data) for x in weights)
     return all(are_plain) and not any(it._forward_hooks or it._forward_pre_hooks for it in layers)
 
 
@@ -82,7 +83,9 @@ def _fingerprint(tensors: list[Tensor]) -> tuple[list[tuple[int, int]], Tensor]:
 
 
 def _tensors(model: nn.Module) -> list[Tensor]:
-    return [x for x in (*model.parameters(), *model.buffers()) if x.is_floating_point()]
+    """Walk the layers once, and name nothing: this is done for every image."""
+    found = (x for it in model.modules() for x in (*it._parameters.values(), *it._buffers.values()))
+    return [x for x in found if x is not None and x.is_floating_point()]
 
 
 class FoldedWeights(TorchFunctionMode):

@@ -27,6 +27,8 @@ from fastai_ext.models.foreign import Segmenter
 
 __all__ = ["Scorer", "TorchScorer", "blended_strips", "evaluating", "first_weight", "window_stride"]
 
+_PIXELS_IN_WINDOWS, _SCORES_IN_WINDOWS = 1 << 21, 1 << 26
+
 
 class Scorer(Protocol):
     """The part of a `Predictor` that computes. It is a dataclass, so that it can be replaced."""
@@ -54,13 +56,14 @@ def first_weight(model: nn.Module) -> Tensor:
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Switch to eval mode without gradients, and restore each layer's mode afterwards."""
     modes = {layer: layer.training for layer in model.modules()}
-    model.eval()
+    if is_training := any(modes.values()):  # switching takes milliseconds
+        model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        for layer, training in modes.items():
-            layer.training = training
+        for layer in modes if is_training else ():
+            layer.training = modes[layer]
 
 
 @dataclass
@@ -86,6 +89,11 @@ class TorchScorer:
         elif self._folded is None or not self._folded.is_for(self.model, dtype):
             bands = segmenter.spec.in_channels
             self._folded = FoldedWeights(self.model, segmenter.logits, bands, dtype)
+
+    def _windows_at_once(self, window: int, card: ModelCard) -> int:
+        """A GPU is idle between small passes, and a CPU gains nothing from a batch."""
+        pixels = min(_PIXELS_IN_WINDOWS, _SCORES_IN_WINDOWS // len(card.classes))
+        return 1 if first_weight(self.model).is_cpu else max(pixels // window**2, 1)
 
     def logits(self, images: Tensor, card: ModelCard, *, coarse: bool = False) -> Tensor:
         """Normalise `(B,bands,H,W)` images, and return the model's float32 logits."""
@@ -114,30 +122,33 @@ class TorchScorer:
         zooms = [as_batch([steps.resize(it, zoom) for it in images]) for zoom in options.scales]
         n_views = len(zooms) * (2 if options.flip else 1)
 
-        def views(rows: slice, columns: slice) -> Iterator[Tensor]:
-            crop_shape = rows.stop - rows.start, columns.stop - columns.start
+        def views(rows: slice, spans: Sequence[slice]) -> Iterator[Tensor]:
+            crop_shape = rows.stop - rows.start, spans[0].stop - spans[0].start
             for zoomed in zooms:
-                top_down, across = map(_scaled, (rows, columns), shape, zoomed.shape[2:])
-                crop = zoomed[..., top_down, across]
+                strip = zoomed[:, :, _scaled(rows, shape[0], zoomed.shape[2])]
+                crops = [strip[..., _scaled(span, shape[1], zoomed.shape[3])] for span in spans]
+                crop = crops[0] if len(crops) == 1 else torch.cat(crops)
                 yield resize(self.logits(crop, card), crop_shape)
                 if options.flip:
                     yield resize(self.logits(crop.flip(-1), card), crop_shape).flip(-1)
 
-        def score(rows: slice, columns: slice) -> Tensor:
+        def score(rows: slice, spans: Sequence[slice]) -> Tensor:
             if n_views == 1:  # logits, just as validation scores them
-                return next(views(rows, columns))
-            probabilities = (activated(view, card.overlapping) for view in views(rows, columns))
+                return next(views(rows, spans))
+            probabilities = (activated(view, card.overlapping) for view in views(rows, spans))
             return reduce(Tensor.add_, probabilities).div_(n_views)
 
         with evaluating(self.model):
             self._fold()
             if steps.window is not None:
-                strips = blended_strips(score, shape, steps.window, options.overlap)
+                # Zoomed windows differ in width by a pixel, so they can't be stacked.
+                at_once = self._windows_at_once(steps.window, card) if options.scales == (1,) else 1
+                strips = blended_strips(score, shape, steps.window, options.overlap, at_once)
                 chunks = resized_strips(strips, shape[0], size)
             elif n_views == 1 and shape == size:  # the model's own last resize would hold it all
                 chunks = _resized(self.logits(zooms[0], card, coarse=True), size)
             else:
-                chunks = _resized(score(slice(0, shape[0]), slice(0, shape[1])), size)
+                chunks = _resized(score(slice(0, shape[0]), [slice(0, shape[1])]), size)
             for rows, scores in chunks:
                 yield RowScores(rows, scores, n_views == 1, card.overlapping)
 
@@ -197,21 +208,30 @@ def _windows(length: int, window: int, overlap: float) -> list[tuple[slice, Tens
 
 
 def blended_strips(
-    score: Callable[[slice, slice], Tensor], shape: tuple[int, int], window: int, overlap: float
+    score: Callable[[slice, Sequence[slice]], Tensor],
+    shape: tuple[int, int],
+    window: int,
+    overlap: float,
+    at_once: int = 1,
 ) -> Iterator[Tensor]:
     """Yield the `(B,C,rows,W)` scores from the top, holding only one row of windows.
 
-    `score(rows, columns)` gives a window's scores. Each result is overwritten by the next.
+    `score(rows, spans)` gives the scores of up to `at_once` windows side by side, as one batch
+    after another. Each result is overwritten by the next.
     """
     down, across = (_windows(length, window, overlap) for length in shape)
     ends = [rows.start for rows, _ in down[1:]] + [shape[0]]
     strip = torch.empty(0)
     for (rows, row_weights), end in zip(down, ends, strict=True):
-        for columns, column_weights in across:
-            scores = score(rows, columns)
-            strip = strip if len(strip) else scores.new_zeros(*scores.shape[:3], shape[1])
-            weights = torch.outer(row_weights, column_weights).to(scores)
-            strip[..., columns].addcmul_(scores, weights)
+        for start in range(0, len(across), at_once):
+            spans, column_weights = zip(*across[start : start + at_once], strict=True)
+            scores = score(rows, spans).unflatten(0, (len(spans), -1))
+            strip = strip if len(strip) else scores.new_zeros(*scores.shape[1:4], shape[1])
+            weights = (
+                row_weights.to(scores)[:, None] * torch.stack(column_weights).to(scores)[:, None]
+            )
+            for span, own, weight in zip(spans, scores, weights, strict=True):
+                strip[..., span].addcmul_(own, weight)
         finished = end - rows.start
         yield strip[:, :, :finished]
         for plane in strip.flatten(0, 1):  # one at a time, so that the move needs no second strip

@@ -20,3 +20,13 @@ def test_the_ignore_label_is_the_splits_or_else_the_cards():
         0,
         2,
     ]
+
+
+def test_threads_as_beside_a_gpu_change_no_result(scenes, monkeypatch):
+    dataset = fx.open_dataset(scenes)
+    model = torch.nn.Conv2d(3, len(dataset.classes), 1)
+    model.weight.data *= 9
+    subject = fx.Predictor(model, dataset.classes), dataset["train"]
+    expected = [*fx.evaluate(*subject).image_rows()], fx.audit(*subject).rows
+    monkeypatch.setattr("fastai_ext.evaluation.passes._threads_for", lambda predictor: 3)
+    assert ([*fx.evaluate(*subject).image_rows()], fx.audit(*subject).rows) == expected

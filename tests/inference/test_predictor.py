@@ -78,9 +78,18 @@ def test_windows_of_a_pixelwise_model_give_the_whole_images_mask(window, overlap
     assert max(lengths) <= window
 
 
+def test_windows_in_batches_as_on_a_gpu_give_the_same_scores(monkeypatch):
+    predictor, image = fx.Predictor(nn.Conv2d(3, 3, 3, padding=1), "abc"), torch.rand(3, 20, 33)
+    expected = predictor.probabilities(image, window=8, flip=True)
+    monkeypatch.setattr(type(predictor.scorer), "_windows_at_once", lambda *_: 4)
+    np.testing.assert_allclose(
+        predictor.probabilities(image, window=8, flip=True), expected, atol=1e-6
+    )
+
+
 def test_overlapping_windows_fade_into_each_other():
-    def score(rows, columns):
-        return torch.full((1, 1, 1, 8), float(columns.start > 0))
+    def score(rows, spans):
+        return torch.full((1, 1, 1, 8), float(spans[0].start > 0))
 
     row = next(blended_strips(score, (1, 12), window=8, overlap=0.5))
     assert row.flatten().tolist() == pytest.approx([0] * 4 + [0.2, 0.4, 0.6, 0.8] + [1] * 4)
