@@ -1,4 +1,4 @@
-"""What the hook adds to Python's start, and how soon --help answers."""
+"""What the hook adds to Python's start, and how soon --help and a second check answer."""
 
 import re
 import statistics
@@ -24,3 +24,12 @@ def run(setting: Setting) -> None:
     report("the hook", {"ours": hook, "limit": 2}, ("ours", "limit"), at_most=1)
     times = race({"ours": lambda: python("-m", "fastai_ext", "--help")}, 11)
     report("--help", {**times, "limit": 300}, ("ours", "limit"), at_most=1)
+    rivals = {
+        "ours": lambda: python("-m", "fastai_ext", "check", str(setting.data)),
+        "importing torch": lambda: python("-c", "import torch"),
+    }
+    times = race(rivals, 3)
+    report(
+        "check on a set that it has seen", {**times, "limit": 1000}, ("ours", "limit"), at_most=1
+    )
+    report("the same, against torch's import", times, ("ours", "importing torch"))

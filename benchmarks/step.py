@@ -1,6 +1,7 @@
 """A whole training step, and training from files, beside segmentation_models_pytorch's UPerNet.
 
-On a GPU it is UPerNet-50 at 16x512x512 with 150 classes in bf16. On a CPU it shrinks.
+On a GPU it is UPerNet-50 at 16x512x512 with 150 classes in bf16. On a CPU it is a toy, and then
+the default step on CamVid's 11 classes.
 Ours has the default loss, cross-entropy with Lovász, and the peer cross-entropy alone.
 """
 
@@ -24,9 +25,10 @@ from torch.utils.data import DataLoader, Dataset
 
 import fastai_ext as fx
 from benchmarks.measure import Setting, peak_megabytes, race, report, seconds_of
+from fastai_ext.base.devices import precision_on
 from fastai_ext.data.synthetic import CLASSES, draw_scene
 
-N_CLASSES, VOID = 150, 255
+VOID = 255
 BYTES_PER_IMAGE = 2_500_000_000  # an estimate, by which a small GPU gets a smaller batch
 
 
@@ -38,10 +40,12 @@ class Job(NamedTuple):
     precision: str
     steps: int  # in an epoch, and repeats of each timing
     workers: int
+    n_classes: int = 150
 
 
 FULL = Job("resnet50", 512, 16, 512, "bf16", 40, min(os.cpu_count() or 1, 8))
 SHRUNK = Job("resnet18", 32, 2, 64, "fp32", 3, 0)
+DEFAULT = Job("resnet18", 64, 4, 256, "fp32", 3, 0, n_classes=11)
 
 
 def write_pairs(root: Path, job: Job) -> Path:
@@ -49,12 +53,12 @@ def write_pairs(root: Path, job: Job) -> Path:
     rng, n_train = np.random.default_rng(0), job.steps * job.batch_size
     for index in range(n_train + 2):
         scene = draw_scene(index, job.size, job.size * 4 // 3)
-        labels = rng.integers(N_CLASSES, size=len(CLASSES), dtype=np.uint8)[scene.objects]
+        labels = rng.integers(job.n_classes, size=len(CLASSES), dtype=np.uint8)[scene.objects]
         split = "train" if index < n_train else "val"
         for kind, pixels, suffix in (("images", scene.photo, "jpg"), ("masks", labels, "png")):
             (root / kind / split).mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(root / kind / split / f"{index}.{suffix}")
-    (root / "classes.txt").write_text("".join(f"class{label}\n" for label in range(N_CLASSES)))
+    (root / "classes.txt").write_text("".join(f"class{label}\n" for label in range(job.n_classes)))
     return root
 
 
@@ -81,7 +85,10 @@ class Trainer:
 
 def peer(job: Job, device: torch.device, compiled: bool) -> Trainer:
     model = smp.UPerNet(
-        f"tu-{job.backbone}", encoder_weights=None, decoder_channels=job.width, classes=N_CLASSES
+        f"tu-{job.backbone}",
+        encoder_weights=None,
+        decoder_channels=job.width,
+        classes=job.n_classes,
     )
     prepare = torch.compile if compiled else lambda function: function
     return Trainer(
@@ -120,8 +127,8 @@ def compare_steps(job: Job, config: Any, device: torch.device, scratch: Path, ta
     )
 
     # A trained model's probabilities crowd into one bin, which is the hard case for the histogram.
-    logits = torch.randn(len(masks), N_CLASSES, *masks.shape[1:], device=device)
-    logits.scatter_(1, masks.clamp(max=N_CLASSES - 1).unsqueeze(1), 12.0)
+    logits = torch.randn(len(masks), job.n_classes, *masks.shape[1:], device=device)
+    logits.scatter_(1, masks.clamp(max=job.n_classes - 1).unsqueeze(1), 12.0)
     losses = {
         name: partial(trainer.loss_alone, logits, masks) for name, trainer in trainers.items()
     }
@@ -194,3 +201,10 @@ def run(setting: Setting) -> None:
         compare_steps(job, config, device, out, target)
         rates = {"ours": own_rate(config, out), "smp": peer_rate(job, config, device)}
         report("from files, second epoch", rates, ("ours", "smp"), unit="images/s", at_least=target)
+    if not on_gpu:
+        data = write_pairs(setting.scratch / "default_step_data", DEFAULT)
+        for precision in dict.fromkeys(["fp32", precision_on(device, "auto")]):
+            job = DEFAULT._replace(precision=precision)
+            print(f" the default step, {precision}", flush=True)
+            config = config_for(job, data, device, compiled=False)
+            compare_steps(job, config, device, setting.scratch / "default_step", 1.5)

@@ -21,5 +21,5 @@ schedule:
   warmup: 0.02
 epochs: 110
 validate_every: 10
-precision: bf16
+precision: auto
 device: cuda

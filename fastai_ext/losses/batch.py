@@ -58,6 +58,34 @@ def check_labels(labels: Tensor, n_classes: int) -> None:
             )
 
 
+class _Softmax(torch.autograd.Function):
+    """`(B,C,n)` probabilities, and the logarithm of each label's.
+
+    Autograd would keep twice as much for them, and make three times the passes over it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logits = logits.contiguous()
+        probs = logits.softmax(1)
+        ctx.save_for_backward(probs, labels)
+        ctx.set_materialize_grads(False)
+        # By way of the likeliest class, since the label's own probability may be rounded to 0.
+        behind = logits.gather(1, labels) - logits.amax(1, keepdim=True)
+        return probs, behind + probs.amax(1, keepdim=True).log()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor, None]:
+        (probs, labels), (of_probs, of_log) = ctx.saved_tensors, grads
+        of_log = probs.new_zeros(labels.shape) if of_log is None else of_log
+        if of_probs is None:
+            grad = probs * -of_log
+        else:
+            grad = probs * of_probs
+            grad.addcmul_(probs, grad.sum(1, keepdim=True) + of_log, value=-1)
+        return grad.scatter_add_(1, labels, of_log), None
+
+
 class RowChunk:
     """Some rows of every image. `logits` is `(B,C,n)`, and `labels` and `known` are `(B,n)`."""
 
@@ -77,11 +105,20 @@ class RowChunk:
 
     @property
     def probs(self) -> Tensor:
-        return self.cached("probs", lambda: self.log_probs.exp())
+        return self._softmax("probs")
 
     @property
     def log_prob_of_label(self) -> Tensor:
-        return self.cached("log_prob_of_label", lambda: self.at_label(self.log_probs))
+        return self._softmax("log_prob_of_label")
+
+    def _softmax(self, name: str) -> Tensor:
+        if name not in self._cache:
+            if torch.compiler.is_compiling():  # which fuses the passes itself
+                probs, logs = self.log_probs.exp(), self.at_label(self.log_probs)
+            else:
+                probs, logs = _Softmax.apply(self.logits, self.labels.unsqueeze(1))
+            self._cache.update(probs=probs, log_prob_of_label=logs.view_as(self.labels))
+        return self._cache[name]
 
     def at_label(self, values: Tensor) -> Tensor:
         """Pick from `(B,C,n)` values those of each pixel's true class."""

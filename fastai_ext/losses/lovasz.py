@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastai_ext.base.ops import histogram
+from fastai_ext.base.ops import histogram, is_traced
 from fastai_ext.base.targets import IgnoreIndex
 from fastai_ext.errors import InputError
 from fastai_ext.losses.batch import Pixels, RowChunk
@@ -70,6 +70,12 @@ def _slots(chunk: RowChunk, bins: int) -> Tensor:
     return chunk.cached(f"slots in {bins} bins", compute)
 
 
+def _count(slots: Tensor, n_slots: int) -> Tensor:
+    if slots.is_cpu and not is_traced(slots):  # elsewhere bincount would wait for the device
+        return slots.flatten().bincount(minlength=n_slots)
+    return histogram(slots, n_slots)
+
+
 def _counted(pixels: Pixels, bins: int) -> Tensor:
     n_slots = pixels.n_classes * bins
 
@@ -79,7 +85,7 @@ def _counted(pixels: Pixels, bins: int) -> Tensor:
     for chunk in pixels.chunks():
         slots = _slots(chunk, bins)
         true = true + histogram(chunk.at_label(slots), n_slots, chunk.known)
-        every = every + histogram(slots, n_slots)
+        every = every + _count(slots, n_slots)
     true, false = true.view(-1, bins), (every - true).view(-1, bins)
     true_steps, false_steps = _jaccard_steps(true, false, pixels.dtype)
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import cv2
 import numpy as np
-from scipy import fft
 
 from fastai_ext.data.relatives.signatures import CENTRE, SIDE, blur
 
@@ -33,6 +32,8 @@ def _warp(image: np.ndarray, pose: np.ndarray) -> np.ndarray:
 
 def _correlate(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Return the phase correlation at each shift. It gives lines and blobs little weight."""
+    from scipy import fft  # slow to import, and a set's groups are often cached
+
     first, second = fft.rfft2(np.stack([one, other]))
     spectrum = second * first.conj()
     power = np.abs(spectrum)
