@@ -52,7 +52,8 @@ _IMAGE_MEANS = {
     "mean_dice": Source("cm", "mean_dice"),
     "mean_boundary_f1": Source("boundaries", "mean_f1"),
 }
-IMAGE_HEADER = ["image", *_IMAGE_MEANS]  # how each image's row starts, whatever the classes
+# How each image's row starts, whatever the classes.
+IMAGE_HEADER: list[str] = ["image", *_IMAGE_MEANS]
 
 
 @dataclass(frozen=True, repr=False)

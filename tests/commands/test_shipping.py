@@ -141,6 +141,18 @@ def test_a_file_gives_the_verdicts_that_its_rule_was_chosen_for(cli, run, parts,
         assert rejects.tolist() == [False, True] * 4
 
 
+def test_objects_go_by_the_files_least_area_unless_another_is_given(cli, run, parts, tmp_path):
+    predictor = fx.Predictor.load(run / "predictor.safetensors")
+    predictor.min_area = 2000
+    command = "predict", predictor.save(tmp_path / "a"), parts / "images/b.png", "--out", tmp_path
+    assert "under 2,000 pixels aren't listed" in cli(*command, "--objects")
+    assert not read_rows(tmp_path / "objects.csv")
+    cli(*command, "--objects", "--min-area=50", "--pixel-size=2um")
+    [row] = read_rows(tmp_path / "objects.csv")
+    assert float(row["area_um2"]) == 4 * int(row["pixels"])
+    assert "Add --objects" in cli(*command, "--min-area=50", status=2)
+
+
 def test_no_rule_is_chosen_on_what_one_of_several_models_was_trained_on(cli, run, spots, tmp_path):
     other = fx.Predictor.load(run / "predictor.safetensors")
     other.card = replace(other.card, trained_on=other.card.chosen_on)
