@@ -44,13 +44,13 @@ def beside_onnxruntime(setting: Setting, backbone: str) -> None:
         report(backbone, times, ("onnxruntime", precision), at_least=target)
 
 
-class Remembering(torch.nn.Module):
-    """Takes no time: it returns, at a quarter of the size, the mask that it was last shown."""
+class Constant(torch.nn.Module):
+    """Takes no time: it returns one mask for every image, shifted and at a quarter of the size."""
 
-    def __init__(self, pairs: list, n_classes: int) -> None:
+    def __init__(self, mask: torch.Tensor, n_classes: int) -> None:
         super().__init__()
-        masks = [mask[2::4, 2::4].roll(1, 1).long() % n_classes for _, mask in pairs]
-        self.logits = 8.0 * torch.eye(n_classes)[masks[0]].permute(2, 0, 1)[None].contiguous()
+        labels = mask[2::4, 2::4].roll(1, 1).long() % n_classes
+        self.logits = 8.0 * torch.eye(n_classes)[labels].permute(2, 0, 1)[None].contiguous()
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.logits
@@ -61,7 +61,7 @@ def commands(setting: Setting, count: int, height: int, width: int) -> dict[str,
     root = setting.scratch / f"scenes_{width}"
     dataset = fx.open_dataset(write_scenes(root, train=1, val=count, height=height, width=width))
     pairs, out = dataset["val"], root.with_name(f"masks_{width}")
-    model = Remembering([pairs[0]], len(dataset.classes)).to(setting.device)
+    model = Constant(pairs[0][1], len(dataset.classes)).to(setting.device)
     predictor = fx.Predictor(model, dataset.classes)
     rivals = {
         "decoding": lambda: [pairs[place] and None for place in range(count)],
@@ -93,7 +93,7 @@ def one_photo(setting: Setting) -> None:
 
 
 def beyond_the_model(setting: Setting) -> None:
-    large, small = commands(setting, 2, 1024, 2048), commands(setting, 1000, 32, 32) | {"target": 2}
+    large, small = commands(setting, 2, 1024, 2048), commands(setting, 3000, 32, 32) | {"target": 2}
     for name in ("evaluate", "audit", "predict"):
         decoding = "decoding the image" if name == "predict" else "decoding"
         report("2048x1024", large, (name, decoding), at_most=2)
