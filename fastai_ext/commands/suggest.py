@@ -1,4 +1,4 @@
-"""`fastai-ext suggest`: choose the images that are most worth labelling."""
+"""`fastai-ext suggest`: choose varied images to label."""
 
 from argparse import Namespace
 from pathlib import Path

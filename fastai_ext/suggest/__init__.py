@@ -1,1 +1,1 @@
-"""Choosing the images that are most worth labelling."""
+"""Choosing varied images to label."""

@@ -29,7 +29,7 @@ def choose(
     is_labelled: np.ndarray,
     doubts: np.ndarray,
 ) -> list[int]:
-    """Return the places of up to `count` images, the most useful first.
+    """Return the places of up to `count` images, in the order of their choice.
 
     Args:
         vectors: Each image's `directions`.

@@ -56,7 +56,8 @@ class Describer:
         with torch.inference_mode(), evaluating(self.backbone):
             maps = self.backbone(steps.normalize(image[None].to(device)))[-2:]
             means = [nn.functional.normalize(level.float().mean((2, 3)))[0] for level in maps]
-        return torch.cat(means).cpu().numpy()
+        # Each small tensor that is kept would pin about 100 kB of the heap.
+        return torch.cat(means).cpu().numpy().copy()
 
 
 def _picture(image: Tensor) -> Tensor:

@@ -60,10 +60,10 @@ def suggest_images(
     device: str = "auto",
     trust: bool = False,
 ) -> Suggestions:
-    """Choose the images that are most worth labelling, as `fastai-ext suggest` does.
+    """Choose varied images to label, as `fastai-ext suggest` does.
 
-    They are as varied as can be, and no two are relatives. Unreadable files are left out, with a
-    warning.
+    Each is the least like those before it, and no two are relatives. Unreadable files are left
+    out, with a warning.
 
     Args:
         folder: Images without masks, at any depth.

@@ -46,7 +46,7 @@ class Suggestions:
     """What `suggest_images` returns. In a notebook it shows its contact sheet.
 
     Attributes:
-        images: The files to label, the most useful first.
+        images: The files to label, in the order of their choice.
         n_images: How many images of the folder could be read.
         n_skipped: How many of those the model has seen with a mask, or are related to such.
         faults: Those of the files that were left out, since they can't be read or predicted.
@@ -93,7 +93,7 @@ class Suggestions:
         )
 
     def __repr__(self) -> str:
-        text = f"Chose {len(self.chosen)} of {self.n_images:,} images, the most useful first."
+        text = f"Chose {len(self.chosen)} of {self.n_images:,} images, to be as varied as can be."
         skipped = f" {self.n_skipped:,} are among the model's labelled images, or related to them."
         return text + skipped * bool(self.n_skipped)
 
