@@ -16,6 +16,8 @@ from fastai.callbacks import MixedPrecision
 from fastai.torch_core import batch_to_half, get_model, model2half
 
 from fastai_ext.base.devices import Precision, precision_on, why_no_precision
+from fastai_ext.base.distributed import is_main_process
+from fastai_ext.base.durations import seconds_in
 from fastai_ext.base.files import PathLike
 from fastai_ext.base.notebooks import paragraph, table
 from fastai_ext.callbacks.averaging import AveragedWeights
@@ -28,9 +30,13 @@ from fastai_ext.callbacks.run_logger import RunLogger
 from fastai_ext.callbacks.schedule import ScheduleLR, ValidateEvery
 from fastai_ext.callbacks.splitting import BatchSplitting
 from fastai_ext.callbacks.stopping import EarlyStopping
+from fastai_ext.callbacks.time_limit import Deadline, TimeLimit
 from fastai_ext.callbacks.tracking import Tracking
+from fastai_ext.callbacks.unlabelled import UnlabelledImages
 from fastai_ext.checkpoints.policy import Keep
 from fastai_ext.errors import InputError
+from fastai_ext.inference.photos import Photos
+from fastai_ext.inference.predictor import Predictor
 from fastai_ext.loop.acceleration import accelerated
 from fastai_ext.loop.failures import explained_failures
 from fastai_ext.loop.fit import Fit, Kind, current_fit
@@ -133,6 +139,9 @@ def fit_and_log(
     trackers: Sequence[str] = (),
     tracker_settings: Mapping[str, Any] | None = None,
     upload_pictures: bool = False,
+    time: float | str | Deadline | None = None,
+    unlabelled: PathLike | Photos | None = None,
+    teacher: Predictor | None = None,
 ) -> FitResult:
     """Train `learn`, alone or under torchrun, with a CSV, checkpoints and the best model.
 
@@ -178,6 +187,13 @@ def fit_and_log(
         tracker_settings: More settings for the trackers to show. Nested ones get dotted names.
         upload_pictures: Send the pictures of predictions to W&B and to an MLflow server too. They
             show validation images.
+        time: How long the fit takes, in seconds or as "90s", "10m" or "1.5h". The first steps are
+            timed, and each epoch gets as many batches as then fit. `epochs` is the most that the
+            time is divided into. A resumed run does the steps that are left, at any pace.
+        unlabelled: A folder of images without masks. The first half of the epochs trains on the
+            labels alone, and the second also on masks that the model predicts for these images.
+            Those of the validation data, and their relatives, are left out.
+        teacher: A model that predicts those masks instead. Classes are matched by name.
 
     Returns:
         The whole run's table, its best epoch, and the paths of its files.
@@ -194,9 +210,17 @@ def fit_and_log(
     # Settle the arguments.
     rates = _default_rates(learn) if lr is None else lr
     _check_arguments(learn, epochs, rates, wd)
+    if teacher is not None and (unlabelled is None or not isinstance(teacher, Predictor)):
+        raise InputError(
+            "teacher must be a Predictor, such as Predictor.load(FILE), and unlabelled the folder "
+            "of images that it is to label."
+        )
     precision, clip = _precision_and_clip(learn, precision, clip)
     if schedule is None:
         schedule = Flat() if no_one_cycle else OneCycle(pct_start=pct_start)
+    if time is not None and not isinstance(time, Deadline):
+        time = Deadline(seconds_in(time))
+        epochs = time.epochs(epochs, has_halves=unlabelled is not None)
     given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
 
     # Prepare the Learner, for this fit only.
@@ -228,6 +252,12 @@ def fit_and_log(
         own += [checkpointer, RunLogger(learn, save)]
 
         # Add what the options ask for.
+        teaching = None
+        if unlabelled is not None:
+            own.append(
+                teaching := UnlabelledImages(learn, unlabelled, teacher, schedule, precision)
+            )
+            schedule = schedule if schedule == Flat() else teaching.schedule
         if schedule != Flat():  # which leaves the rate to a user's own scheduler
             own.append(ScheduleLR(learn, schedule))
         if accumulate != 1:
@@ -238,7 +268,9 @@ def fit_and_log(
             own.append(Autocast(learn, precision))
         if ema is not None:
             own.append(AveragedWeights(learn, ema))
-        if validate_every != 1:
+        if time is not None:
+            own.append(TimeLimit(time, precision, validate_every))
+        elif validate_every != 1:
             own.append(ValidateEvery(validate_every))
         if patience is not None:
             own.append(EarlyStopping(learn, monitor, patience=patience, mode=mode))
@@ -248,6 +280,8 @@ def fit_and_log(
             own.append(Tracking(checkpointer, trackers, settings, upload_pictures=upload_pictures))
 
         learn.fit(epochs, rates, wd=wd, callbacks=[*given, *own])
+    if teaching and is_main_process():
+        teaching.tell_outcome(checkpointer.watched, checkpointer.history.rows)
     return _result_of(checkpointer)
 
 

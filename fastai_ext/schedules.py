@@ -5,12 +5,13 @@ Every layer group is scaled alike, so the ratios between groups are kept.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
 from fastai_ext.errors import InputError
 
-__all__ = ["Flat", "FlatCosine", "OneCycle", "Polynomial", "Schedule"]
+__all__ = ["Flat", "FlatCosine", "OneCycle", "Polynomial", "Restarted", "Schedule"]
 
 
 def _cosine(start: float, end: float, progress: float) -> float:
@@ -151,3 +152,25 @@ class Polynomial(Flat):
 
     def _after_warmup(self, progress: float) -> float:
         return self.floor + (1 - self.floor) * (1 - progress) ** self.power
+
+
+@dataclass(frozen=True, kw_only=True)
+class Restarted(Schedule):
+    """A schedule that runs to its end by the step `at()`, and then once more, at a lower rate."""
+
+    schedule: Callable[[int, int], float]
+    at: Callable[[], int]
+
+    def _place(self, step: int, total: int) -> tuple[int, int]:
+        first = self.at()
+        return (step, first) if step < first else (step - first, max(total - first, 1))
+
+    def __call__(self, step: int, total: int) -> float:
+        return self.schedule(*self._place(step, total)) * (0.5 if step >= self.at() > 0 else 1)
+
+    def momentum(self, step: int, total: int) -> float | None:
+        is_ours = isinstance(self.schedule, Schedule)
+        return self.schedule.momentum(*self._place(step, total)) if is_ours else None  # type: ignore[attr-defined]
+
+    def __str__(self) -> str:
+        return f"twice {self.schedule if isinstance(self.schedule, Schedule) else 'a function'}"

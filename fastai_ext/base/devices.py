@@ -17,6 +17,7 @@ __all__ = [
     "Precision",
     "cuda_fault",
     "default_device",
+    "device_memory",
     "explained_out_of_memory",
     "is_mps",
     "is_out_of_memory",
@@ -101,6 +102,11 @@ def default_device() -> torch.device:
         return torch.device("cuda")
     is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # MPS has no collectives
     return torch.device("mps" if is_alone and torch.backends.mps.is_available() else "cpu")
+
+
+def device_memory(device: torch.device) -> int:
+    """Return the bytes that a CUDA GPU has, and 0 for any other device."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
 
 
 def local_device(device: torch.device) -> torch.device:

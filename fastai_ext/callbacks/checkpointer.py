@@ -123,6 +123,8 @@ class Checkpointer(FitCallback, LearnerCallback):
         epoch, start = on_main(lambda: find(can_load=bool(load)))
         run = start.run if start else None
         within = run.within_epoch if run else None
+        if run and fit.batches_per_epoch:
+            fit.batches_per_epoch = run.setup.batches
         if interval or within:
             seed_batches(fit)
         setup, data = describe_setup(fit, self.watched), None

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from fastai.basic_train import Learner, LearnerCallback
@@ -59,6 +60,7 @@ class RunLogger(FitCallback, LearnerCallback):
         if not is_tidy and (folder := self.files.set_aside([self.files.csv])):
             say(f"The earlier {self.files.csv.name} was moved to {folder}")
         fit.enter(self._logged_run(epoch, n_epochs))
+        fit.enter(fit.writes)  # the last epoch's line comes before that of the end
 
     def _log(self, message: str) -> None:
         with explained_write(self.files.log):
@@ -80,14 +82,14 @@ class RunLogger(FitCallback, LearnerCallback):
             raise
         self._log("Finished")
 
-    def _keep_foreign_csv(self) -> None:
+    def _keep_foreign_csv(self, rows: list[list[Any]]) -> None:
         """Move aside a CSV that holds anything but our rows, unless there is a copy of it."""
-        path, history = self.files.csv, self._history
+        path = self.files.csv
         if not path.exists():
             return
         copies = self.files.previous.glob("*/*.csv")
         if path.is_file() and (
-            holds_only(path, history.columns, history.rows)
+            holds_only(path, self._history.columns, rows)
             or any(filecmp.cmp(path, copy, shallow=False) for copy in copies)
         ):
             return
@@ -95,13 +97,13 @@ class RunLogger(FitCallback, LearnerCallback):
         message = f"{path} is damaged or differs from the checkpoint. It is rebuilt; see {folder}."
         warnings.warn(printable(message), stacklevel=2)
 
-    def _write_csv(self) -> None:
+    def _write_csv(self, rows: list[list[Any]]) -> None:
         with explained_write(self.files.csv):
             if not self._owns_csv:
-                self._keep_foreign_csv()
+                self._keep_foreign_csv(rows)
                 self._owns_csv = True
             try:
-                write_csv(self.files.csv, [self._history.columns, *self._history.rows])
+                write_csv(self.files.csv, [self._history.columns, *rows])
             except PermissionError as error:  # as on Windows, while Excel shows it
                 if not self.files.csv.exists():
                     raise
@@ -114,12 +116,15 @@ class RunLogger(FitCallback, LearnerCallback):
 
     def jump_to_epoch(self, epoch: int) -> None:
         if self._writes:  # the history has just been restored
-            self._write_csv()
+            self._write_csv(self._history.rows)
 
     def on_epoch_end(self, epoch: int, **kwargs: Any) -> None:
         if not self._writes or current_kind(kwargs) is not Kind.FIT:
             return
-        self._write_csv()
-        named = zip(self._history.columns[1:], self._history.rows[-1][1:], strict=True)
+        current_fit().writes.then(partial(self._write_epoch, epoch, list(self._history.rows)))
+
+    def _write_epoch(self, epoch: int, rows: list[list[Any]]) -> None:
+        self._write_csv(rows)
+        named = zip(self._history.columns[1:], rows[-1][1:], strict=True)
         values = {name: value for name, value in named if value is not None}
         self._log(f"Epoch {epoch}: " + ", ".join(f"{name} {x:.6g}" for name, x in values.items()))

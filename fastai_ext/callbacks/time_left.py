@@ -6,18 +6,12 @@ from typing import Any
 from fastai.basic_train import Learner, LearnerCallback
 
 from fastai_ext.base.distributed import leads_group
+from fastai_ext.base.durations import duration
 from fastai_ext.loop.history import say
 
-__all__ = ["TimeLeft", "duration"]
+__all__ = ["TimeLeft"]
 
 _TIMED_SECONDS = 5
-
-
-def duration(seconds: float) -> str:
-    """Return a time as people round it, such as "40 s", "12 min" or "3.5 h"."""
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 class TimeLeft(LearnerCallback):

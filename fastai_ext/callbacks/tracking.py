@@ -185,6 +185,7 @@ class Tracking(FitCallback):
 
     def on_epoch_end(self, **kwargs: Any) -> None:
         pictures, self._pictures = self._pictures, []
+        self._fit.writes.wait()  # a tracker can't take back an epoch that a kill has lost
         self._send_rows(_stacked(pictures) if pictures else None)
 
     def _send_rows(self, picture: np.ndarray | None = None) -> None:

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from enum import Flag, auto
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from fastai_ext.base.durations import seconds_in
 from fastai_ext.errors import InputError
 
 __all__ = [
@@ -20,8 +22,6 @@ __all__ = [
 
 Keep = int | str
 _ALWAYS_KEPT = 2  # the newest checkpoint, and one to fall back on
-_SECONDS = {"s": 1, "min": 60, "h": 3600}
-_DURATION = re.compile(rf"([0-9]{{1,9}}(?:\.[0-9]+)?) ?({'|'.join(_SECONDS)})")
 
 
 class Interval(NamedTuple):
@@ -53,8 +53,9 @@ def checkpoint_interval(every: int | str | None) -> Interval | None:
         return None
     if isinstance(every, Integral) and not isinstance(every, bool) and int(every) >= 1:
         return Interval(steps=int(every))
-    if isinstance(every, str) and (time := _DURATION.fullmatch(every)) and float(time[1]):
-        return Interval(seconds=float(time[1]) * _SECONDS[time[2]])
+    if isinstance(every, str) and every[-1:].isalpha():  # a bare number would be steps
+        with suppress(InputError):
+            return Interval(seconds=seconds_in(every))
     raise InputError(
         "checkpoint_every must be a number of steps from 1, or a time such as '30s', '10min' or "
         f"'1.5h', not {every!r}."

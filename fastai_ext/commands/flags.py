@@ -41,7 +41,9 @@ def file_and_overrides(args: Namespace) -> tuple[Path | None, list[str]]:
         raise ConfigError(
             f"{files[0]} is a folder, not a config file. For data, write --data {files[0]}."
         )
-    flags = {"epochs": args.epochs, "data.size": args.size}
+    flags = {"epochs": args.epochs, "data.size": args.size, "time": vars(args).get("time")}
+    for key in ("unlabelled", "teacher"):
+        flags[key] = (path := vars(args).get(key)) and os.path.abspath(path.expanduser())
     overrides = [] if args.data is None else [data_override(*args.data)]
     overrides += [f"{key}={value}" for key, value in flags.items() if value is not None]
     overrides += [word for word in args.settings if word not in files]

@@ -9,6 +9,7 @@ import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
+from time import perf_counter
 
 from fastai_ext.commands.arguments import parse_arguments
 from fastai_ext.commands.output import say
@@ -37,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         input, and 130 after Ctrl-C. With `--debug` the last two are raised instead.
     """
     args = parse_arguments(argv)
+    args.start = perf_counter()
     # Only now, so that --help needn't wait for torch.
     command = import_module(f"fastai_ext.commands.{args.command.replace('-', '_')}")
     if argv is None:  # and not within a user's own program

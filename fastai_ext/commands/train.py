@@ -20,7 +20,8 @@ __all__ = ["run", "train_and_report"]
 
 
 def run(args: Namespace) -> None:
-    train_and_report(*file_and_overrides(args), args.out, trust=args.trust, profile=args.profile)
+    options = {"trust": args.trust, "profile": args.profile, "start": args.start}
+    train_and_report(*file_and_overrides(args), args.out, **options)
 
 
 def train_and_report(
@@ -30,6 +31,7 @@ def train_and_report(
     *,
     trust: bool = False,
     profile: bool = False,
+    start: float | None = None,
 ) -> None:
     """Train, and print the plan before it and the scores after it."""
 
@@ -48,7 +50,9 @@ def train_and_report(
             say("\n  ".join(["Chosen for this run:", *choices]))
 
     more = [profiled] * profile
-    if found := train(file, overrides, out, trust=trust, callback_fns=more, announce=announce):
+    if found := train(
+        file, overrides, out, trust=trust, callback_fns=more, announce=announce, start=start
+    ):
         for measured in profiles:
             say(f"\n{measured}")
         for scores in found:

@@ -27,6 +27,9 @@ _ADDED: dict[int, dict[str, Any]] = {
         "metrics": [],
         "boundary_tolerance": 2.0,
         "ema": None,
+        "time": None,
+        "unlabelled": None,
+        "teacher": None,
         "checkpoint_every": "10min",  # saving changes nothing that is learnt
         "predict_precision": "fp32",
         "trackers": [],

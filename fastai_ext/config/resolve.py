@@ -3,23 +3,23 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from fastai_ext.base.devices import precision_on
+from fastai_ext.base.devices import device_memory, precision_on
+from fastai_ext.base.durations import duration, seconds_in
 from fastai_ext.base.rng import seeded
-from fastai_ext.bunch import typical_side
+from fastai_ext.callbacks.time_limit import Deadline
+from fastai_ext.config.budget import CONVOLUTIONAL, FOUNDATION, OVERHEAD, Budget, Cost
 from fastai_ext.config.load import as_json, config_of, given_values
 from fastai_ext.config.plan import Plan
 from fastai_ext.config.schema import Config, LossConfig, ModelConfig
-from fastai_ext.data.dataset import SegmentationData, checked_split
+from fastai_ext.config.statistics import Statistics
 from fastai_ext.data.fitting import levels_of, needs_levels
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.tiles import count_crops, is_large
-from fastai_ext.data.widths import class_widths
 from fastai_ext.data.words import sided_classes
 from fastai_ext.errors import ConfigError, some
 from fastai_ext.evaluation.score_names import class_columns
@@ -27,13 +27,11 @@ from fastai_ext.imaging.decoding import CHANNELS
 from fastai_ext.inference.decision import object_class
 from fastai_ext.models.catalogue import Kind, kind_of
 
-__all__ = ["RULES", "Choice", "Statistics", "resolve"]
+__all__ = ["RULES", "Choice", "resolve"]
 
 _USUAL_SIZE = 512
 _LARGEST_WHOLE_SIZE = 1024  # above it, images are cut into tiles
 _NARROWEST = 3.0  # pixels, below which no class is shrunk
-_THIN = 8.0  # pixels: two cells of the logits at stride 4
-_THIN_SHARE = 1 / 40  # of the image's side: in a tiny image, everything is a few pixels wide
 _THIN_CROP, _THIN_BATCH = 96, 8
 _RARE = 0.01
 _UNET_WINDOW = 512  # it needn't match the crops, and small windows are mostly overlap
@@ -41,6 +39,21 @@ _LEAST_BATCHES = 50
 _TRIAL_EPOCHS = 20  # the default: with fewer, a small set isn't repeated
 _VALIDATION_SHARE = 0.1  # of the time that training takes
 _FEWEST_VALIDATIONS = 5
+
+# The foundation model's recipe. docs/performance.md has the trials behind it.
+_DINO = "transformers:facebook/dinov2-small"
+_PATCH, _DINO_CROP = 14, 224
+_ENLARGEMENT, _DINO_SIZES = 1.4, (224, 504)
+_DINO_STEPS, _STEPS_AN_IMAGE = (400, 1400), 20  # on a CPU
+_FEWEST_DINO_CROPS = 300  # in a given time. With fewer, the ResNet is ahead
+_SCORING_SHARE = 0.3  # of a given time, at most
+_ENOUGH_STEPS = 3000  # in a given time. Beyond them, it goes into larger batches
+_FEWEST_STEPS = 10
+# With any of these, the user has a ResNet in mind, or a model of their own.
+_FOR_A_GIVEN_MODEL = (
+    *(f"model.{key}" for key in ("architecture", "backbone_options", "width", "detail", "weights")),
+    *("model.custom", "optimizer.name", "optimizer.lr", "optimizer.backbone_lr_factor"),
+)
 
 
 class Choice(NamedTuple):
@@ -50,50 +63,29 @@ class Choice(NamedTuple):
     reason: str = ""
 
 
-class Statistics:
-    """What the choices are made from. Masks are read only if a choice needs them."""
-
-    def __init__(self, dataset: SegmentationData) -> None:
-        self.classes, self.train = dataset.classes, checked_split(dataset, "train")
-        self.splits = {name: checked_split(dataset, name) for name in dataset}
-
-    @cached_property
-    def side(self) -> int:
-        """The training images' median shorter side."""
-        return typical_side(self.train.shapes)
-
-    @cached_property
-    def shares(self) -> np.ndarray:
-        """Each class's fraction of the labelled pixels."""
-        pixels = self.train.class_pixels()
-        area = sum(map(math.prod, self.train.shapes)) if self.train.overlapping else pixels.sum()
-        return pixels / max(area, 1)
-
-    @cached_property
-    def widths(self) -> dict[int, float]:
-        """The width of each class but the background, in an image of the typical size."""
-        side = None if self.train.is_region else self.side
-        widths = class_widths(self.train, len(self.classes), side)
-        if not self.train.overlapping:  # or the commonest class is an object too
-            widths[self.shares.argmax()] = math.nan
-        return {label: width for label, width in enumerate(widths.tolist()) if width > 0}
-
-    def thin_finding(self, size: int) -> str | None:
-        """Describe the thin classes, if they are at least half of the objects at that size."""
-        widths = {label: width * size / self.side for label, width in self.widths.items()}
-        thin = [label for label, width in widths.items() if width < min(_THIN, size * _THIN_SHARE)]
-        if not thin or 2 * len(thin) < len(widths):
-            return None
-        names, width = some([self.classes[label] for label in thin]), min(widths.values())
-        return f"thin structures ({names}), from {width:.1f} pixels wide"
-
-
 @dataclass(frozen=True)
 class _Draft(Plan):
     """The plan so far, and what the rules go by."""
 
     data: Statistics
     device: torch.device
+    budget: Budget | None  # where the run has a time
+
+    @property
+    def is_foundation(self) -> bool:
+        """Whether the backbone is a pretrained plain transformer."""
+        model = self.config.model
+        is_trained = (model.pretrained or model.weights) and not model.custom
+        return bool(is_trained) and kind_of(model.backbone) is Kind.PLAIN_TRANSFORMER
+
+    @property
+    def cost(self) -> Cost:
+        return FOUNDATION if self.is_foundation else CONVOLUTIONAL
+
+    def scored_pixels(self, size: int | str) -> float:
+        """Return the pixels of the last validation and of the final scores."""
+        passes = 2 if self.config.unlabelled is None else 3
+        return passes * self.data.pixels_in("val", size) + self.data.pixels_in("test", size)
 
     @property
     def side(self) -> int:
@@ -121,7 +113,45 @@ class _Draft(Plan):
         return crops // self.config.data.batch_size
 
 
+def _backbone(plan: _Draft) -> Choice | None:
+    data, model = plan.data, plan.config.model
+    if not model.pretrained or not all(map(plan.is_open, _FOR_A_GIVEN_MODEL)):
+        return None
+    size = _size_for_the_data(plan).value if plan.is_open("data.size") else plan.config.data.size
+    if data.train.bands != CHANNELS:
+        return Choice(model.backbone, f"DINOv2 knows only RGB, and not {data.train.bands} bands")
+    if plan.device.type == "cpu" and (size == "native" or size > _USUAL_SIZE):
+        return Choice(model.backbone, "DINOv2 is too slow for such large images on a CPU")
+    if data.thin_finding(size if isinstance(size, int) else data.side):
+        return Choice(model.backbone, "DINOv2 does no better on thin structures")
+    least = _DINO_SIZES[0] if plan.is_open("data.size") else size
+    crop = (_dino_crop(least if isinstance(least, int) else data.side),) * 2
+    if plan.budget and (
+        plan.budget.crops(FOUNDATION, crop, plan.scored_pixels(least)) < _FEWEST_DINO_CROPS
+    ):
+        return Choice(model.backbone, f"{plan.config.time} is too short for DINOv2 on this device")
+    return Choice(_DINO, "DINOv2 learns most from each label")
+
+
 def _size(plan: _Draft) -> Choice:
+    size, reason = _size_for_the_data(plan)
+    if size == "native":
+        return Choice(size, reason)
+    least, unit = min(size, _DINO_SIZES[0]), 32
+    if plan.is_foundation:
+        least, unit = _DINO_SIZES[0], _PATCH
+        if size <= _USUAL_SIZE:
+            size = min(max(round(_ENLARGEMENT * size / unit) * unit, least), _DINO_SIZES[1])
+            reason = f"a transformer needs more pixels for detail, up to {_DINO_SIZES[1]}"
+    if plan.budget and not plan.data.thin_finding(plan.data.side):
+        seconds = plan.budget.scoring_seconds(plan.cost, plan.scored_pixels(size))
+        if (excess := seconds / (_SCORING_SHARE * plan.budget.seconds)) > 1 and size > least:
+            size = max(int(size / math.sqrt(excess) / unit) * unit, least)
+            reason = f"at a larger size, scoring would take too much of {plan.config.time}"
+    return Choice(size, reason)
+
+
+def _size_for_the_data(plan: _Draft) -> Choice:
     data, side = plan.data, plan.data.side
     if data.train.is_region:
         return Choice("native", "the splits are regions of one image")
@@ -154,7 +184,21 @@ def _architecture(plan: _Draft) -> Choice:
     return Choice("unet", thin) if thin else Choice("upernet", "most classes are wide")
 
 
+def _detail(plan: _Draft) -> Choice | None:
+    model = plan.config.model
+    is_new = plan.is_foundation and not model.weights and model.architecture == "upernet"
+    return Choice(True) if is_new else None
+
+
+def _dino_crop(side: int, largest: float = _DINO_CROP) -> int:
+    return int(min(max(round(side * 2 / 3 / _PATCH), 1) * _PATCH, largest))
+
+
 def _crop(plan: _Draft) -> Choice:
+    if plan.is_foundation and not plan.is_thin:
+        is_small = device_memory(plan.device) < 12 << 30
+        crop = _dino_crop(plan.side, _DINO_CROP if is_small else _DINO_SIZES[1])
+        return Choice(crop, "small crops make more steps" if crop == _DINO_CROP else "")
     if plan.is_thin:
         return Choice(min(_THIN_CROP, plan.crop[0]), "thin structures need steps more than context")
     return Choice(plan.crop, f"two thirds of {plan.side} pixels, up to 512")
@@ -163,11 +207,38 @@ def _crop(plan: _Draft) -> Choice:
 def _batch_size(plan: _Draft) -> Choice | None:
     if plan.is_thin and plan.config.data.min_batches:  # or a small set might not fill a batch
         return Choice(_THIN_BATCH, "the norms need more of such small crops")
-    return None
+    usual = 2 if plan.is_foundation else plan.config.data.batch_size
+    if gigabytes := device_memory(plan.device) >> 30:
+        most, reason = 2 ** min(max(int(math.log2(gigabytes)), 2), 4), f"the GPU has {gigabytes} GB"
+    else:
+        most, reason = 8 if plan.budget else usual, "a CPU gains more from more steps"
+    if plan.budget:
+        scored = plan.scored_pixels(plan.config.data.size)
+        wanted = plan.budget.crops(plan.cost, plan.crop, scored) / _ENOUGH_STEPS
+        most = min(most, 2 ** int(math.log2(max(wanted, usual))))
+        reason = f"{plan.config.time} leave enough steps for it" if most > usual else reason
+    if plan.config.epochs < _TRIAL_EPOCHS or not plan.config.data.min_batches:  # nothing repeats
+        most = min(most, max(len(plan.data.train), usual))
+    return None if most == plan.config.data.batch_size else Choice(most, reason)
+
+
+def _lr(plan: _Draft) -> Choice | None:
+    """The models' own rates suit batches of 4."""
+    if plan.is_thin or not ("data.batch_size" in plan.reasons or plan.is_foundation):
+        return None
+    rate = plan.config.model.defaults().lr * math.sqrt(plan.config.data.batch_size / 4)
+    return Choice(float(f"{rate:.2g}"))
+
+
+def _backbone_lr_factor(plan: _Draft) -> Choice | None:
+    return Choice(0.01) if plan.is_foundation else None
 
 
 def _scale(plan: _Draft) -> Choice | None:
-    return Choice((1.0, 1.0), "a zoom would blur thin structures") if plan.is_thin else None
+    if plan.is_thin:
+        return Choice((1.0, 1.0), "a zoom would blur thin structures")
+    is_scaled = plan.is_foundation and plan.config.data.size != "native"
+    return Choice((0.55, 1.1), "zooming out gives small crops their context") if is_scaled else None
 
 
 def _flip(plan: _Draft) -> Choice | None:
@@ -184,13 +255,17 @@ def _flip_vertical(plan: _Draft) -> Choice | None:
 def _focus(plan: _Draft) -> Choice | None:
     if plan.is_thin and (rarest := min(plan.data.shares[list(plan.data.widths)])) < _RARE:
         return Choice(1.0, f"a class has only {rarest:.2%} of the pixels")
-    return None
+    return Choice(1.0) if plan.is_foundation else None
 
 
 def _class_weights(plan: _Draft) -> Choice | None:
     if plan.is_thin and plan.config.loss == LossConfig():
         return Choice("none", "weights would draw thin structures too wide")
     return None
+
+
+def _class_weight_power(plan: _Draft) -> Choice | None:
+    return Choice(-0.4) if plan.is_foundation and len(plan.data.classes) > 2 else None
 
 
 def _coverage(plan: _Draft) -> Choice:
@@ -209,27 +284,42 @@ def _min_batches(plan: _Draft) -> Choice:
     epochs = plan.config.epochs
     plain = f"one pass over the data in each epoch makes {plan.batches * epochs:,} batches"
     # One of the U-Net's small crops from each image is too little for any epoch.
-    if epochs < _TRIAL_EPOCHS and plan.config.model.architecture != "unet":
+    if epochs < _TRIAL_EPOCHS and plan.config.model.architecture != "unet" and not plan.budget:
         return Choice(0, f"under {_TRIAL_EPOCHS} epochs is a trial, and {plain}")
+    is_told = not (plan.budget or (plan.is_open("epochs") and plan.is_foundation))
     if plan.batches >= _LEAST_BATCHES:
-        return Choice(0, plain)
+        return Choice(0, plain * is_told)
     total = _LEAST_BATCHES * epochs
-    return Choice(_LEAST_BATCHES, f"{plain}, so it is repeated to make {total:,}")
+    return Choice(_LEAST_BATCHES, f"{plain}, so it is repeated to make {total:,}" * is_told)
+
+
+def _epochs(plan: _Draft) -> Choice | None:
+    config, halves = plan.config, 1 if plan.config.unlabelled is None else 2
+    if plan.budget:
+        return Choice(Deadline(plan.budget.seconds).epochs(config.epochs, has_halves=halves > 1))
+    epochs, batches = config.epochs, max(plan.batches, int(config.data.min_batches), 1)
+    reason = ""
+    if plan.is_foundation and plan.device.type == "cpu":
+        steps = np.clip(_STEPS_AN_IMAGE * len(plan.data.train), *_DINO_STEPS)
+        epochs = min(max(round(steps / batches), 2), epochs)
+        reason = f"{epochs * batches:,} batches teach most of what this data can"
+    if halves > 1:
+        reason = f"{epochs} on the labels, and as many with the unlabelled images"
+    return Choice(halves * epochs, reason) if reason else None
 
 
 def _validate_every(plan: _Draft) -> Choice | None:
-    """Space out the validations of a repeated set, whose epochs are only a unit of work."""
-    config, val = plan.config, plan.data.splits.get("val")
+    """Space out the validations of a repeated set, or those that would take much of the time."""
+    config = plan.config
     is_repeated = plan.is_open("data.min_batches") and config.data.min_batches
-    if not is_repeated or config.patience or val is None:
+    if not (is_repeated or plan.is_foundation) or config.patience or plan.budget:
         return None
-    pixels = sum(
-        math.prod(shape) if config.data.size == "native" else plan.side**2 * max(shape) / min(shape)
-        for shape in val.shapes
-    )
-    trained = math.prod(plan.crop) * config.data.batch_size * int(config.data.min_batches)
-    share = pixels / (3 * trained)  # a backward pass costs as much as two forward ones
-    every = min(math.ceil(share / _VALIDATION_SHARE), config.epochs // _FEWEST_VALIDATIONS)
+    batches = max(plan.batches, int(config.data.min_batches), 1)
+    trained = math.prod(plan.crop) * config.data.batch_size * batches
+    # A backward pass costs as much as two forward ones, and few blocks of a transformer have one.
+    passes, fewest = (1.5, 1) if plan.is_foundation else (3, _FEWEST_VALIDATIONS)
+    share = plan.data.pixels_in("val", config.data.size) / (passes * trained)
+    every = min(math.ceil(share / _VALIDATION_SHARE), config.epochs // fewest)
     return Choice(every, f"validating adds about {share:.0%} to an epoch") if every > 1 else None
 
 
@@ -248,12 +338,18 @@ def _frozen_stages(plan: _Draft) -> Choice:
         return Choice(0, "thin structures are seen by the first stage")
     # Random weights, and a stem that has yet to learn its bands, must train.
     is_downloaded = not (model.custom or model.weights) and model.bands == CHANNELS
+    if is_downloaded and plan.is_foundation and plan.config.data.batch_size < 8:
+        return Choice(3)
     return Choice(model.defaults().frozen_stages if is_downloaded else 0)
 
 
 def _bn_momentum(plan: _Draft) -> Choice:
     """Small batches give noisy statistics, and a long run can average more of them."""
     steps = plan.config.epochs * max(plan.batches, 1, int(plan.config.data.min_batches))
+    if plan.budget:
+        scored = plan.scored_pixels(plan.config.data.size)
+        steps = max(int(plan.budget.crops(plan.cost, plan.crop, scored)), 1)
+        steps = math.ceil(steps / plan.config.data.batch_size)
     return Choice(round(min(max(20 / steps, 0.02), 0.1), 3))
 
 
@@ -273,20 +369,30 @@ def _precision(plan: _Draft) -> Choice:
     return Choice(precision, f"the {device} has {'' if precision == 'bf16' else 'no '}native bf16")
 
 
+def _predict_precision(plan: _Draft) -> Choice | None:
+    return Choice("auto") if plan.is_foundation and plan.is_open("precision") else None
+
+
 # A rule runs only if its key is open, and sees the choices above it. With None, the default stays.
 RULES: dict[str, Callable[[_Draft], Choice | None]] = {
+    "model.backbone": _backbone,
     "data.size": _size,
     "model.architecture": _architecture,
+    "model.detail": _detail,
     "augmentation.crop": _crop,
     "data.batch_size": _batch_size,
+    "optimizer.lr": _lr,
+    "optimizer.backbone_lr_factor": _backbone_lr_factor,
     "augmentation.scale": _scale,
     "augmentation.flip": _flip,
     "augmentation.flip_vertical": _flip_vertical,
     "augmentation.focus": _focus,
     "loss.class_weights": _class_weights,
+    "loss.class_weight_power": _class_weight_power,
     "data.coverage": _coverage,
     "data.window": _window,
     "data.min_batches": _min_batches,
+    "epochs": _epochs,
     "validate_every": _validate_every,
     "model.in_channels": _in_channels,
     "data.levels": _levels,
@@ -294,6 +400,7 @@ RULES: dict[str, Callable[[_Draft], Choice | None]] = {
     "model.bn_momentum": _bn_momentum,
     "monitor": _monitor,
     "precision": _precision,
+    "predict_precision": _predict_precision,
 }
 
 
@@ -313,17 +420,45 @@ def resolve(
     """
     given = as_json(values := given_values(config))
     values, reasons = values | dict(inherited), dict.fromkeys(inherited, "")
+    budget = None
+    if config.time is not None:
+        precision = precision_on(device, config.precision)
+        budget = Budget.measured(seconds_in(config.time), device, precision)
     with seeded(config.seed):  # a user's data set may vary at random, and all ranks must agree
         for key, rule in RULES.items():
-            draft = _Draft(config_of(values), given, reasons, statistics, device)
+            draft = _Draft(config_of(values), given, reasons, statistics, device, budget)
             if draft.is_open(key) and key not in inherited and (choice := rule(draft)):
                 values[key], reasons[key] = choice
         _check(config := config_of(values), statistics)
+    _check_time(_Draft(config, given, reasons, statistics, device, budget))
     return Plan(config, given, reasons)
+
+
+def _check_time(plan: _Draft) -> None:
+    """Refuse a time in which even the model that was chosen for it can't learn and be scored."""
+    if (
+        (budget := plan.budget) is None
+        or not plan.is_open("model.backbone")
+        or plan.config.model.custom
+    ):
+        return  # the fit times a model of the user's choice
+    data = plan.config.data
+    trained = _FEWEST_STEPS * data.batch_size * math.prod(plan.crop) * plan.cost.training
+    scoring = budget.scoring_seconds(plan.cost, plan.scored_pixels(data.size))
+    if (least := OVERHEAD + scoring + trained * budget.pace) > budget.seconds:
+        raise ConfigError(
+            f"{plan.config.time} is too short to train and score any model on this data and this "
+            f"device. Give it at least {duration(1.5 * least + 5)}."
+        )
 
 
 def _check(config: Config, statistics: Statistics) -> None:
     data, channels, train = config.data, config.model.in_channels, statistics.train
+    if config.teacher is not None and config.unlabelled is None:
+        raise ConfigError(
+            "A teacher labels the images that have no mask, and none were named. Set unlabelled to "
+            "their folder."
+        )
     if data.size != "native" and (data.coverage == "area" or data.window):
         raise ConfigError(
             "data.coverage=area and data.window work on unscaled images. Set data.size=native, or "

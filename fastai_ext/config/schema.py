@@ -27,6 +27,7 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 from fastai_ext.base.devices import Precision
+from fastai_ext.base.durations import seconds_in
 from fastai_ext.base.limits import (
     LARGEST_SCALE,
     LARGEST_SIZE,
@@ -88,6 +89,14 @@ def _valid_interval(every: int | str | None) -> int | str | None:
     except InputError:
         raise ValueError("a number of steps, or a time such as 30s, 10min or 1.5h") from None
     return every
+
+
+def _valid_time(time: Any) -> str | None:
+    try:
+        seconds = time is None or seconds_in(time)
+    except InputError:
+        raise ValueError("a time such as 90s, 10m or 1.5h") from None
+    return None if time is None else time if isinstance(time, str) else f"{seconds:g}s"
 
 
 def _valid_fold(fold: Any) -> str | None:
@@ -202,8 +211,9 @@ class DataConfig(Section):
     `auto`, the masks decide."""
     size: Length | Literal["auto", "native"] = "auto"
     """Scale each image's shorter side to this many pixels. `native` scales nothing. `auto` is the
-    median, up to 512, or more where that would erase a thin class. With fewer large images than
-    make a batch, it is `native`."""
+    median, up to 512, or more where that would erase a thin class. A pretrained transformer gets
+    1.4 times the median, from 224 to 504. With fewer large images than make a batch, it is
+    `native`."""
     coverage: Literal["auto", "images", "area"] = "auto"
     """What an epoch covers: one crop of each of the `images`, or their whole `area`, which needs
     `size: native`. `auto` is `area` at that size."""
@@ -215,7 +225,8 @@ class DataConfig(Section):
     """For images deeper than a byte, each band's `[low, high]`, which become 0 and 1. Integers
     count in 65535ths. `auto` takes them from the training split, and `null` stretches nothing."""
     batch_size: PositiveInt = 4
-    """The number of images in a batch of each process. Unless it is set, thin structures get 8."""
+    """The number of images in a batch of each process. Unless it is set, thin structures get 8, a
+    pretrained transformer on a CPU gets 2, and a GPU gets 4 to 16, by its memory."""
     min_batches: Annotated[int, Field(ge=0, le=MOST_BATCHES)] | Auto = "auto"
     """The least number of batches in an epoch. A small set is repeated to fill it. `auto` is 50,
     or 0 for a trial of under 20 `epochs` with another architecture than `unet`."""
@@ -237,7 +248,8 @@ class AugmentationConfig(Section):
     """The training crop in pixels: one length for a square, or `[height, width]`. By default,
     about two thirds of `data.size`, up to 512, and 96 for thin structures."""
     scale: tuple[Zoom, Zoom] = Augmentation.scale
-    """The smallest and the largest zoom, relative to `data.size`."""
+    """The smallest and the largest zoom, relative to `data.size`. Unless it is set, a pretrained
+    transformer gets 0.55 to 1.1."""
     focus: Fraction = Augmentation.focus
     """The probability that a crop is aimed at one of the image's classes."""
     flip: Fraction = USUAL_FLIP
@@ -271,13 +283,15 @@ class ModelConfig(Section):
     `smp:FPN`, which needs the `smp` extra. `auto` is `upernet`, or `unet` for
     [thin structures](guides/thin-structures.md)."""
     backbone: Annotated[str, KeyTag.MAY_NAME_FOLDER] = "resnet18"
-    """The name of a timm model, or `transformers:NAME`, which needs the `transformers` extra."""
+    """The name of a timm model, or `transformers:NAME` for one that that library saved. Unless
+    it, another key of the network or a rate is set, it is DINOv2-small where that is better."""
     backbone_options: Annotated[dict[str, JsonValue], AfterValidator(_without_weights)] = {}
     """More arguments for `timm.create_model`, such as `{drop_path_rate: 0.1}`."""
     width: Annotated[int, Field(gt=0, le=LARGEST_WIDTH)] = 64
     """The number of channels in the decoder of `upernet` or `unet`."""
     detail: bool = False
-    """Give UPerNet a path that restores the full resolution."""
+    """Give UPerNet a path that restores the full resolution. Unless it is set, a pretrained
+    transformer gets one."""
     in_channels: PositiveInt | Literal["auto", "rgb"] = "auto"
     """The number of bands in an image, where grey counts as three. `auto` is the data's, and `rgb`
     leaves out a fourth band."""
@@ -286,8 +300,8 @@ class ModelConfig(Section):
     the run."""
     frozen_stages: Annotated[int, Field(ge=0, le=4)] | Auto = "auto"
     """How many of the backbone's four stages, or quarters of a plain transformer's blocks, don't
-    train. For downloaded weights and three bands `auto` is 1 stage or 2 quarters. Otherwise, and
-    for thin structures, it is 0."""
+    train. For downloaded weights and three bands `auto` is 1 stage, or 3 quarters (2 from a batch
+    of 8). Otherwise, and for thin structures, it is 0."""
     bn_momentum: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
     """The momentum of the batch norms. `auto` is 20 / steps, limited to between 0.02 and 0.1."""
     weights: Annotated[Path | None, KeyTag.PATH] = None
@@ -332,7 +346,8 @@ class LossConfig(Section):
     """The class weights of the cross-entropy, as a list or a file. `auto` computes them from the
     training data. Unless it is set, thin structures under the default loss get `none`."""
     class_weight_power: float = -0.15
-    """With `class_weights: auto`, a class weighs its frequency to this power."""
+    """With `class_weights: auto`, a class weighs its frequency to this power. Unless it is set,
+    a pretrained transformer with more than two classes gets -0.4."""
     custom: Import | None = None
     """Returns a loss of logits and `(B,H,W)` labels of the same size. It gets the whole batch at
     the masks' size, so its memory grows with classes times pixels. Where classes overlap, the
@@ -381,7 +396,15 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     epochs: Annotated[PositiveInt, KeyTag.FOR_FIT_AND_LOG] = 20
-    """The total number of epochs."""
+    """The total number of epochs. Unless it is set, a pretrained transformer on a CPU gets enough
+    for 400 to 1,400 batches, and `unlabelled` doubles the number."""
+    time: Annotated[str | None, BeforeValidator(_valid_time), KeyTag.FOR_FIT_AND_LOG] = None
+    """How long the whole command takes, such as `10m`. It decides the number of batches in an
+    epoch, and the model, the size and the batch size unless those are set."""
+    unlabelled: Annotated[Path | None, KeyTag.PATH, KeyTag.FOR_FIT_AND_LOG] = None
+    """A folder of images without masks, to learn from in the second half of the epochs."""
+    teacher: Annotated[Path | None, KeyTag.PATH] = None
+    """The run or the exported file that predicts their masks. By default, the model itself does."""
     validate_every: Annotated[PositiveInt, KeyTag.FOR_FIT_AND_LOG] = 1
     """Validate after every Nth epoch, and after the last. Unless it is set, a small set that is
     repeated may get a larger N."""
@@ -415,7 +438,8 @@ class Config(Section):
     another or `auto` chose one that the device lacks."""
     predict_precision: Precision = "fp32"
     """The same for the run's predictor, and so for its final scores. `auto` stays open, and follows
-    the device that predicts."""
+    the device that predicts. Unless it or `precision` is set, a pretrained transformer gets
+    `auto`."""
     device: Annotated[
         str, Field(pattern=DEVICE_NAMES), BeforeValidator(_lower), KeyTag.FREE_ON_RESUME
     ] = "auto"

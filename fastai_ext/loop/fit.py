@@ -20,6 +20,7 @@ from fastai_ext.loop.history import History
 from fastai_ext.loop.optimizer import OptimizerStep
 from fastai_ext.loop.order import Order
 from fastai_ext.loop.rates import Rates
+from fastai_ext.loop.writes import Writes
 
 __all__ = ["Fit", "Hook", "Kind", "Part", "Position", "current_fit", "current_kind"]
 
@@ -98,6 +99,7 @@ class Fit:
         self.shared_parts: dict[str, Part] = {}
         self._actions: dict[str, list[_Action]] = defaultdict(list)
         self._cleanup = ExitStack()
+        self.writes = Writes()  # a checkpoint, and what must not be on the disk before it
 
         # The handler keeps these up to date.
         self.in_epoch = False
@@ -107,6 +109,7 @@ class Fit:
 
         # One callback sets each of these, and others read it.
         self.batches_per_step = 1
+        self.batches_per_epoch: int | None = None  # of each rank, in place of one pass
         self.requested_seed: int | None = None
         self.step: OptimizerStep | None = None  # in place of fastai's
         self.average: WeightAverage | None = None
@@ -166,6 +169,7 @@ class Fit:
         self.register("history", history, shared=True)
         self.at("epoch_begin", Order.FIRST, history.set_clock)
         self.at("epoch_end", Order.FIRST, lambda: history.pad(self.state))
+        self.at("epoch_end", Order.RECORDER - 1, history.blank_next_row)
         self.at("epoch_end", Order.ROW, lambda: history.add_row(self.state))
         return history
 

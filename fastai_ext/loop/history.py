@@ -29,6 +29,17 @@ def added_columns(recorder: Recorder) -> list[str]:
     return vars(recorder).get("_added_met_names", [])
 
 
+class _Blank:
+    """A value that fastai's Recorder prints as an empty cell."""
+
+    def __format__(self, spec: str) -> str:
+        return ""
+
+
+def _is_gap(value: Any) -> bool:
+    return value is None or math.isnan(value)
+
+
 class History:
     """A row for each epoch, with a number or None for each of `columns`. The last is "time"."""
 
@@ -80,14 +91,28 @@ class History:
 
     def pad(self, state: dict[str, Any]) -> None:
         """Fill in for an epoch without validation, where the later values would shift left."""
-        if state["last_metrics"][0] is None:
+        self._is_validated = state["last_metrics"][0] is not None
+        if not self._is_validated:
             others = 3 + len(added_columns(self._recorder))  # with epoch, train_loss and time
             state["last_metrics"] = [None] * (len(self.columns) - others)
+
+    def blank_next_row(self) -> None:
+        """Have the Recorder print empty cells for an epoch without validation, and not #na#."""
+        recorder, own = self._recorder, vars(self._recorder).get("format_stats")
+
+        def once(stats: list[Any]) -> None:
+            del recorder.format_stats
+            recorder.format_stats([_Blank() if _is_gap(value) else value for value in stats])
+
+        if not self._is_validated and own is None:
+            recorder.format_stats = once
 
     def add_row(self, state: dict[str, Any]) -> None:
         """Add the row that the Recorder has just printed."""
         reported = (state["smooth_loss"], *state["last_metrics"])
         values = [None if value is None else float(value) for value in reported]
+        if not self._is_validated:
+            values = [None if _is_gap(value) else value for value in values]
         n_values = len(self.columns) - 2  # all but epoch and time
         values = (values + [None] * n_values)[:n_values]
         self.rows.append([state["epoch"], *values, self.clock])
@@ -117,7 +142,7 @@ class Monitor:
     def value(self, row: Row) -> float | None:
         """Return the row's value, or None where it has none."""
         value = row[self.index]
-        return None if value is None or math.isnan(value) else value
+        return None if _is_gap(value) else value
 
     def counts(self, epoch: int | None) -> bool:
         """Return whether an epoch's value still counts. One on other validation data doesn't."""

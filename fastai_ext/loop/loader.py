@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import count, islice
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -29,6 +30,7 @@ _WORKER_OPTIONS = (
     *("prefetch_factor", "persistent_workers"),
 )
 _WORKER_GRACE_SECONDS = 10
+_AHEAD = 256  # batches that are planned before they are due: more than workers fetch early
 
 
 @dataclass
@@ -36,6 +38,7 @@ class _Pass:
     """What decides the batches of the next pass over a loader. The fit keeps it up to date."""
 
     seed: int
+    length: Callable[[], int | None]  # of a training epoch, if that isn't one pass
     epoch: int = 0
     shards_validation: bool = False
 
@@ -123,7 +126,10 @@ class PlannedLoader(_Proxy):
         return range(group_rank(), n_batches - dropped, group_size())
 
     def __len__(self) -> int:
-        return len(self._shard(len(self._batches()))) - self._first
+        return (self._length() or len(self._shard(len(self._batches())))) - self._first
+
+    def _length(self) -> int | None:
+        return self._pass.length() if self._train else None
 
     def skip_to(self, batch: int) -> None:
         """Begin the next pass at `batch`, without fetching the samples of earlier ones."""
@@ -134,8 +140,8 @@ class PlannedLoader(_Proxy):
         place = batch - self._skipped
         return self._plans[place].indices if 0 <= place < len(self._plans) else []
 
-    def _plan(self, first: int) -> list[_Plan]:
-        source, epoch = self._target.dl, self._pass.epoch
+    def _plan(self, epoch: int, first: int) -> list[_Plan]:
+        source = self._target.dl
         seed = derive_seed(self._pass.seed, epoch, "train" if self._train else "valid")
         for sampler in (source.sampler, source.batch_sampler):
             if hasattr(type(sampler), "set_epoch"):
@@ -151,10 +157,23 @@ class PlannedLoader(_Proxy):
             plans.append(_Plan(batches[index], derive_seed(seed, number), step_seed))
         return plans
 
+    def _endless(self, start: int) -> Iterator[_Plan]:
+        """Yield the plans of pass after pass, from the batch `start` of them all."""
+        if batches := len(self._shard(len(self._batches()))):
+            number, first = divmod(start, batches)
+            yield from self._plan(number, first)
+            for later in count(number + 1):
+                yield from self._plan(later, 0)
+
     def __iter__(self) -> Iterator[Any]:
         source, first, self._first = self._target.dl, self._first, 0
-        self._skipped = first
-        self._plans[:] = self._plan(first)  # in place, for the loader that keeps its workers
+        self._skipped, epoch = first, self._pass.epoch
+        # In place, for the loader that keeps its workers.
+        if length := self._length():
+            self._later = self._endless(epoch * length + first)
+            self._plans[:] = islice(self._later, _AHEAD)
+        else:
+            self._plans[:] = self._plan(epoch, first)
         if not source.num_workers:  # as in `one_batch`, which must leave the workers be
             return self._processed(iter(self._build(source, {})))
         options = {name: getattr(source, name) for name in _WORKER_OPTIONS}
@@ -177,7 +196,13 @@ class PlannedLoader(_Proxy):
         )
 
     def _processed(self, batches: Iterator[Any]) -> Iterator[Any]:
-        for batch in batches:
+        for number in count(self._skipped):
+            if length := self._length():  # which may change as the first epoch is timed
+                if number >= length:
+                    return
+                self._plans.extend(islice(self._later, 1))
+            if (batch := next(batches, None)) is None:
+                return
             if isinstance(batch, ResourceError):
                 raise batch
             yield self._target.proc_batch(batch)
@@ -224,7 +249,7 @@ class _Batches:
     """Keeps planned loaders in a Learner's data, and tells them which pass they are making."""
 
     def __init__(self, fit: Fit, seed: int) -> None:
-        self.fit, self.next_pass = fit, _Pass(seed)
+        self.fit, self.next_pass = fit, _Pass(seed, lambda: fit.batches_per_epoch)
         # Only in the fit's own pass: a callback's `get_preds` or `validate` gets every batch.
         shard = partial(setattr, self.next_pass, "shards_validation")
         fit.at("validation_begin", Order.FIRST, partial(shard, True))
@@ -238,11 +263,15 @@ class _Batches:
             if can_be_planned(loader := getattr(data, name)):
                 setattr(data, name, PlannedLoader(loader, self.next_pass, train=name == "train_dl"))
                 self.fit.on_end(self._release, data, name)
-            elif group_size() > 1 and not isinstance(loader, PlannedLoader):
-                raise InputError(
-                    f"{name} can't be shared among processes. Use torch's DataLoader, with a batch "
-                    "size, on a data set that has indices."
-                )
+            elif not isinstance(loader, PlannedLoader):
+                self._check_can_do_without(name)
+
+    def _check_can_do_without(self, name: str) -> None:
+        remedy = "Use torch's DataLoader, with a batch size, on a data set that has indices."
+        if group_size() > 1:
+            raise InputError(f"{name} can't be shared among processes. {remedy}")
+        if name == "train_dl" and self.fit.batches_per_epoch:
+            raise InputError(f"{name} can't be fitted to a time. {remedy}")
 
     @staticmethod
     def _release(data: Any, name: str) -> None:

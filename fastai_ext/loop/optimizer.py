@@ -80,8 +80,8 @@ def settle_optimizer(learn: Learner) -> None:
 
 
 def optimizer_state(learn: Learner) -> dict[str, Any]:
-    """Return the optimizer's state dict on the CPU, without numpy scalars."""
-    state = tree_map_only(Tensor, Tensor.cpu, learn.opt.opt.state_dict())
+    """Return a copy of the optimizer's state dict on the CPU, without numpy scalars."""
+    state = tree_map_only(Tensor, lambda it: it.to("cpu", copy=True), learn.opt.opt.state_dict())
     state = tree_map_only(np.generic, lambda scalar: scalar.item(), state)
     for group in state["param_groups"]:
         group.update({option: None for option in KERNEL_OPTIONS if option in group})

@@ -1,4 +1,4 @@
-"""When each callback runs. fastai's Recorder is at -10, and a plain callback at 0."""
+"""When each callback runs. A plain callback is at 0."""
 
 from enum import IntEnum
 
@@ -11,6 +11,7 @@ class Order(IntEnum):
     FIRST = -(10**9)  # before `metrics=` too
     PROCESSES = -100  # moves and wraps the model, before anything holds on to it
     SUPERVISOR = -90  # replaces the loaders, before a schedule counts their batches
+    UNLABELLED = -88  # completes the batch, before anything weighs or keeps it
     GUARD = -85
     ACCUMULATION = -80  # decides whether this batch steps, before gradients are unscaled
     PRECISION = -70  # unscales gradients, before anything clips them
@@ -18,6 +19,7 @@ class Order(IntEnum):
     SCHEDULE = -30  # sets the rate, before the Recorder notes it
     COUNTS = -25  # sums over ranks, before a column reads the counts
     COLUMNS = -15  # after fastai's own column callbacks at -20, and before the Recorder prints
+    RECORDER = -10
     HEADER = -9  # once the Recorder has the columns, and before plain callbacks begin
     ROW = -5
     STOPPING = 100

@@ -59,7 +59,7 @@ def describe_setup(fit: Fit, monitor: Monitor) -> Setup:
         accumulate=fit.batches_per_step,
         batches=len(loader),
         schedule=schedule,
-        schedule_samples=samples,
+        schedule_samples=None if fit.batches_per_epoch else samples,  # the steps aren't known yet
         epochs=None if schedule == _FLAT else fit.epochs,
         ema=fit.average.decay if fit.average else 0.0,
         batch_size=int(batch_size) if batch_size else None,

@@ -5,6 +5,8 @@ import json
 import math
 import time
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,8 @@ from fastai_ext.loop.parts import LossState, register_callbacks
 from fastai_ext.loop.tracing import broken_weights
 
 __all__ = ["Saver"]
+
+_LARGE = 16 << 20  # bytes of weights, from which a save takes a noticeable time
 
 
 def _states_of(parts: dict[str, Part]) -> PartStates:
@@ -105,6 +109,8 @@ class Saver:
         self._before_validation: PartStates | None = None
         self._can_skip = self._cut_validation = self._ends = False
         self._termination = fit.enter(explained_interruption(self._advice))
+        fit.enter(fit.writes)  # so that the advice counts a save that is under way
+        fit.at("train_end", Order.FIRST, fit.writes.wait)
         register_callbacks(fit)
         fit.register("fastai_ext loss", LossState(fit))
         fit.register("progress", _Progress(fit))
@@ -156,19 +162,36 @@ class Saver:
         if best_score is not None:
             self.best = Best(epoch, best_score, self._averaged_weights())
         on_main(lambda: self._write_epoch(self._run_state(ranks, stopped=stopped)))
-        self.saved, self._saved_at = Position(epoch + 1, 0), time.monotonic()
+        self._note_saved(Position(epoch + 1, 0))
         self._ends = any(exchange(self._termination.is_requested))  # once the epoch is logged
 
+    def _note_saved(self, position: Position) -> None:
+        self.fit.writes.then(lambda: setattr(self, "saved", position))
+        self._saved_at = time.monotonic()
+
+    def _write(self, run: RunState, write: Callable[[memoryview, Weights], None]) -> Weights:
+        """Copy the state, and `write` it. Training goes on meanwhile, unless it is small."""
+        self.fit.writes.wait()  # so that there is never more than one copy
+        weights, optimizer = self._weights(), optimizer_state(self.learn)
+        is_large = sum(getattr(it, "nbytes", 0) for it in weights.values()) > _LARGE
+        (self.fit.writes.start if is_large else self.fit.writes.then)(
+            lambda: write(serialise(weights, optimizer, run), weights)
+        )
+        return weights
+
     def _write_epoch(self, run: RunState) -> None:
-        weights = self._weights()
-        content = serialise(weights, optimizer_state(self.learn), run)
-        self.files.add_checkpoint(run.epoch, content)  # the commit point
-        self.saved = Position(run.epoch + 1, 0)
-        if run.best and run.best.epoch == run.epoch:
-            weights = run.best.weights or weights
-            self.best = run.best._replace(weights=weights)
-            self.files.write_best(weights, run.epoch, run)
-        self.files.prune(self.keep)
+        best = run.best if run.best and run.best.epoch == run.epoch else None
+
+        def write(content: memoryview, weights: Weights) -> None:
+            self.files.add_checkpoint(run.epoch, content)  # the commit point
+            self.saved = Position(run.epoch + 1, 0)
+            if best:
+                self.files.write_best(best.weights or weights, run.epoch, run)
+            self.files.prune(self.keep)
+
+        weights = self._write(run, write)
+        if best:
+            self.best = best._replace(weights=best.weights or weights)
 
     def _save_within_epoch(self, own: PartStates, batch: int) -> None:
         seconds = own["progress"]["seconds"]
@@ -178,11 +201,10 @@ class Saver:
 
         def write() -> None:
             run = self._run_state(ranks, within=within)
-            content = serialise(self._weights(), optimizer_state(self.learn), run)
-            self.files.write(self.files.within_epoch, content)
+            self._write(run, lambda content, _: self.files.write(self.files.within_epoch, content))
 
         on_main(write)
-        self.saved, self._saved_at = Position(self.fit.position.epoch, batch), time.monotonic()
+        self._note_saved(Position(self.fit.position.epoch, batch))
         self.fit.history.set_clock(seconds)  # `time` is without the saves
 
     def _run_state(
@@ -194,11 +216,11 @@ class Saver:
             epoch=int(fit.position.epoch),
             epochs=int(fit.epochs),
             stopped=stopped,
-            setup=self.setup,
-            rows=fit.history.rows,
+            setup=replace(self.setup, batches=fit.batches_per_epoch or self.setup.batches),
+            rows=list(fit.history.rows),
             best=self.best,
             gradients=gradient_state(self.learn),
-            shared=_states_of(fit.shared_parts),
+            shared=copy.deepcopy(_states_of(fit.shared_parts)),
             ranks=ranks,
             within_epoch=within,
             data=self.data,
@@ -258,6 +280,7 @@ class Saver:
 
     def _finish_batch(self) -> None:
         fit, state = self.fit, self.fit.state
+        fit.writes.check()
         if not state["train"]:
             # Validation has no collective, so each rank stops independently.
             if self._termination.is_requested and self._before_validation:

@@ -38,6 +38,7 @@ class DatasetFingerprint(BaseModel):
     train: list[_Hashes]  # only files have these
     val: list[_Hashes]
     trained_on: ImageSet  # all that was ever in this training split, or in its starting model's
+    unlabelled: ImageSet = ImageSet()  # those of them that had no mask
     chosen_on: ImageSet
 
     @model_validator(mode="before")
@@ -57,13 +58,15 @@ class DatasetFingerprint(BaseModel):
         return stored | seen
 
     @classmethod
-    def of(cls, dataset: SegmentationData, earlier: ImageSet) -> Self:
-        """Hash a data set, for a model that has seen the `earlier` images already."""
+    def of(cls, dataset: SegmentationData, seen: ImageSet, labelled: ImageSet) -> Self:
+        """Hash a data set, for a model that also learns from `seen` and the `labelled` images."""
         train, val = (checked_split(dataset, name) for name in ("train", "val"))
+        labelled |= images_of(train)
         return cls(
             train=_hashes(dataset, "train"),
             val=_hashes(dataset, "val"),
-            trained_on=earlier | images_of(train),
+            trained_on=seen | labelled,
+            unlabelled=seen - labelled,
             chosen_on=images_of(val),
         )
 

@@ -13,8 +13,9 @@ from fastai_ext.config.data import open_data
 from fastai_ext.config.load import config_of, given_values, values_of
 from fastai_ext.config.network import choose_device
 from fastai_ext.config.plan import Plan
-from fastai_ext.config.resolve import Statistics, resolve
+from fastai_ext.config.resolve import resolve
 from fastai_ext.config.schema import Config
+from fastai_ext.config.statistics import Statistics
 from fastai_ext.data.dataset import SegmentationData, with_checked_splits
 from fastai_ext.data.seen import without_seen
 from fastai_ext.errors import some
@@ -23,7 +24,7 @@ from fastai_ext.inference.predictor_file import SAFETENSORS_FILE, read_header
 from fastai_ext.loop.history import say
 from fastai_ext.models.foreign import Segmenter
 from fastai_ext.models.weights import load_for_other_classes, load_model_or_backbone
-from fastai_ext.runs.model import classes_and_weights, images_seen_by
+from fastai_ext.runs.model import classes_and_weights, images_seen_by, masks_seen_by, open_teacher
 from fastai_ext.runs.run import Run
 
 __all__ = ["build_learner", "fit_options", "load_starting_weights", "plan_for"]
@@ -56,6 +57,7 @@ def build_learner(
     """
     dataset = open_data(config) if dataset is None else with_checked_splits(dataset)
     dataset = without_seen(dataset, seen := images_seen_by(config.model.weights))
+    dataset = without_seen(dataset, masks_seen_by(config.teacher))
     plan = plan_for(config, dataset, Path(path), trust=trust)
     learn = learner_for(plan.config, dataset, path, load_starting_weights)
     vars(learn)["plan"] = plan
@@ -63,21 +65,23 @@ def build_learner(
     return learn
 
 
-def fit_options(config: Config, learn: Learner) -> dict[str, Any]:
+def fit_options(config: Config, learn: Learner, *, trust: bool = False) -> dict[str, Any]:
     """Return the keyword arguments with which `fit_and_log(learn, ...)` follows a config.
 
     Args:
         config: The result of `load_config`.
         learn: The Learner to train. Its last layer group gets `optimizer.lr`, and the others what
             `optimizer.backbone_lr_factor` and `optimizer.layer_decay` make of that. If it is
-            from `build_learner`, it also has the `monitor` and `validate_every` that suit its data.
+            from `build_learner`, it also has the values that were chosen for its data.
+        trust: Allow a run in `teacher` to bring its own `model.custom`, which is code.
     """
     chosen: dict[str, Any] = {}
     if plan := vars(learn).get("plan"):
         values = values_of(plan.config)
         # `fit_and_log` chooses the precision itself, since a run that goes on keeps its own.
         chosen = {key: values[key] for key in plan.reasons if key != "precision"}
-    return fit_arguments(config_of(chosen | given_values(config)), learn)
+    options = fit_arguments(config_of(chosen | given_values(config)), learn)
+    return options | {"teacher": open_teacher(config, trust=trust)}
 
 
 def plan_for(config: Config, dataset: SegmentationData, path: Path, *, trust: bool = False) -> Plan:
@@ -123,8 +127,8 @@ def load_starting_weights(model: nn.Module, source: Path, classes: list[str]) ->
         )
     else:
         load_model_or_backbone(model, segmenter.backbone, source)
-    if vars(model).get("pads") is False:  # a new run needn't keep an old one's shifted masks
-        vars(model)["pads"] = True
+    for layer in model.modules():  # a new run needn't keep an old one's shifted masks and edges
+        vars(layer).update(dict.fromkeys(vars(layer).keys() & {"pads", "repeats_edges"}, True))
 
 
 def _matching_rows(before: list[str], now: list[str]) -> list[int | None]:

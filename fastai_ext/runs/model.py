@@ -34,7 +34,9 @@ __all__ = [
     "best_predictor",
     "classes_and_weights",
     "images_seen_by",
+    "masks_seen_by",
     "open_model",
+    "open_teacher",
     "read_embedded_labels",
 ]
 
@@ -77,13 +79,30 @@ def images_seen_by(weights: Path | None) -> ImageSet:
     return Run.open(folder.path).trained_on if is_checkpoint else ImageSet()
 
 
+def masks_seen_by(model: Path | None) -> ImageSet:
+    """Return those of `images_seen_by` that had their masks, which a student would learn of."""
+    unlabelled = ImageSet()
+    if model is not None and model.is_dir() and (pairs := Run.open(model).pairs):
+        unlabelled = pairs.unlabelled
+    elif model is not None and EXPORTED_FILE.is_in(model):
+        unlabelled = read_header(model).card.unlabelled
+    return images_seen_by(model) - unlabelled
+
+
+def open_teacher(config: Config, *, trust: bool) -> Predictor | None:
+    """Return the config's teacher, if it has one."""
+    return config.teacher and open_model(config.teacher, config.device, trust=trust)[0]
+
+
 def classes_and_weights(path: Path) -> tuple[list[str], Weights]:
     """Return what `open_model` would load, without building the model."""
     if not path.is_file():
         if not _has_predictor(run := Run.open(path)):
             return run.classes, _best_weights(run)
         path = run.folder.predictor
-    return read_header(path).card.classes, read_weights(path)
+    if (header := read_header(path)).members:
+        raise CheckpointError(f"{path} averages several models. Start from one of their runs.")
+    return header.card.classes, read_weights(path)
 
 
 def best_predictor(run: Run, device: str) -> Predictor:
@@ -154,7 +173,7 @@ def _known_of(run: Run) -> dict[str, Any]:
     """Return the fields of a card that say how a run read its masks, and what it has seen."""
     known: dict[str, Any] = {"label_options": _embedded_labels(run)} if run.plan else {}
     if run.pairs and run.pairs.trained_on.digests:  # a release hashed only files
-        known |= {"trained_on": run.pairs.trained_on, "chosen_on": run.pairs.chosen_on}
+        known |= {key: getattr(run.pairs, key) for key in ("trained_on", "unlabelled", "chosen_on")}
     return known
 
 

@@ -28,7 +28,7 @@ from fastai_ext.errors import ConfigError
 from fastai_ext.runs.folder import RunFolder
 from fastai_ext.runs.learner import plan_for
 from fastai_ext.runs.locations import LOCATION_KEYS, as_moved
-from fastai_ext.runs.model import images_seen_by
+from fastai_ext.runs.model import images_seen_by, masks_seen_by
 from fastai_ext.runs.run import Run
 
 __all__ = ["Request", "check_can_go_on", "read_request"]
@@ -51,7 +51,8 @@ class Request:
     def open_data(self) -> SegmentationData:
         """Open the data, by the run's manifest if it has begun. No seen image validates."""
         if self.run is None or not self.run.has_begun:
-            return without_seen(open_data(self.config), images_seen_by(self.config.model.weights))
+            seen = images_seen_by(self.config.model.weights) | masks_seen_by(self.config.teacher)
+            return without_seen(open_data(self.config), seen)
         return without_seen(self.run.open_data(self.config), self.run.trained_on)
 
     def plan(self, dataset: SegmentationData) -> Plan:

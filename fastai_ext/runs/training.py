@@ -6,34 +6,42 @@ from contextlib import ExitStack
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 
 from fastai.basic_train import Learner
 from fastai.callback import Callback
 
 from fastai_ext.base.distributed import is_main_process, leads_group, on_main, process_group
+from fastai_ext.base.durations import seconds_in
 from fastai_ext.base.progress import ProgressBarCtx
 from fastai_ext.callbacks.checkpointer import CheckedStart
 from fastai_ext.callbacks.time_left import TimeLeft
+from fastai_ext.callbacks.time_limit import Deadline
 from fastai_ext.config.build import fit_arguments, learner_for
 from fastai_ext.config.load import with_values
 from fastai_ext.config.network import choose_device
 from fastai_ext.config.plan import Plan
 from fastai_ext.config.schema import Config
+from fastai_ext.config.statistics import Statistics
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.seen import AllSeenError
 from fastai_ext.driver import FitResult, fit_and_log
 from fastai_ext.errors import CheckpointError, ConfigError, InputError
 from fastai_ext.evaluation.subject import for_splits
+from fastai_ext.imaging.card import ImageSet
+from fastai_ext.inference.photos import open_photos
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.report.score_files import Evaluation, evaluate, write_run_report
 from fastai_ext.runs import writer
 from fastai_ext.runs.folder import RunFolder
 from fastai_ext.runs.learner import load_starting_weights
-from fastai_ext.runs.model import best_predictor
+from fastai_ext.runs.model import best_predictor, open_teacher
 from fastai_ext.runs.resume import Request, check_can_go_on, read_request
 from fastai_ext.runs.run import Problem, Run
 
 __all__ = ["Task", "train"]
+
+_FINISHING = 3.0  # seconds to save the predictor and draw the report
 
 
 class Task(Enum):
@@ -52,18 +60,20 @@ def train(
     trust: bool = False,
     callback_fns: Sequence[Callable[[Learner], Callback]] = (),
     announce: Callable[[Task, Plan, SegmentationData], None] = lambda *_: None,
+    start: float | None = None,
 ) -> list[Evaluation]:
     """Train the run in `out`, under a config file and overrides.
 
     Args:
         callback_fns: Each makes one more callback, which changes nothing that is learnt.
         announce: Is called on rank 0, once it is known what there is to do.
+        start: The `perf_counter` from which the config's `time` counts. By default, now.
 
     Returns:
         The scores on val, and then on any test split. There are none on the other ranks, or if
         the run had finished already.
     """
-    folder = RunFolder(out)
+    folder, start = RunFolder(out), start or perf_counter()
     with ExitStack() as held:
         if is_locked := is_main_process() and folder.is_run():  # before it is read
             held.enter_context(folder.locked())
@@ -81,7 +91,7 @@ def train(
             on_main(partial(announce, task, plan, dataset))
             if task is Task.NOTHING:
                 return []
-            result = _fit(request, task, plan, dataset, callback_fns)
+            result = _fit(request, task, plan, dataset, callback_fns, start)
         # The other ranks have nothing left to wait for.
         return _finish(Run.open(out, trust=True), dataset, result) if is_main else []
 
@@ -138,20 +148,35 @@ def _fit(
     plan: Plan,
     dataset: SegmentationData,
     callback_fns: Sequence[Callable[[Learner], Callback]],
+    start: float,
 ) -> FitResult:
     folder, run, config = request.folder, request.run, plan.config
     is_resumed = task is Task.RESUME
     working = _without_starting_weights(config, run) if run and is_resumed else config
     learn = learner_for(working, dataset, folder.path, load_starting_weights)
+    options = fit_arguments(config, learn) | {"teacher": open_teacher(config, trust=request.trust)}
+    photos = ImageSet()
+    if config.unlabelled is not None:
+        options["unlabelled"] = open_photos(config.unlabelled, learn.data.card, learn.data.splits)
+        photos = options["unlabelled"].images
+    if config.time is not None:
+        options["time"] = _deadline(config, dataset, start)
     # A run that goes on is changed only once its checkpoint is accepted.
-    record = partial(writer.record_start, folder, run, plan, dataset)
+    record = partial(writer.record_start, folder, run, plan, dataset, photos)
     if not is_resumed:
         on_main(record)
     changed = run.pairs.differences(dataset) if run and run.pairs and is_resumed else {}
-    start = CheckedStart(record if is_resumed else None, has_other_validation="val" in changed)
-    callbacks = [TimeLeft(learn), start, *(make(learn) for make in callback_fns)]
-    options = fit_arguments(config, learn)
+    checked = CheckedStart(record if is_resumed else None, has_other_validation="val" in changed)
+    callbacks = [checked, *(make(learn) for make in callback_fns)]
+    if config.time is None:
+        callbacks.append(TimeLeft(learn))
     return fit_and_log(learn, save=folder.NAME, resume=True, callbacks=callbacks, **options)
+
+
+def _deadline(config: Config, dataset: SegmentationData, start: float) -> Deadline:
+    """Keep time for `_finish`, which scores val and test, and writes the report."""
+    val, test = (Statistics(dataset).pixels_in(name, config.data.size) for name in ("val", "test"))
+    return Deadline(seconds_in(config.time or 0), start, 1.1 * (1 + test / val), _FINISHING)
 
 
 def _without_starting_weights(config: Config, run: Run) -> Config:
@@ -165,12 +190,13 @@ def _without_starting_weights(config: Config, run: Run) -> Config:
 def _finish(run: Run, dataset: SegmentationData, result: FitResult) -> list[Evaluation]:
     config, predictor = run.config, best_predictor(run, run.config.device)
     with writer.staged_results(run) as stage:
+        scored = for_splits(predictor, dataset.splits)
+        val, test = _final_scores(scored, dataset, "val", config).with_best_min_area(), None
+        predictor.min_area = scored.min_area = val.card.min_area
         predictor.save(stage.predictor)
-        predictor = for_splits(predictor, dataset.splits)
-        val, test = _final_scores(predictor, dataset, "val", config), None
         if "test" in dataset.splits and checked_split(dataset, "test").class_pixels().any():
             try:
-                test = _final_scores(predictor, dataset, "test", config)
+                test = _final_scores(scored, dataset, "test", config)
             except AllSeenError as error:  # no reason to lose the trained model
                 warnings.warn(f"The run has no test score. {error}", stacklevel=2)
         write_run_report(

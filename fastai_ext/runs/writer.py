@@ -18,11 +18,12 @@ from fastai_ext.config.plan import Plan
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.fitting import has_channel_files, pixel_type_of, source_size_of
 from fastai_ext.errors import ConfigError, some
+from fastai_ext.imaging.card import ImageSet
 from fastai_ext.models.catalogue import look_up
 from fastai_ext.runs.fingerprints import DatasetFingerprint
 from fastai_ext.runs.folder import RunFolder, file_hash
 from fastai_ext.runs.locations import LOCATION_KEYS
-from fastai_ext.runs.model import images_seen_by
+from fastai_ext.runs.model import images_seen_by, masks_seen_by
 from fastai_ext.runs.record import Record, Start
 from fastai_ext.runs.run import Run
 
@@ -48,9 +49,11 @@ def clear_leftovers(folder: RunFolder) -> None:
         shutil.rmtree(folder.path / _STAGING)
 
 
-def record_start(folder: RunFolder, run: Run | None, plan: Plan, dataset: SegmentationData) -> None:
-    """Begin a run, or make the `run` that is there unfinished."""
-    pairs = _pairs_text(run, plan, dataset)  # while its predictor is still there
+def record_start(
+    folder: RunFolder, run: Run | None, plan: Plan, dataset: SegmentationData, photos: ImageSet
+) -> None:
+    """Begin a run, or make the `run` that is there unfinished. `photos` have no masks."""
+    pairs = _pairs_text(run, plan, dataset, photos)  # while its predictor is still there
     if run is not None:
         replaced = folder.results + [folder.fit.csv] * (run.record.results is not None)
         _keep_copies(folder, [path for path in replaced if not run.is_intact(path)])
@@ -69,7 +72,7 @@ def repair(run: Run, plan: Plan, dataset: SegmentationData) -> None:
             return
     _write_record(run.folder, run, plan, dataset, run.record.results)
     if run.pairs is None:
-        write_text(run.folder.pairs, _pairs_text(run, plan, dataset))
+        write_text(run.folder.pairs, _pairs_text(run, plan, dataset, ImageSet()))
 
 
 @contextmanager
@@ -96,9 +99,14 @@ def _keep_copies(folder: RunFolder, paths: list[Path]) -> None:
         warnings.warn(f"The earlier {names} is kept in {place}.", stacklevel=2)
 
 
-def _pairs_text(run: Run | None, plan: Plan, dataset: SegmentationData) -> str:
-    earlier = run.trained_on if run and run.has_begun else images_seen_by(plan.config.model.weights)
-    return DatasetFingerprint.of(dataset, earlier).model_dump_json()
+def _pairs_text(run: Run | None, plan: Plan, dataset: SegmentationData, photos: ImageSet) -> str:
+    if run and run.has_begun:
+        seen = run.trained_on
+        labelled = seen - run.pairs.unlabelled if run.pairs else seen
+    else:
+        weights, teacher = plan.config.model.weights, plan.config.teacher
+        seen, labelled = images_seen_by(weights), masks_seen_by(weights) | masks_seen_by(teacher)
+    return DatasetFingerprint.of(dataset, seen | photos, labelled).model_dump_json()
 
 
 def _write_record(

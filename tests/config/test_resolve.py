@@ -7,7 +7,8 @@ from PIL import Image
 import fastai_ext as fx
 from fastai_ext.cli import main
 from fastai_ext.config.load import values_of
-from fastai_ext.config.resolve import Statistics, resolve
+from fastai_ext.config.resolve import resolve
+from fastai_ext.config.statistics import Statistics
 from fastai_ext.runs.run import Run
 from fastai_ext.runs.training import train
 

@@ -1,0 +1,151 @@
+"""Make a fit last a given time, with its whole schedule."""
+
+import math
+from dataclasses import dataclass, field
+from itertools import islice
+from time import perf_counter
+from typing import Any
+
+import torch
+from fastai.core import is_listy
+from fastai.torch_core import get_model
+
+from fastai_ext.base.devices import DTYPES
+from fastai_ext.base.distributed import exchange, group_size, leads_group
+from fastai_ext.base.rng import seeded
+from fastai_ext.callbacks.unlabelled import UnlabelledImages
+from fastai_ext.errors import InputError
+from fastai_ext.inference.scorer import evaluating
+from fastai_ext.loop.fit import Fit
+from fastai_ext.loop.handler import FitCallback
+from fastai_ext.loop.history import say
+from fastai_ext.loop.order import Order
+
+__all__ = ["Deadline", "TimeLimit"]
+
+_SHORTEST_EPOCH = 30  # seconds, beside which a save is nothing
+_LONGEST_MEASURING = 60  # seconds
+_VALIDATION_SHARE = 0.05  # of the time, beside the last validation
+_TIMED_VALIDATION = 1.0  # seconds
+_FIRST_GUESS, _FEWEST = 1000, 4  # optimizer steps in an epoch
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """The time that a fit has, and what its caller will need of that afterwards.
+
+    Args:
+        seconds: The whole time, from `start`.
+        start: A value of `perf_counter`.
+        later_validations: The caller's work, in passes over the validation data.
+        later_seconds: The rest of that work.
+    """
+
+    seconds: float
+    start: float = field(default_factory=perf_counter)
+    later_validations: float = 0
+    later_seconds: float = 0
+
+    def epochs(self, most: int, *, has_halves: bool) -> int:
+        """Return the number of epochs into which to divide the time."""
+        return min(max(int(self.seconds / _SHORTEST_EPOCH), 1 + has_halves), most)
+
+
+class TimeLimit(FitCallback):
+    """Time the first steps, and give every epoch as many batches as then fit.
+
+    That number is stored, so a resumed run follows the plan and not the clock.
+    """
+
+    _order = Order.SUPERVISOR
+
+    def __init__(self, deadline: Deadline, precision: str, validate_every: int) -> None:
+        self.deadline, self.precision, self.validate_every = deadline, precision, validate_every
+        self._is_planned = False
+        self._ends: list[float] = []  # of the timed batches
+
+    def _join(self, fit: Fit) -> None:
+        self._fit, fit.batches_per_epoch = fit, _FIRST_GUESS
+        fit.at("batch_end", Order.RANKS - 1, self._revise)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the plan, but for the epochs' length, which is one of the run's settings."""
+        return {"is_planned": self._is_planned, "validate_every": self.validate_every}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the `state` that `state_dict` returned."""
+        self._is_planned, self.validate_every = state["is_planned"], state["validate_every"]
+
+    def _validates(self, epoch: int) -> bool:
+        is_last = epoch + 1 == self._fit.epochs
+        return is_last or (epoch + 1) % self.validate_every == 0
+
+    def on_epoch_begin(self, epoch: int, **kwargs: Any) -> dict[str, bool]:
+        if not (self._is_planned or self._ends):
+            self._validation = exchange(self._time_validation())[0]
+            if self.validate_every == 1:
+                affordable = _VALIDATION_SHARE * self.deadline.seconds / (self._validation + 1e-9)
+                self.validate_every = math.ceil(self._fit.epochs / (1 + int(affordable)))
+            self._ends.append(perf_counter())
+        return {"skip_validate": not self._validates(epoch)}
+
+    def _time_validation(self) -> float:
+        """Return the seconds that a validation will take, going by its first batches."""
+        learn, ends = self._fit.learn, [perf_counter()]
+        if learn.data.empty_val:
+            return 0
+        model, device = get_model(learn.model), torch.device(learn.data.device)
+        mixed = torch.autocast(device.type, DTYPES[self.precision], self.precision != "fp32")
+        with evaluating(model), seeded(0):
+            for inputs, _ in islice(learn.data.valid_dl, 8):
+                with mixed:
+                    model(*inputs if is_listy(inputs) else [inputs])
+                if device.type == "cuda":
+                    torch.cuda.synchronize(device)
+                ends.append(perf_counter())
+                if len(ends) > 2 and ends[-1] - ends[1] > _TIMED_VALIDATION:
+                    break
+        # The loss and the scores take about a tenth more.
+        return 1.1 * _pace(ends) * len(learn.data.valid_dl) / group_size()
+
+    def _revise(self) -> None:
+        fit = self._fit
+        if self._is_planned or not fit.state["train"]:
+            return
+        self._ends.append(perf_counter())
+        if not fit.has_stepped:
+            return
+        done, unit = fit.position.batch + 1, fit.batches_per_step
+        batches, is_late, excess = exchange(self._affordable(done))[0]
+        if done < _FEWEST * unit:
+            return
+        if done == _FEWEST * unit and excess > self.deadline.seconds / 10:
+            raise InputError(
+                f"{self.deadline.seconds:g} s is too short to train and validate this model. Give "
+                f"it at least {math.ceil(1.1 * (self.deadline.seconds + excess))} s."
+            )
+        fit.batches_per_epoch = fit.state["pbar"].child.total = max(batches // unit * unit, done)
+        self._is_planned = is_late or fit.batches_per_epoch == done
+        if self._is_planned and leads_group():
+            say(
+                f"A batch takes {_pace(self._ends):.3g} s and a validation {self._validation:.3g} "
+                f"s, so there is time for {fit.epochs} epoch(s) of {fit.batches_per_epoch} batches."
+            )
+
+    def _affordable(self, done: int) -> tuple[int, bool, float]:
+        """Return the batches of an epoch, whether to stop measuring, and any seconds too many."""
+        fit, deadline, now, pace = self._fit, self.deadline, self._ends[-1], _pace(self._ends)
+        validations = deadline.later_validations + sum(map(self._validates, range(fit.epochs)))
+        whole = pace * fit.epochs  # of one more batch in every epoch
+        if teaching := fit.find(UnlabelledImages):
+            validations += not self._validates(teaching.first_epoch - 1)
+            whole += teaching.more_seconds(pace) * (fit.epochs - teaching.first_epoch)
+        end = deadline.start + deadline.seconds - deadline.later_seconds
+        left = end - now - validations * self._validation + done * pace
+        return int(left / whole), now - self._ends[0] > _LONGEST_MEASURING, done * whole - left
+
+
+def _pace(ends: list[float]) -> float:
+    """Return the mean seconds between the later of these times: the first batches are slow."""
+    later = ends[min(len(ends) // 4 + 1, len(ends) - 2) :]
+    return (later[-1] - later[0]) / (len(later) - 1)

@@ -1,0 +1,92 @@
+"""Make masks for a model to learn from: its own, or another's, by the names of the classes."""
+
+import zlib
+from collections.abc import Hashable
+
+import numpy as np
+from torch import Tensor
+
+from fastai_ext.data.classes import find_class
+from fastai_ext.errors import InputError, some
+from fastai_ext.imaging.preprocessing import resize_labels
+from fastai_ext.inference.decision import background_class
+from fastai_ext.inference.predictor import Predictor
+
+__all__ = ["Teacher"]
+
+_MOST_KEPT = 1 << 30  # bytes of compressed masks
+
+
+def _mask(predictor: Predictor, part: Tensor, whole: tuple[int, int]) -> np.ndarray:
+    """Predict a `part` of an image of the shape `whole`, at the scale that the model knows."""
+    steps = predictor.preprocessing
+    if part.shape[1:] == whole or not steps.resizes:
+        is_larger = steps.scale_for(*whole) < 1  # and its mask would only be shrunk again
+        return predictor.predict(steps.resize(part) if is_larger else part)
+    return predictor.predict(
+        part, size=max(round(min(part.shape[1:]) * steps.scale_for(*whole)), 1)
+    )
+
+
+class Teacher:
+    """Labels images for `student`. The student itself marks any classes that `other` lacks.
+
+    Raises:
+        InputError: The two share no class, or take other images.
+    """
+
+    def __init__(self, student: Predictor, other: Predictor | None) -> None:
+        self.student, self.other = student, other
+        self._kept: dict[Hashable, tuple[bytes, tuple[int, ...]]] = {}
+        self._room = _MOST_KEPT
+        if other is None:
+            return
+        own, theirs = student.card, other.card
+        if own.preprocessing.bands != theirs.preprocessing.bands:
+            raise InputError(
+                f"The teacher takes {theirs.preprocessing.bands} bands, and the images have "
+                f"{own.preprocessing.bands}. Choose a teacher that was trained on such images."
+            )
+        if own.overlapping != theirs.overlapping:
+            has, lacks = ("data", "teacher") if own.overlapping else ("teacher", "data")
+            raise InputError(
+                f"Classes overlap in the {has}, and not in the {lacks}. Choose another teacher."
+            )
+        background = background_class(own)
+        labels = [find_class(name, own.classes) for name in theirs.classes]
+        if not set(labels) - {None, background}:
+            raise InputError(
+                f"The teacher's classes ({some(theirs.classes)}) and the data's "
+                f"({some(own.classes)}) share no name. Choose another teacher, or rename them."
+            )
+        # What the data has no class for is its background. Without one, -1 asks the student.
+        unknown = -1 if background is None else background
+        self._labels = np.array([unknown if label is None else label for label in labels])
+        self._lacking = sorted({*range(len(own.classes))} - {*self._labels})
+
+    def label(self, key: Hashable, part: Tensor, whole: tuple[int, int]) -> np.ndarray:
+        """Return the mask of a `part` of an image of the shape `whole`, at the student's scale.
+
+        The other model's masks never change, so they are kept under `key`.
+        """
+        shape = self.student.preprocessing.shape_for(*part.shape[1:])
+        if self.other is None:
+            return resize_labels(_mask(self.student, part, whole), shape)
+        if key in self._kept:
+            packed, dimensions = self._kept[key]
+            theirs = np.frombuffer(zlib.decompress(packed), np.uint16).reshape(dimensions)
+        else:
+            theirs = resize_labels(_mask(self.other, part, whole), shape).astype(np.uint16)
+            if self._room > 0:
+                self._kept[key] = (packed := zlib.compress(theirs.tobytes(), 1)), theirs.shape
+                self._room -= len(packed)
+        if not self._lacking and self._labels.min() >= 0:
+            is_layered = theirs.ndim == 3
+            mask = theirs[self._labels.argsort()] if is_layered else self._labels[theirs]
+            return mask.astype(np.int16)
+        own = resize_labels(_mask(self.student, part, whole), shape)
+        if own.ndim == 3:
+            own[self._labels[self._labels >= 0]] = theirs[self._labels >= 0]
+            return own
+        named = self._labels[theirs]
+        return np.where(np.isin(own, self._lacking) | (named < 0), own, named).astype(np.int16)
