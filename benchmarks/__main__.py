@@ -26,6 +26,7 @@ LONG = [
     "audit",
     "step_profile",
     "relatives",
+    "objects",
 ]
 
 

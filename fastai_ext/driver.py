@@ -254,9 +254,8 @@ def fit_and_log(
         # Add what the options ask for.
         teaching = None
         if unlabelled is not None:
-            own.append(
-                teaching := UnlabelledImages(learn, unlabelled, teacher, schedule, precision)
-            )
+            teaching = UnlabelledImages(learn, unlabelled, teacher, schedule, precision, ema)
+            own += filter(None, [teaching, teaching.average])
             schedule = schedule if schedule == Flat() else teaching.schedule
         if schedule != Flat():  # which leaves the rate to a user's own scheduler
             own.append(ScheduleLR(learn, schedule))

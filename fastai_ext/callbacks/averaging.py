@@ -72,12 +72,12 @@ def _update_after_steps(fit: Fit, average: WeightAverage) -> None:
 
     def prepare() -> None:
         nonlocal before
-        if fit.state["train"]:
+        if fit.state["train"] and fit.position.epoch >= average.first_epoch:
             average.track()
             before = scale()
 
     def update() -> None:
-        if fit.has_stepped:
+        if fit.has_stepped and fit.position.epoch >= average.first_epoch:
             now = scale()  # an overflow lowers it
             average.update(None if before is None or now is None else now >= before)
 

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial
 from time import perf_counter
@@ -17,6 +18,7 @@ from fastai_ext.base.devices import Precision
 from fastai_ext.base.distributed import group_rank, group_size, leads_group
 from fastai_ext.base.files import PathLike
 from fastai_ext.base.rng import derive_seed, seeded
+from fastai_ext.callbacks.averaging import AveragedWeights
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.pipeline import TrainingPairs
 from fastai_ext.data.loading.sampling import Draw
@@ -24,7 +26,7 @@ from fastai_ext.errors import InputError
 from fastai_ext.imaging.card import ImageSet
 from fastai_ext.imaging.preprocessing import resize_labels
 from fastai_ext.inference.from_learner import original_pairs
-from fastai_ext.inference.learner_card import note_seen
+from fastai_ext.inference.learner_card import card_of, note_seen
 from fastai_ext.inference.photos import Photos, open_photos, read_photo
 from fastai_ext.inference.predictor import Predictor
 from fastai_ext.inference.teacher import Teacher
@@ -40,6 +42,7 @@ _USES = 4  # crops from each predicted mask, so that predicting is the smaller p
 _GAP = 5  # other views between two of those
 _LARGE = 1024  # pixels a side, above which an unscaled image is seen in parts
 _PARTS_IN_A_ROW = 32  # of one large image, which is decoded once for them
+_DECAY = 0.99  # of the averaged weights, with which a model labels for itself
 _OUTSIDE = -1
 _STRONG = {"brightness": 0.5, "contrast": 0.5, "saturation": 0.6}
 
@@ -85,10 +88,12 @@ class UnlabelledImages(FitCallback):
         teacher: Predictor | None,
         schedule: Callable[[int, int], float],
         precision: Precision,
+        ema: float | None,
     ) -> None:
         student = Predictor.from_learner(learn)
         student.precision, self.card = precision, student.card
-        self.teacher = Teacher(student, teacher)
+        self.teacher = Teacher(student, teacher, card_of(learn).pad_label)
+        self.average = None if teacher or ema else AveragedWeights(learn, _DECAY)
         if not isinstance(images, Photos):
             names = vars(learn.data).get("splits", ["train"] + ["val"] * (not learn.data.empty_val))
             splits = {name: original_pairs(learn, name, self.card) for name in names}
@@ -116,7 +121,8 @@ class UnlabelledImages(FitCallback):
         taught = (
             (other.card.trained_on or ImageSet()) - other.card.unlabelled if other else ImageSet()
         )
-        note_seen(self.teacher.student.model, taught | self.photos.images)
+        note_seen(self.teacher.student.model, taught)
+        note_seen(self.teacher.student.model, self.photos.images, has_masks=False)
         fit.at("epoch_begin", Order.TARGET, self._begin_epoch)
         if leads_group():
             say(str(self.photos))
@@ -126,6 +132,8 @@ class UnlabelledImages(FitCallback):
         return self.first_epoch * math.ceil(batches / self._fit.batches_per_step)
 
     def _begin_epoch(self) -> None:
+        if self.average and self._fit.average:
+            self._fit.average.first_epoch = self.first_epoch
         if (epoch := self._fit.position.epoch) == self.first_epoch - 1:
             self._fit.state["skip_validate"] = False
         elif epoch == self.first_epoch:  # the rising rate sets the scores back
@@ -174,7 +182,9 @@ class UnlabelledImages(FitCallback):
             image = self.card.preprocessing.resize(part).contiguous()
             if digest != photo.digest or mask.shape[-2:] != image.shape[1:]:
                 key = view.photo, view.rows.start, view.columns.start
-                with seeded(0):  # whatever a model draws, a kept mask doesn't
+                average = self._fit.average
+                # Whatever a model draws at random, a kept mask doesn't.
+                with seeded(0), average.applied() if average else nullcontext():
                     mask = torch.from_numpy(self.teacher.label(key, part, photo.shape)).short()
             self._pairs[number] = photo.digest, image, mask
         return image, mask

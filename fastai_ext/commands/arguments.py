@@ -136,7 +136,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--steps", type=int, metavar="N", default=100, help="number of rates to try (100)")
     add("--json", action="store_true", help="print only JSON")
 
-    add = command("suggest", "choose the images that are most worth labelling").add_argument
+    add = command("suggest", "choose varied images to label").add_argument
     add("images", type=Path, metavar="DIR", help="a folder of images without masks")
     add("--count", type=int, metavar="N", default=20, help="number of images to choose (20)")
     add("--run", type=Path, metavar="RUN", help="a run or an exported file, to go on from")

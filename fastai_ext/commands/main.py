@@ -1,6 +1,7 @@
 """Run a command, and turn its errors and warnings into short messages."""
 
 import ctypes
+import gc
 import io
 import os
 import platform
@@ -40,8 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(argv)
     args.start = perf_counter()
     # Only now, so that --help needn't wait for torch.
+    if is_command := argv is None:  # and not within a user's own program
+        gc.disable()  # collecting takes a third of the time of these imports
     command = import_module(f"fastai_ext.commands.{args.command.replace('-', '_')}")
-    if argv is None:  # and not within a user's own program
+    if is_command:
+        gc.freeze()
+        gc.enable()
         _keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that its encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")

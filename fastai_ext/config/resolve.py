@@ -13,7 +13,7 @@ from fastai_ext.base.durations import duration, seconds_in
 from fastai_ext.base.rng import seeded
 from fastai_ext.callbacks.time_limit import Deadline
 from fastai_ext.config.budget import CONVOLUTIONAL, FOUNDATION, OVERHEAD, Budget, Cost
-from fastai_ext.config.load import as_json, config_of, given_values
+from fastai_ext.config.load import as_json, config_of, given_values, values_of
 from fastai_ext.config.plan import Plan
 from fastai_ext.config.schema import Config, LossConfig, ModelConfig
 from fastai_ext.config.statistics import Statistics
@@ -45,14 +45,14 @@ _DINO = "transformers:facebook/dinov2-small"
 _PATCH, _DINO_CROP = 14, 224
 _ENLARGEMENT, _DINO_SIZES = 1.4, (224, 504)
 _DINO_STEPS, _STEPS_AN_IMAGE = (400, 1400), 20  # on a CPU
-_FEWEST_DINO_CROPS = 300  # in a given time. With fewer, the ResNet is ahead
+_FEWEST_DINO_CROPS = 100  # in a given time
 _SCORING_SHARE = 0.3  # of a given time, at most
 _ENOUGH_STEPS = 3000  # in a given time. Beyond them, it goes into larger batches
 _FEWEST_STEPS = 10
-# With any of these, the user has a ResNet in mind, or a model of their own.
+# With another value for any of these, the user has a ResNet in mind, or a model of their own.
 _FOR_A_GIVEN_MODEL = (
-    *(f"model.{key}" for key in ("architecture", "backbone_options", "width", "detail", "weights")),
-    *("model.custom", "optimizer.name", "optimizer.lr", "optimizer.backbone_lr_factor"),
+    *("model.architecture", "model.backbone_options", "model.width", "model.detail"),
+    *("model.pretrained", "model.weights", "model.custom", "optimizer.name"),
 )
 
 
@@ -115,7 +115,9 @@ class _Draft(Plan):
 
 def _backbone(plan: _Draft) -> Choice | None:
     data, model = plan.data, plan.config.model
-    if not model.pretrained or not all(map(plan.is_open, _FOR_A_GIVEN_MODEL)):
+    values, usual = values_of(plan.config), values_of(Config())
+    is_tailored = any(values[key] != usual[key] for key in _FOR_A_GIVEN_MODEL)
+    if is_tailored or not all(map(plan.is_open, ("optimizer.lr", "optimizer.backbone_lr_factor"))):
         return None
     size = _size_for_the_data(plan).value if plan.is_open("data.size") else plan.config.data.size
     if data.train.bands != CHANNELS:
@@ -179,7 +181,8 @@ def _architecture(plan: _Draft) -> Choice:
         model.custom or model.weights or model.detail or model.width != ModelConfig().width
     )
     if is_tailored or kind_of(model.backbone) is not Kind.CONVOLUTIONAL:
-        return Choice("upernet", "the backbone or another key of the model is meant for it")
+        reason = "the backbone or another key of the model is meant for it"
+        return Choice("upernet", "" if "model.backbone" in plan.reasons else reason)
     thin = plan.data.thin_finding(plan.side)
     return Choice("unet", thin) if thin else Choice("upernet", "most classes are wide")
 

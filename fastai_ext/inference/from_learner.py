@@ -161,6 +161,7 @@ def proven_card(learn: Any, classes: Sequence[str] | None) -> ModelCard:
         overlapping=overlapping,
         preprocessing=steps,
         trained_on=noted_as_seen(model),
+        unlabelled=noted_as_seen(model, "unlabelled") or ImageSet(),
     )
     _prove_output(model, card, batch[0], output)
     return replace(card, trained_on=all_seen_by(learn, card)) if "splits" in data else card

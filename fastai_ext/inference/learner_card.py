@@ -71,15 +71,17 @@ def card_of(learn: Any) -> LearnerCard:
     )
 
 
-def noted_as_seen(model: nn.Module) -> ImageSet | None:
-    """Return the images that a model is known to have been trained on."""
-    note = vars(model).get("trained_on")
+def noted_as_seen(model: nn.Module, kind: str = "trained_on") -> ImageSet | None:
+    """Return the images that a model is known to have been trained on, or the "unlabelled" ones."""
+    note = vars(model).get(kind)
     return ImageSet(**note) if note else None
 
 
-def note_seen(model: nn.Module, images: ImageSet) -> None:
+def note_seen(model: nn.Module, images: ImageSet, *, has_masks: bool = True) -> None:
     """Add to those, in plain values, so that a pickled model doesn't need the pack for them."""
-    vars(model)["trained_on"] = asdict(images | (noted_as_seen(model) or ImageSet()))
+    seen, bare = (noted_as_seen(model, kind) or ImageSet() for kind in ("trained_on", "unlabelled"))
+    vars(model)["trained_on"] = asdict(images | seen)
+    vars(model)["unlabelled"] = asdict(bare - images if has_masks else bare | (images - seen))
 
 
 def stated_label(owner: Any) -> int | None:

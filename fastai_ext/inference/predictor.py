@@ -432,6 +432,7 @@ class Predictor:
             raise CheckpointError(f"{name} holds a {kind}. Build one, and pass it as model=.")
         vars(model)["trained_input"] = asdict(header.card.preprocessing)
         vars(model)["trained_on"] = header.card.trained_on and asdict(header.card.trained_on)
+        vars(model)["unlabelled"] = asdict(header.card.unlabelled)
         model.to(device or default_device()).eval()
         return cls.from_card(model, header.card, precision=header.precision)
 

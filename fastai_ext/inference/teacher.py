@@ -4,16 +4,19 @@ import zlib
 from collections.abc import Hashable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fastai_ext.data.classes import find_class
 from fastai_ext.errors import InputError, some
 from fastai_ext.imaging.preprocessing import resize_labels
-from fastai_ext.inference.decision import background_class
-from fastai_ext.inference.predictor import Predictor
+from fastai_ext.inference.decision import RowScores, background_class
+from fastai_ext.inference.options import AS_TRAINED
+from fastai_ext.inference.predictor import Predictor, read_scores
 
 __all__ = ["Teacher"]
 
+_SURE = 0.9
 _MOST_KEPT = 1 << 30  # bytes of compressed masks
 
 
@@ -31,12 +34,16 @@ def _mask(predictor: Predictor, part: Tensor, whole: tuple[int, int]) -> np.ndar
 class Teacher:
     """Labels images for `student`. The student itself marks any classes that `other` lacks.
 
+    Without `other`, pixels that the student doubts get the label `unsure`, if there is one.
+
     Raises:
         InputError: The two share no class, or take other images.
     """
 
-    def __init__(self, student: Predictor, other: Predictor | None) -> None:
-        self.student, self.other = student, other
+    def __init__(
+        self, student: Predictor, other: Predictor | None, unsure: int | None = None
+    ) -> None:
+        self.student, self.other, self.unsure = student, other, unsure
         self._kept: dict[Hashable, tuple[bytes, tuple[int, ...]]] = {}
         self._room = _MOST_KEPT
         if other is None:
@@ -64,6 +71,19 @@ class Teacher:
         self._labels = np.array([unknown if label is None else label for label in labels])
         self._lacking = sorted({*range(len(own.classes))} - {*self._labels})
 
+    def _own_mask(self, part: Tensor) -> np.ndarray:
+        def read(chunk: RowScores) -> list[Tensor]:
+            labels = chunk.labels(self.student.card)
+            sure = chunk.confidence(labels)
+            sure = torch.maximum(sure, 1 - sure) if chunk.overlapping else sure
+            labels = labels.short()
+            return [
+                labels if self.unsure is None else labels.masked_fill(sure < _SURE, self.unsure)
+            ]
+
+        image = self.student.preprocessing.resize(part)
+        return read_scores(self.student, [image], AS_TRAINED, read)[0][0]
+
     def label(self, key: Hashable, part: Tensor, whole: tuple[int, int]) -> np.ndarray:
         """Return the mask of a `part` of an image of the shape `whole`, at the student's scale.
 
@@ -71,7 +91,7 @@ class Teacher:
         """
         shape = self.student.preprocessing.shape_for(*part.shape[1:])
         if self.other is None:
-            return resize_labels(_mask(self.student, part, whole), shape)
+            return self._own_mask(part)
         if key in self._kept:
             packed, dimensions = self._kept[key]
             theirs = np.frombuffer(zlib.decompress(packed), np.uint16).reshape(dimensions)

@@ -21,7 +21,7 @@ class WeightAverage:
     """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self.decay = decay
+        self.decay, self.first_epoch = decay, 0  # before which it is the model itself
         self._parameters = dict(model.named_parameters())
         # By their layers, because a norm may replace its buffers as it runs.
         self._statistics = {

@@ -1,5 +1,6 @@
 """What the pack's architectures have in common."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -13,7 +14,7 @@ from fastai_ext.models.layers import freeze_inputs_of, other_leaves, with_norms_
 from fastai_ext.models.resampling import pooling_for
 from fastai_ext.models.spec import ModelSpec
 
-__all__ = ["HasSwitches", "Network", "PaddedNetwork", "is_switch", "padded"]
+__all__ = ["HasSwitches", "Network", "PaddedNetwork", "extended", "is_switch", "padded"]
 
 _PREFIX = "switch_"
 
@@ -51,20 +52,20 @@ class PaddedNetwork(Network):
 
     Attributes:
         multiple, smallest: What each side must be a multiple of, and its least length.
-        repeats_edges: Pad with the last row and column, and not with zeros.
+        mirrors_edges: Pad with the image's mirror image, and not with zeros.
     """
 
     spec: ModelSpec
     multiple: int
     smallest = 64  # at which a backbone's last batch norms still get several values
-    repeats_edges = False
+    mirrors_edges = False
 
     def _logits(self, images: Tensor) -> Tensor:
         raise NotImplementedError
 
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[-2:]
-        images = padded(images, self.multiple, self.smallest, repeats_edges=self.repeats_edges)
+        images = padded(images, self.multiple, self.smallest, mirrors_edges=self.mirrors_edges)
         with pooling_for(images):
             logits = self._logits(images.contiguous(memory_format=torch.channels_last))
         return logits[..., :height, :width].contiguous()
@@ -77,18 +78,28 @@ class PaddedNetwork(Network):
         self.train()
 
 
-def padded(images: Tensor, multiple: int, smallest: int = 0, *, repeats_edges: bool) -> Tensor:
-    """Return the images with more pixels below and to the right, or themselves if they need none.
-
-    Zeros make an edge that no training crop had, and a model can take it for an object.
-    """
-    below, right = (
-        round2nearest_multiple(at_least(n, smallest) if smallest else n, multiple) - n
+def padded(images: Tensor, multiple: int, smallest: int = 0, *, mirrors_edges: bool) -> Tensor:
+    """Return the images with more pixels below and to the right, or themselves if they need none."""
+    shape = [
+        round2nearest_multiple(at_least(n, smallest) if smallest else n, multiple)
         for n in images.shape[-2:]
-    )
-    if not (is_traced(images) or below or right):
+    ]
+    return extended(images, shape, mirrors_edges=mirrors_edges)
+
+
+def extended(images: Tensor, shape: Sequence[int], *, mirrors_edges: bool) -> Tensor:
+    """Pad images to `shape`. Zeros make an edge, which a model can take for an object."""
+    height, width = images.shape[-2:]
+    if not is_traced(images) and (height, width) == tuple(shape):
         return images
-    return F.pad(images, (0, right, 0, below), "replicate" if repeats_edges else "constant")
+    if not mirrors_edges:
+        return F.pad(images, (0, shape[1] - width, 0, shape[0] - height))
+    # By indices, since torch can't mirror an image by more than its own size.
+    for axis, old, new in ((-2, height, shape[0]), (-1, width, shape[1])):
+        places = torch.arange(new, device=images.device)
+        places = places % places.new_full((), 2 * old)
+        images = images.index_select(axis, torch.minimum(places, 2 * old - 1 - places))
+    return images
 
 
 def is_switch(key: str) -> bool:

@@ -16,7 +16,7 @@ from fastai_ext.models.catalogue import Entry, normalisation_of
 from fastai_ext.models.cpu_kernels import cpu_kernels
 from fastai_ext.models.decoder import block
 from fastai_ext.models.layers import leaves, other_leaves
-from fastai_ext.models.network import HasSwitches
+from fastai_ext.models.network import HasSwitches, extended
 from fastai_ext.models.resampling import without_padding
 
 __all__ = ["STEM_CHANNELS", "TransformerBackbone"]
@@ -47,13 +47,13 @@ class TransformerBackbone(HasSwitches):
     blocks. Those at 16 and 32 are the ends of the third and the last quarter.
     """
 
-    switches: ClassVar = {"plain_positions": False, "repeats_edges": False}
+    switches: ClassVar = {"plain_positions": False, "mirrors_edges": False}
     own_norm = "mix.1"
-    repeats_edges = False  # as in `padded`, and for a pickled model from before it
+    mirrors_edges = False  # as in `padded`, and for a pickled model from before it
 
     def __init__(self, entry: Entry, *, pretrained: bool = False, in_channels: int = 3) -> None:
         super().__init__()
-        self.in_channels, self.repeats_edges = in_channels, True
+        self.in_channels, self.mirrors_edges = in_channels, True
         options = {"dynamic_img_size": True} if entry.is_in(_RESAMPLE_POSITIONS) else {}
         self.body = entry.create(pretrained, num_classes=0, in_chans=in_channels, **options)
         self.ends = [-(-len(self.body.blocks) * quarter // 4) - 1 for quarter in (1, 2, 3, 4)]
@@ -110,8 +110,7 @@ class TransformerBackbone(HasSwitches):
         """Return the `(B,C,h,w)` tokens after each quarter, for the images padded to fit."""
         shape, unit = images.shape[-2:], self.window or self.patch
         height, width = (round2nearest_multiple(*pair) for pair in zip(shape, unit, strict=True))
-        mode = "replicate" if self.repeats_edges else "constant"
-        images = F.pad(images, (0, width - shape[1], 0, height - shape[0]), mode)
+        images = extended(images, (height, width), mirrors_edges=self.mirrors_edges)
         if self.window is None:
             return self._blocks(images)
         rows, columns = height // unit[0], width // unit[1]

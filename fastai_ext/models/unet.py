@@ -29,7 +29,7 @@ class UNet(PaddedNetwork, HasSwitches):
     from small crops holds for whole images, which isn't so for UPerNet.
     """
 
-    switches: ClassVar = {"repeats_edges": False}
+    switches: ClassVar = {"mirrors_edges": False}
     own_norm = "pixels.1"
 
     def __init__(
@@ -62,7 +62,7 @@ class UNet(PaddedNetwork, HasSwitches):
         # A rare class can end up where all ReLUs are off, and its logit is then capped by a bias.
         self.pixels[-1] = nn.LeakyReLU(0.1, inplace=True)
         self.classifier = nn.Conv2d(last, n_classes, 3, padding=1)
-        self.preprocessing, self.repeats_edges = self.backbone.preprocessing, True
+        self.preprocessing, self.mirrors_edges = self.backbone.preprocessing, True
         self.training_defaults = carried_defaults(entry.kind, pretrained)
         self.spec = ModelSpec("unet", n_classes, {**entry.arguments(), "width": width}, in_channels)
         self._freeze_unused()  # some backbones keep their last stage

@@ -86,7 +86,7 @@ class _Trunk(Network, HasSwitches):
     def _padded(self, images: Tensor) -> Tensor:
         # A transformer's tokens are resampled exactly, but not its stem's maps.
         multiple = _STRIDE if isinstance(self.backbone, TransformerBackbone) else 32
-        return padded(images, multiple, repeats_edges=self.pads)
+        return padded(images, multiple, mirrors_edges=self.pads)
 
 
 class UPerNet(_Trunk):

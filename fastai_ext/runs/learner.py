@@ -128,7 +128,7 @@ def load_starting_weights(model: nn.Module, source: Path, classes: list[str]) ->
     else:
         load_model_or_backbone(model, segmenter.backbone, source)
     for layer in model.modules():  # a new run needn't keep an old one's shifted masks and edges
-        vars(layer).update(dict.fromkeys(vars(layer).keys() & {"pads", "repeats_edges"}, True))
+        vars(layer).update(dict.fromkeys(vars(layer).keys() & {"pads", "mirrors_edges"}, True))
 
 
 def _matching_rows(before: list[str], now: list[str]) -> list[int | None]:

@@ -56,12 +56,12 @@ def test_dinov2_goes_the_whole_way_with_its_own_defaults(tmp_path, scenes):
     assert main(["evaluate", file, "--data", str(scenes), "--window", "32"]) == 0
     stored = yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())
     assert "auto" not in stored["optimizer"].values()
-    assert stored["model"]["frozen_stages"] == 2
+    assert stored["model"]["frozen_stages"] == 3
 
     config = fx.load_config(None, [*settings, f"data.path={scenes}"])
     *backbone, head = fx.fit_options(config, fx.build_learner(config, tmp_path))["lr"]
     assert head == stored["optimizer"]["lr"]
-    assert backbone == pytest.approx([1.2e-4 * 0.9**depth for depth in (2, 1, 0)])
+    assert backbone == pytest.approx([4.2e-5 * 0.9**depth for depth in (2, 1, 0)])
     reused = fx.load_config(
         tmp_path / "run" / "config.yaml", ["optimizer.lr=1e-2", "optimizer.backbone_lr_factor=0.15"]
     )

@@ -6,6 +6,8 @@ from PIL import Image
 
 import fastai_ext as fx
 from fastai_ext.cli import main
+from fastai_ext.config import resolve as rules
+from fastai_ext.config.budget import Budget
 from fastai_ext.config.load import values_of
 from fastai_ext.config.resolve import resolve
 from fastai_ext.config.statistics import Statistics
@@ -44,8 +46,55 @@ def chosen(side, width, *overrides, count=20):
     ],
 )
 def test_thin_structures_keep_their_pixels_and_get_the_unet(side, width, size, architecture):
-    found = chosen(side, width, count=5)
+    found = chosen(side, width, "model.backbone=resnet18", count=5)
     assert (found["data.size"], found["model.architecture"]) == (size, architecture)
+
+
+DINO = "transformers:facebook/dinov2-small"
+
+
+@pytest.mark.parametrize(
+    ("side", "width", "settings", "backbone", "size"),
+    [
+        (320, 40, [], DINO, 448),
+        (48, 4, [], DINO, 224),
+        (800, 100, [], DINO, 504),
+        (320, 40, ["data.size=140"], DINO, None),
+        (320, 3, [], "resnet18", 320),
+        (320, 40, ["data.size=native"], "resnet18", None),
+        (320, 40, ["model.pretrained=false"], None, 320),
+        (320, 40, ["optimizer.lr=0.01"], None, 320),
+    ],
+)
+def test_dinov2_is_taken_where_it_wins(side, width, settings, backbone, size):
+    found = chosen(side, width, *settings)
+    assert (found.get("model.backbone"), found.get("data.size")) == (backbone, size)
+
+
+def test_unlabelled_images_follow_the_whole_run_on_the_labels():
+    assert chosen(320, 40, "unlabelled=a")["epochs"] == 2 * chosen(320, 40)["epochs"]
+
+
+@pytest.mark.parametrize(("gigabytes", "batch", "crop"), [(6, 4, 224), (15, 8, 294), (80, 16, 294)])
+def test_batch_and_crop_follow_a_gpus_memory(monkeypatch, gigabytes, batch, crop):
+    monkeypatch.setattr(rules, "device_memory", lambda _: gigabytes << 30)
+    found = chosen(320, 40)
+    assert (found["data.batch_size"], found["augmentation.crop"]) == (batch, (crop, crop))
+    assert found["optimizer.lr"] == pytest.approx(6e-3 * (batch / 4) ** 0.5, rel=0.02)
+
+
+def test_a_time_chooses_the_model_the_size_and_the_batch(monkeypatch):
+    monkeypatch.setattr(Budget, "measured", lambda seconds, *_: Budget(seconds, 1e-7))
+    keys = "model.backbone", "data.size", "data.batch_size"
+    plans = {time: chosen(320, 40, f"time={time}") for time in ("15s", "5m", "3h")}
+    assert {time: [plan.get(key) for key in keys] for time, plan in plans.items()} == {
+        "15s": ["resnet18", 320, None],
+        "5m": [DINO, 448, 2],
+        "3h": [DINO, 448, 8],
+    }
+    with pytest.raises(fx.ConfigError, match=r"5s is too short .* at least (\d+) s") as refusal:
+        chosen(320, 40, "time=5s")
+    assert chosen(320, 40, f"time={str(refusal.value).split()[-2]}s")
 
 
 def test_shrinking_stops_where_a_class_is_three_pixels_wide():

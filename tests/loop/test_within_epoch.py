@@ -272,8 +272,8 @@ def test_a_loader_that_cannot_skip_says_so(tmp_path):
 
 
 def test_the_forms_of_an_interval():
-    read = [checkpoint_interval(every) for every in (None, 5, "30s", "10 min", "1.5h")]
+    read = [checkpoint_interval(every) for every in (None, 5, "30s", "10m", "1.5h")]
     assert read == [None, (5, None), (None, 30), (None, 600), (None, 5400)]
-    for every in (0, -1, True, 2.5, "", "0s", "10", "10m", "-1h", "1e999s", [1]):
+    for every in (0, -1, True, 2.5, "", "0s", "10", "-1h", "1e999s", [1]):
         with pytest.raises(fx.InputError, match="checkpoint_every must be"):
             checkpoint_interval(every)

@@ -1,8 +1,8 @@
 """Masks stay in place at any size, and weights keep the behaviour that they were trained with."""
 
+import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 
 import fastai_ext as fx
 
@@ -10,7 +10,9 @@ import fastai_ext as fx
 @pytest.mark.parametrize("size", [(64, 96), (65, 97), (36, 70)])
 def test_a_mask_lies_where_it_does_in_a_larger_image(size):
     model, images = fx.UPerNet(3, "test_resnet", width=8).eval(), torch.randn(1, 3, *size)
-    larger = F.pad(images, (0, -size[1] % 32, 0, -size[0] % 32), "replicate")
+    larger = torch.from_numpy(
+        np.pad(images, [(0, 0), (0, 0), *((0, -n % 32) for n in size)], "symmetric")
+    )
     inner = ..., slice(size[0] - 2), slice(size[1] - 2)  # the last cell has no neighbour
     torch.testing.assert_close(model(images)[inner], model(larger)[inner])
 
