@@ -27,6 +27,7 @@ LONG = [
     "step_profile",
     "relatives",
     "objects",
+    "suggest",
 ]
 
 

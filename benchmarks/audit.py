@@ -2,20 +2,19 @@
 
 import csv
 from collections import Counter
-from pathlib import Path
 
 from benchmarks.measure import Setting
 from benchmarks.spoiling import KINDS, spoil
 from fastai_ext.cli import main
 from fastai_ext.runs.training import train
 
-CONFIG = Path(__file__).parents[1] / "examples" / "configs" / "camvid_resnet18.yaml"
+RECIPE = ["model.backbone=resnet18", "data.size=288", "epochs=13", "validate_every=13"]
 
 
 def run(setting: Setting) -> None:
     data, out = setting.scratch / "spoilt", setting.scratch / "spoilt_run"
     spoilt = spoil(setting.data, data, seed=0)
-    train(CONFIG, [f"data.path={data}", f"device={setting.device}"], out)
+    train(None, [*RECIPE, f"data.path={data}", f"device={setting.device}"], out)
     main(["audit", str(out), f"--device={setting.device}"])
     rows = list(csv.DictReader((out / "audit.csv").read_text("utf-8-sig").splitlines()))
     planted = Counter(spoilt.values())

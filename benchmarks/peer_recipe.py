@@ -1,4 +1,4 @@
-"""Train the peer recipe that `examples/configs/camvid.yaml` is compared with.
+"""Train the peer recipe that `fastai-ext train` is compared with.
 
     python benchmarks/peer_recipe.py CAMVID [--bf16]
 

@@ -18,8 +18,6 @@ from benchmarks.measure import Setting
 from fastai_ext.cli import main
 from fastai_ext.suggest.folder import suggest_images
 
-CONFIG = Path(__file__).parents[1] / "examples" / "configs" / "few_labels.yaml"
-
 
 def _score(data: Path, images: Sequence[Path], folder: Path, settings: Sequence[str]) -> float:
     """Train on some of the training images, and return the mIoU on val, or the object's IoU."""
@@ -58,9 +56,7 @@ def compare(data: Path, scratch: Path, count: int, settings: Sequence[str]) -> N
 
 
 def run(setting: Setting) -> None:
-    compare(
-        setting.data, setting.scratch / "suggest", 20, [str(CONFIG), f"device={setting.device}"]
-    )
+    compare(setting.data, setting.scratch / "suggest", 20, [f"device={setting.device}"])
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ class PaddedNetwork(Network):
 
 
 def padded(images: Tensor, multiple: int, smallest: int = 0, *, mirrors_edges: bool) -> Tensor:
-    """Return the images with more pixels below and to the right, or themselves if they need none."""
+    """Return the images padded below and to the right, or themselves if they need no padding."""
     shape = [
         round2nearest_multiple(at_least(n, smallest) if smallest else n, multiple)
         for n in images.shape[-2:]
