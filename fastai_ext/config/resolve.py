@@ -122,7 +122,7 @@ def _backbone(plan: _Draft) -> Choice | None:
     size = _size_for_the_data(plan).value if plan.is_open("data.size") else plan.config.data.size
     if data.train.bands != CHANNELS:
         return Choice(model.backbone, f"DINOv2 knows only RGB, and not {data.train.bands} bands")
-    if plan.device.type == "cpu" and (size == "native" or size > _USUAL_SIZE):
+    if plan.device.type == "cpu" and (isinstance(size, str) or size > _USUAL_SIZE):
         return Choice(model.backbone, "DINOv2 is too slow for such large images on a CPU")
     if data.thin_finding(size if isinstance(size, int) else data.side):
         return Choice(model.backbone, "DINOv2 does no better on thin structures")

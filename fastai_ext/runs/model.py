@@ -91,7 +91,9 @@ def masks_seen_by(model: Path | None) -> ImageSet:
 
 def open_teacher(config: Config, *, trust: bool) -> Predictor | None:
     """Return the config's teacher, if it has one."""
-    return config.teacher and open_model(config.teacher, config.device, trust=trust)[0]
+    if config.teacher is None:
+        return None
+    return open_model(config.teacher, config.device, trust=trust)[0]
 
 
 def classes_and_weights(path: Path) -> tuple[list[str], Weights]:

@@ -154,8 +154,8 @@ def _fit(
     is_resumed = task is Task.RESUME
     working = _without_starting_weights(config, run) if run and is_resumed else config
     learn = learner_for(working, dataset, folder.path, load_starting_weights)
-    options = fit_arguments(config, learn) | {"teacher": open_teacher(config, trust=request.trust)}
-    photos = ImageSet()
+    options, photos = fit_arguments(config, learn), ImageSet()
+    options["teacher"] = open_teacher(config, trust=request.trust)
     if config.unlabelled is not None:
         options["unlabelled"] = open_photos(config.unlabelled, learn.data.card, learn.data.splits)
         photos = options["unlabelled"].images
