@@ -190,10 +190,11 @@ def fit_and_log(
         time: How long the fit takes, in seconds or as "90s", "10m" or "1.5h". The first steps are
             timed, and each epoch gets as many batches as then fit. `epochs` is the most that the
             time is divided into. A resumed run does the steps that are left, at any pace.
-        unlabelled: A folder of images without masks. The first half of the epochs trains on the
-            labels alone, and the second also on masks that the model predicts for these images.
-            Those of the validation data, and their relatives, are left out.
-        teacher: A model that predicts those masks instead. Classes are matched by name.
+        unlabelled: A folder of images without masks. Two thirds of the epochs train on the labels
+            alone, and the rest also on masks that the model predicts for these images. Those of
+            the validation data, and their relatives, are left out.
+        teacher: A model that predicts those masks instead, for the last two thirds. Classes are
+            matched by name.
 
     Returns:
         The whole run's table, its best epoch, and the paths of its files.
@@ -220,7 +221,7 @@ def fit_and_log(
         schedule = Flat() if no_one_cycle else OneCycle(pct_start=pct_start)
     if time is not None and not isinstance(time, Deadline):
         time = Deadline(seconds_in(time))
-        epochs = time.epochs(epochs, has_halves=unlabelled is not None)
+        epochs = time.epochs(epochs, in_thirds=unlabelled is not None)
     given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
 
     # Prepare the Learner, for this fit only.

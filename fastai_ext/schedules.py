@@ -156,17 +156,20 @@ class Polynomial(Flat):
 
 @dataclass(frozen=True, kw_only=True)
 class Restarted(Schedule):
-    """A schedule that runs to its end by the step `at()`, and then once more, at a lower rate."""
+    """A schedule that runs to its end by the step `at()`, and once more, times `peak`."""
 
     schedule: Callable[[int, int], float]
     at: Callable[[], int]
+    peak: float
 
     def _place(self, step: int, total: int) -> tuple[int, int]:
         first = self.at()
         return (step, first) if step < first else (step - first, max(total - first, 1))
 
     def __call__(self, step: int, total: int) -> float:
-        return self.schedule(*self._place(step, total)) * (0.5 if step >= self.at() > 0 else 1)
+        return self.schedule(*self._place(step, total)) * (
+            self.peak if step >= self.at() > 0 else 1
+        )
 
     def momentum(self, step: int, total: int) -> float | None:
         is_ours = isinstance(self.schedule, Schedule)

@@ -46,9 +46,10 @@ class Deadline:
     later_validations: float = 0
     later_seconds: float = 0
 
-    def epochs(self, most: int, *, has_halves: bool) -> int:
+    def epochs(self, most: int, *, in_thirds: bool) -> int:
         """Return the number of epochs into which to divide the time."""
-        return min(max(int(self.seconds / _SHORTEST_EPOCH), 1 + has_halves), most)
+        unit = 3 if in_thirds else 1
+        return min(max(round(self.seconds / _SHORTEST_EPOCH / unit), 1) * unit, most)
 
 
 class TimeLimit(FitCallback):

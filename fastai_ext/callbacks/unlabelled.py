@@ -1,4 +1,4 @@
-"""Learn from images without masks, in the second half of a fit."""
+"""Learn from images without masks, in the second part of a fit."""
 
 import math
 import warnings
@@ -73,10 +73,10 @@ def _box(shape: torch.Size, rng: np.random.Generator) -> Tensor:
 
 
 class UnlabelledImages(FitCallback):
-    """After a first half on the labels alone, add crops with predicted masks to every batch.
+    """After a first part on the labels alone, add crops with predicted masks to every batch.
 
-    Each half has the whole schedule, and ends with a validation. So where the predicted masks
-    don't help, the best model is that of the first half.
+    Each part has the whole schedule, and ends with a validation. So where the predicted masks
+    don't help, the best model is that of the first part.
     """
 
     _order = Order.UNLABELLED
@@ -99,7 +99,9 @@ class UnlabelledImages(FitCallback):
             splits = {name: original_pairs(learn, name, self.card) for name in names}
             images = open_photos(images, self.card, splits)
         self.photos, self.first_epoch = images, 0
-        self.schedule = Restarted(schedule=schedule, at=self._first_step)
+        self.schedule = Restarted(
+            schedule=schedule, at=self._first_step, peak=1 if teacher else 0.5
+        )
         own = vars(learn.data.train_ds).get("pairs")
         usual = own.augmentation if isinstance(own, TrainingPairs) else Augmentation()
         self._augmentation = replace(usual.for_classes(self.card.classes), **_STRONG)  # type: ignore[arg-type]
@@ -111,7 +113,8 @@ class UnlabelledImages(FitCallback):
     def on_train_begin(self, **kwargs: Any) -> None:
         self._fit = fit = current_fit()
         other = self.teacher.other
-        self.first_epoch = max(fit.epochs // 2, int(other is None))
+        # A model's own masks are only as good as the labels have made it.
+        self.first_epoch = round(fit.epochs / 3) if other else max(fit.epochs * 2 // 3, 1)
         if self.first_epoch >= fit.epochs:
             warnings.warn(
                 "The model must learn from the labels for an epoch before it can label other "
@@ -245,7 +248,7 @@ class UnlabelledImages(FitCallback):
         return pace * count / loader.batch_size + share * (self._labelling_seconds or 0)
 
     def tell_outcome(self, watched: Monitor, rows: list[list[Any]]) -> None:
-        """Say whether the second half did better than the first."""
+        """Say whether the second part did better than the first."""
         before = watched.best_row([row for row in rows if row[0] < self.first_epoch])
         after = watched.best_row([row for row in rows if row[0] >= self.first_epoch])
         if before is None or after is None:

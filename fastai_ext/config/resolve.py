@@ -42,11 +42,11 @@ _FEWEST_VALIDATIONS = 5
 
 # The foundation model's recipe. docs/performance.md has the trials behind it.
 _DINO = "transformers:facebook/dinov2-small"
-_PATCH, _DINO_CROP = 14, 224
+_PATCH, _DINO_CROP, _HURRIED_CROP = 14, 224, 192
 _ENLARGEMENT, _DINO_SIZES = 1.4, (224, 504)
-_DINO_STEPS, _STEPS_AN_IMAGE = (400, 1400), 20  # on a CPU
+_DINO_STEPS, _STEPS_AN_IMAGE = (400, 1400), 30  # on a CPU
 _FEWEST_DINO_CROPS = 100  # in a given time
-_SCORING_SHARE = 0.3  # of a given time, at most
+_SCORING_SHARE = 0.22  # of a given time, at most
 _ENOUGH_STEPS = 3000  # in a given time. Beyond them, it goes into larger batches
 _FEWEST_STEPS = 10
 # With another value for any of these, the user has a ResNet in mind, or a model of their own.
@@ -79,12 +79,17 @@ class _Draft(Plan):
         return bool(is_trained) and kind_of(model.backbone) is Kind.PLAIN_TRANSFORMER
 
     @property
+    def is_hurried(self) -> bool:
+        """Whether steps are scarce, so that each has small crops that are made to count."""
+        return self.is_foundation or bool(self.budget and self.device.type == "cpu")
+
+    @property
     def cost(self) -> Cost:
         return FOUNDATION if self.is_foundation else CONVOLUTIONAL
 
     def scored_pixels(self, size: int | str) -> float:
-        """Return the pixels of the last validation and of the final scores."""
-        passes = 2 if self.config.unlabelled is None else 3
+        """Return the pixels that are predicted to validate and to test the model."""
+        passes = 1 if self.config.unlabelled is None else 2
         return passes * self.data.pixels_in("val", size) + self.data.pixels_in("test", size)
 
     @property
@@ -204,6 +209,8 @@ def _crop(plan: _Draft) -> Choice:
         return Choice(crop, "small crops make more steps" if crop == _DINO_CROP else "")
     if plan.is_thin:
         return Choice(min(_THIN_CROP, plan.crop[0]), "thin structures need steps more than context")
+    if plan.is_hurried and plan.crop[0] > _HURRIED_CROP and plan.config.data.size != "native":
+        return Choice(_HURRIED_CROP, "small crops make more steps")
     return Choice(plan.crop, f"two thirds of {plan.side} pixels, up to 512")
 
 
@@ -240,7 +247,7 @@ def _backbone_lr_factor(plan: _Draft) -> Choice | None:
 def _scale(plan: _Draft) -> Choice | None:
     if plan.is_thin:
         return Choice((1.0, 1.0), "a zoom would blur thin structures")
-    is_scaled = plan.is_foundation and plan.config.data.size != "native"
+    is_scaled = plan.is_hurried and plan.config.data.size != "native"
     return Choice((0.55, 1.1), "zooming out gives small crops their context") if is_scaled else None
 
 
@@ -258,7 +265,7 @@ def _flip_vertical(plan: _Draft) -> Choice | None:
 def _focus(plan: _Draft) -> Choice | None:
     if plan.is_thin and (rarest := min(plan.data.shares[list(plan.data.widths)])) < _RARE:
         return Choice(1.0, f"a class has only {rarest:.2%} of the pixels")
-    return Choice(1.0) if plan.is_foundation else None
+    return Choice(1.0) if plan.is_hurried and not plan.is_thin else None
 
 
 def _class_weights(plan: _Draft) -> Choice | None:
@@ -268,7 +275,7 @@ def _class_weights(plan: _Draft) -> Choice | None:
 
 
 def _class_weight_power(plan: _Draft) -> Choice | None:
-    return Choice(-0.4) if plan.is_foundation and len(plan.data.classes) > 2 else None
+    return Choice(-0.4) if plan.is_hurried and len(plan.data.classes) > 2 else None
 
 
 def _coverage(plan: _Draft) -> Choice:
@@ -297,18 +304,21 @@ def _min_batches(plan: _Draft) -> Choice:
 
 
 def _epochs(plan: _Draft) -> Choice | None:
-    config, halves = plan.config, 1 if plan.config.unlabelled is None else 2
+    config, has_photos = plan.config, plan.config.unlabelled is not None
     if plan.budget:
-        return Choice(Deadline(plan.budget.seconds).epochs(config.epochs, has_halves=halves > 1))
+        return Choice(Deadline(plan.budget.seconds).epochs(config.epochs, in_thirds=has_photos))
     epochs, batches = config.epochs, max(plan.batches, int(config.data.min_batches), 1)
     reason = ""
     if plan.is_foundation and plan.device.type == "cpu":
         steps = np.clip(_STEPS_AN_IMAGE * len(plan.data.train), *_DINO_STEPS)
         epochs = min(max(round(steps / batches), 2), epochs)
         reason = f"{epochs * batches:,} batches teach most of what this data can"
-    if halves > 1:
-        reason = f"{epochs} on the labels, and as many with the unlabelled images"
-    return Choice(halves * epochs, reason) if reason else None
+    if has_photos:
+        epochs, reason = (
+            epochs + math.ceil(epochs / 2),
+            "half as many again, for the unlabelled images",
+        )
+    return Choice(epochs, reason) if reason else None
 
 
 def _validate_every(plan: _Draft) -> Choice | None:

@@ -397,12 +397,13 @@ class Config(Section):
     schedule: ScheduleConfig = ScheduleConfig()
     epochs: Annotated[PositiveInt, KeyTag.FOR_FIT_AND_LOG] = 20
     """The total number of epochs. Unless it is set, a pretrained transformer on a CPU gets enough
-    for 400 to 1,400 batches, and `unlabelled` doubles the number."""
+    for 400 to 1,400 batches, and `unlabelled` adds half as many again."""
     time: Annotated[str | None, BeforeValidator(_valid_time), KeyTag.FOR_FIT_AND_LOG] = None
     """How long the whole command takes, such as `10m`. It decides the number of batches in an
     epoch, and the model, the size and the batch size unless those are set."""
     unlabelled: Annotated[Path | None, KeyTag.PATH, KeyTag.FOR_FIT_AND_LOG] = None
-    """A folder of images without masks, to learn from in the second half of the epochs."""
+    """A folder of images without masks, to learn from in the last third of the epochs, or with a
+    `teacher` in the last two thirds."""
     teacher: Annotated[Path | None, KeyTag.PATH] = None
     """The run or the exported file that predicts their masks. By default, the model itself does."""
     validate_every: Annotated[PositiveInt, KeyTag.FOR_FIT_AND_LOG] = 1

@@ -10,8 +10,16 @@ from time import perf_counter
 
 from fastai.basic_train import Learner
 from fastai.callback import Callback
+from torch import Tensor
 
-from fastai_ext.base.distributed import is_main_process, leads_group, on_main, process_group
+from fastai_ext.base.devices import precision_on
+from fastai_ext.base.distributed import (
+    group_size,
+    is_main_process,
+    leads_group,
+    on_main,
+    process_group,
+)
 from fastai_ext.base.durations import seconds_in
 from fastai_ext.base.progress import ProgressBarCtx
 from fastai_ext.callbacks.checkpointer import CheckedStart
@@ -34,6 +42,7 @@ from fastai_ext.inference.predictor import Predictor
 from fastai_ext.report.score_files import Evaluation, evaluate, write_run_report
 from fastai_ext.runs import writer
 from fastai_ext.runs.folder import RunFolder
+from fastai_ext.runs.last_logits import KnowingScorer, LastLogits
 from fastai_ext.runs.learner import load_starting_weights
 from fastai_ext.runs.model import best_predictor, open_teacher
 from fastai_ext.runs.resume import Request, check_can_go_on, read_request
@@ -91,9 +100,11 @@ def train(
             on_main(partial(announce, task, plan, dataset))
             if task is Task.NOTHING:
                 return []
-            result = _fit(request, task, plan, dataset, callback_fns, start)
+            last = _last_logits(plan.config, dataset)
+            result = _fit(request, task, plan, dataset, callback_fns, start, last)
         # The other ranks have nothing left to wait for.
-        return _finish(Run.open(out, trust=True), dataset, result) if is_main else []
+        known = last.logits if last and result.best_epoch == plan.config.epochs - 1 else {}
+        return _finish(Run.open(out, trust=True), dataset, result, known) if is_main else []
 
 
 def _prepare(request: Request, plan: Plan, dataset: SegmentationData) -> Task:
@@ -142,6 +153,17 @@ def _task_of(run: Run, epochs: int) -> Task:
     return Task.NOTHING
 
 
+def _last_logits(config: Config, dataset: SegmentationData) -> LastLogits | None:
+    """Return that callback on a CPU, if validation computes what the predictor will."""
+    val, device = checked_split(dataset, "val"), choose_device(config.device)
+    is_alike = config.predict_precision == "auto" and config.precision == precision_on(
+        device, "auto"
+    )
+    is_plain = val.facts and not (config.data.window or config.callbacks or config.model.custom)
+    is_alone = device.type == "cpu" and group_size() == 1
+    return LastLogits(val, len(dataset.classes)) if is_alike and is_plain and is_alone else None
+
+
 def _fit(
     request: Request,
     task: Task,
@@ -149,6 +171,7 @@ def _fit(
     dataset: SegmentationData,
     callback_fns: Sequence[Callable[[Learner], Callback]],
     start: float,
+    last: LastLogits | None,
 ) -> FitResult:
     folder, run, config = request.folder, request.run, plan.config
     is_resumed = task is Task.RESUME
@@ -160,23 +183,26 @@ def _fit(
         options["unlabelled"] = open_photos(config.unlabelled, learn.data.card, learn.data.splits)
         photos = options["unlabelled"].images
     if config.time is not None:
-        options["time"] = _deadline(config, dataset, start)
+        options["time"] = _deadline(config, dataset, start, last)
     # A run that goes on is changed only once its checkpoint is accepted.
     record = partial(writer.record_start, folder, run, plan, dataset, photos)
     if not is_resumed:
         on_main(record)
     changed = run.pairs.differences(dataset) if run and run.pairs and is_resumed else {}
     checked = CheckedStart(record if is_resumed else None, has_other_validation="val" in changed)
-    callbacks = [checked, *(make(learn) for make in callback_fns)]
+    callbacks = [checked, *filter(None, [last]), *(make(learn) for make in callback_fns)]
     if config.time is None:
         callbacks.append(TimeLeft(learn))
     return fit_and_log(learn, save=folder.NAME, resume=True, callbacks=callbacks, **options)
 
 
-def _deadline(config: Config, dataset: SegmentationData, start: float) -> Deadline:
+def _deadline(
+    config: Config, dataset: SegmentationData, start: float, last: LastLogits | None
+) -> Deadline:
     """Keep time for `_finish`, which scores val and test, and writes the report."""
     val, test = (Statistics(dataset).pixels_in(name, config.data.size) for name in ("val", "test"))
-    return Deadline(seconds_in(config.time or 0), start, 1.1 * (1 + test / val), _FINISHING)
+    passes = 1.1 * (1 + test / val) - (last.share if last else 0)
+    return Deadline(seconds_in(config.time or 0), start, passes, _FINISHING)
 
 
 def _without_starting_weights(config: Config, run: Run) -> Config:
@@ -187,10 +213,14 @@ def _without_starting_weights(config: Config, run: Run) -> Config:
     return with_values(config, run.backbone | {"model.weights": None, "model.pretrained": False})
 
 
-def _finish(run: Run, dataset: SegmentationData, result: FitResult) -> list[Evaluation]:
+def _finish(
+    run: Run, dataset: SegmentationData, result: FitResult, known: dict[str, Tensor]
+) -> list[Evaluation]:
     config, predictor = run.config, best_predictor(run, run.config.device)
     with writer.staged_results(run) as stage:
         scored = for_splits(predictor, dataset.splits)
+        if known:
+            scored.scorer = KnowingScorer(predictor.model, predictor.precision, known)
         val, test = _final_scores(scored, dataset, "val", config).with_best_min_area(), None
         predictor.min_area = scored.min_area = val.card.min_area
         predictor.save(stage.predictor)

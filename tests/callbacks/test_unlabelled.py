@@ -58,7 +58,7 @@ def fit(path, photos, *callbacks, epochs=4, **options):
     return fx.fit_and_log(tiny_learner(path), "valid_loss", "run", epochs, seed=0, **options)
 
 
-def test_the_first_half_is_the_fit_on_the_labels_alone(tmp_path, photos):
+def test_the_first_part_is_the_fit_on_the_labels_alone(tmp_path, photos):
     fit(tmp_path / "plain", None, epochs=2)
     fit(tmp_path / "both", photos, keep="all")
     folders = (tmp_path / name / "models" for name in ("plain", "both"))

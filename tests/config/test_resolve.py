@@ -72,7 +72,7 @@ def test_dinov2_is_taken_where_it_wins(side, width, settings, backbone, size):
 
 
 def test_unlabelled_images_follow_the_whole_run_on_the_labels():
-    assert chosen(320, 40, "unlabelled=a")["epochs"] == 2 * chosen(320, 40)["epochs"]
+    assert chosen(320, 40, "unlabelled=a")["epochs"] * 2 // 3 == chosen(320, 40)["epochs"]
 
 
 @pytest.mark.parametrize(("gigabytes", "batch", "crop"), [(6, 4, 224), (15, 8, 294), (80, 16, 294)])
