@@ -3,7 +3,7 @@ OUT ?= runs/demo
 BIN := .venv/bin
 PACKAGING := setup.py requirements.txt fastai_ext_compat.pth
 
-.PHONY: demo test test-slow test-floors test-cuda bench lint
+.PHONY: demo test test-slow test-floors test-cuda bench lint docs
 
 demo: .venv/installed
 	$(BIN)/fastai-ext demo --out $(OUT)
@@ -31,6 +31,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
 
 # Each lower bound becomes that very version.
 .venv-floors/installed: $(PACKAGING)

@@ -22,6 +22,7 @@ EXTRAS = {
 }
 NOTEBOOKS = ["ipykernel", "ipython", "nbclient", "nbconvert", "nbformat"]
 TOOLS = ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "responses", "ruff"]
+SITE = ["mkdocs>=1.6,<2", "mkdocstrings[python]"]
 STUBS = ["types-PyYAML", "types-tabulate"]
 PEERS = ["albumentations", "scikit-image", "scikit-learn", "torchmetrics", "transformers>=5"]
 
@@ -57,7 +58,7 @@ setup(
     install_requires=[line.split("#")[0].strip() for line in read("requirements.txt").splitlines()],
     extras_require={
         **EXTRAS,
-        "dev": [*chain(*EXTRAS.values()), *NOTEBOOKS, *TOOLS, *STUBS, *PEERS],
+        "dev": [*chain(*EXTRAS.values()), *NOTEBOOKS, *TOOLS, *SITE, *STUBS, *PEERS],
     },
     entry_points={"console_scripts": ["fastai-ext = fastai_ext.cli:main"]},
     cmdclass={"build_py": BuildWithHook},

@@ -44,6 +44,7 @@ from .collates import set_collates as set_collates
 from .config.load import load_config as load_config
 from .data.dataset import SegmentationData as SegmentationData
 from .data.dataset import open_dataset as open_dataset
+from .data.joining import join_datasets as join_datasets
 from .data.loading.augment import Augmentation as Augmentation
 from .data.loading.sampling import BalancingSampler as BalancingSampler
 from .data.parts import PartTable as PartTable
@@ -59,6 +60,7 @@ from .errors import InputError as InputError
 from .errors import NonFiniteError as NonFiniteError
 from .errors import RankError as RankError
 from .errors import ResourceError as ResourceError
+from .evaluation.tuning import with_verdicts as with_verdicts
 from .imaging.preprocessing import Preprocessing as Preprocessing
 from .inference.predictor import Predictor as Predictor
 from .losses.lovasz import LovaszLoss as LovaszLoss
@@ -99,5 +101,7 @@ from .schedules import Flat as Flat
 from .schedules import FlatCosine as FlatCosine
 from .schedules import OneCycle as OneCycle
 from .schedules import Polynomial as Polynomial
+from .suggest.folder import suggest_images as suggest_images
+from .suggest.suggestions import Suggestions as Suggestions
 
 __version__: str

@@ -1,1 +1,1 @@
-"""The generators of the manual's reference pages."""
+"""What builds the manual: the generators of its reference pages, and the hooks of its site."""

@@ -10,24 +10,24 @@ from pydantic.fields import FieldInfo
 
 from fastai_ext.config.schema import KEYS, Config, Import, KeyTag, section_of
 
-__all__ = ["COMMAND", "reference_page"]
+__all__ = ["reference_page"]
 
-COMMAND = "python -m tools.config_reference > docs/config.md"
+_INTRODUCTION = """# Config keys
 
-_INTRODUCTION = f"""# Config keys
+A config is a YAML file for [`fastai-ext train`](command-line.md) or `load_config`. Every key has a
+default. The key `optimizer.lr` is `lr` under `optimizer:` in a file, and `optimizer.lr=1e-3` on the
+command line. The folder `examples/configs` has some configs, and `python -m tools` generates this
+page.
 
-A config is a YAML file for [`fastai-ext train`](command-line.md#train) or `load_config`. Every key
-has a default. The key `optimizer.lr` is `lr` under `optimizer:` in a file, and `optimizer.lr=1e-3`
-on the command line. [examples/configs](../examples/configs) has CamVid, ADE20K and Cityscapes.
-
-This page is generated from `fastai_ext/config/schema.py`, by
-`{COMMAND}`.
+A path is relative to the config file, or on the command line to the working directory. That also
+holds for a file of code, and for a folder after `transformers:` or `local-dir:`. The last column
+says whether a key may change when you [resume a run](resuming.md).
 """
 _OWN_CODE = """## Your own code
 
-An import is written `{target: ..., args: {...}}`. **This imports and runs that code**, also when
-the run is evaluated, so use only configs and run folders that you trust. The target also gets each
-argument that its key lists as offered, if it has a parameter of that name.
+An import is written `{target: ..., args: {...}}`. The target also gets each argument that its key
+lists as offered, if it has a parameter of that name. A command runs code that only a run's folder
+names [if you add `--trust`](command-line.md#runs-that-name-code).
 """
 _TYPE_NAMES = {"boolean": "`true` or `false`", "null": "`null`", "string": "text"}
 _BOUNDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
@@ -61,10 +61,6 @@ def _allowed(schema: Mapping[str, Any]) -> str:
     return f"{_TYPE_NAMES.get(schema['type'], schema['type'])} {' and '.join(bounds)}".strip()
 
 
-def _label(tag: KeyTag) -> str:
-    return tag.name.lower().replace("_", "-")
-
-
 def _row(key: str, field: FieldInfo) -> str:
     adapter: TypeAdapter = TypeAdapter(field.rebuild_annotation())
     default = "required"
@@ -72,31 +68,27 @@ def _row(key: str, field: FieldInfo) -> str:
         value = field.get_default(call_default_factory=True)
         default = _code(adapter.dump_python(value, mode="json"))
     description = " ".join((field.description or "").split())
+    description = description.replace("guides/thin-structures.md", "command-line.md#thin-structures")
     cells = (
         f"`{key}`",
         _allowed(adapter.json_schema()),
         default,
         description,
-        ", ".join(_label(tag) for tag in field.metadata if isinstance(tag, KeyTag)),
+        "yes" * any(tag in field.metadata for tag in (KeyTag.FREE_ON_RESUME, KeyTag.FREE_IF_SET)),
     )
     return f"| {' | '.join(cells)} |"
 
 
 def _table(fields: Mapping[str, FieldInfo]) -> str:
-    head = "| Key | Allowed | Default | Meaning | Tags |\n|---|---|---|---|---|\n"
+    head = "| Key | Allowed | Default | Meaning | May change |\n|---|---|---|---|---|\n"
     return head + "".join(f"{_row(key, field)}\n" for key, field in fields.items())
 
 
 def reference_page() -> str:
     """Return the Markdown of docs/config.md."""
-    legend = "".join(f"| {_label(tag)} | {tag.value} |\n" for tag in KeyTag)
-    parts = [_INTRODUCTION, f"| Tag | Meaning |\n|---|---|\n{legend}"]
+    parts = [_INTRODUCTION]
     for name, keys in groupby(KEYS, lambda key: key.rpartition(".")[0]):
         section = section_of(Config.model_fields[name]) if name else Config
         parts += [f"## {name or 'Top level'}\n", f"{section.__doc__}\n"]
         parts.append(_table({key: KEYS[key] for key in keys}))
     return "\n".join([*parts, _OWN_CODE, _table(Import.model_fields)])
-
-
-if __name__ == "__main__":
-    print(reference_page(), end="")

@@ -2,6 +2,9 @@
 
 fastai undoes and exports only what it finds in `data.norm`. Here that attribute also covers
 the `dl_tfms` that are marked `kept_on_export`, each of which has an `inverse`.
+
+`data.normalize` may follow `UperNetAdapter`, and is refused after a `Preprocessing`, which has
+normalised already. An export also keeps the validation collate and the classes' colours.
 """
 
 from typing import Any

@@ -1,4 +1,7 @@
-"""Stubs for modules that fastai imports, and that are missing, changed or slow to import."""
+"""Stubs for modules that fastai imports, and that are missing, changed or slow to import.
+
+`doc` and `show_doc` need IPython and nbconvert, which are imported at their first call.
+"""
 
 import sys
 from importlib import import_module

@@ -1,4 +1,10 @@
-"""Patches for fastai's interpretations: of masks of any kind, and of single labels."""
+"""Patches for fastai's interpretations: of masks of any kind, and of single labels.
+
+`SegmentationInterpretation` leaves unlabelled pixels out, scores at the masks' size, and takes the
+training set unshuffled and unaugmented. Its `top_losses` needs no `sizes`. Like `get_preds`, it
+holds the scores of a whole split in memory, which `evaluate` doesn't.
+`plot_multi_top_losses` ranks and titles each image by its own loss.
+"""
 
 from collections.abc import Collection
 from copy import copy

@@ -1,4 +1,7 @@
-"""Patches for the Learner's tools: `summary`, saving and the trackers."""
+"""Patches for the Learner's tools: `summary`, saving and the trackers.
+
+`summary` lists a layer whose weights are used without a call with the shape `[]`.
+"""
 
 from functools import partial
 from pathlib import Path

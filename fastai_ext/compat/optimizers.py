@@ -1,4 +1,12 @@
-"""Patches for `OptimWrapper`, and for the optimizers within it that wrap yet another."""
+"""Patches for `OptimWrapper`, and for the optimizers within it that wrap yet another.
+
+An optimizer may hold another and share its `param_groups`, as Lookahead and Ranger do. `learn.save`
+and `fit_and_log` then store the inner optimizer's state, the wrapper's `state`, and its attributes
+that are integers, tensors or lists of them, so a resumed run takes the same steps.
+
+A checkpoint that was written without these patches lacks the wrapper's slow weights. Load it before
+anything creates the optimizer, so that they start from the loaded weights.
+"""
 
 import inspect
 import warnings

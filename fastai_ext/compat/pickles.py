@@ -1,7 +1,9 @@
 """Let fastai read its own files again, although `torch.load` now takes only tensors.
 
-Checkpoints may also hold numpy scalars. Only fastai's four readers of whole objects get to run a
-file's code, and the objects of 2020 are brought up to date as they are read.
+`learn.load`, `load_encoder` and `load_pretrained` keep `weights_only=True`, and allow numpy scalars
+besides. Only `load_learner`, `load_data`, `load_empty` and `purge` get to run a file's code.
+Modules that torch 1.4 pickled get the attributes that torch has added since, and MobileNetV2's
+classes are found in their new place.
 """
 
 import inspect

@@ -1,4 +1,13 @@
-"""`get_preds`, `TTA` and the U-Net for masks, which differ in size and move with their image."""
+"""`get_preds`, `TTA` and the U-Net for masks, which differ in size and move with their image.
+
+`get_preds` gives scores at the model's size and masks at their own, as lists if the images differ
+in size. With `with_loss=True`, the pack's losses give one value for each image. Test images of
+mixed sizes need `val_bs=1`.
+
+`TTA` averages the mirror image and the zoom `scale`, each mapped back. It needs images of one size,
+and a model of one fixed size needs `scale=1`. `unet_learner` takes any size, unless
+`last_cross=False`.
+"""
 
 import math
 from collections.abc import Iterator

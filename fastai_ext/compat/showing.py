@@ -1,7 +1,8 @@
 """Draw masks with one colour for each class, and a legend.
 
 fastai stretches its colour map over each mask's own labels. So a class changes colour from one
-picture to the next, and beside an unlabelled 255 all classes share one.
+picture to the next, and beside an unlabelled 255 all classes share one. With the patch, a class has
+the colour of its class file, if that has one, and labels that are no class are black.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,18 @@
-"""Patches for `fastai.tabular` on pandas 3."""
+"""Patches for `fastai.tabular` on pandas 3.
+
+A column of dates may mix forms and have gaps, and is read with one order of day and month:
+
+- `2019-03-04` and `4 March 2019` are read as written, with or without a time.
+- `03/04/2019` is day first, with a warning, if the column also has a date such as `13/04/2019`.
+  Otherwise it follows the program's last table with a column of that name, or else is month first.
+  A table that shows an earlier guess to be wrong is refused. Another program can't know the order,
+  so parse day-first dates yourself there.
+- `13/04/2019` beside `04/13/2019` is an `InputError`, and so are `2019-13-04`, `99/03/04` and
+  `190304`. Parse those with `pd.to_datetime(..., format=...)`.
+- A gap is NaN in the numeric features, `Elapsed` included, and False in the `Is_` flags.
+
+`add_elapsed_times` returns one row for each row given, even where a date is repeated.
+"""
 
 import math
 import warnings

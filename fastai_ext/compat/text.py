@@ -1,4 +1,13 @@
-"""Patches for `fastai.text`: its tokenizer, its batches and its models."""
+"""Patches for `fastai.text`: its tokenizer, its batches and its models.
+
+`fastai.text` needs the `text` extra, which is spaCy, and no language model. AWD_LSTM (also with
+`qrnn` and `bidir`), Transformer and TransformerXL train, export, predict and do beam search, and
+their files from torch 1.4 open. This is tested on the CPU only.
+
+QRNN runs as a loop of plain torch operations on every device, without fastai's CUDA kernels. As in
+2020, `intrinsic_attention` works only with AWD_LSTM, and a plain Transformer sees only the last
+word as `predict` and `beam_search` go on.
+"""
 
 import shutil
 from contextvars import ContextVar

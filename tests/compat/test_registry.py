@@ -67,5 +67,5 @@ def test_every_patch_is_loaded_with_the_module_that_it_patches():
 
 
 def test_the_manual_lists_every_patch():
-    page = (ROOT / "docs" / "compatibility.md").read_text()
+    page = (ROOT / "docs" / "patches.md").read_text()
     assert [name for name in NAMES if f"`{name}`" not in page] == []
