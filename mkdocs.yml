@@ -31,7 +31,7 @@ plugins:
             filters:
               - "!^(_|on_)"
               - "!^(apply|coarse_logits|crop_shape|denominator|for_bands|momentum)$"
-              - "!^(prepare|scale_for|shape_for|unstretch)$"
+              - "!^(prepare|scale_for|shape_for|true_pixels|unstretch|with_best_min_area)$"
 nav:
   - Home: index.md
   - From the command line:

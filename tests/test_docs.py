@@ -34,6 +34,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglo
 PAGES.remove(ROOT / "docs" / "performance.md")
 SMALL = ["model.backbone=test_resnet", "model.pretrained=false", "model.width=8", "precision=fp32"]
 SHORT = ["epochs=2", "data.min_batches=0", "time=null"]
+QUICK_TO_EXPORT = "model.architecture=unet"
 # Running the `py` blocks without these shows that a shipped file doesn't need them.
 UNAVAILABLE = "import sys; sys.modules.update(fastai_ext=None, torch=None, onnx=None)\n"
 
@@ -116,7 +117,7 @@ def write_tiles(root, seed):
 
 def write_aerial(root):
     """Write one scene of five 16-bit bands."""
-    photo, mask, _ = draw_scene(0, 300, 1000)
+    photo, mask, _ = draw_scene(0, 260, 600)
     for folder in ("images", "masks"):
         (root / folder).mkdir(parents=True)
     bands = np.dstack([photo, photo[..., :2]]).astype(np.uint16) * 16
@@ -133,14 +134,16 @@ def made_small(words):
     if "--data" not in words:  # a run has its settings
         return words + ["epochs=3"] * ("--epochs" in words)
     if "tiles" in words:  # int8 is kept only for a model that has learnt
-        return [*words, *SMALL, "epochs=3", "data.min_batches=20"]
+        return [*words, *SMALL, QUICK_TO_EXPORT, "epochs=2", "data.min_batches=20"]
     return [*words, *SMALL, *SHORT]
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, scenes):
     run = tmp_path_factory.mktemp("trained") / "a"
-    assert main(made_small(["train", "--data", str(scenes), "--out", str(run)])) == 0
+    assert (
+        main(made_small(["train", "--data", str(scenes), "--out", str(run), QUICK_TO_EXPORT])) == 0
+    )
     return run
 
 
