@@ -191,6 +191,7 @@ class _Bunch(ImageDataBunch, FollowsLearner):
 
     card: ModelCard
     splits: dict[str, CheckedSplit]  # whole images, before any crop or tile
+    group: str | None = None  # the pattern that finds a patient or a video in an image's name
     follows_model = False  # whether its normalisation was left open
     partial_labels: Mapping[int, PartialLabel] = {}  # in the masks of sets that lack some classes
 
@@ -410,6 +411,7 @@ def segmentation_bunch(
         no_check=True,
     )
     data.card, data.splits, data.follows_model = card, splits, follows_model
+    data.group = dataset.manifest.options.group if dataset.manifest else None
     data.partial_labels = splits["train"].partial_labels
     data._show_partial_labels(False)
     data.label_list = LabelLists(path, data.train_ds, data.valid_ds)

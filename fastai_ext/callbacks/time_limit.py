@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from fastai.core import is_listy
 from fastai.torch_core import get_model
+from torch import Tensor
 
 from fastai_ext.base.devices import DTYPES
 from fastai_ext.base.distributed import exchange, group_size, leads_group
 from fastai_ext.base.rng import seeded
 from fastai_ext.callbacks.unlabelled import UnlabelledImages
 from fastai_ext.errors import InputError
+from fastai_ext.imaging.row_chunks import labels_at
 from fastai_ext.inference.scorer import evaluating
 from fastai_ext.loop.fit import Fit
 from fastai_ext.loop.handler import FitCallback
@@ -37,13 +39,15 @@ class Deadline:
     Args:
         seconds: The whole time, from `start`.
         start: A value of `perf_counter`.
-        later_validations: The caller's work, in passes over the validation data.
+        later_predictions: What the caller will predict, as a multiple of the validation data.
+        later_scorings: The same for what it will read and score.
         later_seconds: The rest of that work.
     """
 
     seconds: float
     start: float = field(default_factory=perf_counter)
-    later_validations: float = 0
+    later_predictions: float = 0
+    later_scorings: float = 0
     later_seconds: float = 0
 
     def epochs(self, most: int, *, in_thirds: bool) -> int:
@@ -83,31 +87,38 @@ class TimeLimit(FitCallback):
 
     def on_epoch_begin(self, epoch: int, **kwargs: Any) -> dict[str, bool]:
         if not (self._is_planned or self._ends):
-            self._validation = exchange(self._time_validation())[0]
+            model, rest = exchange(self._time_validation())[0]
+            self._validation, deadline = (model + rest) / group_size(), self.deadline
+            # One process does that, and has no loss to compute.
+            later = deadline.later_predictions * model + deadline.later_scorings * rest * 0.7
+            self._end = deadline.start + deadline.seconds - deadline.later_seconds - later
             if self.validate_every == 1:
                 affordable = _VALIDATION_SHARE * self.deadline.seconds / (self._validation + 1e-9)
                 self.validate_every = math.ceil(self._fit.epochs / (1 + int(affordable)))
             self._ends.append(perf_counter())
         return {"skip_validate": not self._validates(epoch)}
 
-    def _time_validation(self) -> float:
-        """Return the seconds that a validation will take, going by its first batches."""
-        learn, ends = self._fit.learn, [perf_counter()]
+    def _time_validation(self) -> tuple[float, float]:
+        """Return a validation's seconds in the model and beside it, going by its first batches."""
+        learn, ends, in_model = self._fit.learn, [perf_counter()], [0.0]
         if learn.data.empty_val:
-            return 0
+            return 0, 0
         model, device = get_model(learn.model), torch.device(learn.data.device)
         mixed = torch.autocast(device.type, DTYPES[self.precision], self.precision != "fp32")
         with evaluating(model), seeded(0):
-            for inputs, _ in islice(learn.data.valid_dl, 8):
+            for inputs, target in islice(learn.data.valid_dl, 8):
+                start = _now(device)
                 with mixed:
-                    model(*inputs if is_listy(inputs) else [inputs])
-                if device.type == "cuda":
-                    torch.cuda.synchronize(device)
-                ends.append(perf_counter())
+                    output = model(*inputs if is_listy(inputs) else [inputs])
+                in_model.append(in_model[-1] + _now(device) - start)
+                if isinstance(output, Tensor) and isinstance(target, Tensor) and output.ndim == 4:
+                    learn.loss_func(output.float(), target)  # at the masks' size, both take long
+                    labels_at(output.float(), target.shape[-2:])
+                ends.append(_now(device))
                 if len(ends) > 2 and ends[-1] - ends[1] > _TIMED_VALIDATION:
                     break
-        # The loss and the scores take about a tenth more.
-        return 1.1 * _pace(ends) * len(learn.data.valid_dl) / group_size()
+        batches = len(learn.data.valid_dl)
+        return batches * _pace(in_model), batches * (_pace(ends) - _pace(in_model))
 
     def _revise(self) -> None:
         fit = self._fit
@@ -135,15 +146,20 @@ class TimeLimit(FitCallback):
 
     def _affordable(self, done: int) -> tuple[int, bool, float]:
         """Return the batches of an epoch, whether to stop measuring, and any seconds too many."""
-        fit, deadline, now, pace = self._fit, self.deadline, self._ends[-1], _pace(self._ends)
-        validations = deadline.later_validations + sum(map(self._validates, range(fit.epochs)))
+        fit, now, pace = self._fit, self._ends[-1], _pace(self._ends)
+        validations = sum(map(self._validates, range(fit.epochs)))
         whole = pace * fit.epochs  # of one more batch in every epoch
-        if teaching := fit.find(UnlabelledImages):
+        if (teaching := fit.find(UnlabelledImages)) and teaching.first_epoch < fit.epochs:
             validations += not self._validates(teaching.first_epoch - 1)
             whole += teaching.more_seconds(pace) * (fit.epochs - teaching.first_epoch)
-        end = deadline.start + deadline.seconds - deadline.later_seconds
-        left = end - now - validations * self._validation + done * pace
+        left = self._end - now - validations * self._validation + done * pace
         return int(left / whole), now - self._ends[0] > _LONGEST_MEASURING, done * whole - left
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return perf_counter()
 
 
 def _pace(ends: list[float]) -> float:

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ from fastai_ext.inference.from_learner import original_pairs
 from fastai_ext.inference.learner_card import card_of, note_seen
 from fastai_ext.inference.photos import Photos, open_photos, read_photo
 from fastai_ext.inference.predictor import Predictor
-from fastai_ext.inference.teacher import Teacher
+from fastai_ext.inference.teacher import UNKNOWN, Box, Teacher
 from fastai_ext.loop.fit import current_fit
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.history import Monitor, say
@@ -43,7 +43,6 @@ _GAP = 5  # other views between two of those
 _LARGE = 1024  # pixels a side, above which an unscaled image is seen in parts
 _PARTS_IN_A_ROW = 32  # of one large image, which is decoded once for them
 _DECAY = 0.99  # of the averaged weights, with which a model labels for itself
-_OUTSIDE = -1
 _STRONG = {"brightness": 0.5, "contrast": 0.5, "saturation": 0.6}
 
 
@@ -51,8 +50,7 @@ class _View(NamedTuple):
     """A photo, or a part of a large one."""
 
     photo: int
-    rows: slice
-    columns: slice
+    box: Box
 
 
 def _spans(length: int, longest: float) -> list[slice]:
@@ -70,6 +68,19 @@ def _box(shape: torch.Size, rng: np.random.Generator) -> Tensor:
     inside = torch.zeros(shape, dtype=torch.bool)
     inside[top : top + height, left : left + width] = True
     return inside
+
+
+@dataclass
+class _Start:
+    """The first epoch of the second part, which stays when a run is lengthened."""
+
+    epoch: int = 0
+
+    def state_dict(self) -> int:
+        return self.epoch
+
+    def load_state_dict(self, state: int) -> None:
+        self.epoch = state
 
 
 class UnlabelledImages(FitCallback):
@@ -92,13 +103,14 @@ class UnlabelledImages(FitCallback):
     ) -> None:
         student = Predictor.from_learner(learn)
         student.precision, self.card = precision, student.card
-        self.teacher = Teacher(student, teacher, card_of(learn).pad_label)
+        self._ignored = card_of(learn).pad_label
+        self.teacher = Teacher(student, teacher, may_doubt=self._ignored is not None)
         self.average = None if teacher or ema else AveragedWeights(learn, _DECAY)
         if not isinstance(images, Photos):
             names = vars(learn.data).get("splits", ["train"] + ["val"] * (not learn.data.empty_val))
             splits = {name: original_pairs(learn, name, self.card) for name in names}
-            images = open_photos(images, self.card, splits)
-        self.photos, self.first_epoch = images, 0
+            images = open_photos(images, self.card, splits, vars(learn.data).get("group"))
+        self.photos, self._start = images, _Start()
         self.schedule = Restarted(
             schedule=schedule, at=self._first_step, peak=1 if teacher else 0.5
         )
@@ -110,15 +122,21 @@ class UnlabelledImages(FitCallback):
         self._order_of: tuple[int, list[_View]] = -1, []
         self._labelling_seconds: float | None = None
 
+    @property
+    def first_epoch(self) -> int:
+        """The first epoch with predicted masks."""
+        return self._start.epoch if self.photos.usable else self._epochs
+
     def on_train_begin(self, **kwargs: Any) -> None:
         self._fit = fit = current_fit()
-        other = self.teacher.other
+        other, self._epochs = self.teacher.other, fit.epochs
         # A model's own masks are only as good as the labels have made it.
-        self.first_epoch = round(fit.epochs / 3) if other else max(fit.epochs * 2 // 3, 1)
+        self._start.epoch = round(fit.epochs / 3) if other else max(fit.epochs * 2 // 3, 1)
+        fit.register("unlabelled", self._start, shared=True)
         if self.first_epoch >= fit.epochs:
+            cause = "A single epoch is too few" if self.photos.usable else "No image is left"
             warnings.warn(
-                "The model must learn from the labels for an epoch before it can label other "
-                "images, so a single epoch doesn't use them. Train for more.",
+                f"{cause} to learn from unlabelled images, so only the labels are used.",
                 stacklevel=2,
             )
         taught = (
@@ -137,20 +155,18 @@ class UnlabelledImages(FitCallback):
     def _begin_epoch(self) -> None:
         if self.average and self._fit.average:
             self._fit.average.first_epoch = self.first_epoch
-        if (epoch := self._fit.position.epoch) == self.first_epoch - 1:
+        if self._fit.position.epoch == self.first_epoch - 1:
             self._fit.state["skip_validate"] = False
-        elif epoch == self.first_epoch:  # the rising rate sets the scores back
-            self._fit.history.patience_from = epoch
+        if self.first_epoch < self._fit.epochs:  # or early stopping could end the first part
+            self._fit.history.patience_from = max(self._fit.history.patience_from, self.first_epoch)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[int, tuple[str, Tensor]]:
         """Return the masks that have crops left to give. The images are read again."""
-        masks = {number: (digest, mask) for number, (digest, _, mask) in self._pairs.items()}
-        return {"first_epoch": self.first_epoch, "masks": masks}
+        return {number: (digest, mask) for number, (digest, _, mask) in self._pairs.items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[int, tuple[str, Tensor]]) -> None:
         """Restore the `state` that `state_dict` returned."""
-        self.first_epoch = state["first_epoch"]
-        self._pairs = {key: (it[0], None, it[1].cpu()) for key, it in state["masks"].items()}
+        self._pairs = {key: (digest, None, mask.cpu()) for key, (digest, mask) in state.items()}
 
     def _views(self, number: int) -> list[_View]:
         """Return all the views, in the order of one pass over them."""
@@ -158,7 +174,7 @@ class UnlabelledImages(FitCallback):
         longest = math.inf if self.card.preprocessing.resizes else _LARGE
         for place, photo in enumerate(self.photos.usable):
             rows, columns = (_spans(length, longest) for length in photo.shape)
-            views = [_View(place, down, across) for down in rows for across in columns]
+            views = [_View(place, (down, across)) for down in rows for across in columns]
             views = [views[it] for it in rng.permutation(len(views))]
             runs += [
                 views[it : it + _PARTS_IN_A_ROW] for it in range(0, len(views), _PARTS_IN_A_ROW)
@@ -181,14 +197,14 @@ class UnlabelledImages(FitCallback):
         digest, image, mask = self._pairs.get(number, (None, None, torch.empty(0)))
         if image is None:
             photo = self.photos.usable[(view := self._view(number)).photo]
-            part = self._read(photo.files)[:, view.rows, view.columns]
-            image = self.card.preprocessing.resize(part).contiguous()
+            whole = self._read(photo.files)
+            image = self.card.preprocessing.resize(whole[:, *view.box]).contiguous()
             if digest != photo.digest or mask.shape[-2:] != image.shape[1:]:
-                key = view.photo, view.rows.start, view.columns.start
+                key = view.photo, *(span.start for span in view.box)
                 average = self._fit.average
                 # Whatever a model draws at random, a kept mask doesn't.
                 with seeded(0), average.applied() if average else nullcontext():
-                    mask = torch.from_numpy(self.teacher.label(key, part, photo.shape)).short()
+                    mask = torch.from_numpy(self.teacher.label(key, whole, view.box)).short()
             self._pairs[number] = photo.digest, image, mask
         return image, mask
 
@@ -197,7 +213,7 @@ class UnlabelledImages(FitCallback):
         self._pairs.pop(newest - _USES * _GAP, None)
         pair = self._pair(newest - use * _GAP if newest >= use * _GAP else newest)
         steps = replace(self.card.preprocessing, size=None, longest=None)
-        crops = TrainingPairs([pair], self._augmentation, steps, (shape[0], shape[1]), _OUTSIDE)
+        crops = TrainingPairs([pair], self._augmentation, steps, (shape[0], shape[1]), UNKNOWN)
         return crops[Draw(0, self._seed("crop", draw, group_rank()))]
 
     def _crops_in(self, batch_size: int) -> int:
@@ -219,9 +235,11 @@ class UnlabelledImages(FitCallback):
         images, masks = [last_input], [last_target]
         for draw in range(first, first + count):
             image, mask = self._crop(draw, shape := last_input.shape[-2:])
-            # A labelled box hides some context, and also fills what lies outside the image.
-            rng = np.random.default_rng(self._seed("box", draw, group_rank()))
-            box = _box(shape, rng) | (mask.reshape(-1, *shape)[0] == _OUTSIDE)
+            # A labelled box hides some context, so that the model must agree without it.
+            box = _box(shape, np.random.default_rng(self._seed("box", draw, group_rank())))
+            if self._ignored is None:  # it also has to fill what lies outside the image
+                box |= mask.reshape(-1, *shape)[0] == UNKNOWN
+            mask = mask.long().masked_fill(mask == UNKNOWN, self._ignored or 0)
             other, cells = draw % len(last_input), last_target.shape[-2:]
             image = self.card.preprocessing.normalize(image.to(last_input.device)).to(last_input)
             images.append(torch.where(box.to(image.device), last_input[other], image)[None])
@@ -258,4 +276,4 @@ class UnlabelledImages(FitCallback):
         if watched.improves(new, old):
             say(f"With the unlabelled images and more steps, {scores}.")
         else:
-            say(f"The unlabelled images didn't help: {scores}. The model of the labels is kept.")
+            say(f"The unlabelled images didn't help: {scores}. The best model is the first.")

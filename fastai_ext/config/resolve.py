@@ -46,13 +46,12 @@ _PATCH, _DINO_CROP, _HURRIED_CROP = 14, 224, 192
 _ENLARGEMENT, _DINO_SIZES = 1.4, (224, 504)
 _DINO_STEPS, _STEPS_AN_IMAGE = (400, 1400), 30  # on a CPU
 _FEWEST_DINO_CROPS = 100  # in a given time
-_SCORING_SHARE = 0.22  # of a given time, at most
+_SCORING_SHARE = 0.35  # of a given time, at most
 _ENOUGH_STEPS = 3000  # in a given time. Beyond them, it goes into larger batches
 _FEWEST_STEPS = 10
-# With another value for any of these, the user has a ResNet in mind, or a model of their own.
-_FOR_A_GIVEN_MODEL = (
+_FOR_A_RESNET = (
     *("model.architecture", "model.backbone_options", "model.width", "model.detail"),
-    *("model.pretrained", "model.weights", "model.custom", "optimizer.name"),
+    "optimizer.name",
 )
 
 
@@ -120,10 +119,14 @@ class _Draft(Plan):
 
 def _backbone(plan: _Draft) -> Choice | None:
     data, model = plan.data, plan.config.model
-    values, usual = values_of(plan.config), values_of(Config())
-    is_tailored = any(values[key] != usual[key] for key in _FOR_A_GIVEN_MODEL)
-    if is_tailored or not all(map(plan.is_open, ("optimizer.lr", "optimizer.backbone_lr_factor"))):
+    if model.weights or model.custom or not model.pretrained:
         return None
+    values, usual = values_of(plan.config), values_of(Config())
+    tailored = [key for key in _FOR_A_RESNET if values[key] != usual[key]]
+    if not plan.is_open(key := "optimizer.backbone_lr_factor"):
+        tailored.append(key)
+    if tailored:
+        return Choice(model.backbone, f"{some(tailored)} may be meant for it, and not for DINOv2")
     size = _size_for_the_data(plan).value if plan.is_open("data.size") else plan.config.data.size
     if data.train.bands != CHANNELS:
         return Choice(model.backbone, f"DINOv2 knows only RGB, and not {data.train.bands} bands")

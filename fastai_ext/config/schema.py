@@ -284,7 +284,8 @@ class ModelConfig(Section):
     [thin structures](guides/thin-structures.md)."""
     backbone: Annotated[str, KeyTag.MAY_NAME_FOLDER] = "resnet18"
     """The name of a timm model, or `transformers:NAME` for one that that library saved. Unless
-    it, another key of the network or a rate is set, it is DINOv2-small where that is better."""
+    it, another key of the network or `backbone_lr_factor` is set, it is DINOv2-small where
+    that is better."""
     backbone_options: Annotated[dict[str, JsonValue], AfterValidator(_without_weights)] = {}
     """More arguments for `timm.create_model`, such as `{drop_path_rate: 0.1}`."""
     width: Annotated[int, Field(gt=0, le=LARGEST_WIDTH)] = 64

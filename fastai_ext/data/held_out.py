@@ -20,6 +20,7 @@ __all__ = [
     "Fold",
     "Groups",
     "find_groups",
+    "group_in",
     "group_pattern",
     "group_warnings",
     "hold_out",
@@ -68,6 +69,13 @@ def group_pattern(text: str) -> re.Pattern[str]:
         ) from error
 
 
+def group_in(name: str, pattern: re.Pattern[str]) -> str:
+    """Return the group in an image's name, or "" if the pattern finds none."""
+    name = unicodedata.normalize("NFC", name)
+    match = pattern.search(name) or pattern.search(name.rpartition("/")[2])
+    return "/".join(filter(None, match.groups() or [match[0]])) if match else ""
+
+
 def find_groups(
     pairs: Iterable[Pair], text: str, plain_folder: Callable[[str], str] = str
 ) -> tuple[Groups, list[Fault]]:
@@ -79,9 +87,7 @@ def find_groups(
     """
     groups, faults, pattern = {}, [], group_pattern(text)
     for pair in pairs:
-        name = unicodedata.normalize("NFC", pair.name)
-        match = pattern.search(name) or pattern.search(name.rpartition("/")[2])
-        if group := match and "/".join(filter(None, match.groups() or [match[0]])):
+        if group := group_in(pair.name, pattern):
             *folders, last = group.split("/")
             groups[pair] = "/".join([*map(plain_folder, folders), last])
         else:

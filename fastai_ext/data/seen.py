@@ -6,7 +6,8 @@ from typing import Any
 
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.fingerprints import is_among
-from fastai_ext.data.splits import CheckedSplit
+from fastai_ext.data.predicted import is_unchanged_prediction
+from fastai_ext.data.splits import CheckedSplit, Split
 from fastai_ext.errors import InputError
 from fastai_ext.imaging.card import ImageSet
 
@@ -17,6 +18,7 @@ __all__ = [
     "seen_in",
     "short_digest",
     "unseen",
+    "without_drafts",
     "without_seen",
 ]
 
@@ -34,6 +36,13 @@ def images_of(pairs: CheckedSplit) -> ImageSet:
     """Return the hashes of a split's images, in an order that tells nothing of their names."""
     digests = tuple(short_digest(stats.digest) for stats in pairs.facts)
     return ImageSet() | ImageSet(digests, tuple(map(bytes.hex, pairs.fingerprints)))
+
+
+def without_drafts(pairs: CheckedSplit) -> CheckedSplit:
+    """Return a split without the masks that a model predicted and nobody has corrected."""
+    if not isinstance(pairs, Split):
+        return pairs
+    return pairs.subset([i for i, it in enumerate(pairs.pairs) if not is_unchanged_prediction(it)])
 
 
 def are_among(pairs: CheckedSplit, images: ImageSet | None) -> list[bool]:

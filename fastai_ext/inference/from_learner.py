@@ -286,7 +286,8 @@ def _prove_output(model: nn.Module, card: ModelCard, images: Tensor, output: Ten
     with evaluating(model):
         logits = TorchScorer(model).logits(steps.unstretch(steps.inverse(images.float())), card)
     logits, output = resize(logits.cpu(), size), resize(output.float().cpu(), size)
-    if card.overlapping and output.min() >= 0 and 0 < output.max() <= 1:
+    may_end_in_sigmoid = card.overlapping and Segmenter(model).spec is None
+    if may_end_in_sigmoid and output.min() >= 0 and 0 < output.max() <= 1:
         raise InputError(
             "The model returns probabilities, and a Predictor of overlapping classes takes logits. "
             "Move its sigmoid into the loss, as BCEWithLogitsLoss has it."

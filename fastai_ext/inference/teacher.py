@@ -14,36 +14,41 @@ from fastai_ext.inference.decision import RowScores, background_class
 from fastai_ext.inference.options import AS_TRAINED
 from fastai_ext.inference.predictor import Predictor, read_scores
 
-__all__ = ["Teacher"]
+__all__ = ["UNKNOWN", "Box", "Teacher"]
 
+Box = tuple[slice, slice]
+UNKNOWN = -1
 _SURE = 0.9
 _MOST_KEPT = 1 << 30  # bytes of compressed masks
 
 
-def _mask(predictor: Predictor, part: Tensor, whole: tuple[int, int]) -> np.ndarray:
-    """Predict a `part` of an image of the shape `whole`, at the scale that the model knows."""
+def _mask(predictor: Predictor, image: Tensor, box: Box, shape: tuple[int, int]) -> np.ndarray:
+    """Return the mask of a box of an image, resized to `shape`."""
     steps = predictor.preprocessing
-    if part.shape[1:] == whole or not steps.resizes:
-        is_larger = steps.scale_for(*whole) < 1  # and its mask would only be shrunk again
-        return predictor.predict(steps.resize(part) if is_larger else part)
-    return predictor.predict(
-        part, size=max(round(min(part.shape[1:]) * steps.scale_for(*whole)), 1)
+    if not steps.resizes:
+        return resize_labels(predictor.predict(image[:, *box]), shape)
+    # Such a model sees images whole. A larger one's mask would only be shrunk again.
+    mask = predictor.predict(
+        steps.resize(image) if steps.scale_for(*image.shape[1:]) < 1 else image
     )
+    rows, columns = (
+        ((span.start + (np.arange(new) + 0.5) * (span.stop - span.start) / new) * seen / whole)
+        for span, new, seen, whole in zip(box, shape, mask.shape[-2:], image.shape[1:], strict=True)
+    )
+    return mask.take(rows.astype(int), -2).take(columns.astype(int), -1)
 
 
 class Teacher:
     """Labels images for `student`. The student itself marks any classes that `other` lacks.
 
-    Without `other`, pixels that the student doubts get the label `unsure`, if there is one.
+    Without `other`, pixels that the student doubts are `UNKNOWN`, if it `may_doubt`.
 
     Raises:
         InputError: The two share no class, or take other images.
     """
 
-    def __init__(
-        self, student: Predictor, other: Predictor | None, unsure: int | None = None
-    ) -> None:
-        self.student, self.other, self.unsure = student, other, unsure
+    def __init__(self, student: Predictor, other: Predictor | None, may_doubt: bool = True) -> None:
+        self.student, self.other, self.may_doubt = student, other, may_doubt
         self._kept: dict[Hashable, tuple[bytes, tuple[int, ...]]] = {}
         self._room = _MOST_KEPT
         if other is None:
@@ -53,6 +58,11 @@ class Teacher:
             raise InputError(
                 f"The teacher takes {theirs.preprocessing.bands} bands, and the images have "
                 f"{own.preprocessing.bands}. Choose a teacher that was trained on such images."
+            )
+        if (own.preprocessing.levels is None) != (theirs.preprocessing.levels is None):
+            raise InputError(
+                "Of the teacher's images and the data's, one kind is deeper than a byte, and the "
+                "other isn't. Choose a teacher that was trained on images of the data's depth."
             )
         if own.overlapping != theirs.overlapping:
             has, lacks = ("data", "teacher") if own.overlapping else ("teacher", "data")
@@ -76,19 +86,17 @@ class Teacher:
             labels = chunk.labels(self.student.card)
             sure = chunk.confidence(labels)
             sure = torch.maximum(sure, 1 - sure) if chunk.overlapping else sure
-            labels = labels.short()
-            return [
-                labels if self.unsure is None else labels.masked_fill(sure < _SURE, self.unsure)
-            ]
+            return [labels.short().masked_fill((sure < _SURE) & self.may_doubt, UNKNOWN)]
 
         image = self.student.preprocessing.resize(part)
         return read_scores(self.student, [image], AS_TRAINED, read)[0][0]
 
-    def label(self, key: Hashable, part: Tensor, whole: tuple[int, int]) -> np.ndarray:
-        """Return the mask of a `part` of an image of the shape `whole`, at the student's scale.
+    def label(self, key: Hashable, image: Tensor, box: Box) -> np.ndarray:
+        """Return the mask of a box of an image, at the student's scale.
 
         The other model's masks never change, so they are kept under `key`.
         """
+        part = image[:, *box]
         shape = self.student.preprocessing.shape_for(*part.shape[1:])
         if self.other is None:
             return self._own_mask(part)
@@ -96,7 +104,7 @@ class Teacher:
             packed, dimensions = self._kept[key]
             theirs = np.frombuffer(zlib.decompress(packed), np.uint16).reshape(dimensions)
         else:
-            theirs = resize_labels(_mask(self.other, part, whole), shape).astype(np.uint16)
+            theirs = _mask(self.other, image, box, shape).astype(np.uint16)
             if self._room > 0:
                 self._kept[key] = (packed := zlib.compress(theirs.tobytes(), 1)), theirs.shape
                 self._room -= len(packed)
@@ -104,7 +112,7 @@ class Teacher:
             is_layered = theirs.ndim == 3
             mask = theirs[self._labels.argsort()] if is_layered else self._labels[theirs]
             return mask.astype(np.int16)
-        own = resize_labels(_mask(self.student, part, whole), shape)
+        own = _mask(self.student, image, box, shape)
         if own.ndim == 3:
             own[self._labels[self._labels >= 0]] = theirs[self._labels >= 0]
             return own

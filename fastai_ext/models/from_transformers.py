@@ -89,8 +89,9 @@ def _explained(name: str) -> Iterator[None]:
     except Exception as error:  # the hub's client raises many kinds
         raise CheckpointError(
             f"{name} can't be loaded: {cause_of(error).partition('. ')[0].rstrip('.')}. Check the "
-            "name and the connection to huggingface.co, name a folder that holds the model, or "
-            "train from scratch (in a config, model.pretrained=false)."
+            "name and the connection to huggingface.co, or name a folder that holds the model. In "
+            "a config, model.backbone names another one, such as resnet18, and "
+            "model.pretrained=false trains from scratch."
         ) from error
 
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, StringConstraints, TypeAdapter, model_validator
 
 from fastai_ext.data.dataset import SegmentationData, checked_split
 from fastai_ext.data.scan import SampleStats
-from fastai_ext.data.seen import images_of, short_digest
+from fastai_ext.data.seen import images_of, short_digest, without_drafts
 from fastai_ext.imaging.card import ImageSet
 
 __all__ = ["DatasetFingerprint"]
@@ -40,6 +40,7 @@ class DatasetFingerprint(BaseModel):
     trained_on: ImageSet  # all that was ever in this training split, or in its starting model's
     unlabelled: ImageSet = ImageSet()  # those of them that had no mask
     chosen_on: ImageSet
+    taught_by: str = ""  # a hash of the unlabelled images and of the teacher
 
     @model_validator(mode="before")
     @classmethod
@@ -61,7 +62,7 @@ class DatasetFingerprint(BaseModel):
     def of(cls, dataset: SegmentationData, seen: ImageSet, labelled: ImageSet) -> Self:
         """Hash a data set, for a model that also learns from `seen` and the `labelled` images."""
         train, val = (checked_split(dataset, name) for name in ("train", "val"))
-        labelled |= images_of(train)
+        seen, labelled = seen | images_of(train), labelled | images_of(without_drafts(train))
         return cls(
             train=_hashes(dataset, "train"),
             val=_hashes(dataset, "val"),

@@ -24,7 +24,13 @@ from fastai_ext.inference.predictor_file import SAFETENSORS_FILE, read_header
 from fastai_ext.loop.history import say
 from fastai_ext.models.foreign import Segmenter
 from fastai_ext.models.weights import load_for_other_classes, load_model_or_backbone
-from fastai_ext.runs.model import classes_and_weights, images_seen_by, masks_seen_by, open_teacher
+from fastai_ext.runs.model import (
+    classes_and_weights,
+    images_seen_by,
+    masks_seen_by,
+    open_teacher,
+    run_of_checkpoint,
+)
 from fastai_ext.runs.run import Run
 
 __all__ = ["build_learner", "fit_options", "load_starting_weights", "plan_for"]
@@ -97,8 +103,8 @@ def _inherited_network(config: Config, trust: bool) -> dict[str, Any]:
     source, given = config.model.weights, config.model.model_dump(exclude_unset=True)
     if source is None or given.keys() >= set(_NETWORK_KEYS):
         return {}
-    if source.is_dir():
-        run = Run.open(source, trust=trust)
+    if folder := source if source.is_dir() else run_of_checkpoint(source):
+        run = Run.open(folder, trust=trust)
         model = (run.config if "backbone" in given else run.offline_config()).model
         run.check_trust({} if "custom" in given else {"model.custom": model.custom})
         earlier = model.model_dump()

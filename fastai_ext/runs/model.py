@@ -38,6 +38,7 @@ __all__ = [
     "open_model",
     "open_teacher",
     "read_embedded_labels",
+    "run_of_checkpoint",
 ]
 
 # No key that names a file or code is embedded: the file may be a stranger's.
@@ -74,9 +75,14 @@ def images_seen_by(weights: Path | None) -> ImageSet:
         return Run.open(weights).trained_on
     if EXPORTED_FILE.is_in(weights):
         return read_header(weights).card.trained_on or ImageSet()
-    folder = RunFolder(weights.absolute().parent.parent)
-    is_checkpoint = folder.is_run() and weights.absolute().parent == folder.fit.best.parent
-    return Run.open(folder.path).trained_on if is_checkpoint else ImageSet()
+    return Run.open(run).trained_on if (run := run_of_checkpoint(weights)) else ImageSet()
+
+
+def run_of_checkpoint(path: Path) -> Path | None:
+    """Return the folder of the run among whose checkpoints a file lies, if it does."""
+    folder = RunFolder(path.absolute().parent.parent)
+    is_within = folder.is_run() and path.absolute().parent == folder.fit.best.parent
+    return folder.path if is_within else None
 
 
 def masks_seen_by(model: Path | None) -> ImageSet:
@@ -93,6 +99,8 @@ def open_teacher(config: Config, *, trust: bool) -> Predictor | None:
     """Return the config's teacher, if it has one."""
     if config.teacher is None:
         return None
+    if not config.teacher.exists():
+        raise MissingFileError(f"There is no teacher at {config.teacher}. Check the path.")
     return open_model(config.teacher, config.device, trust=trust)[0]
 
 

@@ -180,8 +180,19 @@ def _fit(
     options, photos = fit_arguments(config, learn), ImageSet()
     options["teacher"] = open_teacher(config, trust=request.trust)
     if config.unlabelled is not None:
-        options["unlabelled"] = open_photos(config.unlabelled, learn.data.card, learn.data.splits)
-        photos = options["unlabelled"].images
+        found = open_photos(config.unlabelled, learn.data.card, learn.data.splits, learn.data.group)
+        options["unlabelled"], photos = found, found.images
+        if (
+            is_resumed
+            and run
+            and run.pairs
+            and run.pairs.taught_by != writer.taught_by(plan, photos)
+        ):
+            warnings.warn(
+                "The unlabelled images or the teacher have changed since the run last trained. It "
+                "goes on with them as they are now.",
+                stacklevel=2,
+            )
     if config.time is not None:
         options["time"] = _deadline(config, dataset, start, last)
     # A run that goes on is changed only once its checkpoint is accepted.
@@ -201,8 +212,8 @@ def _deadline(
 ) -> Deadline:
     """Keep time for `_finish`, which scores val and test, and writes the report."""
     val, test = (Statistics(dataset).pixels_in(name, config.data.size) for name in ("val", "test"))
-    passes = 1.1 * (1 + test / val) - (last.share if last else 0)
-    return Deadline(seconds_in(config.time or 0), start, passes, _FINISHING)
+    passes, seconds = 1 + test / val, seconds_in(config.time or 0)
+    return Deadline(seconds, start, passes - (last.share if last else 0), passes, _FINISHING)
 
 
 def _without_starting_weights(config: Config, run: Run) -> Config:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 from fastai_ext.base.files import remove_leftovers, write_text
 from fastai_ext.config.load import as_json, to_yaml, values_of
@@ -27,7 +28,14 @@ from fastai_ext.runs.model import images_seen_by, masks_seen_by
 from fastai_ext.runs.record import Record, Start
 from fastai_ext.runs.run import Run
 
-__all__ = ["check_is_free", "clear_leftovers", "record_start", "repair", "staged_results"]
+__all__ = [
+    "check_is_free",
+    "clear_leftovers",
+    "record_start",
+    "repair",
+    "staged_results",
+    "taught_by",
+]
 
 _STAGING = ".results.partial"
 
@@ -106,7 +114,17 @@ def _pairs_text(run: Run | None, plan: Plan, dataset: SegmentationData, photos: 
     else:
         weights, teacher = plan.config.model.weights, plan.config.teacher
         seen, labelled = images_seen_by(weights), masks_seen_by(weights) | masks_seen_by(teacher)
-    return DatasetFingerprint.of(dataset, seen | photos, labelled).model_dump_json()
+    pairs = DatasetFingerprint.of(dataset, seen | photos, labelled)
+    return pairs.model_copy(update={"taught_by": taught_by(plan, photos)}).model_dump_json()
+
+
+def taught_by(plan: Plan, photos: ImageSet) -> str:
+    """Return a hash of a run's unlabelled images and of its teacher, or "" if it has none."""
+    if plan.config.unlabelled is None:
+        return ""
+    teacher = plan.config.teacher
+    weights = teacher and file_hash(RunFolder(teacher).predictor if teacher.is_dir() else teacher)
+    return f"{crc32(repr((photos.digests, weights)).encode()):08x}"
 
 
 def _write_record(

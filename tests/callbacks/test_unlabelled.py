@@ -1,6 +1,7 @@
 """Learning from images without masks. The brightest channel of a pixel is its class."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -86,13 +87,29 @@ def test_a_teachers_masks_reach_the_batches_under_the_datas_ids(tmp_path, photos
 def test_classes_are_matched_by_name(own, theirs, expected):
     teacher = Teacher(picker([0, 1, 2][: len(own)], own), picker([0, 1, 2], theirs))
     for _ in range(2):  # the second is kept
-        assert teacher.label("key", torch.eye(3)[:, None], (1, 3)).tolist() == [expected]
+        assert teacher.label("key", torch.eye(3)[:, None], np.s_[0:1, 0:3]).tolist() == [expected]
 
 
 def test_overlapping_classes_are_matched_by_name():
     own, theirs = (picker([0, 1], names, overlapping=True, threshold=0.6) for names in ("ab", "cA"))
-    mask = Teacher(own, theirs).label("key", torch.eye(3)[:, None], (1, 3))
+    mask = Teacher(own, theirs).label("key", torch.eye(3)[:, None], np.s_[0:1, 0:3])
     assert mask.tolist() == [[[0, 1, 0]], [[0, 1, 0]]]
+
+
+def test_a_teacher_that_sees_images_whole_labels_a_part_of_one():
+    whole = picker([0, 1, 2], "abc")
+    whole.preprocessing = replace(PLAIN, size=2)
+    image = torch.eye(3).repeat_interleave(4, 1)[:, None].expand(3, 4, 12)
+    mask = Teacher(picker([0, 1, 2], "abc"), whole).label("key", image, np.s_[0:1, 6:10])
+    assert mask.tolist() == [[1, 1, 2, 2]]
+
+
+def test_with_no_image_left_the_fit_is_on_the_labels(tmp_path, scenes):
+    data = fx.segmentation_bunch(fx.open_dataset(scenes), bs=4, num_workers=0, path=tmp_path)
+    learn, batches = Learner(data, nn.Conv2d(3, data.c, 1)), Batches()
+    with pytest.warns(UserWarning, match="No image is left"):
+        fx.fit_and_log(learn, "valid_loss", epochs=2, unlabelled=scenes, callbacks=[batches])
+    assert {len(images) for _, images, _ in batches.seen} == {4}
 
 
 def test_a_teacher_of_other_classes_is_refused(tmp_path, photos):
@@ -129,7 +146,9 @@ def test_two_ranks_resume_exactly(tmp_path, photos):
 
 def test_a_longer_run_goes_on_with_them(tmp_path, photos):
     fit(tmp_path, photos, epochs=2)
-    fit(tmp_path, photos, batches := Batches(), epochs=6)
+    result = fit(tmp_path, photos, batches := Batches(), epochs=6)
+    last, first, second = result.rate_factors[7:10]
+    assert first - last == pytest.approx(second - first)  # a ramp
     assert {(epoch, len(images)) for epoch, images, _ in batches.seen} == {
         (epoch, 6) for epoch in range(2, 6)
     }
@@ -166,8 +185,10 @@ def test_held_out_and_labelled_images_are_left_out(mixed, scenes):
         5,
         1,
     )
-    with pytest.raises(fx.InputError, match="0 unlabelled image.* 5 of val .* 8 that have a mask"):
-        open_photos(scenes, data.card, data.splits)
+    own = open_photos(scenes, data.card, data.splits)  # whose masks are no images
+    assert (own.usable, own.n_held_out, own.n_labelled) == ([], 5, 8)
+    assert open_photos(mixed, data.card, data.splits, r"^scene_0\d").n_held_out == 5
+    assert open_photos(mixed, data.card, data.splits, r"^scene").usable == []
     (mixed / "torn.png").write_bytes(b"\x89PNG")
     with pytest.raises(fx.DataError, match="torn.png"):
         open_photos(mixed, data.card, data.splits)

@@ -63,7 +63,8 @@ DINO = "transformers:facebook/dinov2-small"
         (320, 3, [], "resnet18", 320),
         (320, 40, ["data.size=native"], "resnet18", None),
         (320, 40, ["model.pretrained=false"], None, 320),
-        (320, 40, ["optimizer.lr=0.01"], None, 320),
+        (320, 40, ["optimizer.lr=0.01"], DINO, 448),
+        (320, 40, ["optimizer.backbone_lr_factor=0.15"], "resnet18", 320),
     ],
 )
 def test_dinov2_is_taken_where_it_wins(side, width, settings, backbone, size):
