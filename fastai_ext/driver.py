@@ -162,8 +162,8 @@ def fit_and_log(
         pct_start: The fraction of one-cycle's steps in which the rate rises.
         mode: "min" or "max". "auto" asks the metric, or else goes by the column's name.
         resume: Continue from the newest whole checkpoint, or start if there is none. With more
-            `epochs` than before, it lengthens the run, and the rate ramps up to at most half of
-            `lr` before it falls again.
+            `epochs` than before, it lengthens the run. The rate then rises to at most half of
+            `lr`, or to what the old schedule still had ahead, before it falls again.
         keep: The checkpoints to keep: the last N, "every:N", "powers_of_two" or "all".
         seed: Seeds the generators, the shuffling and the augmentation.
         callbacks: More callbacks, for this fit only.

@@ -68,9 +68,6 @@ def _row(key: str, field: FieldInfo) -> str:
         value = field.get_default(call_default_factory=True)
         default = _code(adapter.dump_python(value, mode="json"))
     description = " ".join((field.description or "").split())
-    description = description.replace(
-        "guides/thin-structures.md", "command-line.md#thin-structures"
-    )
     cells = (
         f"`{key}`",
         _allowed(adapter.json_schema()),

@@ -38,8 +38,9 @@ from fastai_ext.schedules import Restarted
 
 __all__ = ["UnlabelledImages"]
 
-_USES = 4  # crops from each predicted mask, so that predicting is the smaller part of the work
-_GAP = 5  # other views between two of those
+# Predicting must stay the smaller part of the work, and a teacher is slower than its student.
+_OWN_USES, _TEACHER_USES = 4, 16  # crops from each mask
+_IN_USE = 32  # views at a time
 _LARGE = 1024  # pixels a side, above which an unscaled image is seen in parts
 _PARTS_IN_A_ROW = 32  # of one large image, which is decoded once for them
 _DECAY = 0.99  # of the averaged weights, with which a model labels for itself
@@ -117,6 +118,7 @@ class UnlabelledImages(FitCallback):
         own = vars(learn.data.train_ds).get("pairs")
         usual = own.augmentation if isinstance(own, TrainingPairs) else Augmentation()
         self._augmentation = replace(usual.for_classes(self.card.classes), **_STRONG)  # type: ignore[arg-type]
+        self._uses = _TEACHER_USES if teacher else _OWN_USES
         self._read = lru_cache(1)(partial(read_photo, card=self.card))
         self._pairs: dict[int, tuple[str, Tensor | None, Tensor]] = {}  # by the view's number
         self._order_of: tuple[int, list[_View]] = -1, []
@@ -161,7 +163,9 @@ class UnlabelledImages(FitCallback):
             self._fit.history.patience_from = max(self._fit.history.patience_from, self.first_epoch)
 
     def state_dict(self) -> dict[int, tuple[str, Tensor]]:
-        """Return the masks that have crops left to give. The images are read again."""
+        """Return the masks that have crops left to give. A teacher would give the same again."""
+        if self.teacher.is_fixed:
+            return {}
         return {number: (digest, mask) for number, (digest, _, mask) in self._pairs.items()}
 
     def load_state_dict(self, state: dict[int, tuple[str, Tensor]]) -> None:
@@ -209,9 +213,9 @@ class UnlabelledImages(FitCallback):
         return image, mask
 
     def _crop(self, draw: int, shape: torch.Size) -> tuple[Tensor, Tensor]:
-        newest, use = divmod(draw, _USES)
-        self._pairs.pop(newest - _USES * _GAP, None)
-        pair = self._pair(newest - use * _GAP if newest >= use * _GAP else newest)
+        (newest, use), gap = divmod(draw, self._uses), _IN_USE // self._uses
+        self._pairs.pop(newest - _IN_USE, None)
+        pair = self._pair(newest - use * gap % (newest + 1))
         steps = replace(self.card.preprocessing, size=None, longest=None)
         crops = TrainingPairs([pair], self._augmentation, steps, (shape[0], shape[1]), UNKNOWN)
         return crops[Draw(0, self._seed("crop", draw, group_rank()))]
@@ -259,7 +263,7 @@ class UnlabelledImages(FitCallback):
                 del self._pairs[number]
         loader, fit = self._fit.learn.data.train_dl, self._fit
         count = self._crops_in(loader.batch_size)
-        share = count / _USES  # of a mask, for each batch
+        share = count / self._uses  # of a mask, for each batch
         if self.teacher.other:
             batches = (fit.epochs - self.first_epoch) * len(loader) * group_size()
             share = min(share, len(self._order_of[1]) / batches)

@@ -68,7 +68,10 @@ def _unseen_training_split(data: OpenedData, model: TrainedModel) -> OpenedData:
 def _table(rows: list[AuditRow], split: str) -> str:
     disputed = [row for row in rows if row.label is not None]
     if not disputed:
-        return f"The model disputes no region in the {len(rows)} {split} pairs."
+        advice = " If it has learnt them by heart, audit a split that it hasn't seen: --split val."
+        return f"The model disputes no region in the {len(rows)} {split} pairs." + advice * (
+            split == "train"
+        )
     cells = [["image", "suspicion", "% disputed", "likeliest change"]]
     for row in disputed[:_SUSPECTS_SHOWN]:
         change = f"{short(row.label)} -> {short(row.predicted)}"

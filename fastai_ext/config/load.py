@@ -93,7 +93,7 @@ def overridden_values(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def load_config(path: PathLike | None = None, overrides: Sequence[str] = ()) -> Config:
-    """Read and check the settings of a run. docs/config.md lists the keys.
+    """Read and check the settings of a run. The manual lists them under "Config keys".
 
     Args:
         path: A YAML file. Paths in it are relative to its folder. None starts from the defaults.

@@ -1,6 +1,6 @@
 """Every key of a config file, with its type, default, description and tags.
 
-docs/config.md is generated from these fields, by `tools/config_reference.py`.
+docs/config.md is generated from these fields, by `python -m tools`.
 """
 
 from collections.abc import Iterator
@@ -74,8 +74,8 @@ class KeyTag(Enum):
     TEXT = "On the command line it is taken as typed, and not as YAML, unless it is in quotes."
     FREE_ON_RESUME = "It may change when a run resumes, because it doesn't alter what is learnt."
     FREE_IF_SET = "It may change when a run resumes, if you set it. Left out, it is the run's."
-    FOR_OPEN_DATASET = "It is passed to [`open_dataset`](data.md#options) under the same name."
-    FOR_FIT_AND_LOG = "It is passed to [`fit_and_log`](training.md#options) under the same name."
+    FOR_OPEN_DATASET = "It is passed to `open_dataset` under the same name."
+    FOR_FIT_AND_LOG = "It is passed to `fit_and_log` under the same name."
 
 
 def _valid_keep(keep: Keep) -> Keep:
@@ -281,7 +281,7 @@ class ModelConfig(Section):
     architecture: str = "auto"
     """`upernet`, `unet`, or `smp:NAME` for a network of segmentation_models_pytorch, such as
     `smp:FPN`, which needs the `smp` extra. `auto` is `upernet`, or `unet` for
-    [thin structures](guides/thin-structures.md)."""
+    [thin structures](command-line.md#thin-structures)."""
     backbone: Annotated[str, KeyTag.MAY_NAME_FOLDER] = "resnet18"
     """The name of a timm model, or `transformers:NAME` for one that that library saved. Unless
     it, another key of the network or `backbone_lr_factor` is set, it is DINOv2-small where

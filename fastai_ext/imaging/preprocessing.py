@@ -122,7 +122,7 @@ class Preprocessing:
             A `Predictor` doesn't shrink a far larger image unless it is told to.
         byte_white: What a byte's 255 is in the units of `levels`. It is 4095 / 65535 for a set
             that has 8-bit images beside 12-bit ones.
-        early_tiffs: Don't invert deep TIFFs that are white at zero, as 0.2 didn't.
+        early_tiffs: Don't invert deep TIFFs that are white at zero, for a model trained so.
     """
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)

@@ -81,6 +81,11 @@ class Teacher:
         self._labels = np.array([unknown if label is None else label for label in labels])
         self._lacking = sorted({*range(len(own.classes))} - {*self._labels})
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the student has no part in the masks, so that they never change."""
+        return self.other is not None and not self._lacking and bool(self._labels.min() >= 0)
+
     def _own_mask(self, part: Tensor) -> np.ndarray:
         def read(chunk: RowScores) -> list[Tensor]:
             labels = chunk.labels(self.student.card)
@@ -108,7 +113,7 @@ class Teacher:
             if self._room > 0:
                 self._kept[key] = (packed := zlib.compress(theirs.tobytes(), 1)), theirs.shape
                 self._room -= len(packed)
-        if not self._lacking and self._labels.min() >= 0:
+        if self.is_fixed:
             is_layered = theirs.ndim == 3
             mask = theirs[self._labels.argsort()] if is_layered else self._labels[theirs]
             return mask.astype(np.int16)

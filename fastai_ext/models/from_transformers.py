@@ -14,7 +14,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 from timm.models import adapt_input_conv, load_state_dict
 from torch import Tensor
 
@@ -103,15 +104,16 @@ def _files(name: str, pattern: str) -> list[Path]:
 
 
 def _settings(name: str, file: str) -> dict[str, Any]:
-    with _explained(name):
-        return next((json.loads(path.read_bytes()) for path in _files(name, file)), {})
+    place = name.removeprefix(PREFIX)
+    path = Path(place, file) if Path(place).is_dir() else Path(hf_hub_download(place, file))
+    return json.loads(path.read_bytes())
 
 
 def _normalisation(name: str) -> dict[str, list[float]]:
     try:
         settings = _settings(name, "preprocessor_config.json")
         return {"mean": list(settings["image_mean"]), "std": list(settings["image_std"])}
-    except KeyError:
+    except (FileNotFoundError, EntryNotFoundError, KeyError):
         warnings.warn(
             f"{name} has no image_mean and image_std in a preprocessor_config.json, so it gets "
             "the normalisation that is usual for its family.",
@@ -122,7 +124,8 @@ def _normalisation(name: str) -> dict[str, list[float]]:
 
 def timm_arguments(name: str) -> tuple[str, dict[str, Any]]:
     """Return the timm model and its options, as JSON values, that equal `transformers:NAME`."""
-    config = SimpleNamespace(**_UNSAID | _settings(name, "config.json"))
+    with _explained(name):
+        config = SimpleNamespace(**_UNSAID | _settings(name, "config.json"))
     if config.model_type not in _FAMILIES:
         raise InputError(
             f"{name} is of the type {config.model_type}, and only {some(_FAMILIES, 4)} are read "

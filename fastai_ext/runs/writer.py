@@ -58,7 +58,11 @@ def clear_leftovers(folder: RunFolder) -> None:
 
 
 def record_start(
-    folder: RunFolder, run: Run | None, plan: Plan, dataset: SegmentationData, photos: ImageSet
+    folder: RunFolder,
+    run: Run | None,
+    plan: Plan,
+    dataset: SegmentationData,
+    photos: ImageSet,
 ) -> None:
     """Begin a run, or make the `run` that is there unfinished. `photos` have no masks."""
     pairs = _pairs_text(run, plan, dataset, photos)  # while its predictor is still there

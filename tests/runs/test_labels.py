@@ -10,6 +10,7 @@ from PIL import Image
 import fastai_ext as fx
 from fastai_ext.config.data import open_data
 from fastai_ext.config.plan import Plan
+from fastai_ext.imaging.card import ImageSet
 from fastai_ext.runs.folder import RunFolder
 from fastai_ext.runs.run import Run
 from fastai_ext.runs.writer import record_start
@@ -23,7 +24,7 @@ def begin(root, files):
     """Return the folder of a run that has begun on one pair in each split."""
     write(root / "data", {"images/train/a.png": None, "images/val/a.png": None, **files})
     folder, config = RunFolder(root / "run"), fx.load_config(None, [f"data.path={root / 'data'}"])
-    record_start(folder, None, Plan(config, {}, {}), open_data(config))
+    record_start(folder, None, Plan(config, {}, {}), open_data(config), ImageSet())
     folder.fit.best.touch()
     return folder
 
