@@ -1,5 +1,6 @@
 """Resuming at either end of an epoch of 10,000 batches, and what a save costs."""
 
+import copy
 import io
 import statistics
 import time
@@ -17,9 +18,8 @@ from torch.utils.data import TensorDataset
 
 import fastai_ext as fx
 from benchmarks.measure import Setting, race, report
-from fastai_ext.base.files import atomic_write
 
-BATCHES, SAVES = 10_000, 6
+BATCHES, SAVES = 10_000, 4
 
 
 class Preempted(Exception):
@@ -47,6 +47,7 @@ class Pauses(Callback):
     def on_batch_begin(self, epoch: int, num_batch: int, train: bool, **kwargs: Any) -> None:
         if train and epoch and num_batch:
             self.seconds.append(time.perf_counter() - self.ended)
+        time.sleep(1.5)  # as many steps would, so that the earlier save is done
 
 
 def make_learner(model: nn.Module, path: Path, batches: int, size: int) -> Learner:
@@ -80,15 +81,12 @@ def time_saving(scratch: Path, ema: float | None) -> None:
         result = fx.fit_and_log(
             learn, "epoch", epochs=2, mode="min", checkpoint_every=1, ema=ema, callbacks=[pauses]
         )
-    content = result.checkpoint_paths[-1].read_bytes()  # it too holds an earlier best model
-
-    def write() -> None:
-        with atomic_write(scratch / "bytes") as file:
-            file.write(content)
-
-    figures = {"save": 1000 * statistics.median(pauses.seconds), **race({"bare write": write}, 5)}
-    what = f"UPerNet on ResNet-18 with Adam, ema={ema}, {len(content) / 2**20:.0f} MB"
-    report(what, figures, ("save", "bare write"))
+    state = learn.model.state_dict(), learn.opt.opt.state_dict()
+    copying = race({"copying the state": partial(copy.deepcopy, state)}, 5)
+    figures = {"standing still": 1000 * statistics.median(pauses.seconds), **copying}
+    size = result.checkpoint_paths[-1].stat().st_size  # it also holds an earlier best model
+    what = f"UPerNet on ResNet-18 with Adam, ema={ema}, {size / 2**20:.0f} MB"
+    report(what, figures, ("standing still", "copying the state"))
 
 
 def run(setting: Setting) -> None:

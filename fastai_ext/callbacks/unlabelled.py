@@ -3,11 +3,8 @@
 import math
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from time import perf_counter
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,19 +14,18 @@ from torch import Tensor
 from fastai_ext.base.devices import Precision
 from fastai_ext.base.distributed import group_rank, group_size, leads_group
 from fastai_ext.base.files import PathLike
-from fastai_ext.base.rng import derive_seed, seeded
+from fastai_ext.base.rng import derive_seed
 from fastai_ext.callbacks.averaging import AveragedWeights
 from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.data.loading.pipeline import TrainingPairs
-from fastai_ext.data.loading.sampling import Draw
 from fastai_ext.errors import InputError
-from fastai_ext.imaging.card import ImageSet
 from fastai_ext.imaging.preprocessing import resize_labels
 from fastai_ext.inference.from_learner import original_pairs
 from fastai_ext.inference.learner_card import card_of, note_seen
-from fastai_ext.inference.photos import Photos, open_photos, read_photo
+from fastai_ext.inference.photos import Photos, open_photos
+from fastai_ext.inference.predicted_crops import PredictedCrops
 from fastai_ext.inference.predictor import Predictor
-from fastai_ext.inference.teacher import UNKNOWN, Box, Teacher
+from fastai_ext.inference.teacher import UNKNOWN, Teacher
 from fastai_ext.loop.fit import current_fit
 from fastai_ext.loop.handler import FitCallback
 from fastai_ext.loop.history import Monitor, say
@@ -38,25 +34,7 @@ from fastai_ext.schedules import Restarted
 
 __all__ = ["UnlabelledImages"]
 
-# Predicting must stay the smaller part of the work, and a teacher is slower than its student.
-_OWN_USES, _TEACHER_USES = 4, 16  # crops from each mask
-_IN_USE = 32  # views at a time
-_LARGE = 1024  # pixels a side, above which an unscaled image is seen in parts
-_PARTS_IN_A_ROW = 32  # of one large image, which is decoded once for them
 _DECAY = 0.99  # of the averaged weights, with which a model labels for itself
-_STRONG = {"brightness": 0.5, "contrast": 0.5, "saturation": 0.6}
-
-
-class _View(NamedTuple):
-    """A photo, or a part of a large one."""
-
-    photo: int
-    box: Box
-
-
-def _spans(length: int, longest: float) -> list[slice]:
-    ends = np.linspace(0, length, max(math.ceil(length / longest), 1) + 1).astype(int).tolist()
-    return list(map(slice, ends, ends[1:]))
 
 
 def _box(shape: torch.Size, rng: np.random.Generator) -> Tensor:
@@ -117,12 +95,7 @@ class UnlabelledImages(FitCallback):
         )
         own = vars(learn.data.train_ds).get("pairs")
         usual = own.augmentation if isinstance(own, TrainingPairs) else Augmentation()
-        self._augmentation = replace(usual.for_classes(self.card.classes), **_STRONG)  # type: ignore[arg-type]
-        self._uses = _TEACHER_USES if teacher else _OWN_USES
-        self._read = lru_cache(1)(partial(read_photo, card=self.card))
-        self._pairs: dict[int, tuple[str, Tensor | None, Tensor]] = {}  # by the view's number
-        self._order_of: tuple[int, list[_View]] = -1, []
-        self._labelling_seconds: float | None = None
+        self.crops = PredictedCrops(images, self.teacher, usual)
 
     @property
     def first_epoch(self) -> int:
@@ -141,11 +114,11 @@ class UnlabelledImages(FitCallback):
                 f"{cause} to learn from unlabelled images, so only the labels are used.",
                 stacklevel=2,
             )
-        taught = (
-            (other.card.trained_on or ImageSet()) - other.card.unlabelled if other else ImageSet()
-        )
-        note_seen(self.teacher.student.model, taught)
+        if other and other.card.trained_on:  # their masks reach the student through the teacher
+            note_seen(self.teacher.student.model, other.card.trained_on - other.card.unlabelled)
         note_seen(self.teacher.student.model, self.photos.images, has_masks=False)
+        fit.register("predicted masks", self.crops)
+        fit.at("epoch_begin", Order.FIRST, self._prepare_crops)
         fit.at("epoch_begin", Order.TARGET, self._begin_epoch)
         if leads_group():
             say(str(self.photos))
@@ -154,71 +127,18 @@ class UnlabelledImages(FitCallback):
         batches = len(self._fit.learn.data.train_dl)
         return self.first_epoch * math.ceil(batches / self._fit.batches_per_step)
 
+    def _prepare_crops(self) -> None:
+        """Take what other callbacks have set up, or a checkpoint has restored, since the start."""
+        self.crops.seed = self._fit.shared_parts["batches"].state_dict()["seed"]
+        if average := self._fit.average:
+            self.crops.labelling = average.applied
+            average.first_epoch = self.first_epoch if self.average else 0
+
     def _begin_epoch(self) -> None:
-        if self.average and self._fit.average:
-            self._fit.average.first_epoch = self.first_epoch
         if self._fit.position.epoch == self.first_epoch - 1:
             self._fit.state["skip_validate"] = False
         if self.first_epoch < self._fit.epochs:  # or early stopping could end the first part
             self._fit.history.patience_from = max(self._fit.history.patience_from, self.first_epoch)
-
-    def state_dict(self) -> dict[int, tuple[str, Tensor]]:
-        """Return the masks that have crops left to give. A teacher would give the same again."""
-        if self.teacher.is_fixed:
-            return {}
-        return {number: (digest, mask) for number, (digest, _, mask) in self._pairs.items()}
-
-    def load_state_dict(self, state: dict[int, tuple[str, Tensor]]) -> None:
-        """Restore the `state` that `state_dict` returned."""
-        self._pairs = {key: (digest, None, mask.cpu()) for key, (digest, mask) in state.items()}
-
-    def _views(self, number: int) -> list[_View]:
-        """Return all the views, in the order of one pass over them."""
-        rng, runs = np.random.default_rng(self._seed("order", number)), []
-        longest = math.inf if self.card.preprocessing.resizes else _LARGE
-        for place, photo in enumerate(self.photos.usable):
-            rows, columns = (_spans(length, longest) for length in photo.shape)
-            views = [_View(place, (down, across)) for down in rows for across in columns]
-            views = [views[it] for it in rng.permutation(len(views))]
-            runs += [
-                views[it : it + _PARTS_IN_A_ROW] for it in range(0, len(views), _PARTS_IN_A_ROW)
-            ]
-        return [view for it in rng.permutation(len(runs)) for view in runs[it]]
-
-    def _seed(self, *parts: int | str) -> int:
-        return derive_seed(self._fit.shared_parts["batches"].state_dict()["seed"], *parts)
-
-    def _view(self, number: int) -> _View:
-        if not self._order_of[1]:
-            self._order_of = 0, self._views(0)
-        passes, place = divmod(number * group_size() + group_rank(), len(self._order_of[1]))
-        if passes != self._order_of[0]:
-            self._order_of = passes, self._views(passes)
-        return self._order_of[1][place]
-
-    def _pair(self, number: int) -> tuple[Tensor, Tensor]:
-        """Return this rank's view of that number at the model's size, and its mask."""
-        digest, image, mask = self._pairs.get(number, (None, None, torch.empty(0)))
-        if image is None:
-            photo = self.photos.usable[(view := self._view(number)).photo]
-            whole = self._read(photo.files)
-            image = self.card.preprocessing.resize(whole[:, *view.box]).contiguous()
-            if digest != photo.digest or mask.shape[-2:] != image.shape[1:]:
-                key = view.photo, *(span.start for span in view.box)
-                average = self._fit.average
-                # Whatever a model draws at random, a kept mask doesn't.
-                with seeded(0), average.applied() if average else nullcontext():
-                    mask = torch.from_numpy(self.teacher.label(key, whole, view.box)).short()
-            self._pairs[number] = photo.digest, image, mask
-        return image, mask
-
-    def _crop(self, draw: int, shape: torch.Size) -> tuple[Tensor, Tensor]:
-        (newest, use), gap = divmod(draw, self._uses), _IN_USE // self._uses
-        self._pairs.pop(newest - _IN_USE, None)
-        pair = self._pair(newest - use * gap % (newest + 1))
-        steps = replace(self.card.preprocessing, size=None, longest=None)
-        crops = TrainingPairs([pair], self._augmentation, steps, (shape[0], shape[1]), UNKNOWN)
-        return crops[Draw(0, self._seed("crop", draw, group_rank()))]
 
     def _crops_in(self, batch_size: int) -> int:
         """A teacher's masks are kept and know more, so they can fill more of a batch."""
@@ -238,9 +158,12 @@ class UnlabelledImages(FitCallback):
         first = ((epoch - self.first_epoch) * batches + batch) * count
         images, masks = [last_input], [last_target]
         for draw in range(first, first + count):
-            image, mask = self._crop(draw, shape := last_input.shape[-2:])
+            image, mask = self.crops.crop(draw, shape := last_input.shape[-2:])
             # A labelled box hides some context, so that the model must agree without it.
-            box = _box(shape, np.random.default_rng(self._seed("box", draw, group_rank())))
+            box = _box(
+                shape,
+                np.random.default_rng(derive_seed(self.crops.seed, "box", draw, group_rank())),
+            )
             if self._ignored is None:  # it also has to fill what lies outside the image
                 box |= mask.reshape(-1, *shape)[0] == UNKNOWN
             mask = mask.long().masked_fill(mask == UNKNOWN, self._ignored or 0)
@@ -255,19 +178,13 @@ class UnlabelledImages(FitCallback):
 
     def more_seconds(self, pace: float) -> float:
         """Return how much longer a batch will take, given the `pace` of those of the labels."""
-        if self._labelling_seconds is None:
-            for number in (-2, -1):  # the first also prepares the weights
-                start = perf_counter()
-                self._pair(number)
-                self._labelling_seconds = perf_counter() - start
-                del self._pairs[number]
         loader, fit = self._fit.learn.data.train_dl, self._fit
         count = self._crops_in(loader.batch_size)
-        share = count / self._uses  # of a mask, for each batch
+        share = count / self.crops.uses  # of a mask, for each batch
         if self.teacher.other:
             batches = (fit.epochs - self.first_epoch) * len(loader) * group_size()
-            share = min(share, len(self._order_of[1]) / batches)
-        return pace * count / loader.batch_size + share * (self._labelling_seconds or 0)
+            share = min(share, self.crops.n_views / batches)
+        return pace * count / loader.batch_size + share * self.crops.seconds_a_mask
 
     def tell_outcome(self, watched: Monitor, rows: list[list[Any]]) -> None:
         """Say whether the second part did better than the first."""

@@ -6,7 +6,7 @@ from PIL import Image
 
 import fastai_ext as fx
 from fastai_ext.cli import main
-from fastai_ext.config import resolve as rules
+from fastai_ext.config import training_rules as rules
 from fastai_ext.config.budget import Budget
 from fastai_ext.config.load import values_of
 from fastai_ext.config.resolve import resolve
