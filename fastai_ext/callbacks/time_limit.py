@@ -85,6 +85,11 @@ class TimeLimit(FitCallback):
         is_last = epoch + 1 == self._fit.epochs
         return is_last or (epoch + 1) % self.validate_every == 0
 
+    def _validations(self) -> int:
+        teaching, epochs = self._fit.find(UnlabelledImages), range(self._fit.epochs)
+        extra = teaching.first_epoch - 1 if teaching else None
+        return sum(self._validates(epoch) or epoch == extra for epoch in epochs)
+
     def on_epoch_begin(self, epoch: int, **kwargs: Any) -> dict[str, bool]:
         if not (self._is_planned or self._ends):
             model, rest = exchange(self._time_validation())[0]
@@ -139,20 +144,21 @@ class TimeLimit(FitCallback):
         fit.batches_per_epoch = fit.state["pbar"].child.total = max(batches // unit * unit, done)
         self._is_planned = is_late or fit.batches_per_epoch == done
         if self._is_planned and leads_group():
+            validated = self._validations()
             say(
                 f"A batch takes {_pace(self._ends):.3g} s and a validation {self._validation:.3g} "
                 f"s, so there is time for {fit.epochs} epoch(s) of {fit.batches_per_epoch} batches."
+                + f" Only {validated} of them can be validated."
+                * (validated < fit.epochs)
             )
 
     def _affordable(self, done: int) -> tuple[int, bool, float]:
         """Return the batches of an epoch, whether to stop measuring, and any seconds too many."""
         fit, now, pace = self._fit, self._ends[-1], _pace(self._ends)
-        validations = sum(map(self._validates, range(fit.epochs)))
         whole = pace * fit.epochs  # of one more batch in every epoch
         if (teaching := fit.find(UnlabelledImages)) and teaching.first_epoch < fit.epochs:
-            validations += not self._validates(teaching.first_epoch - 1)
             whole += teaching.more_seconds(pace) * (fit.epochs - teaching.first_epoch)
-        left = self._end - now - validations * self._validation + done * pace
+        left = self._end - now - self._validations() * self._validation + done * pace
         return int(left / whole), now - self._ends[0] > _LONGEST_MEASURING, done * whole - left
 
 

@@ -140,9 +140,12 @@ class UnlabelledImages(FitCallback):
         if self.first_epoch < self._fit.epochs:  # or early stopping could end the first part
             self._fit.history.patience_from = max(self._fit.history.patience_from, self.first_epoch)
 
-    def _crops_in(self, batch_size: int) -> int:
-        """A teacher's masks are kept and know more, so they can fill more of a batch."""
-        return batch_size if self.teacher.other else math.ceil(batch_size / 2)
+    def _shares(self, batch_size: int) -> tuple[int, int]:
+        """Return a batch's labelled and predicted crops. A teacher's can replace labelled ones."""
+        if self.teacher.other is None:
+            return batch_size, math.ceil(batch_size / 2)
+        kept = math.ceil(batch_size / 4)
+        return kept, max(batch_size - kept, 1)
 
     def on_batch_begin(
         self, last_input: Any, last_target: Any, train: bool, **kwargs: Any
@@ -154,9 +157,9 @@ class UnlabelledImages(FitCallback):
         (epoch, batch), loader = self._fit.position, self._fit.learn.data.train_dl
         if epoch < self.first_epoch:
             return None
-        batches, count = len(loader), self._crops_in(loader.batch_size)
+        batches, (kept, count) = len(loader), self._shares(loader.batch_size)
         first = ((epoch - self.first_epoch) * batches + batch) * count
-        images, masks = [last_input], [last_target]
+        images, masks = [last_input[:kept]], [last_target[:kept]]
         for draw in range(first, first + count):
             image, mask = self.crops.crop(draw, shape := last_input.shape[-2:])
             # A labelled box hides some context, so that the model must agree without it.
@@ -167,7 +170,7 @@ class UnlabelledImages(FitCallback):
             if self._ignored is None:  # it also has to fill what lies outside the image
                 box |= mask.reshape(-1, *shape)[0] == UNKNOWN
             mask = mask.long().masked_fill(mask == UNKNOWN, self._ignored or 0)
-            other, cells = draw % len(last_input), last_target.shape[-2:]
+            other, cells = (kept + draw - first) % len(last_input), last_target.shape[-2:]
             image = self.card.preprocessing.normalize(image.to(last_input.device)).to(last_input)
             images.append(torch.where(box.to(image.device), last_input[other], image)[None])
             mask, box = (torch.from_numpy(resize_labels(it.numpy(), cells)) for it in (mask, box))
@@ -179,12 +182,12 @@ class UnlabelledImages(FitCallback):
     def more_seconds(self, pace: float) -> float:
         """Return how much longer a batch will take, given the `pace` of those of the labels."""
         loader, fit = self._fit.learn.data.train_dl, self._fit
-        count = self._crops_in(loader.batch_size)
+        kept, count = self._shares(loader.batch_size)
         share = count / self.crops.uses  # of a mask, for each batch
         if self.teacher.other:
             batches = (fit.epochs - self.first_epoch) * len(loader) * group_size()
             share = min(share, self.crops.n_views / batches)
-        return pace * count / loader.batch_size + share * self.crops.seconds_a_mask
+        return pace * ((kept + count) / loader.batch_size - 1) + share * self.crops.seconds_a_mask
 
     def tell_outcome(self, watched: Monitor, rows: list[list[Any]]) -> None:
         """Say whether the second part did better than the first."""

@@ -124,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_training_options(train)
     train.add_argument("--out", type=Path, metavar="RUN", required=True, help="the run's folder")
     add = train.add_argument
-    add("--time", metavar="10m", help="end in this time, with the best model for it")
+    add("--time", metavar="10m", help="end in this time, such as 90s, 10m or 1.5h")
     add("--unlabelled", type=Path, metavar="DIR", help="also learn from these images without masks")
     add("--teacher", type=Path, metavar="RUN", help="the run or exported file that labels them")
     train.add_argument("--profile", action="store_true", help="show where a step's time goes")

@@ -91,14 +91,16 @@ def _counts_of_objects(objects: dict[str, Any] | None) -> str:
 
 def verdict_lines(verdicts: dict[str, Any]) -> str:
     """Format the rule and the rates of `ImageScores.as_dict`."""
-    lines = [f"An image is rejected from the score {verdicts['threshold']:.4g}."]
+    lines = [f"An image is rejected if its score is {verdicts['threshold']:.4g} or more."]
     for title, key, errors, kind in (
         ("miss rate", "miss_rate", "missed", "faulty"),
         ("false-reject rate", "false_reject_rate", "false_rejects", "sound"),
     ):
         if verdicts[kind]:
             rate = _with_interval(verdicts, key, f", over {verdicts[f'{kind}_groups']} group(s)")
-            lines.append(f"{title} {rate}: {verdicts[errors]} of {verdicts[kind]} {kind} images")
+            lines.append(
+                f"{title} {rate.replace(' ', '% ', 1)}: {verdicts[errors]} of {verdicts[kind]} {kind} images"
+            )
     return "\n".join(lines)
 
 

@@ -400,8 +400,8 @@ class Config(Section):
     """The total number of epochs. Unless it is set, a pretrained transformer on a CPU gets enough
     for 400 to 1,400 batches, and `unlabelled` adds half as many again."""
     time: Annotated[str | None, BeforeValidator(_valid_time), KeyTag.FOR_FIT_AND_LOG] = None
-    """How long the whole command takes, such as `10m`. It decides the number of batches in an
-    epoch, and the model, the size and the batch size unless those are set."""
+    """How long the whole command takes, such as `90s`, `10m` or `1.5h`. It decides the batches in
+    an epoch, and unless those are set, the model, the size, the batch size and `validate_every`."""
     unlabelled: Annotated[Path | None, KeyTag.PATH, KeyTag.FOR_FIT_AND_LOG] = None
     """A folder of images without masks, to learn from in the last third of the epochs, or with a
     `teacher` in the last two thirds."""

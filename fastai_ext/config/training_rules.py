@@ -78,7 +78,7 @@ def choose_flip_vertical(plan: Draft) -> Choice | None:
 def choose_focus(plan: Draft) -> Choice | None:
     if plan.is_thin and (rarest := min(plan.data.shares[list(plan.data.widths)])) < _RARE:
         return Choice(1.0, f"a class has only {rarest:.2%} of the pixels")
-    return Choice(1.0) if plan.is_hurried and not plan.is_thin else None
+    return Choice(1.0) if plan.is_foundation and not plan.is_thin else None
 
 
 def choose_class_weights(plan: Draft) -> Choice | None:
@@ -88,7 +88,7 @@ def choose_class_weights(plan: Draft) -> Choice | None:
 
 
 def choose_class_weight_power(plan: Draft) -> Choice | None:
-    return Choice(-0.4) if plan.is_hurried and len(plan.data.classes) > 2 else None
+    return Choice(-0.4) if plan.is_foundation and len(plan.data.classes) > 2 else None
 
 
 def choose_coverage(plan: Draft) -> Choice:

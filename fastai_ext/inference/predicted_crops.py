@@ -23,11 +23,10 @@ from fastai_ext.inference.teacher import UNKNOWN, Box, Teacher
 __all__ = ["PredictedCrops"]
 
 # Predicting must stay the smaller part of the work, and a teacher is slower than its student.
-_OWN_USES, _TEACHER_USES = 4, 16  # crops from each mask
+_OWN_USES, _TEACHER_USES = 4, 32  # crops from each mask
 _IN_USE = 32  # views at a time
 _LARGE = 1024  # pixels a side, above which an unscaled image is seen in parts
 _PARTS_IN_A_ROW = 32  # of one large image, which is decoded once for them
-_STRONG = {"brightness": 0.5, "contrast": 0.5, "saturation": 0.6}
 
 
 class _View(NamedTuple):
@@ -55,7 +54,11 @@ class PredictedCrops:
         self.uses = _TEACHER_USES if teacher.other else _OWN_USES
         self.seed = 0
         self.labelling: Callable[[], AbstractContextManager[Any]] = nullcontext
-        self._augmentation = replace(augmentation.for_classes(self.card.classes), **_STRONG)  # type: ignore[arg-type]
+        self._augmentation = augmentation.for_classes(self.card.classes)
+        if teacher.other is None:  # a model learns from its own masks only on harder views
+            self._augmentation = replace(
+                self._augmentation, brightness=0.5, contrast=0.5, saturation=0.6
+            )
         self._read = lru_cache(1)(partial(read_photo, card=self.card))
         self._order = lru_cache(2)(self._views)
         self._pairs: dict[int, tuple[str, Tensor | None, Tensor]] = {}  # by the view's number
@@ -105,7 +108,7 @@ class PredictedCrops:
         return image, mask
 
     def crop(self, number: int, shape: torch.Size) -> tuple[Tensor, Tensor]:
-        """Return a strongly varied crop, and its mask, which is `UNKNOWN` outside the image."""
+        """Return a varied crop, and its mask, which is `UNKNOWN` outside the image."""
         (newest, use), gap = divmod(number, self.uses), _IN_USE // self.uses
         self._pairs.pop(newest - _IN_USE, None)
         pair = self._pair(newest - use * gap % (newest + 1))

@@ -63,7 +63,7 @@ def _class_table(summary: dict[str, Any]) -> str:
     def amount(count: int, split: dict[str, Any]) -> str:
         return f"{count:,} {count / max(split['pixels'], 1):6.1%}"
 
-    rows = [["id", "class", *(f"{name} pixels" for name in splits), "weight"]]
+    rows = [["id", "class", *(f"{name} pixels" for name in splits), "loss weight"]]
     for label, name in enumerate(summary["classes"]):
         amounts = [amount(split["class_pixels"][label], split) for split in splits.values()]
         rows.append([str(label), name[:32], *amounts, f"{weights[label]:.2f}" if weights else ""])

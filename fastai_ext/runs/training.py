@@ -50,7 +50,7 @@ from fastai_ext.runs.run import Problem, Run
 
 __all__ = ["Task", "train"]
 
-_FINISHING = 3.0  # seconds to save the predictor and draw the report
+_FINISHING = 3.0  # seconds to save the predictor, draw the report and exit
 
 
 class Task(Enum):
@@ -213,7 +213,9 @@ def _deadline(
     """Keep time for `_finish`, which scores val and test, and writes the report."""
     val, test = (Statistics(dataset).pixels_in(name, config.data.size) for name in ("val", "test"))
     passes, seconds = 1 + test / val, seconds_in(config.time or 0)
-    return Deadline(seconds, start, passes - (last.share if last else 0), passes, _FINISHING)
+    return Deadline(
+        seconds, start, passes - (last.share if last else 0), passes, _FINISHING + seconds / 50
+    )
 
 
 def _without_starting_weights(config: Config, run: Run) -> Config:

@@ -69,10 +69,13 @@ def test_the_first_part_is_the_fit_on_the_labels_alone(tmp_path, photos):
 def test_a_teachers_masks_reach_the_batches_under_the_datas_ids(tmp_path, photos):
     teacher = picker([2, 0, 1], ["2", "0", "1"])
     fit(tmp_path, photos, batches := Batches(), teacher=teacher, epochs=2)
-    assert {(epoch, len(images)) for epoch, images, _ in batches.seen} == {(0, 4), (1, 8)}
-    images, masks = (torch.cat([it[part][4:] for it in batches.seen]) for part in (1, 2))
+    assert {(epoch, len(images)) for epoch, images, _ in batches.seen} == {(0, 4), (1, 4)}
+    images, masks = (torch.cat([it[part][1:] for it in batches.seen[4:]]) for part in (1, 2))
     known = masks[:, 0] != 255  # the labelled boxes bring some
     assert masks.min() == 0
+    assert (images.amax(1) - images.median(1).values > 0.4)[
+        known
+    ].float().mean() > 0.5  # the photos'
     assert (images.argmax(1) == masks[:, 0])[known].float().mean() > 0.98
 
 

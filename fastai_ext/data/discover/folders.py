@@ -186,7 +186,8 @@ def _own_layout(root: Path, options: DataOptions) -> Layout | None:
     else:
         return None
     images, masks = (name and root / name for name in next(iter(layout.source.splits.values())))
-    layout.notes.append(f"The images are in {images}, and their masks in {masks}.")
+    place = "beside them" if masks == images else f"in {masks}"
+    layout.notes.append(f"The images are in {images}, and their masks {place}.")
     return layout if layout.pairs else None
 
 
