@@ -98,9 +98,8 @@ def verdict_lines(verdicts: dict[str, Any]) -> str:
     ):
         if verdicts[kind]:
             rate = _with_interval(verdicts, key, f", over {verdicts[f'{kind}_groups']} group(s)")
-            lines.append(
-                f"{title} {rate.replace(' ', '% ', 1)}: {verdicts[errors]} of {verdicts[kind]} {kind} images"
-            )
+            counts = f"{verdicts[errors]} of {verdicts[kind]} {kind} images"
+            lines.append(f"{title} {rate.replace(' ', '% ', 1)}: {counts}")
     return "\n".join(lines)
 
 
