@@ -38,11 +38,6 @@ class Draft(Plan):
         return bool(is_trained) and kind_of(model.backbone) is Kind.PLAIN_TRANSFORMER
 
     @property
-    def is_hurried(self) -> bool:
-        """Whether steps are scarce, so that each has small crops that are made to count."""
-        return self.is_foundation or bool(self.budget and self.device.type == "cpu")
-
-    @property
     def cost(self) -> Cost:
         return FOUNDATION if self.is_foundation else CONVOLUTIONAL
 

@@ -8,6 +8,7 @@ from fastai_ext.config.draft import Choice, Draft
 from fastai_ext.config.load import values_of
 from fastai_ext.config.schema import Config, ModelConfig
 from fastai_ext.data.fitting import levels_of
+from fastai_ext.data.loading.augment import Augmentation
 from fastai_ext.errors import some
 from fastai_ext.imaging.decoding import CHANNELS
 from fastai_ext.models.catalogue import Kind, kind_of
@@ -21,6 +22,7 @@ _DINO = "transformers:facebook/dinov2-small"
 DINO_CROP, DINO_SIZES = 224, (224, 504)
 _PATCH, _ENLARGEMENT = 14, 1.4
 _FEWEST_CROPS = 100  # that DINOv2 needs in a given time
+_QUICK_SIZE, _AMPLE_CROPS = 288, 8000  # for other networks, in a time that allows fewer
 _SCORING_SHARE = 0.35  # of a given time, at most
 _FOR_A_RESNET = (
     *("model.architecture", "model.backbone_options", "model.width", "model.detail"),
@@ -70,6 +72,10 @@ def choose_size(plan: Draft) -> Choice:
             size = min(max(round(_ENLARGEMENT * size / unit) * unit, least), DINO_SIZES[1])
             reason = f"a transformer needs more pixels for detail, up to {DINO_SIZES[1]}"
     if plan.budget and not plan.data.thin_finding(plan.data.side):
+        crop = Augmentation().crop_shape(size)
+        is_short = plan.budget.crops(plan.cost, crop, plan.scored_pixels(size)) < _AMPLE_CROPS
+        if is_short and not plan.is_foundation and size > _QUICK_SIZE:
+            size, reason = _QUICK_SIZE, f"in {plan.config.time}, steps are worth more than pixels"
         seconds = plan.budget.scoring_seconds(plan.cost, plan.scored_pixels(size))
         if (excess := seconds / (_SCORING_SHARE * plan.budget.seconds)) > 1 and size > least:
             size = max(int(size / math.sqrt(excess) / unit) * unit, least)

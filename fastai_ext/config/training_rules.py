@@ -16,7 +16,6 @@ from fastai_ext.evaluation.score_names import class_columns
 from fastai_ext.inference.decision import object_class
 
 _THIN_CROP, _THIN_BATCH = 96, 8
-_HURRIED_CROP = 192
 _RARE = 0.01
 _UNET_WINDOW = 512  # it needn't match the crops, and small windows are mostly overlap
 _LEAST_BATCHES = 50
@@ -34,8 +33,6 @@ def choose_crop(plan: Draft) -> Choice:
         return Choice(crop, "small crops make more steps" if crop == DINO_CROP else "")
     if plan.is_thin:
         return Choice(min(_THIN_CROP, plan.crop[0]), "thin structures need steps more than context")
-    if plan.is_hurried and plan.crop[0] > _HURRIED_CROP and plan.config.data.size != "native":
-        return Choice(_HURRIED_CROP, "small crops make more steps")
     return Choice(plan.crop, f"two thirds of {plan.side} pixels, up to 512")
 
 
@@ -60,7 +57,7 @@ def choose_batch_size(plan: Draft) -> Choice | None:
 def choose_scale(plan: Draft) -> Choice | None:
     if plan.is_thin:
         return Choice((1.0, 1.0), "a zoom would blur thin structures")
-    is_scaled = plan.is_hurried and plan.config.data.size != "native"
+    is_scaled = plan.is_foundation and plan.config.data.size != "native"
     return Choice((0.55, 1.1), "zooming out gives small crops their context") if is_scaled else None
 
 

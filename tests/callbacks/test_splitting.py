@@ -208,6 +208,7 @@ def test_a_resumed_run_keeps_its_split(tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
+@pytest.mark.slow
 def test_ranks_stay_in_step_when_one_runs_out(tmp_path):
     outputs = [rank.output for rank in run_ranks(tmp_path, 2, ranks.short_of_memory, tmp_path)]
     assert [output.count("Ran out of memory") for output in outputs] == [len(ranks.SHORTAGES), 0]

@@ -65,6 +65,7 @@ def after_an_upgrade(command):
         succeed(command)
 
 
+@pytest.mark.slow
 def test_the_same_command_resumes_a_killed_run_under_new_defaults(tmp_path, scenes, run):
     out = tmp_path / "run"
     command = train_command(scenes, out, f"callbacks=[{{target: {__name__}.DiesOnce}}]")
@@ -84,6 +85,7 @@ def train_and_lengthen(command, out):
     succeed(["train", "--out", out, "--epochs=3"])
 
 
+@pytest.mark.slow
 def test_training_on_two_ranks_scores_as_one_process_does(tmp_path, scenes, cli):
     command = train_command(
         scenes, tmp_path / "run", "data.batch_size=2", "--epochs=2", "precision=fp32"

@@ -43,6 +43,7 @@ def test_a_given_rate_wins_and_a_settled_one_doesnt_count_as_given():
     assert given == {"model.backbone": "test_vit", "optimizer.lr": 0.5}
 
 
+@pytest.mark.slow
 def test_dinov2_goes_the_whole_way_with_its_own_defaults(tmp_path, scenes):
     saved(tmp_path / "dino")
     settings = [f"model.backbone=transformers:{tmp_path / 'dino'}", "model.width=8", "epochs=1"]
@@ -69,6 +70,7 @@ def test_dinov2_goes_the_whole_way_with_its_own_defaults(tmp_path, scenes):
         fx.build_learner(reused, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_source_of_its_backbone(tmp_path, scenes, monkeypatch):
     saved(tmp_path / "dino")
     (tmp_path / "a.yaml").write_text("model: {backbone: 'transformers:dino', width: 8}\nepochs: 1")

@@ -89,7 +89,7 @@ def test_a_time_chooses_the_model_the_size_and_the_batch(monkeypatch):
     keys = "model.backbone", "data.size", "data.batch_size"
     plans = {time: chosen(320, 40, f"time={time}") for time in ("15s", "5m", "3h")}
     assert {time: [plan.get(key) for key in keys] for time, plan in plans.items()} == {
-        "15s": ["resnet18", 320, None],
+        "15s": ["resnet18", 288, None],
         "5m": [DINO, 448, 2],
         "3h": [DINO, 448, 8],
     }

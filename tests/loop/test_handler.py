@@ -150,6 +150,7 @@ def test_a_callback_can_copy_a_loader_during_a_fit(tmp_path):
     assert copies.sizes == [4, 2]
 
 
+@pytest.mark.slow
 def test_without_compat_an_import_alters_nothing_and_the_callbacks_work(tmp_path):
     code = """if 1:
         import sys, types, torch

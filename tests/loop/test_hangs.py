@@ -152,6 +152,7 @@ def with_short_waits(function, *args):
 @pytest.mark.parametrize(
     ("event", "sent"), [("on_batch_end", signal.SIGTERM), ("on_backward_begin", signal.SIGINT)]
 )
+@pytest.mark.slow
 def test_a_signal_ends_a_rank_whose_peer_is_stuck(tmp_path, event, sent):
     waiting, stuck = start_ranks(tmp_path, 2, with_short_waits, stall_on_rank_one, tmp_path, event)
     try:

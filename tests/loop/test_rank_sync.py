@@ -109,6 +109,7 @@ def test_groups_are_joined_and_left_again_and_again(tmp_path):
     assert len(list(tmp_path.glob("*/bestmodel.csv"))) == 15
 
 
+@pytest.mark.slow
 def test_stops_and_failures_are_decided_together(tmp_path):
     run_ranks(tmp_path, 2, ranks.decided_together, tmp_path)
     assert len(read_rows(tmp_path / "nan" / "run.csv")) == 1

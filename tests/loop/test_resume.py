@@ -136,12 +136,17 @@ SETUPS = {
     "start_method", [pytest.param("spawn", marks=pytest.mark.slow)], indirect=True
 )
 def test_a_run_with_spawned_workers_ends_bit_identical(tmp_path, scenes, name, start_method):
-    test_an_interrupted_run_ends_bit_identical(tmp_path, scenes, name)
+    interrupt_and_compare(tmp_path, scenes, name, [(2, 1, 1)])  # each worker imports torch anew
 
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_an_interrupted_run_ends_bit_identical(tmp_path, scenes, name):
     """Half of the interruptions go back to an epoch's start, and half to a save within it."""
+    stops = [(0, 1, None), (0, 1, 1), (2, 1, None), (2, "validation", 1)]
+    interrupt_and_compare(tmp_path, scenes, name, stops)
+
+
+def interrupt_and_compare(tmp_path, scenes, name, stops):
     build, options = SETUPS[name]
 
     def run(folder, *callbacks, every=None):
@@ -158,7 +163,7 @@ def test_an_interrupted_run_ends_bit_identical(tmp_path, scenes, name):
         return learn
 
     whole = run("whole")
-    for epoch, batch, every in [(0, 1, None), (0, 1, 1), (2, 1, None), (2, "validation", 1)]:
+    for epoch, batch, every in stops:
         with pytest.raises(Preempted):
             run("broken", FailAt(epoch, batch), every=every)
         fx.seed_everything(epoch)

@@ -51,6 +51,7 @@ def assert_compiles(model, loss, n_targets, backend):
 
 
 @pytest.mark.parametrize("task", [one_task, lambda: one_task(precise_pooling=True), several_tasks])
+@pytest.mark.slow
 def test_a_model_and_its_loss_are_one_graph(task):
     assert_compiles(*task(), "aot_eager")
 

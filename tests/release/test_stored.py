@@ -154,6 +154,7 @@ def test_an_exported_learner_computes_the_same(expected, name):
     )
 
 
+@pytest.mark.slow
 def test_a_plain_torch_load_finds_every_class_that_has_moved():
     paths = sorted(map(str, FIXTURES.glob("release_*/exports/*.pkl")))
     program = (
