@@ -156,12 +156,15 @@ def _task_of(run: Run, epochs: int) -> Task:
 def _last_logits(config: Config, dataset: SegmentationData) -> LastLogits | None:
     """Return that callback on a CPU, if validation computes what the predictor will."""
     val, device = checked_split(dataset, "val"), choose_device(config.device)
-    is_alike = config.predict_precision == "auto" and config.precision == precision_on(
-        device, "auto"
-    )
+    is_alike = config.precision == precision_on(device, config.predict_precision)
+    is_urgent = config.predict_precision == "auto" or config.time is not None
     is_plain = val.facts and not (config.data.window or config.callbacks or config.model.custom)
     is_alone = device.type == "cpu" and group_size() == 1
-    return LastLogits(val, len(dataset.classes)) if is_alike and is_plain and is_alone else None
+    return (
+        LastLogits(val, len(dataset.classes))
+        if is_alike and is_urgent and is_plain and is_alone
+        else None
+    )
 
 
 def _fit(
