@@ -70,3 +70,8 @@ class Draft(Plan):
         train, is_tiled = self.data.train, self.config.data.coverage == "area"
         crops = count_crops(train.shapes, self.crop) if is_tiled else len(train)
         return crops // self.config.data.batch_size
+
+    @property
+    def epoch_batches(self) -> int:
+        """The number of batches in an epoch, in which a small set is repeated."""
+        return max(self.batches, int(self.config.data.min_batches), 1)

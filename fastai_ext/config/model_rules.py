@@ -145,7 +145,7 @@ def choose_frozen_stages(plan: Draft) -> Choice:
 
 def choose_bn_momentum(plan: Draft) -> Choice:
     """Small batches give noisy statistics, and a long run can average more of them."""
-    steps = plan.config.epochs * max(plan.batches, 1, int(plan.config.data.min_batches))
+    steps = plan.config.epochs * plan.epoch_batches
     if plan.budget:
         scored = plan.scored_pixels(plan.config.data.size)
         steps = max(int(plan.budget.crops(plan.cost, plan.crop, scored)), 1)

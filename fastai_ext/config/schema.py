@@ -92,11 +92,13 @@ def _valid_interval(every: int | str | None) -> int | str | None:
 
 
 def _valid_time(time: Any) -> str | None:
+    if time is None:
+        return None
     try:
-        seconds = time is None or seconds_in(time)
+        seconds = seconds_in(time)
     except InputError:
         raise ValueError("a time such as 90s, 10m or 1.5h") from None
-    return None if time is None else time if isinstance(time, str) else f"{seconds:g}s"
+    return time if isinstance(time, str) else f"{seconds:g}s"
 
 
 def _valid_fold(fold: Any) -> str | None:

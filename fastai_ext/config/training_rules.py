@@ -117,7 +117,7 @@ def choose_epochs(plan: Draft) -> Choice | None:
     config, has_photos = plan.config, plan.config.unlabelled is not None
     if plan.budget:
         return Choice(Deadline(plan.budget.seconds).epochs(config.epochs, in_thirds=has_photos))
-    epochs, batches = config.epochs, max(plan.batches, int(config.data.min_batches), 1)
+    epochs, batches = config.epochs, plan.epoch_batches
     reason = ""
     if plan.is_foundation and plan.device.type == "cpu":
         steps = np.clip(_STEPS_AN_IMAGE * len(plan.data.train), *_DINO_STEPS)
@@ -135,8 +135,7 @@ def choose_validate_every(plan: Draft) -> Choice | None:
     is_repeated = plan.is_open("data.min_batches") and config.data.min_batches
     if not (is_repeated or plan.is_foundation) or config.patience or plan.budget:
         return None
-    batches = max(plan.batches, int(config.data.min_batches), 1)
-    trained = math.prod(plan.crop) * config.data.batch_size * batches
+    trained = math.prod(plan.crop) * config.data.batch_size * plan.epoch_batches
     # A backward pass costs as much as two forward ones, and few blocks of a transformer have one.
     passes, fewest = (1.5, 1) if plan.is_foundation else (3, _FEWEST_VALIDATIONS)
     share = plan.data.pixels_in("val", config.data.size) / (passes * trained)
